@@ -1,0 +1,29 @@
+"""What ckptlab raises, and warns of. A message names the file, the cause and what to do."""
+
+
+class CkptlabError(Exception):
+    """Bad input, or a job that cannot be done. Nothing has been lost."""
+
+
+class PathNotFoundError(CkptlabError, FileNotFoundError):
+    """A path names nothing."""
+
+
+class DamagedError(CkptlabError):
+    """A file of the checkpoint is missing, cut or malformed."""
+
+
+class HintError(CkptlabError, ValueError):
+    """A hint is unknown or contradicts the files, or the files cannot be read without one."""
+
+
+class UnsupportedError(CkptlabError):
+    """The files use a feature that ckptlab recognises and does not read."""
+
+
+class CancelledError(CkptlabError):
+    """A job was cancelled, and has left no output."""
+
+
+class CkptlabWarning(UserWarning):
+    """A result rests on an assumption, or leaves something out."""
