@@ -1,0 +1,33 @@
+"""Telling a file's container by its first bytes. Extensions mean nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ckptlab.errors import DamagedError
+from ckptlab.storage import safetensors, torch_save
+from ckptlab.storage.files import File
+
+HEAD_BYTES = 64
+LFS_POINTER = b"version https://git-lfs"
+CONTAINERS: dict[str, tuple[Callable[[bytes], bool], Callable[[File], Any]]] = {
+    # safetensors comes first: its header's length can begin like a pickle.
+    "safetensors": (safetensors.is_safetensors, safetensors.load),
+    "torch": (torch_save.is_torch_save, torch_save.load),
+}
+
+
+def container_of(file: File) -> str | None:
+    head = file.head(HEAD_BYTES)
+    return next((name for name, (matches, _) in CONTAINERS.items() if matches(head)), None)
+
+
+def load(file: File) -> Any:
+    """The object in `file`, with its tensors left where they are."""
+    if name := container_of(file):
+        return CONTAINERS[name][1](file)
+    if file.head(HEAD_BYTES).startswith(LFS_POINTER):
+        raise DamagedError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    cause = "is neither a torch.save nor a safetensors file" if file.size else "is empty"
+    raise DamagedError(f"{file} {cause}. Copy it again from its origin, or use an earlier save.")

@@ -1,0 +1,207 @@
+"""Where output goes. It is built under a temporary name and renamed, so it is whole or absent."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptlab.errors import CkptlabError
+from ckptlab.storage.files import Handle
+from ckptlab.units import format_bytes
+
+COPY_STEP = 4 * 2**20  # of a copy that the kernel declines
+KERNEL_DECLINES = (errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errno.EPERM, errno.EBADF)
+
+
+@dataclass(frozen=True)
+class Protected:
+    """The local paths of a source. No output may be one of them, hold one, or lie inside one of the folders."""
+
+    folders: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()
+
+    def guard(self, out: Path) -> None:
+        real = Path(os.path.realpath(out))
+        for folder in self.folders:
+            if real.is_relative_to(os.path.realpath(folder)):
+                raise CkptlabError(
+                    f"{out} is inside the source {folder}, which is never changed. Choose a place outside it."
+                )
+        for path in (*self.folders, *self.files) if os.path.lexists(out) else ():
+            # Both the link and its target: the Hugging Face cache keeps them apart.
+            entry = Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+            if entry.is_relative_to(real) or Path(os.path.realpath(path)).is_relative_to(real):
+                raise CkptlabError(f"{out} is or holds the source {path}, which is never changed. Choose another place.")
+
+
+class LocalSink:
+    """A folder of output: `begin`, then `put` and `copy` in any order from any thread, then `commit` or `abort`."""
+
+    def __init__(
+        self, out: str | os.PathLike[str], protect: Protected, *, overwrite: bool = False, sync: bool = True
+    ) -> None:
+        if not isinstance(out, str | os.PathLike) or not os.fspath(out) or "://" in os.fspath(out):
+            raise CkptlabError(f"{out!r} is not a local path. Give a place on a disk of this machine.")
+        self.out = Path(os.path.realpath(os.path.expanduser(out)))
+        self._protect, self._overwrite, self._sync = protect, overwrite, sync
+        self._staging = self.out.with_name(f".{self.out.name[:64]}.{secrets.token_hex(4)}.partial") if self.out.name else self.out
+        self._made: list[Path] = []  # parents that did not exist, deepest first
+        with self._writing():
+            self._require_free()
+
+    def _require_free(self) -> None:
+        self._protect.guard(self.out)
+        taken = any(self.out.iterdir()) if self.out.is_dir() else self.out.exists()
+        if not self.out.name or (taken and Path.cwd().is_relative_to(self.out)):
+            raise CkptlabError(f"{self.out} holds the working folder, so it cannot be replaced. Name a new folder.")
+        if taken and not self._overwrite:
+            raise CkptlabError(f"{self.out} already exists. Choose another name, or pass overwrite=True (--overwrite).")
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except CkptlabError:
+            raise
+        except OSError as error:
+            advice = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check its permissions"
+            raise CkptlabError(
+                f"{self.out} cannot be written ({error.strerror}). {advice}, or choose another place."
+            ) from error
+
+    def begin(self, sizes: Mapping[str, int]) -> None:
+        with self._writing():
+            self._made = [parent for parent in self.out.parents if not parent.exists()]
+            self._staging.mkdir(parents=True)
+            needed, free = sum(sizes.values()), shutil.disk_usage(self._staging).free
+            if needed > free:
+                raise CkptlabError(
+                    f"{self.out} needs {format_bytes(needed)}, and its disk has {format_bytes(free)} free. "
+                    "Free some space, or choose another place."
+                )
+            for name, size in sizes.items():
+                (self._staging / name).parent.mkdir(parents=True, exist_ok=True)
+                with open(self._staging / name, "xb") as file:
+                    file.truncate(size)
+
+    @contextlib.contextmanager
+    def _open(self, name: str) -> Iterator[int]:
+        with self._writing():
+            descriptor = os.open(self._staging / name, os.O_WRONLY)
+            try:
+                yield descriptor
+            finally:
+                os.close(descriptor)
+
+    def put(self, name: str, offset: int, data: bytes | memoryview) -> None:
+        with self._open(name) as descriptor:
+            rest = memoryview(data)
+            while len(rest):
+                count = os.pwrite(descriptor, rest, offset)
+                offset, rest = offset + count, rest[count:]
+
+    def copy(self, name: str, offset: int, source: Handle, start: int, count: int) -> None:
+        """Copy inside the kernel where it can be done."""
+        source.require(start, count)
+        with self._open(name) as descriptor:
+            done = _kernel_copy(source.descriptor, start, descriptor, offset, count)
+        for at in range(done, count, COPY_STEP):
+            self.put(name, offset + at, source.read(start + at, min(COPY_STEP, count - at)))
+
+    def commit(self, only: str | None = None) -> None:
+        """Move the folder into place; or, with `only`, that one file of it."""
+        with self._writing():
+            if self._sync:
+                for path in (*self._staging.rglob("*"), self._staging):
+                    _fsync(path)
+            self._require_free()
+            _replace(self._staging / only if only else self._staging, self.out)
+            if only:
+                self._staging.rmdir()
+            if self._sync:
+                _fsync(self.out.parent)
+
+    def abort(self) -> None:
+        shutil.rmtree(self._staging, ignore_errors=True)
+        for parent in self._made:
+            with contextlib.suppress(OSError):
+                parent.rmdir()
+
+    @contextlib.contextmanager
+    def building(self, sizes: Mapping[str, int], only: str | None = None) -> Iterator[None]:
+        try:
+            self.begin(sizes)
+            yield
+            self.commit(only)
+        except BaseException:
+            self.abort()
+            raise
+
+
+def _kernel_copy(source: int | None, start: int, target: int, offset: int, count: int) -> int:
+    """How many of the bytes the kernel copied."""
+    done = 0
+    while source is not None and hasattr(os, "copy_file_range") and done < count:
+        try:
+            copied = os.copy_file_range(source, target, count - done, start + done, offset + done)
+        except OSError as error:
+            if error.errno not in KERNEL_DECLINES:
+                raise
+            break
+        if not copied:
+            break
+        done += copied
+    return done
+
+
+def _fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if not (path.is_dir() and error.errno in KERNEL_DECLINES):  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _replace(new: Path, out: Path) -> None:
+    """What stood at `out` is deleted only once `new` has taken its place."""
+    if out.exists() and new.is_dir() != out.is_dir():
+        raise CkptlabError(f"{out} is a {'folder' if out.is_dir() else 'file'}, unlike the output. Choose another name.")
+    if not out.is_dir():
+        os.replace(new, out)
+        return
+    old = new.with_suffix(".replaced")
+    os.rename(out, old)
+    try:
+        os.rename(new, out)
+    except BaseException:
+        os.rename(old, out)
+        raise
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def write_output(
+    path: str | os.PathLike[str],
+    content: bytes | Mapping[str, bytes | Iterable[bytes]],
+    *,
+    protect: Protected,
+    overwrite: bool,
+) -> Path:
+    """Write one file, or a folder of named files, with a job's safety."""
+    files = {"file": content} if isinstance(content, bytes) else content
+    sink = LocalSink(path, protect, overwrite=overwrite)
+    with sink.building(dict.fromkeys(files, 0), only="file" if isinstance(content, bytes) else None):
+        for name, chunks in files.items():
+            offset = 0
+            for chunk in [chunks] if isinstance(chunks, bytes) else chunks:
+                sink.put(name, offset, chunk)
+                offset += len(chunk)
+    return sink.out

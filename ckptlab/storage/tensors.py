@@ -1,0 +1,112 @@
+"""A tensor that lies in a file: where its bytes are, and how to fetch them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckptlab.errors import DamagedError
+from ckptlab.storage.dtypes import itemsize
+from ckptlab.storage.files import Handle
+from ckptlab.storage.records import Record
+
+SCRATCH_BYTES = 4 * 2**20  # the most that a strided read holds beside its output
+GAP_BYTES = 2**16  # a wider gap between rows is cheaper to skip than to read
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a view's first to its last, both included."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
+
+
+class StoredTensor:
+    """A strided view of a record. `offset` and `strides` count elements."""
+
+    __slots__ = ("attributes", "dtype", "offset", "record", "shape", "strides")
+
+    def __init__(
+        self, record: Record, dtype: str, shape: Sequence[int], offset: int = 0, strides: Sequence[int] | None = None
+    ) -> None:
+        self.record, self.dtype, self.shape, self.offset = record, dtype, tuple(shape), offset
+        self.strides = dense_strides(self.shape) if strides is None else tuple(strides)
+        self.attributes: Mapping[str, Any] = {}  # the Python attributes that it was saved with
+        numbers = (offset, *self.shape, *self.strides)
+        sound = len(self.shape) == len(self.strides) and all(type(n) is int and 0 <= n < 2**62 for n in numbers)
+        if not sound or self.numel >= 2**58 or (self.numel and self._end() > record.nbytes):
+            raise DamagedError(
+                f"{record.file} describes a tensor of shape {self.shape} that its data cannot hold. "
+                "Restore it from a copy."
+            )
+
+    def _end(self) -> int:
+        return (self.offset + span(self.shape, self.strides)) * itemsize(self.dtype)
+
+    def __setstate__(self, state: Any) -> None:
+        raise TypeError("a tensor takes no state")  # or a pickle could undo the checks above
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} tensor of shape {self.shape}>"
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_dense(self) -> bool:
+        steps = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        return not self.numel or all(size == 1 or stride == dense for size, stride, dense in steps)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Equal for two names of one tensor."""
+        return self.record, self.dtype, self.offset, self.shape, self.strides
+
+    def part(self, start: int, shape: Sequence[int]) -> StoredTensor:
+        """The elements from `start` of a dense tensor, seen in another shape."""
+        if not self.is_dense or start + math.prod(shape) > self.numel:
+            raise DamagedError(
+                f"{self.record.file} has a flat buffer of {self.numel:,} elements, too few for what it should hold. "
+                "It may belong to another save."
+            )
+        return StoredTensor(self.record, self.dtype, shape, self.offset + start)
+
+    def corner(self, shape: Sequence[int]) -> StoredTensor:
+        return StoredTensor(self.record, self.dtype, shape, self.offset, self.strides)
+
+    def read(self) -> NDArray[np.void]:
+        """Every element, as opaque items of the dtype's size. Meant for small tensors."""
+        out = np.empty(self.shape, f"V{itemsize(self.dtype)}")
+        with self.record.file.open() as handle:
+            read_strided(self.record, handle, self.offset, self.strides, out)
+        return out
+
+
+def read_strided(record: Record, handle: Handle, offset: int, strides: Sequence[int], out: NDArray[Any]) -> None:
+    """Fill `out` from the view of `record` that has its shape. Memory stays bounded whatever the strides."""
+    if not out.size:
+        return
+    size, reach = out.itemsize, span(out.shape, strides)
+    if out.flags.c_contiguous and all(n == 1 or a * size == b for n, a, b in zip(out.shape, strides, out.strides)):  # noqa: B905
+        record.readinto(handle, offset * size, out.reshape(-1).view(np.uint8).data)
+        return
+    axis = max(range(out.ndim), key=lambda axis: strides[axis] * (out.shape[axis] > 1))
+    rows, stride = out.shape[axis], strides[axis]
+    row_reach = reach - (rows - 1) * stride
+    step = 1 if (stride - row_reach) * size > GAP_BYTES else (SCRATCH_BYTES // size - row_reach) // max(stride, 1) + 1
+    if step >= rows:
+        scratch = bytearray(reach * size)
+        record.readinto(handle, offset * size, memoryview(scratch))
+        out[...] = np.ndarray(out.shape, out.dtype, scratch, strides=[stride * size for stride in strides])
+        return
+    step = max(step, 1)
+    for row in range(0, rows, step):
+        part = out[(slice(None),) * axis + (slice(row, row + step),)]
+        read_strided(record, handle, offset + row * stride, strides, part)

@@ -1,0 +1,141 @@
+"""Unpickling that runs no code from a file: a global that we don't know becomes an inert stand-in."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import IO, Any, ClassVar
+
+from ckptlab.errors import CkptlabError, DamagedError
+
+Globals = Mapping[tuple[str, str], Callable[..., Any]]
+
+
+class StandIn:
+    """An object of a class that was not imported. It keeps all that the pickle said of it, and does nothing."""
+
+    origin: ClassVar[tuple[str, str]] = ("", "")  # the class's module and name
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    called: bool  # made by calling the class, not by its __new__ alone
+    state: Any
+    items: dict[Any, Any]  # of a dict's subclass
+    elements: list[Any]  # of a list's subclass
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> StandIn:
+        self = super().__new__(cls)
+        self.args, self.kwargs, self.called, self.state, self.items, self.elements = args, kwargs, False, None, {}, []
+        return self
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.called = True
+
+    def __call__(self, *args: Any) -> StandIn:
+        return stand_in_class("operator", "call")(self, *args)
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.items[key] = value
+
+    def extend(self, elements: Iterable[Any]) -> None:
+        self.elements.extend(elements)
+
+    def append(self, element: Any) -> None:
+        self.elements.append(element)
+
+    def __repr__(self) -> str:
+        return f"<{'.'.join(self.origin)}>"
+
+
+def stand_in_class(module: str, name: str) -> type[StandIn]:
+    return type("StandIn", (StandIn,), {"origin": (module, name)})
+
+
+def global_name(value: Any) -> str | None:
+    """The dotted name of a stand-in's class, or of a global that was only mentioned, such as a dtype."""
+    named = isinstance(value, StandIn) or (isinstance(value, type) and issubclass(value, StandIn))
+    return ".".join(value.origin) if named else None
+
+
+def fields(value: Any) -> Mapping[Any, Any]:
+    """A dict's items or a stand-in's attributes; nothing for anything else."""
+    if isinstance(value, Mapping):
+        return value
+    if not isinstance(value, StandIn):
+        return {}
+    states = value.state if isinstance(value.state, tuple) else (value.state,)  # a tuple is (__dict__, slots)
+    return value.items or {key: item for state in states if isinstance(state, Mapping) for key, item in state.items()}
+
+
+def _encode(text: str, encoding: str = "latin1") -> bytes:
+    return text.encode("latin1")  # protocol 2 spells bytes this way
+
+
+def _sized(kind: Callable[..., Any]) -> Callable[..., Any]:
+    """A container made from its contents only: `bytes(10**12)` would allocate."""
+    return lambda contents=(): kind(iter(contents))
+
+
+PLAIN_GLOBALS: Globals = {
+    ("collections", "OrderedDict"): OrderedDict,
+    ("collections", "defaultdict"): lambda factory=None: {},
+    ("_codecs", "encode"): _encode,
+    ("torch", "Size"): _sized(tuple),
+    **{("builtins", kind.__name__): _sized(kind) for kind in (set, frozenset, tuple, list, bytes, bytearray)},
+}
+
+
+class GlobalTable:
+    """What one load may name. Everything that it hands out is its own, since a pickle can set attributes on it."""
+
+    def __init__(self, allowed: Globals) -> None:
+        self._allowed = allowed
+        self._stand_ins: dict[tuple[str, str], type[StandIn]] = {}
+
+    def find(self, module: str, name: str) -> Any:
+        key = ("builtins" if module == "__builtin__" else module, name)
+        if function := self._allowed.get(key) or PLAIN_GLOBALS.get(key):
+            return lambda *args: function(*args)
+        if key not in self._stand_ins:
+            self._stand_ins[key] = stand_in_class(*key)
+        return self._stand_ins[key]
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: IO[bytes], allowed: Globals, persistent: Callable[[Any], Any] | None) -> None:
+        super().__init__(stream, encoding="latin1")
+        self._globals, self._persistent = GlobalTable(allowed), persistent
+
+    def find_class(self, module: str, name: str, /) -> Any:
+        return self._globals.find(module, name)
+
+    def persistent_load(self, key: Any, /) -> Any:
+        if self._persistent is None:
+            raise pickle.UnpicklingError("a persistent id outside torch.save")
+        return self._persistent(key)
+
+
+@contextlib.contextmanager
+def parsing(source: object, what: str) -> Iterator[None]:
+    """A malformed file can make a parser raise anything."""
+    try:
+        yield
+    except CkptlabError:
+        raise
+    except Exception as error:
+        raise DamagedError(
+            f"{source} is not {what} ({type(error).__name__}: {str(error)[:200]}). "
+            "Copy it again from its origin, or use an earlier save."
+        ) from error
+
+
+def unpickle(
+    stream: IO[bytes], source: object, allowed: Globals | None = None, persistent: Callable[[Any], Any] | None = None
+) -> Any:
+    """The next pickle of `stream`. `allowed` gives our own functions for some globals; `source` is for errors."""
+    with parsing(source, "a whole pickle"):
+        return _Unpickler(stream, allowed or {}, persistent).load()
