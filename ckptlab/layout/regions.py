@@ -1,0 +1,96 @@
+"""Regions of tensors. A region is a box, narrowed to a flat range of the box's row-major elements.
+
+Row-major order is the same in every box of a tensor. So a flat range of one box is a flat range of any box
+inside it, and the intersection of two regions is again a region.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Shape = tuple[int, ...]
+
+
+def dense_strides(size: Sequence[int]) -> Shape:
+    return tuple(math.prod(size[axis + 1 :]) for axis in range(len(size)))
+
+
+def padded(rows: Sequence[Sequence[int]], axes: int, fill: int) -> Ints:
+    """Shapes or offsets of any length as one array. Trailing axes of size 1 leave row-major order as it is."""
+    return np.array([(*row, *[fill] * (axes - len(row))) for row in rows], np.int64).reshape(len(rows), axes)
+
+
+def inner_sizes(size: Ints) -> Ints:
+    """`dense_strides` of each row."""
+    inner = np.ones_like(size)
+    inner[:, :-1] = np.cumprod(size[:, :0:-1], axis=1)[:, ::-1]
+    return inner
+
+
+@dataclass(frozen=True)
+class Regions:
+    """A row per region. `offset` and `size` have a column per axis; a single row broadcasts."""
+
+    offset: Ints
+    size: Ints
+    start: Ints
+    stop: Ints
+
+    @classmethod
+    def one(cls, offset: Shape, size: Shape, start: int, stop: int, axes: int) -> Regions:
+        return cls(padded([offset], axes, 0), padded([size], axes, 1), np.array([start]), np.array([stop]))
+
+    @property
+    def count(self) -> Ints:
+        return np.maximum(self.stop - self.start, 0)
+
+    def intersect(self, other: Regions) -> Regions:
+        offset = np.maximum(self.offset, other.offset)
+        size = np.maximum(np.minimum(self.offset + self.size, other.offset + other.size) - offset, 0)
+        start = np.maximum(*(side.count_before(side.start, offset, size) for side in (self, other)))
+        stop = np.minimum(*(side.count_before(side.stop, offset, size) for side in (self, other)))
+        return Regions(offset, size, start, stop)
+
+    def count_before(self, position: Ints, offset: Ints, size: Ints) -> Ints:
+        """How many elements of the box (`offset`, `size`) come before flat `position` of this region's box."""
+        own_inner, inner = np.maximum(inner_sizes(self.size), 1), inner_sizes(size)
+        count, inside = np.int64(0), np.True_
+        for axis in range(size.shape[1]):
+            index, position = np.divmod(position, own_inner[:, axis])
+            index = index + self.offset[:, axis] - offset[:, axis]
+            count = count + inside * np.minimum(np.maximum(index, 0), size[:, axis]) * inner[:, axis]
+            inside = inside & (index >= 0) & (index < size[:, axis])
+        return np.asarray(count)
+
+    def hull(self, whole: Ints) -> tuple[Ints, Ints]:
+        """The smallest flat range of the whole tensor that holds each region, which must not be empty."""
+        origin = np.zeros_like(whole)
+        return self.count_before(self.start, origin, whole), self.count_before(self.stop - 1, origin, whole) + 1
+
+
+def boxes_of_range(size: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
+    """A flat range of a box as boxes (corner, size), in order: at most two for each axis."""
+    if start >= stop:
+        return
+    if not size:
+        yield (), ()
+        return
+    inner = math.prod(size[1:])
+    first, last = -(-start // inner), stop // inner  # the rows that the range holds whole
+
+    def within(row: int) -> Iterator[tuple[Shape, Shape]]:
+        for corner, part in boxes_of_range(size[1:], max(start - row * inner, 0), min(stop - row * inner, inner)):
+            yield (row, *corner), (1, *part)
+
+    if start % inner:
+        yield from within(first - 1)
+    if first < last:
+        yield (first, *[0] * (len(size) - 1)), (last - first, *size[1:])
+    if stop % inner and last >= first:
+        yield from within(last)

@@ -1,0 +1,57 @@
+"""How ZeRO deals a group of parameters out to data ranks. Readers and previews share this arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ckptlab.layout.regions import Ints
+
+
+class Spread(NamedTuple):
+    """One parameter's fragments: partition `part[i]` holds its elements from `start[i]` to `stop[i]`."""
+
+    part: Ints
+    start: Ints
+    stop: Ints
+    position: Ints  # of each fragment in its partition
+
+
+class Partitions(NamedTuple):
+    length: int  # of each partition, with its padding
+    needed: Ints  # of each partition, without the padding at its end
+    spreads: list[Spread]
+
+
+def flat_length(total: int, parts: int) -> int:
+    return 2 * -(-total // (2 * parts))  # even, so that 16-bit partitions start at multiples of 4 bytes
+
+
+def flat_partitions(numels: Sequence[int], parts: int, gaps: Sequence[int] | None = None) -> Partitions:
+    """Stages 1 and 2: the parameters, each followed by its gap, are joined and then cut evenly."""
+    sizes = [numel + gap for numel, gap in zip(numels, gaps or [0] * len(numels), strict=True)]
+    length, spreads, first = flat_length(sum(sizes), parts), [], 0
+    needed = np.zeros(parts, np.int64)
+    for numel, size in zip(numels, sizes, strict=True):
+        part = np.arange(first // length, -(-(first + numel) // length)) if numel else np.arange(0)
+        start, stop = (np.clip(bound * length - first, 0, numel) for bound in (part, part + 1))
+        spreads.append(Spread(part, start, stop, first + start - part * length))
+        needed[part] = first + stop - part * length
+        first += size
+    return Partitions(length, needed, spreads)
+
+
+def per_parameter_partitions(numels: Sequence[int], parts: int) -> Partitions:
+    """Stage 3: each parameter is padded and cut on its own, and a partition joins its fragments."""
+    fragments: dict[int, tuple[Ints, Ints, Ints]] = {}  # a model has few distinct sizes
+    length, spreads = 0, []
+    for numel in numels:
+        width = -(-numel // parts)
+        if numel not in fragments:
+            part = np.arange(-(-numel // width) if numel else 0)
+            fragments[numel] = part, part * width, np.minimum((part + 1) * width, numel)
+        spreads.append(Spread(*fragments[numel], np.broadcast_to(length, fragments[numel][0].shape)))
+        length += width
+    return Partitions(length, np.full(parts, length), spreads)
