@@ -1,0 +1,19 @@
+"""The samples and notebooks that come with ckptlab: inside the package in a wheel, beside it in a checkout."""
+
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent
+
+
+def _folder(name: str) -> Path:
+    installed = PACKAGE / "_bundled" / name
+    return installed if installed.is_dir() else PACKAGE.parent / name
+
+
+def samples() -> dict[str, Path]:
+    """The folder of each sample checkpoint, by name."""
+    return {path.name: path for path in sorted(_folder("sample_ckpts").glob("[!.]*")) if path.is_dir()}
+
+
+def notebook(name: str) -> Path:
+    return _folder("notebooks") / f"{name}.ipynb"
