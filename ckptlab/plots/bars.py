@@ -1,0 +1,114 @@
+"""A stacked bar for each rank: its size by state, and its traffic by op."""
+
+from collections.abc import Mapping, Sequence
+from itertools import cycle, product
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from ckptlab.plots import style
+from ckptlab.units import format_bytes, plural
+
+STATE_COLOURS = {
+    "weight": style.BLUE,
+    "master": style.ORANGE,
+    "exp_avg": style.GREEN,
+    "exp_avg_sq": style.SKY,
+    "unnamed": style.GREY,
+}
+OP_COLOURS = {
+    "all_reduce": style.BLUE,
+    "all_gather": style.ORANGE,
+    "reduce_scatter": style.GREEN,
+    "reduce": style.SKY,
+    "broadcast": style.VERMILION,
+    "all_to_all": style.PURPLE,
+    "send": style.YELLOW,
+    "recv": style.GREY,
+}
+COORDINATES = ("tp", "pp", "dp", "ep")
+MOST_SPACED_BARS = 64  # beyond this, gaps between bars show as moiré
+FEWEST_SLOTS = 4  # so that a lone bar does not fill the plot
+
+
+def rank_sizes(ranks: pd.DataFrame, title: str = "Bytes saved by each rank") -> go.Figure:
+    """The bytes of each rank in a `ranks` frame, stacked by state."""
+    states = {column: column.removesuffix("_bytes") for column in ranks.columns if column.endswith("_bytes")}
+    sizes = ranks.set_index("rank")[list(states)].rename(columns=states).fillna(0)
+    if not sizes.to_numpy().any():
+        return style.empty_figure(title, "No rank has any tensor.")
+    return _stacked(sizes, STATE_COLOURS, title, "Size", _places(ranks))
+
+
+def traffic(traffic: pd.DataFrame) -> go.Figure:
+    """The bytes that each rank sends in one optimizer step, stacked by op, above notes on what is not modelled."""
+    title = "Bytes sent by each rank in one optimizer step"
+    if traffic.empty or not traffic["wire_bytes"].any():
+        figure = style.empty_figure(title, "There is no modelled traffic to draw.")
+    else:
+        sent = traffic.groupby(["rank", "op"], observed=True)["wire_bytes"].sum().unstack(fill_value=0)
+        figure = _stacked(sent, OP_COLOURS, title, "Sent", [""] * len(sent))
+    return style.add_notes(figure, traffic.attrs.get("notes", ()))
+
+
+def _stacked(
+    sizes: pd.DataFrame, colours: Mapping[str, str], title: str, measure: str, places: Sequence[str]
+) -> go.Figure:
+    """`sizes` holds bytes, with a row for each rank and a column for each part of its bar."""
+    totals = sizes.sum(axis=1)
+    unit, unit_name = style.unit_for(totals.max())
+    labels = [style.rank_label(rank) for rank in sizes.index]
+    headings = [
+        f"<b>Rank {label}</b>{place}: {format_bytes(total)}"
+        for label, place, total in zip(labels, places, totals, strict=True)
+    ]
+    figure = style.new_figure(title, _balance(totals))
+    for part, marker in _markers([part for part in sizes.columns if sizes[part].any()], colours).items():
+        name = style.literal(part)
+        figure.add_bar(
+            name=name,
+            x=labels,
+            y=(sizes[part] / unit).tolist(),
+            marker=marker,
+            hovertext=[f"{top}<br>{name}: {format_bytes(n)}" for top, n in zip(headings, sizes[part], strict=True)],
+            hoverinfo="text",
+        )
+    spare = max(FEWEST_SLOTS - len(labels), 0) / 2
+    return figure.update_layout(
+        barmode="stack",
+        bargap=0.25 if len(labels) <= MOST_SPACED_BARS else 0,
+        showlegend=True,
+        legend={"traceorder": "reversed"},
+        xaxis=style.rank_axis("Rank", labels) | {"range": [-0.5 - spare, len(labels) - 0.5 + spare]},
+        yaxis={"title": f"{measure}, in {unit_name}"},
+    )
+
+
+def _markers(parts: Sequence[str], colours: Mapping[str, str]) -> dict[str, dict[str, object]]:
+    """Each part's look, in stacking order. A known part has the same colour in every figure."""
+    markers: dict[str, dict[str, object]] = {part: {"color": colours[part]} for part in colours if part in parts}
+    spares = cycle(product(style.SPARE_PATTERNS, style.SPARE_COLOURS))
+    for part, (pattern, colour) in zip([part for part in parts if part not in colours], spares, strict=False):
+        markers[part] = {"color": colour, "pattern": {"shape": pattern}}
+    return markers
+
+
+def _places(ranks: pd.DataFrame) -> list[str]:
+    """Each rank's coordinates, such as " (tp 1, dp 0)", on the axes where ranks differ."""
+    axes = [axis for axis in COORDINATES if f"{axis}_rank" in ranks and ranks[f"{axis}_rank"].nunique() > 1]
+    rows = ranks[[f"{axis}_rank" for axis in axes]].astype(object).to_numpy()
+    places = (", ".join(f"{axis} {at}" for axis, at in zip(axes, row, strict=True) if pd.notna(at)) for row in rows)
+    return [f" ({place})" if place else "" for place in places]
+
+
+def _balance(totals: pd.Series) -> str:
+    """The plot in a sentence, since one tall bar among a thousand is easy to miss."""
+    known = totals[totals.index.notna()]
+    overall = f"{format_bytes(totals.sum())} in all"
+    if known.empty:
+        return f"{overall}; the files do not say which rank wrote them"
+    overall += f" on {plural(len(known), 'rank')}"
+    if len(known) == 1:
+        return overall
+    least, most = format_bytes(known.min()), format_bytes(known.max())
+    return f"{overall}: {most} each" if least == most else f"{overall}: from {least} to {most} (rank {known.idxmax()})"
