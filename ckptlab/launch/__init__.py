@@ -1,0 +1,77 @@
+"""`ckptlab lab`: start JupyterLab and land on the live explorer."""
+
+import getpass
+import os
+import signal
+import socket
+import sys
+import threading
+import webbrowser
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ckptlab.errors import CkptlabError, PathNotFoundError
+from ckptlab.launch.notebook import choose_folder, run_first_cell, write_copy
+from ckptlab.launch.server import Server, running_server
+
+__all__ = ["lab"]
+
+
+def lab(path: str | None = None, *, port: int | None = None, browser: bool = True) -> int:
+    """Serve the explorer on 127.0.0.1 until Ctrl-C, opened on `path` or on a sample. Returns the exit status."""
+    if port is not None and not 0 <= port <= 65535:
+        raise CkptlabError(f"There is no port {port}. Choose one from 1024 to 65535.")
+    source = None if path is None else _locate(path)
+    notebook = write_copy(choose_folder(source), source)
+    print("Starting JupyterLab…", flush=True)
+    try:
+        with _signals_as_interrupts(), running_server(notebook, port) as server:
+            try:
+                run_first_cell(notebook, server.start_kernel(notebook))
+            except CkptlabError as error:
+                print(f"{error}\nPress Shift+Enter in the notebook to start the explorer.", file=sys.stderr)
+            print(_directions(server, notebook), flush=True)
+            if browser and _has_display():
+                # Through Jupyter's private redirect file: a token on a command line is visible to other users.
+                threading.Thread(target=webbrowser.open, args=(server.redirect_file.as_uri(),), daemon=True).start()
+            server.wait()
+    except KeyboardInterrupt:
+        print("\nStopped JupyterLab.")
+    return 0
+
+
+def _locate(path: str) -> str:
+    if "://" in path:
+        return path
+    place = os.path.abspath(os.path.expanduser(path))
+    if not os.path.exists(place):
+        raise PathNotFoundError(f"{place} does not exist. Give a checkpoint's folder or file, or no path for a sample.")
+    return place
+
+
+def _directions(server: Server, notebook: Path) -> str:
+    try:
+        login = f"{getpass.getuser()}@{socket.gethostname()}"
+    except (KeyError, OSError):  # a container's user may have no name
+        login = socket.gethostname()
+    return (
+        f"\nThe explorer is at\n\n    {server.address_of(notebook)}\n\n"
+        "From another computer, run this there first, then open the same address:\n\n"
+        f"    ssh -N -L {server.port}:127.0.0.1:{server.port} {login}\n\n"
+        f"The notebook is {notebook}. Press Ctrl-C to stop."
+    )
+
+
+def _has_display() -> bool:
+    """Without one, `webbrowser` would start a text browser in this terminal."""
+    return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))
+
+
+@contextmanager
+def _signals_as_interrupts() -> Iterator[None]:
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
