@@ -9,6 +9,12 @@ class PathNotFoundError(CkptlabError, FileNotFoundError):
     """A path names nothing."""
 
 
+class UnknownNameError(CkptlabError, KeyError):
+    """The checkpoint has no such tensor or state."""
+
+    __str__ = Exception.__str__  # KeyError's would quote the message
+
+
 class DamagedError(CkptlabError):
     """A file of the checkpoint is missing, cut or malformed."""
 

@@ -47,8 +47,8 @@ class TableBuilder:
             name = self._ties[name]
         return name
 
-    def find(self, name: str, state: str) -> TensorInfo | None:
-        return self._tensors.get((name, state))
+    def holds(self, name: str) -> bool:
+        return any(self.owner(name) == held for held, _ in self._tensors)
 
     def declare(self, info: TensorInfo) -> None:
         """List a tensor, whether or not pieces of it follow."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
+
+from ckptlab.layout.table import UNNAMED, Table
 
 EMBEDDING, HEAD = "embedding", "head"
 EMBEDDING_NAME = re.compile(r"(^|\.)(wte|wpe|shared|embed|embed_(tokens|in|positions)|\w*embeddings?)(\.|$)")
@@ -32,9 +33,10 @@ def _place(name: str) -> tuple[int, str, int]:
     return (1, block[1], int(block[2])) if block else (2, name.rpartition(".")[0] or name, -1)
 
 
-def layers_of(names: Iterable[str]) -> Layers:
+def layers_of(table: Table) -> Layers:
     """The embedding, then blocks by number, then other modules, then the head. Several stacks keep their paths."""
-    places = {name: _place(name) for name in names}
+    named = {name: states.keys() != {UNNAMED} for name, states in table.by_name.items()}
+    places = {name: _place(name) if has_name else (4, UNNAMED, -1) for name, has_name in named.items()}
     paths = {path: order for order, path in enumerate(dict.fromkeys(path for _, path, _ in places.values()))}
     ordered = sorted(set(places.values()), key=lambda place: (place[0], paths[place[1]], place[2]))
     several = len({path for section, path, _ in ordered if section == 1}) > 1

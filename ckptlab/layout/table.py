@@ -117,11 +117,13 @@ class Table:
     def states(self) -> list[str]:
         return sorted({info.state for info in self.tensors}, key=state_order)
 
+    def pick(self, name: str, state: str | None) -> int | None:
+        """No state means the most precise copy of the weight."""
+        states = self.by_name[name]
+        return states.get(MASTER, states.get(WEIGHT)) if state is None else states.get(state)
+
     def select(self, state: str | None = None) -> dict[str, int]:
-        """The tensor of each name that has `state`. None is the most precise copy of the weights."""
-        wanted = (MASTER, WEIGHT) if state is None else (state,)
-        found = ((name, [states[s] for s in wanted if s in states]) for name, states in self.by_name.items())
-        return {name: indices[0] for name, indices in found if indices}
+        return {name: index for name in self.by_name if (index := self.pick(name, state)) is not None}
 
     def primaries(self, tensor: int) -> Ints:
         first, last = self.bounds[tensor : tensor + 2]

@@ -10,6 +10,7 @@ from ckptlab.layout.regions import Ints
 
 AXES = ("tp", "pp", "dp", "ep")
 UNKNOWN = -1
+MAX_RANKS = 2**17
 
 
 @dataclass(frozen=True)

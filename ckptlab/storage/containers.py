@@ -10,6 +10,7 @@ from ckptlab.storage import safetensors, torch_save
 from ckptlab.storage.files import File
 
 HEAD_BYTES = 64
+ZIP_END, ZIP_END_BYTES = b"PK\x05\x06", 22
 LFS_POINTER = b"version https://git-lfs"
 CONTAINERS: dict[str, tuple[Callable[[bytes], bool], Callable[[File], Any]]] = {
     # safetensors comes first: its header's length can begin like a pickle.
@@ -31,3 +32,11 @@ def load(file: File) -> Any:
         raise DamagedError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     cause = "is neither a torch.save nor a safetensors file" if file.size else "is empty"
     raise DamagedError(f"{file} {cause}. Copy it again from its origin, or use an earlier save.")
+
+
+def require_whole(file: File) -> None:
+    """Raise unless `file` is whole. A cut zip has lost its end record, so a sound one need not be parsed."""
+    with file.open() as handle:
+        if file.size > ZIP_END_BYTES and handle.read(file.size - ZIP_END_BYTES, len(ZIP_END)) == ZIP_END:
+            return
+    load(file)

@@ -34,6 +34,10 @@ class Folder:
         return posixpath.basename(self.paths[0])
 
     @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    @cached_property
     def parent(self) -> Folder:
         return Folder(self.fs, list(dict.fromkeys(posixpath.dirname(path) for path in self.paths)))
 
@@ -46,7 +50,7 @@ class Folder:
         return self._listing[1]
 
     def __str__(self) -> str:
-        return self.paths[0] if isinstance(self.fs, LocalFileSystem) else self.fs.unstrip_protocol(self.paths[0])
+        return self.paths[0] if self.is_local else self.fs.unstrip_protocol(self.paths[0])
 
     def matching(self, pattern: re.Pattern[str]) -> list[tuple[re.Match[str], File]]:
         return [(match, file) for name, file in self.files.items() if (match := pattern.fullmatch(name))]

@@ -37,7 +37,9 @@ class Protected:
             # Both the link and its target: the Hugging Face cache keeps them apart.
             entry = Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
             if entry.is_relative_to(real) or Path(os.path.realpath(path)).is_relative_to(real):
-                raise CkptlabError(f"{out} is or holds the source {path}, which is never changed. Choose another place.")
+                raise CkptlabError(
+                    f"{out} is or holds the source {path}, which is never changed. Choose another place."
+                )
 
 
 class LocalSink:
@@ -50,7 +52,9 @@ class LocalSink:
             raise CkptlabError(f"{out!r} is not a local path. Give a place on a disk of this machine.")
         self.out = Path(os.path.realpath(os.path.expanduser(out)))
         self._protect, self._overwrite, self._sync = protect, overwrite, sync
-        self._staging = self.out.with_name(f".{self.out.name[:64]}.{secrets.token_hex(4)}.partial") if self.out.name else self.out
+        self._staging = (
+            self.out.with_name(f".{self.out.name[:64]}.{secrets.token_hex(4)}.partial") if self.out.name else self.out
+        )
         self._made: list[Path] = []  # parents that did not exist, deepest first
         with self._writing():
             self._require_free()
@@ -174,7 +178,9 @@ def _fsync(path: Path) -> None:
 def _replace(new: Path, out: Path) -> None:
     """What stood at `out` is deleted only once `new` has taken its place."""
     if out.exists() and new.is_dir() != out.is_dir():
-        raise CkptlabError(f"{out} is a {'folder' if out.is_dir() else 'file'}, unlike the output. Choose another name.")
+        raise CkptlabError(
+            f"{out} is a {'folder' if out.is_dir() else 'file'}, unlike the output. Choose another name."
+        )
     if not out.is_dir():
         os.replace(new, out)
         return

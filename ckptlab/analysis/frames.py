@@ -1,0 +1,169 @@
+"""The dataframes of a checkpoint or a plan: group-bys of its table of pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.layout.layers import Layers
+from ckptlab.layout.regions import Ints
+from ckptlab.layout.table import NO_RANK, Role, Table, sum_by
+from ckptlab.layout.topology import AXES, UNKNOWN
+
+TENSOR_COLUMNS = ["name", "state", "layer", "shape", "dtype", "numel", "bytes", "split", "tied_to"]
+COORDINATES = [f"{axis}_rank" for axis in AXES]
+
+
+def nullable(values: Any) -> pd.arrays.IntegerArray:
+    """Negative numbers and None mean unknown."""
+    if not isinstance(values, np.ndarray):
+        values = np.array([UNKNOWN if value is None else value for value in values], np.int64)
+    return pd.arrays.IntegerArray(values.astype(np.int64, copy=False), values < 0)
+
+
+def _categories(labels: Sequence[str], picks: NDArray[Any]) -> pd.Categorical:
+    codes, categories = pd.factorize(pd.Index(labels, dtype=str))
+    return pd.Categorical.from_codes(codes.astype(np.int32)[picks], categories)
+
+
+def _tuples(rows: Ints, lengths: Sequence[int]) -> NDArray[np.object_]:
+    return np.fromiter((tuple(row[:n]) for row, n in zip(rows.tolist(), lengths, strict=True)), object, len(rows))
+
+
+def _with_unknown(coordinates: Ints) -> Ints:
+    """With a last row, which `NO_RANK` picks."""
+    return np.vstack([coordinates, np.full(len(AXES), UNKNOWN)])
+
+
+def _splits(table: Table) -> list[str]:
+    """How each tensor's primaries cut it: on which axes, and whether into flat ranges."""
+    primary = table.role == Role.PRIMARY
+    used, narrowed = np.zeros((2, len(table.boxes.tensor)), bool)
+    used[table.box[primary]] = True
+    narrowed[table.box[primary & (table.stop - table.start < table.boxes.size.prod(1)[table.box])]] = True
+    cut = np.zeros((len(table.tensors), table.axes + 1), bool)
+    signs = np.column_stack([table.boxes.size < table.shapes[table.boxes.tensor], narrowed])
+    np.logical_or.at(cut, table.boxes.tensor[used], signs[used])
+    words = [*(f"axis {axis}" for axis in range(table.axes)), "flat"]
+    return [", ".join(word for word, holds in zip(words, row, strict=True) if holds) or "whole" for row in cut.tolist()]
+
+
+def tensors(table: Table, layers: Layers) -> pd.DataFrame:
+    splits, order = _splits(table), {label: position for position, label in enumerate(layers.labels)}
+    rows = []
+    for name in sorted(table.by_name, key=lambda name: order[layers.of[name]]):
+        for state, index in table.by_name[name].items():
+            info, owner = table.tensors[index], table.ties.get(name)
+            size = 0 if owner else info.nbytes
+            rows.append((name, state, layers.of[name], info.shape, info.dtype, info.numel, size, splits[index], owner))
+    frame = pd.DataFrame(rows, columns=TENSOR_COLUMNS)
+    frame["layer"] = pd.Categorical(frame["layer"], layers.labels, ordered=True)
+    return frame.astype({"numel": "int64", "bytes": "int64"})
+
+
+def _by_state(table: Table, keys: NDArray[Any], length: int, tensor: NDArray[Any], nbytes: Ints) -> dict[str, Ints]:
+    """The bytes of each key, a column per state and then their sum."""
+    states = table.states
+    state_of = np.array([states.index(info.state) for info in table.tensors], np.int32)
+    sums = sum_by(keys * len(states) + state_of[tensor], nbytes, length * len(states)).reshape(length, len(states))
+    return {f"{state}_bytes": sums[:, column] for column, state in enumerate(states)} | {"bytes": sums.sum(1)}
+
+
+def stage_of_tensors(table: Table, coordinates: Ints) -> Ints:
+    """The first pipeline stage that holds a primary piece of each tensor."""
+    none, primary = np.iinfo(np.int64).max, table.role == Role.PRIMARY
+    stage_of_rank = _with_unknown(coordinates)[:, AXES.index("pp")]
+    stages = np.full(len(table.tensors), none)
+    np.minimum.at(stages, table.tensor[primary], np.where(stage_of_rank < 0, none, stage_of_rank)[table.rank[primary]])
+    return np.where(stages == none, UNKNOWN, stages)
+
+
+def layers(table: Table, layers: Layers, coordinates: Ints, buffers: frozenset[str]) -> pd.DataFrame:
+    position, count = {label: at for at, label in enumerate(layers.labels)}, len(layers.labels)
+    layer = np.array([position[layers.of[info.name]] for info in table.tensors], np.int64)
+    counted = [index for name, index in table.select().items() if name not in table.ties and name not in buffers]
+    nbytes = np.array([info.nbytes for info in table.tensors], np.int64)
+    stages = pd.Series(nullable(stage_of_tensors(table, coordinates))).groupby(layer).min().reindex(range(count))
+    columns = {
+        "layer": pd.Categorical(layers.labels, layers.labels, ordered=True),
+        "parameters": sum_by(layer[counted], table.shapes[counted].prod(1), count),
+        **_by_state(table, layer, count, np.arange(len(layer)), nbytes),
+        "pp_rank": stages.array,
+    }
+    return pd.DataFrame(columns)
+
+
+def shards(table: Table, coordinates: Ints, files: Sequence[str] | None = None) -> pd.DataFrame:
+    """`files` has the file of each record; a plan has none."""
+    ndims = [len(table.tensors[tensor].shape) for tensor in table.boxes.tensor.tolist()]
+    places = _with_unknown(coordinates)
+    columns = {
+        "name": _categories([info.name for info in table.tensors], table.tensor),
+        "state": _categories([info.state for info in table.tensors], table.tensor),
+        "rank": nullable(table.rank),
+        **{column: nullable(places[:, axis][table.rank]) for axis, column in enumerate(COORDINATES)},
+        "role": _categories([role.name.lower() for role in Role], table.role),
+        "shape": _tuples(table.boxes.size, ndims)[table.box],
+        "offset": _tuples(table.boxes.offset, ndims)[table.box],
+        "start": table.start.copy(),
+        "stop": table.stop.copy(),
+        "bytes": table.nbytes.copy(),
+    }
+    if files is not None:
+        columns["file"] = _categories(files, table.record)
+    return pd.DataFrame(columns, copy=False)
+
+
+def ranks(table: Table, coordinates: Ints) -> pd.DataFrame:
+    world = len(coordinates)
+    columns = {
+        "rank": nullable(np.append(np.arange(world), NO_RANK)),
+        **{column: nullable(_with_unknown(coordinates)[:, axis]) for axis, column in enumerate(COORDINATES)},
+        **_by_state(table, table.rank % (world + 1), world + 1, table.tensor, table.nbytes),
+    }
+    frame = pd.DataFrame(columns)
+    return frame if frame["bytes"].iloc[-1] else frame.iloc[:-1].copy()
+
+
+def record_files(snapshot: Snapshot) -> list[str]:
+    labels = {entry.file: entry.label for entry in snapshot.files}
+    return [labels[record.file] for record in snapshot.records]
+
+
+def files(snapshot: Snapshot) -> pd.DataFrame:
+    """Views can share their bytes, and zips deflate them, so no record counts for more than its size on disk."""
+    table, entries, count = snapshot.table, snapshot.files, len(snapshot.records)
+    position = {entry.file: at for at, entry in enumerate(entries)}
+    file = np.array([position[record.file] for record in snapshot.records], np.int64)
+    on_disk = np.array([record.disk_bytes for record in snapshot.records], np.int64)
+    payload = np.minimum(sum_by(table.record, table.nbytes * (table.role == Role.PRIMARY), count), on_disk)
+    used = np.minimum(sum_by(table.record, table.nbytes, count), on_disk)
+    parts = {"payload_bytes": payload, "copy_bytes": used - payload, "padding_bytes": on_disk - used}
+    sums = {column: sum_by(file, values, len(entries)) for column, values in parts.items()}
+    link_to = _links(snapshot, sums["payload_bytes"] + sums["copy_bytes"] > 0)
+    size = np.array([0 if link else entry.file.size for entry, link in zip(entries, link_to, strict=True)], np.int64)
+    columns = {
+        "file": [entry.label for entry in entries],
+        "role": [entry.role for entry in entries],
+        "rank": nullable([entry.rank for entry in entries]),
+        "bytes": size,
+        **sums,
+        "other_bytes": size - sum(sums.values()),
+        "link_to": link_to,
+    }
+    return pd.DataFrame(columns)
+
+
+def _links(snapshot: Snapshot, holds_pieces: NDArray[np.bool_]) -> list[str | None]:
+    """For a second name of a file, the first. One that pieces are read from always counts."""
+    first: dict[object, str] = {}
+    for at in np.argsort(~holds_pieces, kind="stable").tolist():
+        entry = snapshot.files[at]
+        first.setdefault(entry.file.inode or entry.label, entry.label)
+    names = ((first[entry.file.inode or entry.label], entry.label) for entry in snapshot.files)
+    return [None if holds or name == own else name for (name, own), holds in zip(names, holds_pieces, strict=True)]

@@ -1,0 +1,263 @@
+"""The checkpoint that users hold.
+
+pandas, plotly and torch take from half a second to several to import, and a plain merge needs none of them.
+So the floors that use them are imported when first needed.
+"""
+
+from __future__ import annotations
+
+import difflib
+import threading
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ckptlab.display import as_html, as_text
+from ckptlab.engine.devices import parse_dtype
+from ckptlab.engine.jobs import JobOptions, JobResult, run_job
+from ckptlab.engine.merge import merged_files
+from ckptlab.engine.tensors import read_tensor
+from ckptlab.errors import CkptlabError, CkptlabWarning, DamagedError, UnknownNameError
+from ckptlab.formats import detect
+from ckptlab.formats.hints import is_whole
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.layout.topology import Topology
+from ckptlab.progress import Progress
+from ckptlab.storage.folders import PathLike
+from ckptlab.storage.sink import LocalSink
+from ckptlab.units import format_bytes, format_count, plural
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import torch
+    from plotly.graph_objects import Figure
+
+    from ckptlab.plan import Plan
+
+
+def open(
+    path: PathLike | Sequence[PathLike],
+    tag: str | None = None,
+    hints: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Checkpoint:
+    """Open a checkpoint from its headers. No code in it is run, and nothing is written.
+
+    `path` is a run's folder, a step's folder, one file, or a list of per-node folders. `tag` picks a step of a
+    run; by default the one that `latest` names. `hints` say what the files do not, such as `{"heads": 32}`.
+    """
+    snapshot = detect.read(path, tag, hints, storage_options)
+    if faults := snapshot.faults:
+        raise DamagedError(faults[0].message + f" ({plural(len(faults) - 1, 'more fault')} found.)" * (len(faults) > 1))
+    return Checkpoint(snapshot)
+
+
+class Checkpoint:
+    """One saved step of a training run. Made by `ckptlab.open`."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self.path: str = snapshot.path
+        self.format: str = snapshot.format
+        self.step: int | None = snapshot.step
+        self.topology: Topology = snapshot.topology
+        self.metadata: dict[str, Any] = snapshot.metadata
+        self.assumptions: list[str] = [assumption.text for assumption in snapshot.assumptions]
+
+    @cached_property
+    def tensors(self) -> pd.DataFrame:
+        """A row per whole tensor and state."""
+        from ckptlab.analysis import frames
+
+        return frames.tensors(self._snapshot.table, self._snapshot.layers)
+
+    @cached_property
+    def layers(self) -> pd.DataFrame:
+        """A row per layer, in model order. Each tensor counts once."""
+        from ckptlab.analysis import frames
+
+        snapshot = self._snapshot
+        return frames.layers(snapshot.table, snapshot.layers, snapshot.coordinates, snapshot.training.buffers)
+
+    @cached_property
+    def shards(self) -> pd.DataFrame:
+        """A row per saved piece of a tensor."""
+        from ckptlab.analysis import frames
+
+        return frames.shards(self._snapshot.table, self._snapshot.coordinates, frames.record_files(self._snapshot))
+
+    @cached_property
+    def ranks(self) -> pd.DataFrame:
+        """A row per rank of the job, with the bytes that it saved."""
+        from ckptlab.analysis import frames
+
+        return frames.ranks(self._snapshot.table, self._snapshot.coordinates)
+
+    @cached_property
+    def files(self) -> pd.DataFrame:
+        """A row per file, with where its bytes went."""
+        from ckptlab.analysis import frames
+
+        return frames.files(self._snapshot)
+
+    @property
+    def summary(self) -> dict[str, str]:
+        """The main facts in words, for display."""
+        snapshot, table = self._snapshot, self._snapshot.table
+        uncounted = table.ties.keys() | snapshot.training.buffers
+        parameters = sum(table.tensors[index].numel for name, index in table.select().items() if name not in uncounted)
+        sizes = {entry.file.inode or entry.file: entry.file.size for entry in snapshot.files}
+        return {
+            "Format": self.format,
+            "Step": "not recorded" if self.step is None else f"{self.step:,}",
+            "Layout": str(self.topology),
+            "Ranks": f"{len(snapshot.coordinates):,}",
+            "Parameters": format_count(parameters),
+            "Size on disk": format_bytes(sum(sizes.values())),
+        }
+
+    def tensor(self, name: str, state: str | None = None, index: Any = None) -> torch.Tensor:
+        """A whole tensor; or with `index`, such as `(slice(0, 8), 3)`, just that part, and only it is read.
+
+        With no `state` it is the most precise copy of the weight: the master, if there is one.
+        """
+        return read_tensor(self._snapshot, _find(self._snapshot, name, state), index)
+
+    def state_dict(self, state: str | None = None) -> StateDict:
+        """A mapping from name to whole tensor, which reads each when it is asked for."""
+        if state is not None and state not in self._snapshot.table.states:
+            raise UnknownNameError(f"{self.path} has no state {state!r}. Use one of {self._snapshot.table.states}.")
+        return StateDict(self._snapshot, state)
+
+    def merge(
+        self,
+        out: PathLike,
+        dtype: Any = None,
+        format: str = "safetensors",
+        device: Any = "auto",
+        *,
+        overwrite: bool = False,
+        sync: bool = True,
+        progress: bool | Progress = True,
+        cancel: threading.Event | None = None,
+    ) -> JobResult:
+        """Write every weight, whole, to `out/model.safetensors`. A merge that fails leaves no output.
+
+        `dtype` casts the floats, on `device`; without it each keeps its most precise copy. `sync=False` does not
+        wait for the disk. `progress` is a bar, or a function of the bytes done and in all. Setting `cancel` stops
+        the job with a `CancelledError`.
+        """
+        files = merged_files(self._snapshot, parse_dtype(dtype), format)
+        sink = LocalSink(out, self._snapshot.protected, overwrite=overwrite, sync=sync)
+        assumptions = [one.text for one in self._snapshot.assumptions if not one.optimizer_only]
+        for text in assumptions:
+            warnings.warn(f"This merge rests on an assumption: {text}", CkptlabWarning, stacklevel=2)
+        return run_job("Merging", self._snapshot, files, sink, JobOptions(device, progress, cancel), assumptions)
+
+    def reshape(
+        self,
+        tp: int | None = None,
+        pp: int | None = None,
+        dp: int | None = None,
+        ep: int | None = None,
+        zero_stage: int | None = None,
+    ) -> Plan:
+        """Preview another layout. A degree left out stays as it is."""
+        from ckptlab.plan import Plan
+
+        return Plan(self._snapshot, Topology(tp, pp, dp, ep, zero_stage))
+
+    def traffic(
+        self, micro_batch: int | None = None, seq_len: int | None = None, accumulation: int | None = None
+    ) -> pd.DataFrame:
+        """A row per rank, axis and op, for one optimizer step. `attrs["notes"]` says what is not modelled.
+
+        `accumulation` defaults to the run's own. ZeRO's traffic does not depend on `micro_batch` or `seq_len`.
+        """
+        from ckptlab.analysis import schemes, traffic
+
+        for key, value in {"micro_batch": micro_batch, "seq_len": seq_len, "accumulation": accumulation}.items():
+            if value is not None and not is_whole(value, 1):
+                raise CkptlabError(f"The traffic of {self.path} was asked for {key}={value!r}. Give a number from 1.")
+        return traffic.traffic(self._snapshot, schemes.scheme_for(self._snapshot, self.topology), accumulation)
+
+    @property
+    def plot(self) -> CheckpointPlots:
+        return CheckpointPlots(self)
+
+    def report(self, path: PathLike, *, overwrite: bool = False) -> Path:
+        """Write one offline `.html` file; or, for a path with no extension, a folder of CSV."""
+        from ckptlab.report import Contents, write_report
+
+        frames = {name: getattr(self, name) for name in ("tensors", "layers", "shards", "ranks", "files")}
+        contents = Contents(self.path, self.summary, self.assumptions, frames | {"traffic": self.traffic()})
+        return write_report(path, contents, protect=self._snapshot.protected, overwrite=overwrite)
+
+    def _description(self) -> tuple[str, dict[str, str], list[str]]:
+        return f"Checkpoint {self.path}", self.summary, [f"Assumed: {text}" for text in self.assumptions]
+
+    def __repr__(self) -> str:
+        return as_text(*self._description())
+
+    def _repr_html_(self) -> str:
+        return as_html(*self._description())
+
+
+def _find(snapshot: Snapshot, name: str, state: str | None) -> int:
+    states = snapshot.table.by_name.get(name)
+    if states is None:
+        close = difflib.get_close_matches(str(name), snapshot.table.by_name, 1)
+        advice = f"Did you mean {close[0]!r}?" if close else "The names are in `tensors`."
+        raise UnknownNameError(f"{snapshot.path} has no tensor {name!r}. {advice}")
+    found = snapshot.table.pick(name, state)
+    if found is None:
+        raise UnknownNameError(
+            f"{snapshot.path} has no {state or 'weight'} of {name!r}. Use a state of {list(states)}."
+        )
+    return found
+
+
+class StateDict(Mapping[str, "torch.Tensor"]):
+    """Whole tensors by name. Each is read when asked for, and not kept."""
+
+    def __init__(self, snapshot: Snapshot, state: str | None) -> None:
+        self._snapshot, self._state, self._names = snapshot, state, snapshot.table.select(state)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return read_tensor(self._snapshot, _find(self._snapshot, name, self._state))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return f"<{plural(len(self), 'tensor')} ({self._state or 'most precise'}) of {self._snapshot.path}>"
+
+
+class CheckpointPlots:
+    """Each method returns a plotly Figure."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+
+    def rank_sizes(self) -> Figure:
+        """The bytes that each rank saved, stacked by state."""
+        from ckptlab import plots
+
+        return plots.rank_sizes(self._checkpoint.ranks)
+
+    def traffic(self, *args: Any, **settings: Any) -> Figure:
+        """The bytes that each rank sends in a step, stacked by op. Takes the arguments of `Checkpoint.traffic`."""
+        from ckptlab import plots
+
+        return plots.traffic(self._checkpoint.traffic(*args, **settings))
+
+    def __repr__(self) -> str:
+        return "Plots of a checkpoint: rank_sizes(), traffic()"

@@ -1,0 +1,1 @@
+"""Jobs: filling output from a table of pieces, in tasks of bounded size."""

@@ -1,0 +1,144 @@
+"""Turning a job's shards and partitions into pieces."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ckptlab.formats.deepspeed.job import Job, Part
+from ckptlab.formats.deepspeed.partitions import FLAT_MASTERS, FlatGroup, states_of
+from ckptlab.formats.deepspeed.unpartitioned import plain_optimizer
+from ckptlab.formats.deepspeed.weights import Weights, module_of
+from ckptlab.formats.positional import find_order, named_states
+from ckptlab.formats.reading import Reading
+from ckptlab.formats.snapshot import Group
+from ckptlab.layout.families import family_of
+from ckptlab.layout.model import is_vocabulary
+from ckptlab.layout.shards import Shard
+from ckptlab.layout.table import MASTER, NO_RANK, WEIGHT, Role
+from ckptlab.layout.zero import per_parameter_partitions
+from ckptlab.storage.tensors import StoredTensor
+from ckptlab.storage.unpickling import fields
+
+KNOWN_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Assembly:
+    def __init__(self, reading: Reading, job: Job, weights: Weights, shards: Mapping[str, Sequence[Shard]]) -> None:
+        self.reading, self.job, self.weights, self.shards = reading, job, weights, shards
+        self.shared: set[str] = set()  # the names that more than one stage holds
+        self._family = family_of(shards)
+        self._groups: dict[int, Group] = {}
+
+    @property
+    def groups(self) -> list[Group]:
+        """Every stage's groups, joined by number."""
+        return [group for _, group in sorted(self._groups.items())]
+
+    def _join_group(self, number: int, group: Group) -> None:
+        known = self._groups.get(number, group._replace(names=(), parameters=None))
+        parameters = None if group.parameters is None else group.parameters + (known.parameters or 0)
+        self._groups[number] = Group(tuple(dict.fromkeys(known.names + group.names)), known.settings, parameters)
+
+    def _role(self, name: str, tp_rank: int, stage: int | None) -> Role:
+        if self.weights.stages.get(name, stage) not in (stage, None):
+            self.shared.add(name)
+            return Role.REPLICA if is_vocabulary(name, self._family) else Role.COPY
+        cut = self.reading.cuts.get(name)
+        return Role.REPLICA if tp_rank and cut and cut.axis is None else Role.PRIMARY
+
+    def place_weights(self) -> None:
+        buffers = {self.weights.name(part.stage, name) for part in self.job.parts for name in part.buffer_names}
+        for name, tensors in self.weights.shards.items():
+            stage = self.weights.stages[name]
+            for tp_rank, tensor in enumerate(tensors):
+                rank = NO_RANK if stage is None else self.job.grid.rank(tp_rank, stage)
+                role = self._role(name, tp_rank, stage)
+                if tensor:
+                    role = Role.COPY if role and name in buffers else role
+                    self.reading.place(name, WEIGHT, tensor, self.shards[name][tp_rank], rank=rank, role=role)
+                elif role == Role.PRIMARY and not self.reading.faults:
+                    message = f"{self.reading}: tensor rank {tp_rank} has no {name!r}. Are its files of this save?"
+                    self.reading.fault("foreign-file", message, rank=rank, name=name)
+
+    def place_stage3_engines(self, part: Part) -> None:
+        """Every data rank saves its own buffers, and its fragment of each frozen weight."""
+        engines = [part.engine, *(part.other_engines.get(rank, {}) for rank in range(1, self.job.grid.dp))]
+        ranks = self.job.grid.data_group(part.tp_rank, part.stage)
+        for rank, engine in zip(ranks[1:].tolist(), engines[1:], strict=True):
+            for saved_name, tensor in module_of(self.reading, engine).items():
+                name = self.weights.name(part.stage, saved_name)
+                if name in self.weights.shards and tensor.shape == self.shards[name][part.tp_rank].shape:
+                    self.reading.place(name, WEIGHT, tensor, self.shards[name][part.tp_rank], rank=rank, role=Role.COPY)
+        for saved_name, shape in part.frozen_shapes.items():
+            name = self.weights.name(part.stage, saved_name)
+            if name in self.weights.shards:
+                continue
+            fragments = [fields(engine.get("frozen_param_fragments")).get(saved_name) for engine in engines]
+            partitions = per_parameter_partitions([math.prod(shape)], len(ranks))
+            for engine, fragment, rank in zip(engines, fragments, ranks.tolist(), strict=True):
+                if engine and not (isinstance(fragment, StoredTensor) and fragment.numel == partitions.length):
+                    message = f"{self.reading}: rank {rank}'s fragment of the frozen {name!r} has the wrong size."
+                    self.reading.fault("foreign-file", f"{message} Is it quantised, or of another save?", rank=rank)
+                    return
+            buffers, role = self.reading.partitioned(fragments, ranks), self._role(name, part.tp_rank, part.stage)
+            self.reading.place_flat(name, WEIGHT, self.shards[name][part.tp_rank], partitions.spreads[0], buffers, role)
+
+    def place_flat_group(self, part: Part, index: int, group: FlatGroup) -> None:
+        names = tuple(self.weights.name(part.stage, name) for name in group.shapes)
+        self._join_group(group.number, Group(names, group.settings))
+        self._place_partitions(part, index, group, Role.PRIMARY)
+        repeated = fields(part.engine.get("optimizer"))
+        if FLAT_MASTERS in repeated:  # bf16 at stage 0 saves the first partition twice
+            states = [states_of(repeated, index), *[{}] * (len(group.states) - 1)]
+            self._place_partitions(part, index, replace(group, states=states), Role.REPLICA)
+
+    def _place_partitions(self, part: Part, index: int, group: FlatGroup, least_role: Role) -> None:
+        for state in dict.fromkeys(state for states in group.states for state in states if state != "step"):
+            if (misfit := group.misfit(state)) is not None:
+                self._place_misfit(index, group, state, misfit)
+                continue
+            tensors = [states.get(state) for states in group.states]
+            buffers = self.reading.partitioned(tensors, group.ranks) if any(tensors) else None
+            for saved_name, spread in zip(group.shapes, group.partitions.spreads, strict=True):
+                name = self.weights.name(part.stage, saved_name)
+                role = max(least_role, self._role(name, part.tp_rank, part.stage))
+                if buffers:
+                    self.reading.place_flat(name, state, self.shards[name][part.tp_rank], spread, buffers, role)
+
+    def _place_misfit(self, index: int, group: FlatGroup, state: str, misfit: int) -> None:
+        if state not in (MASTER, *KNOWN_MOMENTS):  # some optimizers keep state that is not one value per element
+            for rank, states in zip(group.ranks, group.states, strict=True):
+                self.reading.place_unnamed(f"optimizer.rank{rank}.{index}.{state}", states.get(state), rank)
+            return
+        rank, found = group.ranks[misfit], group.states[misfit]
+        file = next((v.record.file for v in found.values() if isinstance(v, StoredTensor)), self.reading)
+        self.reading.fault(
+            "foreign-file",
+            f"{file} holds {found.get(state)} as the {state} of flat group {index}, where the model needs "
+            f"{group.partitions.length:,} elements. It may belong to another save; restore the right file.",
+            file,
+            rank,
+        )
+
+    def place_plain_optimizer(self, part: Part) -> None:
+        optimizer, rank = plain_optimizer(part), self.job.rank(part)
+        key = "optimizer" if len(self.job.parts) == 1 else f"optimizer.rank{rank}"
+        buffers = {self.weights.name(part.stage, name) for one in self.job.parts for name in one.buffer_names}
+        tied = [name for (stage, saved), name in self.weights.renamed.items() if stage == part.stage and saved != name]
+        own = [name for name, stage in self.weights.stages.items() if stage == part.stage]
+        shared = [name for name in tied if self.weights.stages.get(name) != part.stage]  # tied modules come first
+        tensors = self.weights.of_rank(part.tp_rank, [name for name in (*shared, *own) if name not in buffers])
+        order = find_order(self.reading, optimizer, tensors) if optimizer else None
+        for number, group in enumerate(optimizer.groups(order) if optimizer and not part.tp_rank else ()):
+            self._join_group(number, group)
+        if optimizer is None or order is None:
+            self.reading.place_unnamed(key, part.engine.get("optimizer"), rank)
+            return
+        for name, state, value in named_states(optimizer, order, tensors):
+            shard, role = self.shards[name][part.tp_rank], self._role(name, part.tp_rank, part.stage)
+            if isinstance(value, StoredTensor) and value.shape == shard.shape:
+                self.reading.place(name, state, value, shard, rank=rank, role=role)
+            else:
+                self.reading.place_unnamed(f"{key}.{name}.{state}", value, rank)

@@ -1,0 +1,164 @@
+"""The job that saved a tag: its degrees, its settings, and each model-parallel rank's engine state."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckptlab.errors import DamagedError, UnsupportedError
+from ckptlab.formats.deepspeed import names
+from ckptlab.formats.reading import Reading
+from ckptlab.formats.settings import first_whole
+from ckptlab.layout.regions import Shape
+from ckptlab.layout.topology import MAX_RANKS, Grid
+from ckptlab.storage import containers
+from ckptlab.storage.files import File
+from ckptlab.storage.plain import plain
+from ckptlab.storage.unpickling import fields
+
+# The keys of a model-states file that hold or describe tensors, and so are no metadata.
+TENSOR_KEYS = ("module", "optimizer", "param_shapes", "frozen_param_shapes", "frozen_param_fragments", "buffer_names")
+
+
+@dataclass
+class Part:
+    """What the data ranks of one tensor rank of one stage saved. A state that could not be read is empty."""
+
+    tp_rank: int
+    stage: int
+    engine: Mapping[str, Any]
+    optimizers: list[Mapping[str, Any]] = field(default_factory=list)  # by data rank; none without ZeRO files
+    other_engines: dict[int, Mapping[str, Any]] = field(default_factory=dict)  # stage 3: by data rank, from 1
+
+    @property
+    def param_shapes(self) -> list[dict[str, Shape]]:
+        saved = self.engine.get("param_shapes") or []
+        groups = [saved] if isinstance(saved, Mapping) else saved
+        return [{name: tuple(shape) for name, shape in group.items()} for group in groups]
+
+    @property
+    def frozen_shapes(self) -> dict[str, Shape]:
+        return {name: tuple(shape) for name, shape in (self.engine.get("frozen_param_shapes") or {}).items()}
+
+    @property
+    def buffer_names(self) -> list[str]:
+        return list(self.engine.get("buffer_names") or ())
+
+
+@dataclass
+class Job:
+    grid: Grid
+    parts: list[Part]  # by model-parallel rank
+    metadata: dict[str, Any]
+    partitions_weights: bool  # stage 3
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        return fields(self.metadata.get("ds_config"))
+
+    def rank(self, part: Part, data_rank: int = 0) -> int:
+        return self.grid.rank(part.tp_rank, part.stage, data_rank)
+
+    def stages(self) -> list[list[Part]]:
+        return [self.parts[first : first + self.grid.tp] for first in range(0, len(self.parts), self.grid.tp)]
+
+
+def read_job(reading: Reading, *, complete: bool = True) -> Job:
+    """`complete` says that every rank's model states must be there."""
+    found = reading.folder.matching(names.MODEL_STATES)
+    partitioned = any(match["data"] for match, _ in found)
+    files = {(int(m["model"]), int(m["data"] or 0)): file for m, file in found if bool(m["data"]) == partitioned}
+    if not files:
+        reading.missing(names.model_states(0), 0)
+    engines = {model: _load_engine(reading, file) for (model, data), file in sorted(files.items()) if not data}
+    first = next(
+        filter(None, itertools.chain(engines.values(), (_load_engine(reading, f) for f in files.values()))), {}
+    )
+    if not first:
+        raise DamagedError(f"{reading} has no readable model states. Restore them, or use an earlier save.")
+    metadata = plain({key: value for key, value in first.items() if key not in TENSOR_KEYS and value is not None})
+    grid = _grid(reading, metadata, engines, max(model for model, _ in files) + 1)
+    parts = [Part(m % grid.tp, m // grid.tp, engines.get(m, {})) for m in range(grid.tp * grid.pp)]
+    job = Job(grid, parts, metadata, partitioned)
+    for model, part in enumerate(parts):
+        for data in range(grid.dp if partitioned else 1):
+            if file := files.pop((model, data), None):
+                _take_engine(reading, job, part, data, file)
+            elif complete or (part.frozen_shapes and partitioned):
+                reading.missing(names.model_states(model, data if partitioned else None), job.rank(part, data))
+    _note_strays(reading, job, list(files.values()))
+    return job
+
+
+def _load_engine(reading: Reading, file: File) -> Mapping[str, Any]:
+    saved = fields(reading.load(file, "metadata"))
+    return saved if not saved or "module" in saved else {"module": saved}  # a released model may be a bare state dict
+
+
+def _take_engine(reading: Reading, job: Job, part: Part, data_rank: int, file: File) -> None:
+    rank, holds_tensors = job.rank(part, data_rank), bool(part.frozen_shapes or part.buffer_names)
+    if data_rank and holds_tensors:
+        part.other_engines[data_rank] = fields(reading.load(file, "weights", rank))
+    elif data_rank:  # it only repeats the first rank's, and a thousand of them take seconds to unpickle
+        reading.load(file, "metadata", rank, containers.require_whole)
+    else:
+        weights = holds_tensors if job.partitions_weights else part.engine.get("module")
+        roles = ["weights"] * bool(weights) + ["optimizer"] * bool(part.engine.get("optimizer"))
+        reading.note(file, " and ".join(roles) or "metadata", rank)
+    engine = part.other_engines.get(data_rank, {}) if data_rank else part.engine
+    step, expected = engine.get("global_steps"), job.metadata.get("global_steps")
+    if step is not None and step != expected:
+        message = f"{file} was saved at step {step}, and other files at step {expected}. Keep the files of one save."
+        reading.fault("foreign-file", message, file, rank)
+
+
+def _grid(reading: Reading, metadata: Mapping[str, Any], engines: Mapping[int, Mapping[str, Any]], seen: int) -> Grid:
+    mp = first_whole([metadata], ["mp_world_size"], 1) or seen
+    dp = first_whole([metadata], ["dp_world_size"], 1) or reading.hints.dp or 1
+    if mp * dp > MAX_RANKS:
+        raise UnsupportedError(f"{reading} claims {mp * dp:,} ranks; at most {MAX_RANKS:,} are read.")
+    settings = [metadata.get("checkpoint_parallel_dimensions"), metadata.get("args")]
+    tp = first_whole(settings, ["tp_degree", "tensor_model_parallel_size", "model_parallel_size"], 1)
+    if any(engine.get("module") is not None for engine in engines.values()):
+        tp = mp = max(mp, tp or 1)  # only a pipeline has no module
+    elif tp is None:
+        # Ranks of one stage train the same names; that holds even if a tensor rank's layer files are all lost.
+        trained = [list(map(list, engines.get(m, {}).get("param_shapes") or ())) for m in range(mp)]
+        in_names = [int(match["tensor"] or 0) + 1 for match, _ in reading.folder.matching(names.LAYER)]
+        tp = max([*in_names, trained.count(trained[0]) if trained[0] else 1])
+    if mp % tp:
+        raise DamagedError(f"{reading} has {mp} model-parallel ranks, which tp={tp} does not divide. Is it one save?")
+    return Grid(tp, mp // tp, dp)
+
+
+def read_optimizers(reading: Reading, job: Job) -> None:
+    """Fill each part's `optimizers` from the ZeRO files, if there are any."""
+    found = reading.folder.matching(names.OPTIMIZER_STATES)
+    if not found:
+        return
+    if len(prefixes := {match["prefix"] for match, _ in found}) > 1:
+        raise DamagedError(f"{reading} holds optimizer files of runs in two precisions. Keep those of one save.")
+    files, prefix = {(int(m["model"]), int(m["data"])): file for m, file in found}, prefixes.pop()
+    wanted: list[tuple[Part, int, File]] = []
+    for model, part in enumerate(job.parts):
+        part.optimizers = [{}] * job.grid.dp
+        for data in range(job.grid.dp):
+            if file := files.pop((model, data), None):
+                wanted.append((part, data, file))
+            else:
+                reading.missing(names.optimizer_states(prefix, model, data), job.rank(part, data))
+    loaded = reading.load_all([(file, job.rank(part, data)) for part, data, file in wanted], "optimizer")
+    for (part, data, file), saved in zip(wanted, loaded, strict=True):
+        part.optimizers[data] = fields(fields(saved).get("optimizer_state_dict"))
+        if saved is not None and not part.optimizers[data]:
+            message = f"{file} holds no optimizer state. Restore it from a copy."
+            reading.fault("foreign-file", message, file, job.rank(part, data))
+    _note_strays(reading, job, list(files.values()))
+
+
+def _note_strays(reading: Reading, job: Job, files: list[File]) -> None:
+    for file in files:
+        message = f"{file} belongs to none of the job's {job.grid.world} ranks. Move away what an earlier save left."
+        reading.fault("stray-file", message, file)

@@ -1,0 +1,142 @@
+"""ZeRO's flat partitions of masters and optimizer state."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ckptlab.errors import UnsupportedError
+from ckptlab.formats.deepspeed.job import Job, Part
+from ckptlab.formats.positional import group_settings
+from ckptlab.formats.reading import Reading
+from ckptlab.layout.regions import Shape
+from ckptlab.layout.table import MASTER
+from ckptlab.layout.zero import Partitions, flat_partitions, per_parameter_partitions
+from ckptlab.storage.plain import plain
+from ckptlab.storage.tensors import StoredTensor
+from ckptlab.storage.unpickling import fields
+
+FLAT_MASTERS, STAGE3_MASTERS = "single_partition_of_fp32_groups", "fp32_flat_groups"
+
+
+@dataclass
+class FlatGroup:
+    """One flat buffer, as every data rank saved its partition: a group, or at stage 3 a sub group."""
+
+    number: int  # of the optimizer's group
+    shapes: dict[str, Shape]  # in flat order
+    gaps: Sequence[int] | None
+    per_parameter: bool
+    ranks: Sequence[int]
+    states: list[Mapping[str, Any]]  # by partition; empty where the file is lost
+    settings: Mapping[str, Any]
+
+    @cached_property
+    def partitions(self) -> Partitions:
+        numels = [math.prod(shape) for shape in self.shapes.values()]
+        if self.per_parameter:
+            return per_parameter_partitions(numels, len(self.ranks))
+        return flat_partitions(numels, len(self.ranks), self.gaps)
+
+    def misfit(self, state: str) -> int | None:
+        """A partition whose `state` is not as long as the arithmetic says. Releases differ in keeping the padding."""
+        length, needed = self.partitions.length, self.partitions.needed.tolist()
+        for part, states in enumerate(self.states):
+            tensor = states.get(state)
+            fits = (
+                isinstance(tensor, StoredTensor) and len(tensor.shape) == 1 and needed[part] <= tensor.numel <= length
+            )
+            if states and not fits and (tensor is not None or needed[part]):
+                return part
+        return None
+
+    def first_fragment(self, name: str) -> StoredTensor | None:
+        """The first elements of a master, for probing."""
+        part, start, stop, position = self.partitions.spreads[list(self.shapes).index(name)]
+        master = self.states[part[0]].get(MASTER) if len(part) and self.misfit(MASTER) is None else None
+        return master.part(int(position[0]), (int(stop[0] - start[0]),)) if master else None
+
+
+def trained_names(part: Part) -> list[list[str]]:
+    """The names in each flat buffer, in order.
+
+    `param_slice_mappings` is wrong under round-robin, so it serves only where there is no `param_shapes`.
+    """
+    if part.param_shapes or not all(part.optimizers):
+        return [list(group) for group in part.param_shapes]
+    by_group = zip(*(saved.get("param_slice_mappings") or () for saved in part.optimizers), strict=True)
+    return [
+        list(dict.fromkeys(name for one in slices for name in sorted(one, key=lambda n: fields(one[n])["start"])))
+        for slices in by_group
+    ]
+
+
+def zero_stage(job: Job) -> int | None:
+    """BF16_Optimizer and weights-only folders leave it to the config."""
+    saved = next((one["zero_stage"] for part in job.parts for one in part.optimizers if "zero_stage" in one), None)
+    if saved is not None or job.partitions_weights:
+        return 3 if job.partitions_weights else int(plain(saved))
+    section = job.config.get("zero_optimization", {})
+    stage = int(section) if isinstance(section, bool) else fields(section).get("stage", 0)
+    return stage if "ds_config" in job.metadata and isinstance(stage, int) else None
+
+
+def uses_bf16_optimizer(job: Job) -> bool:
+    return any(FLAT_MASTERS in one and "zero_stage" not in one for part in job.parts for one in part.optimizers)
+
+
+def flat_groups(reading: Reading, job: Job, part: Part, shapes: Sequence[dict[str, Shape]]) -> Iterator[FlatGroup]:
+    """`shapes` has the parameters of each flat buffer."""
+    first = next(filter(None, part.optimizers), None)
+    if first is None or not part.engine:
+        return
+    key = STAGE3_MASTERS if STAGE3_MASTERS in first else FLAT_MASTERS
+    _refuse_what_is_not_read(reading, job, first, key)
+    if len(first[key]) != len(shapes):
+        if not reading.faults:
+            message = f"{reading} has {len(first[key])} flat groups, and names for {len(shapes)}. Is it one save?"
+            reading.fault("foreign-file", message)
+        return
+    groups = fields(_base(first)).get("param_groups") or []
+    numbers = {index: number for number, group in enumerate(groups) for index in group.get("params", ())}
+    for index, group in enumerate(shapes):
+        number = numbers.get(index, index) if key == STAGE3_MASTERS else index
+        yield FlatGroup(
+            number,
+            group,
+            (first.get("param_alignment_paddings") or [None] * len(shapes))[index],
+            key == STAGE3_MASTERS,
+            job.grid.data_group(part.tp_rank, part.stage).tolist(),
+            [states_of(saved, index) for saved in part.optimizers],
+            group_settings(groups[number]) if number < len(groups) else {},
+        )
+
+
+def _refuse_what_is_not_read(reading: Reading, job: Job, saved: Mapping[str, Any], key: str) -> None:
+    if "offloaded_tensors" in reading.folder.folders:
+        cause = "was saved with NVMe offload, whose swap files are not read"
+    elif key not in saved or not all(isinstance(master, StoredTensor) for master in saved[key]):
+        cause = "has optimizer files in a layout that is not read"
+    else:
+        counts = saved.get("partition_count", job.grid.dp)
+        if set(counts if isinstance(counts, list) else [counts]) <= {job.grid.dp}:
+            return
+        cause = f"has state in {counts} partitions for {job.grid.dp} data ranks (MiCS, or files of another save)"
+    raise UnsupportedError(f"{reading} {cause}. Load it in DeepSpeed and save it again without that.")
+
+
+def _base(saved: Mapping[str, Any]) -> Any:
+    return saved.get("base_optimizer_state") or saved.get("optimizer_state_dict")
+
+
+def states_of(saved: Mapping[str, Any], index: int) -> Mapping[str, Any]:
+    """One rank's master and optimizer state of one flat buffer."""
+    masters = saved.get(STAGE3_MASTERS) or saved.get(FLAT_MASTERS) or ()
+    if not saved:
+        return {}
+    base = _base(saved)
+    by_index = dict(enumerate(base)) if isinstance(base, list) else fields(fields(base).get("state"))  # a list: elastic
+    return {MASTER: masters[index] if index < len(masters) else None, **fields(by_index.get(index))}

@@ -1,0 +1,172 @@
+"""Reading one DeepSpeed tag."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ckptlab.errors import UnsupportedError
+from ckptlab.formats.cuts import Cutter
+from ckptlab.formats.deepspeed import names, pipeline
+from ckptlab.formats.deepspeed.assembly import Assembly
+from ckptlab.formats.deepspeed.job import Job, Part, read_job, read_optimizers
+from ckptlab.formats.deepspeed.partitions import (
+    FLAT_MASTERS,
+    FlatGroup,
+    flat_groups,
+    trained_names,
+    uses_bf16_optimizer,
+    zero_stage,
+)
+from ckptlab.formats.deepspeed.recorded_cuts import recorded_cuts
+from ckptlab.formats.deepspeed.weights import Weights, module_of, read_modules
+from ckptlab.formats.huggingface import trainer_state
+from ckptlab.formats.reading import Format, Reading
+from ckptlab.formats.settings import first_whole, model_facts
+from ckptlab.formats.snapshot import Snapshot, Training
+from ckptlab.layout.model import ModelFacts
+from ckptlab.layout.regions import Shape
+from ckptlab.layout.topology import Topology
+from ckptlab.storage.tensors import StoredTensor
+from ckptlab.storage.unpickling import fields
+from ckptlab.units import some
+
+
+def read(reading: Reading) -> Snapshot:
+    if reading.folder.matching(names.EXPERTS):
+        raise UnsupportedError(f"{reading} is a mixture of experts, which is not read. Use DeepSpeed's own tools.")
+    job = read_job(reading)
+    read_optimizers(reading, job)
+    job.metadata |= reading.side_files() | trainer_state(reading)
+    if all(part.engine.get("module") is None for part in job.parts):
+        weights = _read_pipeline(reading, job)
+    else:
+        weights = read_modules(reading, job, [name for group in trained_names(job.parts[0]) for name in group])
+    groups = [list(flat_groups(reading, job, part, _flat_shapes(part, weights))) for part in job.parts]
+    assembly = assemble(reading, job, weights, groups)
+    for part, flat in zip(job.parts, groups, strict=True):
+        for index, group in enumerate(flat):
+            assembly.place_flat_group(part, index, group)
+        if not part.optimizers and FLAT_MASTERS not in fields(part.engine.get("optimizer")):
+            assembly.place_plain_optimizer(part)
+    _account_for_absent(reading, job, weights)
+    return reading.finish("deepspeed", coordinates=job.grid.coordinates(), **describe(assembly))
+
+
+def facts_of(reading: Reading, job: Job) -> ModelFacts:
+    sources = ("universal_checkpoint_info", "checkpoint_info", "args", "config")
+    return model_facts(reading.hints, *map(job.metadata.get, sources))
+
+
+def assemble(reading: Reading, job: Job, weights: Weights, groups: Sequence[Sequence[FlatGroup]]) -> Assembly:
+    """Decide the cuts, and place all that lies outside the optimizer's files."""
+    for part, flat in zip(job.parts, groups, strict=True):
+        unsaved = [*(group.shapes for group in flat), part.frozen_shapes if job.partitions_weights else {}]
+        for saved_name, shape in (item for shapes in unsaved for item in shapes.items()):
+            if (name := weights.name(part.stage, saved_name)) not in weights.shards:
+                weights.shapes.setdefault(name, [shape] * job.grid.tp)[part.tp_rank] = shape
+                weights.stages.setdefault(name, part.stage)
+    for alias, owner in weights.ties.items():
+        # DeepSpeed finds ties by address, which empty tensors share; and an owner may be frozen and left out.
+        shapes = weights.shapes.get(owner)
+        if shapes and all(shapes[0]) and weights.shapes.get(alias, shapes) == shapes:
+            reading.table.tie(alias, owner)
+    info = fields(job.metadata.get("universal_checkpoint_info"))
+    recorded = recorded_cuts(info, weights.shapes, weights.ties)
+    shards = Cutter(reading, weights.shapes, weights.shards, facts_of(reading, job), recorded).shards()
+    assembly = Assembly(reading, job, weights, shards)
+    assembly.place_weights()
+    for part in job.parts if job.partitions_weights else ():
+        assembly.place_stage3_engines(part)
+    return assembly
+
+
+def describe(assembly: Assembly) -> dict[str, Any]:
+    """The facts of the run, as `Reading.finish` takes them."""
+    reading, job, weights = assembly.reading, assembly.job, assembly.weights
+    dp = job.grid.dp if "dp_world_size" in job.metadata or reading.hints.dp else None
+    return {
+        "topology": Topology(job.grid.tp, job.grid.pp, dp, 1, zero_stage(job)),
+        "step": first_whole([job.metadata], ["global_steps", "iteration"]),
+        "metadata": job.metadata,
+        "model": facts_of(reading, job),
+        "training": Training(
+            framework="deepspeed",
+            version=job.metadata.get("ds_version"),
+            config=job.config,
+            dtype=_training_dtype(reading, job, weights),
+            groups=assembly.groups,
+            buffers=frozenset(weights.name(part.stage, name) for part in job.parts for name in part.buffer_names),
+            pipeline_shared=frozenset(assembly.shared),
+            always_partitioned=uses_bf16_optimizer(job),
+        ),
+    }
+
+
+def _read_pipeline(reading: Reading, job: Job) -> Weights:
+    layers = pipeline.load_layers(reading, job)
+    weights = pipeline.layer_weights(layers)
+    firsts = [next((part for part in parts if part.engine), parts[0]) for parts in job.stages()]
+    held = [[*(n for group in trained_names(part) for n in group), *part.buffer_names] for part in firsts]
+
+    def master_of(stage: int, name: str) -> StoredTensor | None:
+        groups = (
+            flat_groups(reading, job, firsts[stage], firsts[stage].param_shapes) if firsts[stage].param_shapes else ()
+        )
+        return next((group.first_fragment(name) for group in groups if name in group.shapes), None)
+
+    pipeline.match_tied_modules(reading, layers, weights, held, master_of)
+    pipeline.assign_stages(reading, job, layers, weights, held)
+    return weights
+
+
+def _flat_shapes(part: Part, weights: Weights) -> list[dict[str, Shape]]:
+    if part.param_shapes:
+        return part.param_shapes
+    return [
+        {name: weights.shapes[weights.name(part.stage, name)][part.tp_rank] for name in group}
+        for group in trained_names(part)
+    ]
+
+
+def _training_dtype(reading: Reading, job: Job, weights: Weights) -> str | None:
+    for section, dtype in (("bf16", "bfloat16"), ("bfloat16", "bfloat16"), ("fp16", "float16")):
+        if fields(job.config.get(section)).get("enabled") is True:
+            return dtype
+    tensors = [shards[0] for shards in weights.shards.values()] + [*module_of(reading, job.parts[0].engine).values()]
+    dtypes = Counter(tensor.dtype for tensor in tensors if tensor and tensor.dtype.startswith(("float", "bfloat")))
+    return dtypes.most_common(1)[0][0] if dtypes else None
+
+
+def _account_for_absent(reading: Reading, job: Job, weights: Weights) -> None:
+    """Say what the model has and the files lack."""
+    first = job.parts[0]
+    if not first.optimizers and first.param_shapes:
+        if job.partitions_weights:
+            reading.missing("*" + names.optimizer_states("", 0, 0), 0)
+        else:
+            reading.assume("The folder has no optimizer files, so it is read as weights alone, without fp32 masters.")
+    require_no_placeholders(reading, job, weights, weights.shapes)
+
+
+def require_no_placeholders(reading: Reading, job: Job, weights: Weights, known: Mapping[str, Any]) -> None:
+    """At stage 3, a parameter that is neither trained nor frozen is saved nowhere."""
+    listed = (weights.name(0, name) for name in module_of(reading, job.parts[0].engine))
+    tied = {*weights.ties, *(reading.hints.ties or ())}
+    lost = [name for name in listed if name not in known and name not in tied]
+    if lost and not reading.faults:
+        message = (
+            f"{reading} has only ZeRO-3's placeholders for {some(lost)}: they were in no optimizer group and not "
+            "frozen. If they are other names of a weight, give the hint 'ties'."
+        )
+        reading.fault("placeholders", message, name=lost[0])
+
+
+FORMAT = Format(
+    "DeepSpeed's `latest` or *_model_states.pt",
+    lambda folder: any(map(names.ANY.fullmatch, folder.files)),
+    read,
+    member=names.ANY,
+    pointers=names.POINTERS,
+)

@@ -1,0 +1,112 @@
+"""DeepSpeed's universal checkpoints: a folder of whole tensors for each parameter, beside the source's model states."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ckptlab.formats.deepspeed import names
+from ckptlab.formats.deepspeed.job import Job, read_job
+from ckptlab.formats.deepspeed.reader import assemble, describe, require_no_placeholders
+from ckptlab.formats.deepspeed.weights import Weights, read_modules
+from ckptlab.formats.positional import group_settings
+from ckptlab.formats.reading import Format, Reading
+from ckptlab.formats.snapshot import Group, Snapshot
+from ckptlab.layout.regions import Shape
+from ckptlab.layout.table import MASTER
+from ckptlab.storage.folders import Folder
+from ckptlab.storage.tensors import StoredTensor
+from ckptlab.storage.unpickling import fields
+from ckptlab.units import some
+
+PARAMETERS, OPTIMIZER, MASTER_FILE = "zero", "optimizer_state.pt", "fp32.pt"
+States = dict[str, StoredTensor]
+
+
+def claims(folder: Folder) -> bool:
+    zero = folder.folders.get(PARAMETERS)
+    return zero is not None and (OPTIMIZER in zero.files or any(MASTER_FILE in f.files for f in zero.folders.values()))
+
+
+def read(reading: Reading) -> Snapshot:
+    job = read_job(reading, complete=False)
+    job.metadata |= reading.side_files()
+    trained = {name: shape for part in job.parts for group in part.param_shapes for name, shape in group.items()}
+    has_module = any(part.engine.get("module") for part in job.parts)
+    weights = read_modules(reading, job, trained) if has_module else Weights()
+    parameters = _read_parameters(reading, job, weights, trained)
+    for name, states in parameters.items():  # `module` is of the source: cut, or with its vocabulary's padding
+        if name in weights.shapes and weights.shapes[name] != [next(iter(states.values())).shape]:
+            del weights.shards[name], weights.shapes[name]
+    assembly = assemble(reading, job, weights, [[] for _ in job.parts])
+    for name, states in parameters.items():
+        for state, tensor in states.items():
+            reading.place(name, state, tensor)
+    for alias, owner in weights.ties.items():
+        if owner in parameters:
+            reading.table.tie(alias, owner)
+    require_no_placeholders(reading, job, weights, {**weights.shapes, **parameters})
+    facts = describe(assembly)
+    if absent := sorted(facts["training"].buffers - weights.shapes.keys() - weights.ties.keys()):
+        reading.assume(f"A pipeline's buffers are not copied to a universal checkpoint, so it lacks {some(absent)}.")
+    facts["training"] = replace(facts["training"], groups=_groups(reading, job, weights))
+    snapshot = reading.finish("deepspeed-universal", **facts)
+    # One process wrote all of it. The degrees stay those of the source.
+    return replace(
+        snapshot,
+        table=replace(snapshot.table, rank=np.zeros_like(snapshot.table.rank)),
+        files=[entry._replace(rank=None if entry.rank is None else 0) for entry in snapshot.files],
+    )
+
+
+def _read_parameters(reading: Reading, job: Job, weights: Weights, trained: Mapping[str, Shape]) -> dict[str, States]:
+    folders = dict(reading.folder.folders[PARAMETERS].folders)
+    for name, folder in list(folders.items()):
+        for file in folder.files.values():
+            reading.note(file, "optimizer", 0)
+        ours = weights.name(0, name)
+        if trained and name not in trained and (ours in weights.shards or ours in weights.ties):
+            del folders[name]  # a frozen weight or an alias, only widened from `module`
+    usual = {MASTER_FILE} | {file for folder in folders.values() for file in folder.files if file.startswith("exp_avg")}
+    for name in dict.fromkeys([*trained, *folders]):
+        present = folders[name].files.keys() if name in folders else set()
+        for file_name in sorted((usual if name in trained or len(present) > 1 else {MASTER_FILE}) - present):
+            reading.missing(f"{PARAMETERS}/{name}/{file_name}")
+    wanted = [
+        (name, file)
+        for name in dict.fromkeys([*trained, *folders])
+        for file_name, file in (folders[name].files.items() if name in folders else ())
+        if file_name.endswith(".pt") and file_name != "step.pt"
+    ]
+    parameters: dict[str, States] = {}
+    for (name, file), saved in zip(wanted, reading.load_all([(f, 0) for _, f in wanted], "optimizer"), strict=True):
+        tensor = fields(saved).get("param", saved)
+        if not isinstance(tensor, StoredTensor):
+            if saved is not None:
+                reading.fault("foreign-file", f"{file} holds no tensor. Restore it from a copy.", file, name=name)
+            continue
+        if job.grid.tp == 1 and name in trained and tensor.shape == (math.prod(trained[name]),):
+            tensor = tensor.part(0, trained[name])  # from stage 3 they are flat
+        state = MASTER if file.name == MASTER_FILE else file.name.removesuffix(".pt")
+        parameters.setdefault(weights.name(0, name), {})[state] = tensor
+    return parameters
+
+
+def _groups(reading: Reading, job: Job, weights: Weights) -> list[Group]:
+    file = reading.folder.folders[PARAMETERS].files.get(OPTIMIZER)
+    if file is None:
+        reading.missing(f"{PARAMETERS}/{OPTIMIZER}")
+    saved = fields(reading.load(file, "optimizer", 0)) if file else {}
+    groups = saved.get("param_groups") or fields(saved.get("optimizer_state_dict")).get("param_groups") or []
+    members: list[dict[str, None]] = [{} for _ in groups]
+    for number, group in enumerate(groups):
+        indices = group.get("params", ()) if job.partitions_weights else [number]  # stage 3 lists its sub groups
+        for shapes in (part.param_shapes for part in job.parts):
+            members[number] |= {weights.name(0, n): None for i in indices if i < len(shapes) for n in shapes[i]}
+    return [Group(tuple(names), group_settings(group)) for names, group in zip(members, groups, strict=True)]
+
+
+FORMAT = Format("DeepSpeed's universal zero/ folder", claims, read, member=names.ANY, pointers=names.POINTERS)

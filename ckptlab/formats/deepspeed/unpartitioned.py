@@ -1,0 +1,19 @@
+"""Optimizer state without ZeRO: inside the model-states file, and keyed by position."""
+
+from __future__ import annotations
+
+from ckptlab.formats.deepspeed.job import Part
+from ckptlab.formats.positional import Optimizer, is_optimizer
+from ckptlab.storage.unpickling import fields
+
+
+def plain_optimizer(part: Part) -> Optimizer | None:
+    """A torch optimizer in fp32; in 16 bits, one with masters that are shaped, or flat under FusedAdam."""
+    saved = fields(part.engine.get("optimizer"))
+    if is_optimizer(saved):
+        return Optimizer.parse(saved)
+    if not is_optimizer(inner := saved.get("optimizer_state_dict")):
+        return None
+    if "fp32_groups_flat" in saved:
+        return Optimizer.parse(inner, [[flat] for flat in saved["fp32_groups_flat"]], flat=True)
+    return Optimizer.parse(inner, saved.get("fp32_groups", ()))

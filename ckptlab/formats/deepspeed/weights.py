@@ -1,0 +1,72 @@
+"""The weights of a job before they are joined: each name's shards, its stage, and the other names that it has."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckptlab.formats.deepspeed.job import Job, Part
+from ckptlab.formats.reading import Reading
+from ckptlab.formats.state_dicts import Tensors, storage_ties, tensors_in, unwrapper
+from ckptlab.layout.regions import Shape
+from ckptlab.storage.tensors import StoredTensor
+
+
+@dataclass
+class Weights:
+    shards: dict[str, list[StoredTensor | None]] = field(default_factory=dict)  # by tensor rank; None where lost
+    shapes: dict[str, list[Shape]] = field(default_factory=dict)  # by tensor rank; of unsaved weights too
+    stages: dict[str, int | None] = field(default_factory=dict)  # the stage that owns a name
+    ties: dict[str, str] = field(default_factory=dict)
+    renamed: dict[tuple[int, str], str] = field(default_factory=dict)  # a stage's own name for a tensor, and ours
+
+    def name(self, stage: int, saved_name: str) -> str:
+        return self.renamed.get((stage, saved_name), saved_name)
+
+    def add(self, by_rank: list[Tensors], stage: int | None) -> None:
+        for name in dict.fromkeys(name for tensors in by_rank for name in tensors):
+            shards = self.shards[name] = [tensors.get(name) for tensors in by_rank]
+            known = next(shard for shard in shards if shard)
+            self.shapes[name], self.stages[name] = [(shard or known).shape for shard in shards], stage
+
+    def of_rank(self, tp_rank: int, names: Collection[str]) -> Tensors:
+        return {name: shard for name in names if name in self.shards and (shard := self.shards[name][tp_rank])}
+
+
+def module_of(reading: Reading, engine: Mapping[str, Any]) -> Tensors:
+    return tensors_in(engine.get("module") or {}, reading)
+
+
+def read_modules(reading: Reading, job: Job, trained: Collection[str]) -> Weights:
+    """The weights of a job with no pipeline, from each tensor rank's `module`."""
+    modules = [module_of(reading, part.engine) for part in job.parts]
+    first, module = next(((p, m) for p, m in zip(job.parts, modules, strict=True) if m), (job.parts[0], {}))
+    rename, prefix = unwrapper(module), _optimizer_prefix(trained, module)
+    shared = first.engine.get("shared_params") or {}
+    weights = Weights()
+    for name in (*module, *trained, *first.frozen_shapes, *first.buffer_names, *shared, *shared.values()):
+        weights.renamed[0, name] = rename(name if name in module else name.removeprefix(prefix))
+    reading.table.order(map(rename, module))
+    modules = [{rename(name): tensor for name, tensor in one.items()} for one in modules]
+    ties = storage_ties(modules[job.parts.index(first)])
+    weights.add([_real(job, p, m, weights, ties) for p, m in zip(job.parts, modules, strict=True)], 0)
+    weights.ties = {weights.name(0, alias): weights.name(0, owner) for alias, owner in shared.items()} | ties
+    return weights
+
+
+def _real(job: Job, part: Part, module: Tensors, weights: Weights, aliases: Collection[str]) -> Tensors:
+    """Without aliases, and without stage 3's placeholders of shape [0]."""
+    buffers = {weights.name(0, name) for name in part.buffer_names}
+    return {
+        name: tensor
+        for name, tensor in module.items()
+        if name not in aliases and not (job.partitions_weights and tensor.shape == (0,) and name not in buffers)
+    }
+
+
+def _optimizer_prefix(trained: Collection[str], module: Tensors) -> str:
+    """A wrapper that has its own `state_dict` adds a prefix to the optimizer's names alone."""
+    first = next(iter(trained), "")
+    prefixes = ["", *(first[: at + 1] for at, char in enumerate(first) if char == ".")]
+    return next((p for p in prefixes if all(name.removeprefix(p) in module for name in trained)), "")

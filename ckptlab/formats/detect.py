@@ -1,0 +1,160 @@
+"""From what a user names (a run, a step, a file) to one checkpoint and the reader for it."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ckptlab.errors import CkptlabError, DamagedError, PathNotFoundError
+from ckptlab.formats import huggingface, single_file
+from ckptlab.formats.deepspeed import reader as deepspeed
+from ckptlab.formats.deepspeed import universal
+from ckptlab.formats.hints import parse_hints
+from ckptlab.formats.reading import Format, Place, Reading
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.storage.files import File
+from ckptlab.storage.folders import Folder, PathLike, locate
+from ckptlab.units import plural, some
+
+# The first that claims a folder reads it.
+FORMATS: tuple[Format, ...] = (universal.FORMAT, deepspeed.FORMAT, huggingface.FORMAT)
+POINTERS = {name: to_tag for format in FORMATS for name, to_tag in format.pointers.items()}
+RUN_MARKS = (*POINTERS, "zero_to_fp32.py", "trainer_state.json", "config.json")  # of a step's parent that is its run
+MAX_DEPTH = 3  # a Trainer's output holds checkpoints, which hold DeepSpeed's tags
+Reader = Callable[[Reading], Snapshot]
+
+
+def read(
+    path: PathLike | Sequence[PathLike],
+    tag: str | None = None,
+    hints: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Snapshot:
+    """The checkpoint at `path`, with whatever faults its reader met."""
+    folder, file = locate(path, storage_options)
+    parsed, notes = parse_hints(hints, file or folder), list[str]()
+    place, reader = _from_file(folder, file, tag) if file else _from_folder(folder, tag, notes)
+    reading = Reading(place, parsed)
+    for note in notes:
+        reading.assume(note)
+    try:
+        return reader(reading)
+    except CkptlabError as error:
+        if reading.faults:  # the likelier cause
+            raise DamagedError(reading.faults[0].message) from error
+        if str(reading.run) not in str(error):
+            error.args = (f"{reading}: {error}",)
+        raise
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        # A pickle can hold anything where a reader expects a dict or a number.
+        cause = reading.faults[0].message if reading.faults else None
+        raise DamagedError(
+            cause
+            or f"{reading} is not laid out as its framework writes ({type(error).__name__}: {str(error)[:200]}). "
+            "Check that its files are whole and of one save."
+        ) from error
+
+
+def _claimant(folder: Folder) -> Format | None:
+    return next((format for format in FORMATS if format.claims(folder)), None)
+
+
+def _step(folder: Folder, format: Format) -> tuple[Place, Reader]:
+    with contextlib.suppress(CkptlabError):  # the parent may be closed to us
+        if format.pointers and any(mark in folder.parent.files for mark in RUN_MARKS):
+            return Place(folder, folder.parent), format.read
+    return Place(folder, folder), format.read
+
+
+def _from_file(folder: Folder, file: File, tag: str | None) -> tuple[Place, Reader]:
+    if file.name in POINTERS:
+        return _from_folder(folder, tag or _pointed(file), [])
+    if tag is not None:
+        raise CkptlabError(f"{file} is a file, so it has no tag {tag!r}. Give the run's folder, or no tag.")
+    for format in FORMATS:
+        if format.member and format.member.fullmatch(file.name):
+            # A rank's file may lie in a folder of its own.
+            if home := next((one for one in (folder, folder.parent) if format.claims(one)), None):
+                return _step(home, format)
+    return Place(folder, folder, file), single_file.read
+
+
+def _pointed(file: File) -> str:
+    return POINTERS[file.name](file.text().strip())
+
+
+def _from_folder(folder: Folder, tag: str | None, notes: list[str]) -> tuple[Place, Reader]:
+    for _ in range(MAX_DEPTH + 1):
+        format = _claimant(folder)
+        if tag is not None and (tag != folder.name or tag in folder.folders):
+            folder = _child(folder, str(tag), f"{folder} has no tag {tag!r}")
+        elif pointer := next((folder.files[name] for name in POINTERS if name in folder.files), None):
+            named = _pointed(pointer)
+            folder = _child(folder, named, f"{pointer} names {named!r:.100}, which is not there")
+        elif format and (format.pointers or not _tags(folder)):  # a tag has more than the model exported beside it
+            return _step(folder, format)
+        elif steps := _tags(folder) if format else _steps(folder):
+            folder = folder.folders[_newest(folder, steps, notes)]
+        else:
+            return _lone_file(folder, notes)
+        tag = None
+    raise CkptlabError(f"{folder} is not a checkpoint. Give the folder of one step.")
+
+
+def _tags(folder: Folder) -> list[str]:
+    """The subfolders that a pointer file could name."""
+    return _subfolders(folder, lambda child: any(format.pointers and format.claims(child) for format in FORMATS))
+
+
+def _steps(folder: Folder) -> list[str]:
+    return _subfolders(folder, lambda child: bool(POINTERS.keys() & child.files or _claimant(child) or _tags(child)))
+
+
+def _subfolders(folder: Folder, accepts: Callable[[Folder], bool]) -> list[str]:
+    names = []
+    for name, child in folder.folders.items():
+        with contextlib.suppress(CkptlabError):  # one that we may not list is not the one meant
+            if not name.startswith(".") and accepts(child):
+                names.append(name)
+    return names
+
+
+def _child(folder: Folder, name: str, complaint: str) -> Folder:
+    if child := folder.folders.get(name.rstrip("/")):
+        return child
+    if steps := _steps(folder):
+        raise PathNotFoundError(f"{complaint}. Open one of {some(steps[::-1], 8)}, or pass it as the tag.")
+    exported = [name for name in huggingface.ENTRIES if name in folder.files]
+    advice = f"open {folder}/{exported[0]} for the weights alone" if exported else "open another checkpoint"
+    raise PathNotFoundError(f"{complaint}, and no other step is. Restore that folder, or {advice}.")
+
+
+def _newest(folder: Folder, names: list[str], notes: list[str]) -> str:
+    """The last of one numbered series; `names` are in natural order. Anything else is for the user to choose."""
+    if len(names) == 1:
+        return names[0]
+    stems = {re.sub("[0-9]+", "", name) for name in names}
+    if len(stems) > 1 or not re.search("step|iter|epoch|checkpoint|ckpt", stems.pop().lower()):
+        raise CkptlabError(f"{folder} holds {len(names)} checkpoints. Open one of {some(names, 8)}.")
+    notes.append(f"{folder} holds {len(names)} steps and does not name the newest; {names[-1]} was opened.")
+    return names[-1]
+
+
+def _lone_file(folder: Folder, notes: list[str]) -> tuple[Place, Reader]:
+    names = [name for name, file in folder.files.items() if _is_checkpoint_file(file)]
+    if names:
+        return Place(folder, folder, folder.files[_newest(folder, names, notes)]), single_file.read
+    contents = [*(f"{name}/" for name in folder.folders), *folder.files]
+    found = f"holds {plural(len(contents), 'item')} ({some(contents, 6)})" if contents else "is empty"
+    sought = "; ".join([*(format.looks_for for format in FORMATS), "a single file of tensors"])
+    raise CkptlabError(
+        f"{folder} is not a checkpoint: it {found}. Looked for: {sought}. Give the folder of a run or of one step."
+    )
+
+
+def _is_checkpoint_file(file: File) -> bool:
+    with contextlib.suppress(CkptlabError):
+        return single_file.is_checkpoint_file(file)
+    return False

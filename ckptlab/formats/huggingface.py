@@ -1,0 +1,135 @@
+"""Hugging Face folders: a model in one file or in shards, a PEFT adapter, and what the Trainer adds."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ckptlab.errors import DamagedError
+from ckptlab.formats.positional import is_optimizer, place_optimizer
+from ckptlab.formats.reading import Format, Reading
+from ckptlab.formats.settings import first_whole, model_facts
+from ckptlab.formats.single_file import tie_dropped_names
+from ckptlab.formats.snapshot import Snapshot, Training
+from ckptlab.formats.state_dicts import Tensors, place_whole, tensors_in, unwrapped
+from ckptlab.layout.families import tied_names
+from ckptlab.storage import safetensors
+from ckptlab.storage.files import File
+from ckptlab.storage.folders import Folder
+from ckptlab.storage.plain import plain
+from ckptlab.units import plural, some
+
+# In the order in which from_pretrained looks for them.
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
+ENTRIES = tuple(entry for name in WEIGHT_FILES for entry in (name, f"{name}.index.json"))
+INDEX = re.compile(r".+\.(safetensors|bin)\.index(\.\w+)?\.json")
+SHARD = re.compile(r"(?!shard-)(.+)-([0-9]{5})-of-([0-9]{5})\.(safetensors|bin)")
+TRAINER_STATE = re.compile(r"(training_args)\.bin|(scheduler)\.pt")
+
+
+def _entry(folder: Folder) -> File | None:
+    others = [file for pattern in (INDEX, SHARD) for _, file in folder.matching(pattern)]
+    return next((folder.files[name] for name in ENTRIES if name in folder.files), others[0] if others else None)
+
+
+def read(reading: Reading) -> Snapshot:
+    metadata = reading.side_files() | trainer_state(reading)
+    entry = _entry(reading.folder)
+    assert entry is not None
+    files, listed = _weight_files(reading, entry)
+    weights: Tensors = {}
+    ordered = len(files) == 1  # safetensors sorts the names, and shards are filled in any order
+    for file, saved in zip(files, reading.load_all([(file, 0) for file in files], "weights"), strict=True):
+        if isinstance(saved, safetensors.TensorDict):
+            ordered = False
+            tie_dropped_names(reading, saved)
+        if saved is not None:
+            weights |= _checked(reading, file, tensors_in(saved, file), weights, listed)
+    weights = unwrapped(weights)
+    _refuse_placeholders(reading, entry, weights)
+    owners = place_whole(reading, weights)
+    _tie_by_config(reading, metadata.get("config", {}), weights)
+
+    groups = []
+    if file_of_optimizer := reading.folder.files.get("optimizer.pt"):
+        saved = reading.load(file_of_optimizer, "optimizer", 0)
+        if is_optimizer(saved):
+            groups = place_optimizer(reading, "optimizer", saved, owners, ordered=ordered)
+        else:
+            reading.place_unnamed("optimizer", saved)
+    return reading.finish(
+        "peft" if entry.name.startswith("adapter_") else "huggingface",
+        step=first_whole([metadata.get("trainer_state")], ["global_step"]),
+        metadata=metadata,
+        model=model_facts(reading.hints, metadata.get("config")),
+        training=Training(groups=groups),
+    )
+
+
+def trainer_state(reading: Reading) -> dict[str, Any]:
+    """The Trainer's pickled side files, whichever framework saved the weights beside them."""
+    found = reading.run.matching(TRAINER_STATE)
+    return {match[1] or match[2]: plain(reading.load(file, "metadata")) for match, file in found}
+
+
+def _weight_files(reading: Reading, entry: File) -> tuple[list[File], dict[str, File]]:
+    """The files to read, and the file that an index names for each tensor."""
+    weight_map: Mapping[str, str] = {}
+    if INDEX.fullmatch(entry.name):
+        reading.note(entry, "metadata")
+        weight_map = entry.json().get("weight_map", {})
+        if not (weight_map and isinstance(weight_map, dict) and all(isinstance(v, str) for v in weight_map.values())):
+            raise DamagedError(f"{entry} has no usable weight_map. Restore it from a copy.")
+        names = sorted(set(weight_map.values()))
+    elif shard := SHARD.fullmatch(entry.name):
+        names = [f"{shard[1]}-{number + 1:05d}-of-{shard[3]}.{shard[4]}" for number in range(int(shard[3]))]
+    else:
+        names = [entry.name]
+    found = {name: file for name in names if (file := reading.folder.find(name, entry))}
+    for name in names:
+        if name not in found:
+            reading.missing(name)
+    return list(found.values()), {tensor: found[name] for tensor, name in weight_map.items() if name in found}
+
+
+def _checked(reading: Reading, file: File, tensors: Tensors, earlier: Tensors, listed: Mapping[str, File]) -> Tensors:
+    """The tensors of `file` that count. Where an index names another file for one, that file's does."""
+    if absent := [name for name, home in listed.items() if home is file and name not in tensors]:
+        message = f"{file} lacks {some(absent)}, which the index says it holds. It may belong to another save."
+        reading.fault("foreign-file", message, file, name=absent[0])
+    kept = {name: tensor for name, tensor in tensors.items() if listed.get(name, file) is file}
+    if twice := [name for name in kept if name in earlier]:
+        message = f"{file} holds {some(twice)}, as another shard does. Remove the shards of other saves."
+        reading.fault("foreign-file", message, file, name=twice[0])
+    return kept
+
+
+def _refuse_placeholders(reading: Reading, entry: File, weights: Tensors) -> None:
+    """A ZeRO-3 model that is saved without gathering has shape [0] for its parameters. One alone is no sign."""
+    empty = [name for name, tensor in weights.items() if tensor.shape == (0,) and name.endswith("weight")]
+    if len(empty) > 1:
+        reading.fault(
+            "placeholders",
+            f"{entry} has {plural(len(empty), 'empty weight')} ({some(empty, 2)}): ZeRO-3's placeholders were saved "
+            "in place of the model. Open the DeepSpeed checkpoint of this step instead.",
+            entry,
+            name=empty[0],
+        )
+
+
+def _tie_by_config(reading: Reading, config: Mapping[str, Any], weights: Tensors) -> None:
+    """safetensors files leave a tied head out, and only the config says so."""
+    architectures = config.get("architectures")
+    if config.get("tie_word_embeddings") is True and isinstance(architectures, list) and architectures:
+        for alias, owner in tied_names(str(architectures[0]), weights).items():
+            if alias not in weights:
+                reading.table.tie(alias, owner)
+
+
+FORMAT = Format(
+    "Hugging Face's model.safetensors, pytorch_model.bin, their index, or an adapter",
+    lambda folder: _entry(folder) is not None,
+    read,
+    member=re.compile(f"{INDEX.pattern}|{SHARD.pattern}"),
+)

@@ -1,0 +1,34 @@
+"""Facts about a model from its saved settings, whatever each framework calls them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ckptlab.formats.hints import Hints, is_whole
+from ckptlab.layout.model import ModelFacts
+
+SPELLINGS = {
+    "hidden": ("hidden_size", "n_embd", "d_model", "dim"),
+    "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads"),
+    "kv_heads": ("num_key_value_heads", "n_kv_heads", "num_kv_heads"),
+    "vocab_size": ("original_vocab_size", "vocab_size"),
+    "vocab_multiple": ("make_vocab_size_divisible_by",),
+}
+
+
+def first_whole(settings: Iterable[Any], keys: Iterable[str], least: int = 0) -> int | None:
+    """The first whole number under any of `keys`, the best key first, in any of the dicts among `settings`."""
+    dicts = [one for one in settings if isinstance(one, Mapping)]
+    return next((int(one[key]) for key in keys for one in dicts if is_whole(one.get(key), least)), None)
+
+
+def model_facts(hints: Hints, *settings: Any) -> ModelFacts:
+    """What is saved outranks a hint."""
+    dicts = [one for one in settings if isinstance(one, Mapping)]
+    dicts += [one["text_config"] for one in dicts if isinstance(one.get("text_config"), Mapping)]
+    found = {fact: first_whole(dicts, keys, 1) or getattr(hints, fact, None) for fact, keys in SPELLINGS.items()}
+    grouped = first_whole([one for one in dicts if one.get("group_query_attention")], ["num_query_groups"], 1)
+    found["kv_heads"] = grouped or found["kv_heads"] or found["heads"]
+    gated = any(one.get("swiglu") or one.get("glu_activation") for one in dicts) or None
+    return ModelFacts(**found, qkv_layout=hints.qkv_layout, gated=gated if hints.gated is None else hints.gated)

@@ -1,0 +1,85 @@
+"""What a reader finds. Every floor above works from this alone."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ckptlab.layout.layers import Layers, layers_of
+from ckptlab.layout.model import ModelFacts
+from ckptlab.layout.regions import Ints
+from ckptlab.layout.shards import Cut
+from ckptlab.layout.table import Table
+from ckptlab.layout.topology import Topology
+from ckptlab.storage.files import File
+from ckptlab.storage.records import Record
+from ckptlab.storage.sink import Protected
+
+
+class Fault(NamedTuple):
+    """Damage that a reader met, and read on past."""
+
+    code: str
+    message: str  # names the file, the cause and what to do
+    file: str | None = None
+    rank: int | None = None
+    name: str | None = None
+
+
+class Assumption(NamedTuple):
+    text: str  # ends with the hint that overrides it, if there is one
+    optimizer_only: bool = False  # the weights do not rest on it
+
+
+class FileEntry(NamedTuple):
+    file: File
+    label: str  # its path from the checkpoint's folder
+    role: str  # "weights", "optimizer", "weights and optimizer", "metadata" or "other"
+    rank: int | None
+
+
+class Group(NamedTuple):
+    """One of the optimizer's parameter groups."""
+
+    names: tuple[str, ...]  # in the optimizer's order; empty if nothing names them
+    settings: Mapping[str, Any]
+    parameters: int | None = None  # its elements, where they are known and its names are not
+
+
+@dataclass(frozen=True)
+class Training:
+    """How the run trained, as far as the files say."""
+
+    framework: str | None = None  # whose way of dealing out tensors and of communicating applies
+    version: str | None = None
+    config: Mapping[str, Any] = field(default_factory=dict)  # that framework's saved settings
+    dtype: str | None = None  # what the model computed in
+    groups: Sequence[Group] = ()
+    buffers: frozenset[str] = frozenset()
+    pipeline_shared: frozenset[str] = frozenset()  # held by both the first and the last stage
+    always_partitioned: bool = False  # DeepSpeed's BF16_Optimizer, which partitions even at stage 0
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    format: str
+    path: str
+    table: Table
+    records: Sequence[Record]  # what the table's `record` column counts
+    files: Sequence[FileEntry]
+    protected: Protected
+    topology: Topology
+    coordinates: Ints  # a row per rank, a column per axis
+    step: int | None
+    metadata: dict[str, Any]
+    model: ModelFacts
+    cuts: Mapping[str, Cut]  # of the names whose cut is recorded, proved, hinted or assumed
+    training: Training
+    assumptions: Sequence[Assumption]
+    faults: Sequence[Fault]
+
+    @cached_property
+    def layers(self) -> Layers:
+        return layers_of(self.table)
