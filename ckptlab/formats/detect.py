@@ -73,11 +73,10 @@ def _from_file(folder: Folder, file: File, tag: str | None) -> tuple[Place, Read
         return _from_folder(folder, tag or _pointed(file), [])
     if tag is not None:
         raise CkptlabError(f"{file} is a file, so it has no tag {tag!r}. Give the run's folder, or no tag.")
-    for format in FORMATS:
-        if format.member and format.member.fullmatch(file.name):
-            # A rank's file may lie in a folder of its own.
-            if home := next((one for one in (folder, folder.parent) if format.claims(one)), None):
-                return _step(home, format)
+    for format in (one for one in FORMATS if one.member and one.member.fullmatch(file.name)):
+        # A rank's file may lie in a folder of its own.
+        if home := next((one for one in (folder, folder.parent) if format.claims(one)), None):
+            return _step(home, format)
     return Place(folder, folder, file), single_file.read
 
 

@@ -35,7 +35,7 @@ def read(reading: Reading) -> Snapshot:
 
     optimizers = {path: value for path, value in nested(saved) if len(path) <= 2 and is_optimizer(value)}
     taken = {path[0] for path in optimizers if path}
-    rest = {key: value for key, value in fields(saved).items() if key not in taken}
+    rest: Mapping[Any, Any] = {key: value for key, value in fields(saved).items() if key not in taken}
     weights, rest = _split(reading, file, saved if not taken else rest) if () not in optimizers else ({}, {})
     if not weights and not optimizers:
         raise CkptlabError(f"{file} holds no tensors. Open the file or folder that has the weights.")

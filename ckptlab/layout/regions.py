@@ -60,13 +60,13 @@ class Regions:
     def count_before(self, position: Ints, offset: Ints, size: Ints) -> Ints:
         """How many elements of the box (`offset`, `size`) come before flat `position` of this region's box."""
         own_inner, inner = np.maximum(inner_sizes(self.size), 1), inner_sizes(size)
-        count, inside = np.int64(0), np.True_
+        count, inside = np.zeros(1, np.int64), np.ones(1, bool)
         for axis in range(size.shape[1]):
             index, position = np.divmod(position, own_inner[:, axis])
             index = index + self.offset[:, axis] - offset[:, axis]
             count = count + inside * np.minimum(np.maximum(index, 0), size[:, axis]) * inner[:, axis]
             inside = inside & (index >= 0) & (index < size[:, axis])
-        return np.asarray(count)
+        return count
 
     def hull(self, whole: Ints) -> tuple[Ints, Ints]:
         """The smallest flat range of the whole tensor that holds each region, which must not be empty."""

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckptlab.errors import CkptlabError
+from ckptlab.storage import kernel
 from ckptlab.storage.files import Handle
 from ckptlab.units import format_bytes
 
 COPY_STEP = 4 * 2**20  # of a copy that the kernel declines
-KERNEL_DECLINES = (errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errno.EPERM, errno.EBADF)
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,7 @@ class LocalSink:
             raise CkptlabError(f"{out!r} is not a local path. Give a place on a disk of this machine.")
         self.out = Path(os.path.realpath(os.path.expanduser(out)))
         self._protect, self._overwrite, self._sync = protect, overwrite, sync
-        self._staging = (
-            self.out.with_name(f".{self.out.name[:64]}.{secrets.token_hex(4)}.partial") if self.out.name else self.out
-        )
+        self._staging = self.out.parent / f".{self.out.name[:64]}.{secrets.token_hex(4)}.partial"
         self._made: list[Path] = []  # parents that did not exist, deepest first
         with self._writing():
             self._require_free()
@@ -62,7 +60,7 @@ class LocalSink:
     def _require_free(self) -> None:
         self._protect.guard(self.out)
         taken = any(self.out.iterdir()) if self.out.is_dir() else self.out.exists()
-        if not self.out.name or (taken and Path.cwd().is_relative_to(self.out)):
+        if Path.cwd().is_relative_to(self.out):
             raise CkptlabError(f"{self.out} holds the working folder, so it cannot be replaced. Name a new folder.")
         if taken and not self._overwrite:
             raise CkptlabError(f"{self.out} already exists. Choose another name, or pass overwrite=True (--overwrite).")
@@ -92,7 +90,7 @@ class LocalSink:
             for name, size in sizes.items():
                 (self._staging / name).parent.mkdir(parents=True, exist_ok=True)
                 with open(self._staging / name, "xb") as file:
-                    file.truncate(size)
+                    kernel.reserve(file.fileno(), size)
 
     @contextlib.contextmanager
     def _open(self, name: str) -> Iterator[int]:
@@ -114,7 +112,7 @@ class LocalSink:
         """Copy inside the kernel where it can be done."""
         source.require(start, count)
         with self._open(name) as descriptor:
-            done = _kernel_copy(source.descriptor, start, descriptor, offset, count)
+            done = 0 if source.descriptor is None else kernel.copy(source.descriptor, start, descriptor, offset, count)
         for at in range(done, count, COPY_STEP):
             self.put(name, offset + at, source.read(start + at, min(COPY_STEP, count - at)))
 
@@ -123,13 +121,13 @@ class LocalSink:
         with self._writing():
             if self._sync:
                 for path in (*self._staging.rglob("*"), self._staging):
-                    _fsync(path)
+                    kernel.sync(path)
             self._require_free()
             _replace(self._staging / only if only else self._staging, self.out)
             if only:
                 self._staging.rmdir()
             if self._sync:
-                _fsync(self.out.parent)
+                kernel.sync(self.out.parent)
 
     def abort(self) -> None:
         shutil.rmtree(self._staging, ignore_errors=True)
@@ -146,33 +144,6 @@ class LocalSink:
         except BaseException:
             self.abort()
             raise
-
-
-def _kernel_copy(source: int | None, start: int, target: int, offset: int, count: int) -> int:
-    """How many of the bytes the kernel copied."""
-    done = 0
-    while source is not None and hasattr(os, "copy_file_range") and done < count:
-        try:
-            copied = os.copy_file_range(source, target, count - done, start + done, offset + done)
-        except OSError as error:
-            if error.errno not in KERNEL_DECLINES:
-                raise
-            break
-        if not copied:
-            break
-        done += copied
-    return done
-
-
-def _fsync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if not (path.is_dir() and error.errno in KERNEL_DECLINES):  # some network file systems cannot sync a folder
-            raise
-    finally:
-        os.close(descriptor)
 
 
 def _replace(new: Path, out: Path) -> None:

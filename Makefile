@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PEERS := .venv-peers/bin
+
+.PHONY: lab test lint benchmarks
+
+lab: .venv/installed
+	$(BIN)/ckptlab lab $(ARGS)
+
+test: .venv/installed
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+benchmarks: .venv/installed .venv-peers/installed
+	$(BIN)/python benchmarks/merge.py --peer-python $(PEERS)/python $(ARGS)
+
+.venv/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m compileall -q ckptlab
+	touch $@
+
+# The real frameworks, kept apart from the project. DeepSpeed's build looks for torch, so torch comes first.
+.venv-peers/installed: requirements-peers.txt constraints.txt
+	test -x $(PEERS)/pip || $(PYTHON) -m venv .venv-peers
+	$(PEERS)/pip install --quiet -c constraints.txt torch setuptools wheel ninja
+	$(PEERS)/pip install --quiet -c constraints.txt -r requirements-peers.txt
+	touch $@

@@ -1,0 +1,48 @@
+"""The command line."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from cases import assert_same, case
+from safetensors.torch import load_file
+
+from ckptlab.cli import main
+
+THIRDS = case("ds3d-gpt-qkv-thirds-tp2")
+
+
+def test_inspect_prints_the_layout_the_assumptions_and_tables(capsys):
+    assert main(["inspect", str(THIRDS.path)]) == 0
+    out = capsys.readouterr().out
+    assert all(text in out for text in ("tp=2 pp=1 dp=1 ZeRO-1", "Assumed:", "embedding", "tp_rank"))
+
+
+def test_inspect_as_json(capsys):
+    assert main(["inspect", str(THIRDS.path), "--json", "--show", "tensors"]) == 0
+    facts = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+    assert (facts["version"], facts["step"], facts["topology"]["tp"]) == (1, 3, 2)
+    assert facts["tensors"][0]["shape"] == [48, 16]
+
+
+def test_merge_with_a_hint_and_a_cast(tmp_path):
+    options = ["--hint", "qkv_layout=blocks", "--dtype", "bf16", "--no-sync"]
+    assert main(["merge", str(THIRDS.path), str(tmp_path / "out"), *options]) == 0
+    want = {name: value.bfloat16() for name, value in THIRDS.weights().items()}
+    assert_same(load_file(tmp_path / "out" / "model.safetensors"), want)
+
+
+def test_merge_warns_of_an_assumption_in_one_line(tmp_path, capsys):
+    assert main(["merge", str(THIRDS.path), str(tmp_path / "out")]) == 0
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("ckptlab: warning: ")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [[], ["inspect", "nowhere"], ["inspect", str(THIRDS.path), "--hint", "colour=red"], ["merge", str(THIRDS.path)]],
+)
+def test_bad_input_is_one_line_and_exit_2(words):
+    done = subprocess.run([sys.executable, "-m", "ckptlab", *words], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)

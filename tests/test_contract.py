@@ -1,0 +1,81 @@
+"""What holds for every checkpoint of the corpus, whoever wrote it."""
+
+import pytest
+from cases import CASES, assert_same, fingerprint, identical
+from safetensors.torch import load_file
+
+pytestmark = [
+    pytest.mark.parametrize("case", CASES, ids=lambda case: case.name),
+    pytest.mark.filterwarnings("ignore::ckptlab.CkptlabWarning"),
+]
+
+
+def test_weights_are_the_live_models(case):
+    assert_same(case.open().state_dict(), case.weights())
+
+
+def test_moments_are_the_live_optimizers_or_are_listed_as_unnamed(case):
+    ck, moments = case.open(), case.moments()
+    states = set(ck.tensors["state"])
+    if moments and "exp_avg" not in states:
+        assert "unnamed" in states
+        return
+    assert [key for key, want in moments.items() if not identical(ck.tensor(*key), want)] == []
+
+
+def test_a_slice_is_that_part_of_the_whole(case):
+    ck = case.open()
+    for row in ck.tensors.itertuples():
+        whole, index = ck.tensor(row.name, row.state), tuple(slice(n // 3, n - n // 4) for n in row.shape)
+        assert (whole.shape, str(whole.dtype)) == (row.shape, f"torch.{row.dtype}")
+        assert identical(ck.tensor(row.name, row.state, index), whole[index])
+
+
+def test_merge_writes_the_weights_and_leaves_the_source_alone(case, tmp_path):
+    before = fingerprint(case.folder)
+    result = case.open().merge(tmp_path / "out", progress=False, sync=False)
+    assert_same(load_file(tmp_path / "out" / "model.safetensors"), case.weights())
+    assert result.bytes == result.files[0].stat().st_size
+    assert fingerprint(case.folder) == before
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_degrees_and_step_are_right_or_unknown(case):
+    ck, facts = case.open(), case.facts
+    for axis in ("tp", "pp", "dp", "ep"):
+        assert getattr(ck.topology, axis) in (None, facts[axis])
+    assert ck.step in (None, facts["step"])
+
+
+def test_primaries_cover_each_tensor_exactly(case):
+    ck = case.open()
+    primaries = ck.shards[ck.shards["role"] == "primary"]
+    held = primaries.groupby(["name", "state"], observed=True)["bytes"].sum().to_dict()
+    assert held == {(row.name, row.state): row.bytes for row in ck.tensors.itertuples() if row.bytes}
+
+
+def test_frames_agree_on_bytes(case):
+    ck = case.open()
+    assert ck.layers["bytes"].sum() == ck.tensors["bytes"].sum()
+    saved = ck.ranks.set_index("rank")["bytes"]
+    assert saved[saved > 0].to_dict() == ck.shards.groupby("rank", dropna=False)["bytes"].sum().to_dict()
+    assert (ck.ranks.filter(like="_bytes").sum(axis=1) == ck.ranks["bytes"]).all()
+    if "odd-tensors" not in case.name:  # its views share their bytes
+        assert ck.files["payload_bytes"].sum() == ck.tensors["bytes"].sum()
+        assert ck.files[["payload_bytes", "copy_bytes"]].sum().sum() == ck.shards["bytes"].sum()
+
+
+def test_files_add_up_to_their_size_on_disk(case):
+    files = case.open().files
+    parts = files.filter(like="_bytes")
+    assert (parts >= 0).all().all()
+    assert (parts.sum(axis=1) == files["bytes"]).all()
+    on_disk = {path.as_posix(): path.stat().st_size for path in case.folder.rglob("*") if path.is_file()}
+    for row in files[files["link_to"].isna()].itertuples():
+        assert row.bytes in [size for path, size in on_disk.items() if path.endswith(f"/{row.file}")]
+
+
+def test_a_plan_gets_all_of_its_bytes_from_the_source(case):
+    plan = case.open().reshape(pp=2, dp=5)
+    owned = plan.ranks.set_index("rank")["bytes"]
+    assert plan.transfers.groupby("target_rank")["bytes"].sum().to_dict() == owned[owned > 0].to_dict()

@@ -1,0 +1,93 @@
+"""DeepSpeed's traps: what the files do not say, and how that is shown."""
+
+import pytest
+import torch
+from cases import assert_same, case, identical
+
+import ckptlab
+from ckptlab import CkptlabError
+
+
+def test_zero3_has_masters_and_no_weights_but_frozen_ones():
+    frame = case("ds-zero3-lora-dp3").open().tensors
+    states = frame.groupby(frame["name"].str.contains("lora_"))["state"].agg(set)
+    assert states.to_dict() == {False: {"weight"}, True: {"master", "exp_avg", "exp_avg_sq"}}
+
+
+def test_a_tie_that_only_the_storage_shows_is_counted_once():
+    frame = case("ds-0.9-zero2-bf16-dp3").open().tensors
+    alias = frame[frame["name"] == "lm_head.weight"]
+    assert set(alias["tied_to"]) == {"transformer.wte.weight"}
+    assert alias["bytes"].sum() == 0
+
+
+def test_each_ranks_batch_norm_statistics_are_copies():
+    shards = case("ds-zero3-buffers-dp3").open().shards
+    assert list(shards[shards["name"] == "blocks.0.1.running_mean"]["role"]) == ["primary", "copy", "copy"]
+
+
+@pytest.mark.parametrize("name", ["ds-zero0-bf16-dp2", "ds-zero0-fp16-fused-dp2"])
+def test_nameless_masters_are_named_by_rounding_with_no_hint(name):
+    ck = case(name).open(hints=None)
+    assert ck.assumptions == []
+    assert_same(ck.state_dict(), case(name).weights())
+    assert all(identical(ck.tensor(*key), want) for key, want in case(name).moments().items())
+
+
+def test_uneven_stages_are_found_from_the_size_of_each_optimizer():
+    plain = case("ds3d-plain-pp3-dp2")
+    bounds, layers = plain.facts["truth"]["stage_bounds"], plain.open().layers
+    assert [bounds[row.pp_rank] <= int(row.layer) < bounds[row.pp_rank + 1] for row in layers.itertuples()] == [
+        True
+    ] * 8
+
+
+def test_the_qkv_order_is_an_assumption_that_a_merge_repeats(tmp_path):
+    thirds = case("ds3d-gpt-qkv-thirds-tp2")
+    assert thirds.open().assumptions == []
+    with pytest.warns(ckptlab.CkptlabWarning, match="qkv_layout='blocks'"):
+        result = thirds.open(hints=None).merge(tmp_path / "out", progress=False)
+    assert "qkv_layout" in result.assumptions[0]
+
+
+def test_drifted_norms_are_reported():
+    assert any(
+        "differ between tensor ranks" in text for text in case("ds3d-bloom-tp2-pp2-dp2-drift").open().assumptions
+    )
+
+
+def test_without_optimizer_files_the_weights_open_and_that_is_said(tmp_path):
+    copy = case("ds-zero1-bf16opt-dp3").copy(tmp_path)
+    for file in list(copy.path.rglob("*optim_states.pt")):
+        file.unlink()
+    assert "weights alone" in copy.open().assumptions[0]
+    assert_same(copy.open().state_dict(), {name: value.bfloat16() for name, value in copy.weights().items()})
+
+
+@pytest.fixture
+def unknown_model(tmp_path):
+    """Two tensor ranks of a model whose names follow no convention."""
+    whole = {"mix.weight": torch.randn(4, 6), "gain": torch.randn(4)}
+    for rank, part in enumerate(whole["mix.weight"].chunk(2, 1)):
+        state = {"module": whole | {"mix.weight": part}, "mp_world_size": 2, "dp_world_size": 1}
+        torch.save(state, tmp_path / f"mp_rank_{rank:02d}_model_states.pt")
+    return tmp_path, whole
+
+
+def test_a_cut_with_no_evidence_is_refused_until_it_is_hinted(unknown_model):
+    path, whole = unknown_model
+    with pytest.raises(CkptlabError, match=r"'mix\.weight'.*'split_axis'"):
+        ckptlab.open(path)
+    assert_same(ckptlab.open(path, hints={"split_axis": {"mix.*": 1}}).state_dict(), whole)
+
+
+@pytest.mark.parametrize(("axes", "message"), [({"gain": 0}, "leaves it out"), ({"mix.weight": 2}, "cannot be")])
+def test_a_hint_that_the_files_contradict_is_refused(unknown_model, axes, message):
+    with pytest.raises(CkptlabError, match=message):
+        ckptlab.open(unknown_model[0], hints={"split_axis": axes})
+
+
+def test_layers_sort_in_model_order():
+    layers = case("hf-sharded-safetensors").open().layers.sample(frac=1, random_state=0).sort_values("layer")
+    assert list(layers["layer"]) == ["embedding", "0", "1", "model.norm", "head"]
+    assert layers["parameters"].sum() == 8880  # as transformers counted them, in the index

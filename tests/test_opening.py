@@ -1,0 +1,159 @@
+"""Finding the checkpoint that a user means, and refusing what is not one."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from cases import assert_same, case
+from safetensors.torch import load_file, save_file
+
+import ckptlab
+from ckptlab import CkptlabError
+
+RUN = case("ds-run-three-tags")
+
+
+@pytest.mark.parametrize("step", [2, 9])
+def test_a_tag_a_step_folder_and_a_rank_file_name_the_same_step(step):
+    tag = f"global_step{step}"
+    truth = load_file(RUN.folder / f"weights.{tag}.safetensors")
+    for ck in (RUN.open(tag=tag), *map(ckptlab.open, (RUN.path / tag, *(RUN.path / tag).iterdir()))):
+        assert ck.step == step
+        assert_same(ck.state_dict(), truth)
+
+
+def test_without_latest_the_highest_step_is_opened_and_that_is_said(tmp_path):
+    run = RUN.copy(tmp_path)
+    (run.path / "latest").unlink()
+    assert run.open().step == 10
+    assert "global_step10 was opened" in run.open().assumptions[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_latest_as_an_editor_saved_it(tmp_path, encoding):
+    run = RUN.copy(tmp_path)
+    (run.path / "latest").write_bytes(" global_step9\r\n".encode(encoding))
+    assert run.open().step == 9
+
+
+def test_a_trainers_output_folder_opens_its_checkpoint():
+    assert ckptlab.open(case("hf-trainer").path.parent).step == 3
+
+
+def test_per_node_folders_open_as_one(tmp_path):
+    source = case("ds-zero3-lora-dp3")
+    nodes = [source.copy(tmp_path / node).path for node in "ab"]
+    for node, absent in zip(nodes, ("*pp_rank_2_*", "*pp_rank_[01]_*"), strict=True):
+        for file in list(node.rglob(absent)):
+            file.unlink()
+    assert_same(ckptlab.open(nodes).state_dict(), source.weights())
+
+
+def test_a_missing_path(tmp_path):
+    with pytest.raises(CkptlabError, match=r"nowhere does not exist\. Give"):
+        ckptlab.open(tmp_path / "nowhere")
+
+
+def test_a_folder_that_is_no_checkpoint_says_what_it_has_and_what_was_sought(tmp_path):
+    (tmp_path / "notes.txt").write_text("hello")
+    with pytest.raises(CkptlabError, match=r"notes\.txt.*Looked for.*DeepSpeed"):
+        ckptlab.open(tmp_path)
+
+
+def test_two_runs_in_one_folder_are_for_the_user_to_choose(tmp_path):
+    for name in ("run1", "run2"):
+        shutil.copytree(RUN.path, tmp_path / name)
+    with pytest.raises(CkptlabError, match="one of run1, run2"):
+        ckptlab.open(tmp_path)
+
+
+@pytest.mark.parametrize("text", ["global_step11", "", "../elsewhere"])
+def test_a_latest_that_names_nothing_lists_the_steps(tmp_path, text):
+    run = RUN.copy(tmp_path)
+    (run.path / "latest").write_text(text)
+    with pytest.raises(CkptlabError, match=r"latest names.*global_step10, global_step9"):
+        run.open()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ds-0.16-zero3-bf16-dp4",
+        "ds-zero3-lora-dp3",
+        "ds-zero1-bf16opt-dp3",
+        "ds3d-bloom-tp2-pp2-dp2-drift",
+        "ds3d-plain-pp3-dp2",
+        "hf-sharded-bin",
+        "hf-sharded-safetensors",
+    ],
+)
+def test_each_rank_file_is_named_when_cut_or_missing(tmp_path, name):
+    copy = case(name).copy(tmp_path)
+    files = [path for path in copy.path.rglob("*") if path.suffix in (".pt", ".bin", ".safetensors")]
+    for file in files:
+        data = file.read_bytes()
+        file.write_bytes(data[: len(data) // 2])
+        with pytest.raises(CkptlabError, match=re.escape(file.name)):
+            copy.open()
+        file.unlink()
+        without_numbers = "plain" in name and file.name.startswith("layer")  # nothing lists a plain pipeline's layers
+        if not (without_numbers and not torch.load(case(name).file(file.name))):  # one without state is no loss
+            with pytest.raises(CkptlabError, match="layer_" if without_numbers else re.escape(file.name)):
+                copy.open()
+        file.write_bytes(data)
+    assert len(files) >= 3
+
+
+def test_an_optimizer_file_of_another_run_is_refused(tmp_path):
+    copy = case("ds-0.16-zero3-bf16-dp4").copy(tmp_path)
+    victim = copy.file("*pp_rank_1_*optim*")
+    shutil.copy(case("ds-zero3-buffers-dp3").file("*pp_rank_1_*optim*"), victim)
+    with pytest.raises(CkptlabError, match=re.escape(victim.name)):
+        copy.open()
+
+
+def test_a_shard_outside_the_folder_is_refused(tmp_path):
+    copy = case("hf-sharded-safetensors").copy(tmp_path)
+    copy.file("*.index.json").write_text(json.dumps({"weight_map": {"w": "../weights.safetensors"}}))
+    with pytest.raises(CkptlabError, match="outside the checkpoint's folder"):
+        copy.open()
+
+
+def test_zero3_placeholders_are_not_taken_for_a_model(tmp_path):
+    save_file({"a.weight": torch.empty(0), "b.weight": torch.empty(0)}, tmp_path / "model.safetensors")
+    with pytest.raises(CkptlabError, match="placeholders"):
+        ckptlab.open(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("hints", "message"),
+    [({"head": 4}, "Did you mean 'heads'"), ({"heads": 0}, "positive"), ({"qkv_layout": "thirds"}, "per_head")],
+)
+def test_a_bad_hint(hints, message):
+    with pytest.raises(CkptlabError, match=message):
+        RUN.open(hints=hints)
+
+
+def test_a_known_hint_that_is_not_needed_changes_nothing():
+    assert_same(RUN.open(hints={"heads": 2, "vocab_size": 5, "split_axis": {"x": 0}}).state_dict(), RUN.weights())
+
+
+def test_a_wrong_name_state_or_index():
+    ck = RUN.open()
+    with pytest.raises(CkptlabError, match=r"Did you mean 'lm_head\.weight'"):
+        ck.tensor("lm_head.wieght")
+    with pytest.raises(CkptlabError, match="exp_avg_sq"):
+        ck.tensor("lm_head.weight", "momentum")
+    for index in (10**6, (0, 0, 0), slice(None, None, -1), "a"):
+        with pytest.raises(CkptlabError, match="is no index"):
+            ck.tensor("lm_head.weight", index=index)
+    assert ck.state_dict().get("absent") is None
+
+
+def test_text_from_a_checkpoint_prints_as_text(tmp_path):
+    torch.save({"model": {"w": torch.ones(1)}, "<img>\x1b[2J": {"w": torch.ones(1)}}, tmp_path / "file.pt")
+    ck = ckptlab.open(tmp_path / "file.pt")
+    assert "&lt;img&gt;" in ck._repr_html_()
+    assert "\x1b" not in repr(ck)
