@@ -80,7 +80,7 @@ def _stacked(
         showlegend=True,
         legend={"traceorder": "reversed"},
         xaxis=style.rank_axis("Rank", labels) | {"range": [-0.5 - spare, len(labels) - 0.5 + spare]},
-        yaxis={"title": f"{measure}, in {unit_name}"},
+        yaxis={"title_text": f"{measure}, in {unit_name}"},
     )
 
 

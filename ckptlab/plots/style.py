@@ -49,7 +49,7 @@ def rank_axis(title: str, labels: Sequence[str]) -> dict[str, Any]:
     ticks = list(labels[::step])
     if labels and labels[-1] == UNKNOWN:
         ticks[-1] = UNKNOWN
-    return {"title": title, "type": "category", "categoryarray": labels, "tickvals": ticks, "tickangle": 0}
+    return {"title_text": title, "type": "category", "categoryarray": labels, "tickvals": ticks, "tickangle": 0}
 
 
 def new_figure(title: str, subtitle: str = "") -> go.Figure:

@@ -1,6 +1,7 @@
 """Dataframes in, report files out: one offline HTML page, or a folder of CSV."""
 
 import os
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from ckptlab.errors import CkptlabError
@@ -12,7 +13,10 @@ from ckptlab.storage.sink import Protected, write_output
 __all__ = ["Contents", "write_report"]
 
 # By the path's extension. One that gives bytes makes a file, and one that gives a mapping makes a folder.
-RENDERERS = {".html": html_page, "": csv_files}
+RENDERERS: dict[str, Callable[[Contents], bytes | Mapping[str, bytes | Iterable[bytes]]]] = {
+    ".html": html_page,
+    "": csv_files,
+}
 
 
 def write_report(path: str | os.PathLike[str], contents: Contents, *, protect: Protected, overwrite: bool) -> Path:
