@@ -1,0 +1,58 @@
+"""Messages in the page. Jupyter shows an exception from a callback nowhere, so every callback reports here."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from html import escape
+from typing import Literal
+
+import ipywidgets
+
+from ckptlab.errors import CkptlabError
+from ckptlab.widgets.parts import set_visible
+
+Kind = Literal["busy", "info", "success", "warning", "error"]
+
+logger = logging.getLogger(__name__)
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, CkptlabError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+    logger.debug("Unexpected error in the explorer", exc_info=error)
+    return f"Unexpected {type(error).__name__}: {error}\nThe same call in a notebook cell shows where it comes from."
+
+
+class Notice(ipywidgets.HTML):
+    """Takes no room until it has something to say."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.clear()
+
+    def show(self, kind: Kind, text: str) -> None:
+        self.show_all([(kind, text)])
+
+    def show_all(self, messages: Iterable[tuple[Kind, str]]) -> None:
+        self.value = "".join(
+            f'<div class="ckptlab-notice ckptlab-{escape(kind)}" role="{"alert" if kind == "error" else "status"}">'
+            f"{escape(text)}</div>"
+            for kind, text in messages
+        )
+        set_visible(self, bool(self.value))
+
+    def clear(self) -> None:
+        self.show_all([])
+
+    @contextmanager
+    def during(self, activity: str) -> Iterator[None]:
+        """Show `activity` while the block runs. If the block fails, show why in place of raising."""
+        self.show("busy", activity)
+        try:
+            yield
+        except Exception as error:
+            self.show("error", explain(error))
+        else:
+            self.clear()

@@ -1,0 +1,65 @@
+// Cells are filled through textContent only: a name from a checkpoint is never markup.
+
+const TYPING_PAUSE_MS = 200;
+
+function element(tag, properties = {}, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
+}
+
+function render({ model, el }) {
+  const change = (values) => {
+    model.set(values);
+    model.save_changes();
+  };
+  const view = () => model.get("view");
+
+  let typing;
+  const search = element("input", { type: "search", placeholder: "Search", ariaLabel: "Search the table" });
+  search.oninput = () => {
+    clearTimeout(typing);
+    typing = setTimeout(() => change({ query: search.value }), TYPING_PAUSE_MS);
+  };
+  const pager = (textContent, ariaLabel, page) =>
+    element("button", { textContent, ariaLabel, title: ariaLabel, onclick: () => change({ page: page() }) });
+  const back = [pager("«", "First page", () => 0), pager("‹", "Previous page", () => view().page - 1)];
+  const forth = [pager("›", "Next page", () => view().page + 1), pager("»", "Last page", () => view().pages - 1)];
+  const caption = element("span", { className: "ckptlab-caption", textContent: model.get("caption") });
+  const status = element("span", { className: "ckptlab-rows", role: "status" });
+  const table = element("table");
+  el.classList.add("ckptlab-table");
+  el.append(
+    element("div", { className: "ckptlab-toolbar" }, search, caption, status, element("span", {}, ...back, ...forth)),
+    element("div", { className: "ckptlab-scroll" }, table),
+  );
+
+  const alignment = (column) => (column.numeric ? "ckptlab-number" : "");
+  const heading = (column) => {
+    const sorted = model.get("sort_by") === column.name;
+    const descending = model.get("descending");
+    // Ascending, then descending, then the frame's own order.
+    const next = { sort_by: sorted && descending ? "" : column.name, descending: sorted && !descending };
+    const button = element("button", { textContent: column.name, onclick: () => change(next) });
+    const ariaSort = sorted ? (descending ? "descending" : "ascending") : "none";
+    return element("th", { className: alignment(column), scope: "col", ariaSort }, button);
+  };
+  const cell = (column, row) =>
+    element("td", { className: alignment(column), textContent: column.cells[row], title: column.exact[row] });
+
+  const draw = () => {
+    const { columns, page, pages } = view();
+    const focused = [...table.querySelectorAll("button")].indexOf(document.activeElement);
+    const rows = (columns[0]?.cells ?? []).map((_, row) => element("tr", {}, ...columns.map((c) => cell(c, row))));
+    table.replaceChildren(element("thead", {}, element("tr", {}, ...columns.map(heading))), element("tbody", {}, ...rows));
+    table.querySelectorAll("button")[focused]?.focus();
+    status.textContent = view().status;
+    for (const button of back) button.disabled = page === 0;
+    for (const button of forth) button.disabled = page === pages - 1;
+    if (document.activeElement !== search) search.value = model.get("query");
+  };
+  model.on("change:view change:sort_by change:descending change:query", draw);
+  draw();
+}
+
+export default { render };

@@ -1,0 +1,100 @@
+"""A dataframe in a widget. It is searched, sorted and paged in the kernel, so the browser holds only one page."""
+
+import re
+from typing import Any
+
+import anywidget
+import numpy as np
+import numpy.typing as npt
+import pandas as pd
+import traitlets
+
+from ckptlab.report.cells import columns_of
+from ckptlab.widgets.notice import explain
+from ckptlab.widgets.parts import static
+
+PAGE_ROWS = 15
+
+
+class Table(anywidget.AnyWidget):
+    _esm = static("table.js")
+
+    caption = traitlets.Unicode().tag(sync=True)
+    query = traitlets.Unicode().tag(sync=True)
+    sort_by = traitlets.Unicode().tag(sync=True)
+    descending = traitlets.Bool().tag(sync=True)
+    page = traitlets.Int().tag(sync=True)
+    view = traitlets.Dict().tag(sync=True)
+
+    def __init__(self, caption: str = "") -> None:
+        super().__init__(caption=caption)
+        self.show(pd.DataFrame())
+
+    def show(self, frame: pd.DataFrame) -> None:
+        self._frame = frame
+        self._rows = np.arange(len(frame))
+        with self.hold_sync():
+            self.sort_by, self.descending, self.query, self.page = "", False, "", 0
+            self._send_page()
+
+    @traitlets.observe("query", "sort_by", "descending")
+    def _select(self, _change: object) -> None:
+        try:
+            rows = np.flatnonzero(_matches(self._frame, self.query))
+            if self.sort_by:
+                rows = rows[_order(self._frame[self.sort_by].iloc[rows], self.descending)]
+        except Exception as error:
+            self.view = {"columns": [], "status": explain(error), "page": 0, "pages": 1}
+            return
+        self._rows, self.page = rows, 0
+        self._send_page()
+
+    @traitlets.observe("page")
+    def _send_page(self, _change: object = None) -> None:
+        count, total = len(self._rows), len(self._frame)
+        pages = max(-(-count // PAGE_ROWS), 1)
+        page = min(max(self.page, 0), pages - 1)
+        first = page * PAGE_ROWS
+        rows = self._rows[first : first + PAGE_ROWS]
+        status = f"{first + 1:,} to {first + len(rows):,} of {count:,}" if count else "No rows"
+        if count < total:
+            status += f" (filtered from {total:,})"
+        self.view = {"columns": columns_of(self._frame.iloc[rows]), "status": status, "page": page, "pages": pages}
+
+
+def _matches(frame: pd.DataFrame, query: str) -> npt.NDArray[np.bool_]:
+    """The rows that have each word of `query` in some column of text, or as their rank."""
+    words = query.lower().split()
+    found = np.zeros((len(words), len(frame)), dtype=bool)
+    for name, values in frame.items():
+        if name == "rank":
+            for hits, word in zip(found, words, strict=True):
+                hits |= word.isdecimal() and (values == float(word)).to_numpy(bool, na_value=False)
+        elif words and _holds_text(values):
+            # Names repeat over millions of shards, so each is searched once. A missing value has the code -1.
+            codes, distinct = pd.factorize(values)
+            texts = [*(str(value).lower() for value in distinct), ""]
+            for hits, word in zip(found, words, strict=True):
+                hits |= np.array([word in text for text in texts])[codes]
+    return np.asarray(found.all(axis=0))
+
+
+def _holds_text(values: pd.Series) -> bool:
+    return pd.api.types.infer_dtype(values) in ("string", "categorical")
+
+
+def _order(values: pd.Series, descending: bool) -> npt.NDArray[np.intp]:
+    """The positions of `values` in sorted order, with the missing ones last."""
+    if not (pd.api.types.is_numeric_dtype(values) or getattr(values.dtype, "ordered", False)):
+        codes, distinct = pd.factorize(values)
+        keys = [_natural(value) for value in distinct]
+        places = np.argsort(sorted(range(len(keys)), key=keys.__getitem__))
+        values = pd.Series(np.append(places, np.nan)[codes])
+    return values.reset_index(drop=True).sort_values(ascending=not descending, kind="stable").index.to_numpy()
+
+
+def _natural(value: object) -> Any:
+    """A key that puts layer 2 before layer 10."""
+    if isinstance(value, tuple):
+        return value
+    return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"(\d{1,18})", str(value)))]

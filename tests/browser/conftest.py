@@ -1,0 +1,82 @@
+"""Real Chromium, on a real JupyterLab that `ckptlab lab` started."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+PATIENCE_MS = 60_000  # only a failing test waits this long
+QUIET = "--disable-background-networking --disable-component-update --disable-sync --no-first-run --disable-quic"
+PRIVATE_FOLDERS = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
+
+
+@dataclass
+class Lab:
+    process: subprocess.Popen
+    folder: Path
+    runtime: Path
+    printed: str
+
+    @property
+    def url(self):
+        return next(word for word in self.printed.split() if word.startswith("http://"))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+    expect.set_options(timeout=PATIENCE_MS)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=QUIET.split())
+
+
+@pytest.fixture
+def page(browser):
+    """A page that fails its test on any script error, and on any request that would leave the machine."""
+    faults = []
+
+    def is_remote(url):
+        return urlsplit(url).scheme in ("http", "https") and urlsplit(url).hostname != "127.0.0.1"
+
+    def refuse(route):
+        faults.append(f"request to {route.request.url}")
+        route.abort()
+
+    page = browser.new_page(viewport={"width": 1360, "height": 1200})
+    page.set_default_timeout(PATIENCE_MS)
+    page.on("pageerror", lambda error: faults.append(error.stack or error.message))
+    page.route(is_remote, refuse)
+    yield page
+    page.close()
+    assert faults == []
+
+
+@pytest.fixture(scope="session")
+def start_lab(tmp_path_factory):
+    @contextmanager
+    def start(*arguments):
+        folder, home = tmp_path_factory.mktemp("work"), tmp_path_factory.mktemp("jupyter")
+        command = [sys.executable, "-m", "ckptlab", "lab", *map(str, arguments), "--no-browser", "--port", "0"]
+        environment = os.environ | {name: str(home / name) for name in PRIVATE_FOLDERS}
+        with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True) as process:
+            try:
+                printed = ""
+                while "Ctrl-C" not in printed:
+                    line = process.stdout.readline()
+                    assert line, f"ckptlab lab ended after printing: {printed}"
+                    printed += line
+                yield Lab(process, folder, home / "JUPYTER_RUNTIME_DIR", printed)
+            finally:
+                process.send_signal(signal.SIGTERM)
+
+    return start
