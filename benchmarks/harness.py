@@ -31,7 +31,7 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peer-python", default=HERE.parent / ".venv-peers/bin/python", help="has the frameworks")
     parser.add_argument("--scratch", type=Path, help="where checkpoints are made; by default the system's choice")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     return parser
 
 

@@ -14,13 +14,14 @@ from ckptlab.formats.deepspeed import universal
 from ckptlab.formats.hints import parse_hints
 from ckptlab.formats.reading import Format, Place, Reading
 from ckptlab.formats.snapshot import Snapshot
+from ckptlab.storage import containers
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder, PathLike, locate
 from ckptlab.units import plural, some
 
 # The first that claims a folder reads it.
 FORMATS: tuple[Format, ...] = (universal.FORMAT, deepspeed.FORMAT, huggingface.FORMAT)
-POINTERS = {name: to_tag for format in FORMATS for name, to_tag in format.pointers.items()}
+POINTERS = dict.fromkeys(name for format in FORMATS for name in format.pointers)
 RUN_MARKS = (*POINTERS, "zero_to_fp32.py", "trainer_state.json", "config.json")  # of a step's parent that is its run
 MAX_DEPTH = 3  # a Trainer's output holds checkpoints, which hold DeepSpeed's tags
 Reader = Callable[[Reading], Snapshot]
@@ -70,18 +71,29 @@ def _step(folder: Folder, format: Format) -> tuple[Place, Reader]:
 
 def _from_file(folder: Folder, file: File, tag: str | None) -> tuple[Place, Reader]:
     if file.name in POINTERS:
-        return _from_folder(folder, tag or _pointed(file), [])
+        return _from_folder(folder, tag or _pointed(folder, file), [])
     if tag is not None:
         raise CkptlabError(f"{file} is a file, so it has no tag {tag!r}. Give the run's folder, or no tag.")
     for format in (one for one in FORMATS if one.member and one.member.fullmatch(file.name)):
         # A rank's file may lie in a folder of its own.
         if home := next((one for one in (folder, folder.parent) if format.claims(one)), None):
             return _step(home, format)
-    return Place(folder, folder, file), single_file.read
+    return Place(folder, folder, file), _file_reader(file) or single_file.read
 
 
-def _pointed(file: File) -> str:
-    return POINTERS[file.name](file.text().strip())
+def _file_reader(file: File) -> Reader | None:
+    with contextlib.suppress(CkptlabError):
+        if containers.container_of(file):
+            return single_file.read
+        return next((format.read for format in FORMATS if format.claims_file and format.claims_file(file)), None)
+    return None
+
+
+def _pointed(folder: Folder, file: File) -> str:
+    """Two frameworks may keep one pointer file, and name their folders differently."""
+    text = file.text().strip()
+    names = [format.pointers[file.name](text) for format in FORMATS if file.name in format.pointers]
+    return next((name for name in names if name in folder.folders), names[-1])
 
 
 def _from_folder(folder: Folder, tag: str | None, notes: list[str]) -> tuple[Place, Reader]:
@@ -90,7 +102,7 @@ def _from_folder(folder: Folder, tag: str | None, notes: list[str]) -> tuple[Pla
         if tag is not None and (tag != folder.name or tag in folder.folders):
             folder = _child(folder, str(tag), f"{folder} has no tag {tag!r}")
         elif pointer := next((folder.files[name] for name in POINTERS if name in folder.files), None):
-            named = _pointed(pointer)
+            named = _pointed(folder, pointer)
             folder = _child(folder, named, f"{pointer} names {named!r:.100}, which is not there")
         elif format and (format.pointers or not _tags(folder)):  # a tag has more than the model exported beside it
             return _step(folder, format)
@@ -142,18 +154,13 @@ def _newest(folder: Folder, names: list[str], notes: list[str]) -> str:
 
 
 def _lone_file(folder: Folder, notes: list[str]) -> tuple[Place, Reader]:
-    names = [name for name, file in folder.files.items() if _is_checkpoint_file(file)]
-    if names:
-        return Place(folder, folder, folder.files[_newest(folder, names, notes)]), single_file.read
+    readers = {name: reader for name, file in folder.files.items() if (reader := _file_reader(file))}
+    if readers:
+        name = _newest(folder, list(readers), notes)
+        return Place(folder, folder, folder.files[name]), readers[name]
     contents = [*(f"{name}/" for name in folder.folders), *folder.files]
     found = f"holds {plural(len(contents), 'item')} ({some(contents, 6)})" if contents else "is empty"
     sought = "; ".join([*(format.looks_for for format in FORMATS), "a single file of tensors"])
     raise CkptlabError(
         f"{folder} is not a checkpoint: it {found}. Looked for: {sought}. Give the folder of a run or of one step."
     )
-
-
-def _is_checkpoint_file(file: File) -> bool:
-    with contextlib.suppress(CkptlabError):
-        return single_file.is_checkpoint_file(file)
-    return False

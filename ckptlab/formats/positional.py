@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -82,11 +82,13 @@ def group_settings(group: Any) -> dict[str, Any]:
     return plain({key: value for key, value in fields(group).items() if key not in ("params", "param_names")})
 
 
-def find_order(reading: Reading, optimizer: Optimizer, weights: Tensors, *, ordered: bool = True) -> Order | None:
+def find_order(
+    reading: Reading, optimizer: Optimizer, weights: Tensors, *, ordered: bool = True, stale: Collection[str] = ()
+) -> Order | None:
     """The names in each group, or None if nothing shows them.
 
     `weights` are this rank's parameters, with buffers too if the files don't mark them, and without aliases.
-    `ordered` says that they are in the model's order.
+    `ordered` says that they are in the model's order. This rank's masters of `stale` names need not round to them.
     """
     floats = {name: weight for name, weight in weights.items() if weight.dtype in TRAINING_FLOATS}
     if optimizer.recorded is not None:
@@ -96,7 +98,7 @@ def find_order(reading: Reading, optimizer: Optimizer, weights: Tensors, *, orde
             return order
     hinted = _hinted(reading, floats)
     has_masters = all(MASTER in slot.states for slots in optimizer.slots for slot in slots)
-    if has_masters and (proved := _by_values(reading, optimizer, floats, hinted)) is not None:
+    if has_masters and (proved := _by_values(reading, optimizer, floats, hinted, stale)) is not None:
         return proved
     if hinted is None:
         return _by_convention(reading, optimizer, floats) if ordered and not has_masters else None
@@ -155,7 +157,9 @@ def _hinted(reading: Reading, weights: Tensors) -> Order | None:
     return None if groups is None else [[name for name in group if name in weights] for group in owners]
 
 
-def _by_values(reading: Reading, optimizer: Optimizer, weights: Tensors, hinted: Order | None) -> Order | None:
+def _by_values(
+    reading: Reading, optimizer: Optimizer, weights: Tensors, hinted: Order | None, stale: Collection[str]
+) -> Order | None:
     """A master rounds to its weight. Where several weights are equal, their order decides."""
     preferred = [name for group in hinted or () for name in group]
     if optimizer.flat:  # such weights are usually views of one buffer, in the same order
@@ -170,7 +174,8 @@ def _by_values(reading: Reading, optimizer: Optimizer, weights: Tensors, hinted:
             while True:
                 rest = master.part(start, (master.numel - start,)) if optimizer.flat else master
                 matches = _matching(rest, free, weights, optimizer.flat)
-                if not matches:
+                spare = [name for name in stale if name in free and (optimizer.flat or slot.fits(weights[name]))]
+                if not (matches := matches or spare[:1]):
                     return None
                 order[-1].append(matches[0])
                 doubtful += matches[:1] * (len(matches) > 1)

@@ -11,7 +11,7 @@ from ckptlab.formats.reading import Reading
 from ckptlab.formats.settings import first_whole, model_facts
 from ckptlab.formats.snapshot import Snapshot, Training
 from ckptlab.formats.state_dicts import Tensors, place_whole, tensors_in, unwrapped
-from ckptlab.storage import containers, safetensors
+from ckptlab.storage import safetensors
 from ckptlab.storage.files import File
 from ckptlab.storage.plain import nested, plain
 from ckptlab.storage.tensors import StoredTensor
@@ -87,7 +87,3 @@ def _split(reading: Reading, file: File, saved: Any) -> tuple[Tensors, Mapping[A
 
 def _has_weights(value: Any) -> bool:
     return any(isinstance(leaf, StoredTensor) and leaf.shape for _, leaf in nested(value))
-
-
-def is_checkpoint_file(file: File) -> bool:
-    return containers.container_of(file) is not None

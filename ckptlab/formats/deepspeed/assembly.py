@@ -130,7 +130,7 @@ class Assembly:
         own = [name for name, stage in self.weights.stages.items() if stage == part.stage]
         shared = [name for name in tied if self.weights.stages.get(name) != part.stage]  # tied modules come first
         tensors = self.weights.of_rank(part.tp_rank, [name for name in (*shared, *own) if name not in buffers])
-        order = find_order(self.reading, optimizer, tensors) if optimizer else None
+        order = find_order(self.reading, optimizer, tensors, stale=shared) if optimizer else None
         for number, group in enumerate(optimizer.groups(order) if optimizer and not part.tp_rank else ()):
             self._join_group(number, group)
         if optimizer is None or order is None:

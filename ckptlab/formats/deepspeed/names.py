@@ -9,7 +9,7 @@ OPTIMIZER_STATES = re.compile(
 LAYER = re.compile(r"layer_(?P<layer>[0-9]+)(?:-model_(?P<tensor>[0-9]+))?-model_states\.pt")
 EXPERTS = re.compile(r"(layer_[0-9]+_)?expert_[0-9]+_mp_rank_[0-9]+_model_states\.pt|expp_rank_.*_optim_states\.pt")
 ANY = re.compile(r"(layer_[0-9]+|.*mp_rank_[0-9]+).*(model|optim)_states\.pt")
-POINTERS = {"latest": str, "latest_universal": str}
+POINTERS = {"latest": str, "latest_universal": str, "latest_checkpointed_iteration.txt": "global_step{}".format}
 
 
 def model_states(model_rank: int, data_rank: int | None = None) -> str:
