@@ -1,0 +1,1 @@
+"""torch.distributed.checkpoint (DCP): whole tensors, stored as chunks by the ranks that held them."""

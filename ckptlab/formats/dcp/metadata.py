@@ -1,0 +1,209 @@
+"""A DCP folder's `.metadata` as plain data. No chunk is opened: lost and cut files show from their sizes."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ckptlab.errors import DamagedError, UnsupportedError
+from ckptlab.formats.reading import Reading
+from ckptlab.layout.regions import Shape
+from ckptlab.layout.table import NO_RANK
+from ckptlab.storage.containers import container_of
+from ckptlab.storage.dtypes import DTYPES
+from ckptlab.storage.files import File
+from ckptlab.storage.folders import Folder
+from ckptlab.storage.nested_zip import nested_tensor
+from ckptlab.storage.plain import plain
+from ckptlab.storage.tensors import StoredTensor
+from ckptlab.storage.torch_save import load_zip
+from ckptlab.storage.unpickling import fields, global_name, parsing, unpickle
+from ckptlab.units import some
+
+METADATA = ".metadata"
+RANK_METADATA = re.compile(r"__([0-9]{1,6})\.metadata")  # of a save without collectives
+DATA = re.compile(r"__([0-9]{1,6})_[0-9]+\.distcp")
+Path = tuple[str | int, ...]
+
+
+class Chunk(NamedTuple):
+    offset: Shape
+    size: Shape
+    rank: int  # that wrote it, or NO_RANK; others may have held it too
+    tensor: StoredTensor | None  # None if its bytes are lost; `tensor.record.file` is its file
+    repeat: bool = False  # an earlier chunk has the same place, as when each rank writes its own metadata
+
+
+class Entry(NamedTuple):
+    """A whole tensor. Its chunks are in the order of their offsets, and some may be empty."""
+
+    dtype: str
+    shape: Shape
+    chunks: list[Chunk]
+
+
+class Blob(NamedTuple):
+    """Where an entry's bytes are."""
+
+    file: File
+    start: int
+    length: int
+    rank: int
+
+    def load(self) -> Any:
+        with self.file.open() as handle:
+            return load_zip(handle, self.start, self.length)
+
+
+@dataclass
+class Metadata:
+    tensors: dict[str, Entry] = field(default_factory=dict)
+    blobs: dict[str, Blob] = field(default_factory=dict)  # what is not a tensor; lost ones are left out
+    paths: dict[str, Path] = field(default_factory=dict)  # how each key was nested, if the planner said
+    attributes: Mapping[str, Any] = field(default_factory=dict)  # all of the pickle's, with stand-ins
+    files: dict[File, int] = field(default_factory=dict)  # the data files, and the rank that wrote each
+    ranks: int = 1  # the highest that wrote, plus one
+
+
+def is_dcp(folder: Folder) -> bool:
+    return bool(folder.matching(DATA) or folder.matching(RANK_METADATA)) or _is_pickle(folder.files.get(METADATA))
+
+
+def _is_pickle(file: File | None) -> bool:
+    """Other tools use the name `.metadata` too."""
+    return file is not None and b"torch.distributed" in file.head(128)
+
+
+def read_metadata(reading: Reading, folder: Folder | None = None, role: str = "weights and optimizer") -> Metadata:
+    """The metadata of `folder`, by default the reading's. Its data files are noted with `role`; damage is a fault."""
+    folder, metadata = folder or reading.folder, Metadata()
+    for file in _metadata_files(reading, folder):
+        if attributes := reading.load(file, "metadata", parse=_unpickled):
+            with parsing(file, "the metadata of a distributed checkpoint"):
+                _add(metadata, attributes, _Locator(reading, folder, file, metadata))
+    for file, rank in metadata.files.items():
+        reading.note(file, role, None if rank == NO_RANK else rank)
+    for entry in metadata.tensors.values():
+        entry.chunks.sort(key=lambda chunk: (chunk.offset, chunk.repeat, chunk.rank))
+    return metadata
+
+
+def _metadata_files(reading: Reading, folder: Folder) -> list[File]:
+    if METADATA in folder.files:
+        return [folder.files[METADATA]]
+    by_rank = {int(match[1]): file for match, file in folder.matching(RANK_METADATA)}
+    ranks = [*by_rank, *(int(match[1]) for match, _ in folder.matching(DATA))]
+    absent = [f"__{rank}{METADATA}" for rank in range(max(ranks) + 1) if rank not in by_rank] if by_rank else [METADATA]
+    for name in absent:
+        reading.fault(
+            "missing-file",
+            f"{folder}/{name} is missing. It is written last, so the save may not have ended; `cp folder/*` also "
+            "leaves dotfiles behind. Restore it, or use an earlier save.",
+            f"{folder}/{name}",
+        )
+    return list(by_rank.values())
+
+
+def _unpickled(file: File) -> Mapping[str, Any]:
+    attributes = fields(unpickle(io.BytesIO(file.head(file.size)), file))
+    if not all(isinstance(attributes.get(key), Mapping) for key in ("state_dict_metadata", "storage_data")):
+        raise DamagedError(f"{file} is not the metadata of a distributed checkpoint. Restore it from a copy.")
+    return attributes
+
+
+class _Locator:
+    """Finds the bytes that one metadata file points at, and reports each bad file once."""
+
+    def __init__(self, reading: Reading, folder: Folder, source: File, metadata: Metadata) -> None:
+        self._reading, self._folder, self.source, self._metadata = reading, folder, source, metadata
+        self._found: dict[str, tuple[File | None, int]] = {}
+        self._cut: set[File] = set()
+
+    def locate(self, key: str, info: Mapping[str, Any] | None) -> tuple[Blob | None, int]:
+        """The bytes, unless they are lost, and the rank that wrote them."""
+        if info is None:
+            message = f"{self.source} lists {key!r} but not where all of it is stored. Restore it from a copy."
+            self._reading.fault("damaged-file", message, self.source, name=key)
+            return None, NO_RANK
+        if transforms := info.get("transform_descriptors"):
+            raise UnsupportedError(
+                f"{self.source} says that {key!r} was transformed on saving ({some(plain(transforms))}), which is not "
+                "read. Load it with torch and save it again without stream extensions."
+            )
+        file, rank = self._found.get(info["relative_path"]) or self._find(info["relative_path"])
+        start, length = int(info["offset"]), int(info["length"])
+        if file and start + length > file.size:
+            self._report_cut(file, rank, start + length)
+            return None, rank
+        return file and Blob(file, start, length, rank), rank
+
+    def _find(self, relative: str) -> tuple[File | None, int]:
+        file, match = self._folder.find(relative, self.source), DATA.fullmatch(relative.rpartition("/")[2])
+        rank = int(match[1]) if match else NO_RANK
+        self._metadata.ranks = max(self._metadata.ranks, rank + 1)
+        if file is None:
+            inside = str(self._folder).removeprefix(str(self._reading.folder))
+            self._reading.missing(f"{inside}/{relative}".lstrip("/"), rank if match else None)
+        else:
+            self._metadata.files[file] = rank
+        return self._found.setdefault(relative, (file, rank))
+
+    def _report_cut(self, file: File, rank: int, end: int) -> None:
+        if file not in self._cut:
+            self._cut.add(file)
+            message = (
+                f"{file} is cut short: it has {file.size:,} bytes, and its contents reach byte {end:,} at least. "
+                "Copy it again from its origin, or use an earlier save."
+            )
+            self._reading.fault("damaged-file", message, file, None if rank == NO_RANK else rank)
+
+
+def _add(metadata: Metadata, attributes: Mapping[str, Any], locator: _Locator) -> None:
+    metadata.attributes = metadata.attributes or attributes
+    metadata.paths |= {key: tuple(path) for key, path in fields(attributes.get("planner_data")).items()}
+    indices = ((fields(index), fields(info)) for index, info in attributes["storage_data"].items())
+    stored = {(index["fqn"], index.get("offset")): info for index, info in indices}
+    for key, description in attributes["state_dict_metadata"].items():
+        if "chunks" in fields(description):
+            _add_tensor(metadata, key, fields(description), stored, locator)
+        elif blob := locator.locate(key, stored.get((key, None)))[0]:
+            metadata.blobs.setdefault(key, blob)
+
+
+def _add_tensor(
+    metadata: Metadata, key: str, description: Mapping[str, Any], stored: Mapping[Any, Any], locator: _Locator
+) -> None:
+    dtype, shape = _dtype(key, description["properties"], locator.source), tuple(description["size"])
+    entry = metadata.tensors.setdefault(key, Entry(dtype, shape, []))
+    if (entry.dtype, entry.shape) != (dtype, shape):
+        raise DamagedError(
+            f"{locator.source} lists {key!r} as {dtype} {shape}, and an earlier rank as {entry.dtype} {entry.shape}. "
+            "Check that the files are of one save."
+        )
+    held = {(chunk.offset, chunk.size) for chunk in entry.chunks if chunk.tensor}
+    for box in map(fields, description["chunks"]):
+        offset, size = tuple(box["offsets"]), tuple(box["sizes"])
+        blob, rank = locator.locate(key, stored.get((key, offset)))
+        tensor = blob and nested_tensor(blob.file, blob.start, blob.length, dtype, size)
+        if blob and tensor and (blob.start, blob.length) == (0, tensor.record.nbytes):
+            _refuse_safetensors(blob.file)
+        entry.chunks.append(Chunk(offset, size, rank, tensor, (offset, size) in held))
+
+
+def _dtype(key: str, properties: Any, source: File) -> str:
+    named = fields(properties).get("dtype") or properties.state[0]
+    dtype = (global_name(named) or "").removeprefix("torch.")
+    if dtype not in DTYPES:
+        raise UnsupportedError(f"{source} lists {key!r} as {dtype}, which is not read. Load it with torch.")
+    return dtype
+
+
+def _refuse_safetensors(file: File) -> None:
+    if container_of(file) == "safetensors":
+        raise UnsupportedError(
+            f"{file} was written with SerializationFormat.SAFETENSORS, whose offsets the metadata does not keep. "
+            "Save with the default format, or with HuggingFaceStorageWriter."
+        )
