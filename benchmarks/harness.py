@@ -31,7 +31,7 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peer-python", default=HERE.parent / ".venv-peers/bin/python", help="has the frameworks")
     parser.add_argument("--scratch", type=Path, help="where checkpoints are made; by default the system's choice")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     return parser
 
 
@@ -61,9 +61,9 @@ def race(contenders: Mapping[str, tuple[Command, Path | None]], rounds: int) -> 
     results: dict[str, list[Measure]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, (command, out) in contenders.items():
-            if out is not None:
-                shutil.rmtree(out, ignore_errors=True)
             os.sync()
+            if out is not None:  # last, as a virtual machine gives idle memory back and is slow to regain it
+                shutil.rmtree(out, ignore_errors=True)
             results[name].append(measure(command))
     return {
         name: Measure(statistics.median(m.seconds for m in runs[1:]), max(m.megabytes for m in runs[1:]))

@@ -102,6 +102,13 @@ class Checkpoint:
 
         return frames.files(self._snapshot)
 
+    @cached_property
+    def optimizer_groups(self) -> pd.DataFrame:
+        """A row per parameter group of the optimizer, with its settings and its names."""
+        from ckptlab.analysis.groups import optimizer_groups
+
+        return optimizer_groups(self._snapshot)
+
     @property
     def summary(self) -> dict[str, str]:
         """The main facts in words, for display."""

@@ -57,7 +57,7 @@ def test_drifted_norms_are_reported():
 
 
 def test_without_optimizer_files_the_weights_open_and_that_is_said(tmp_path):
-    copy = case("ds-zero1-bf16opt-dp3").copy(tmp_path)
+    copy = case("ds-0.9-zero2-bf16-dp3").copy(tmp_path)
     for file in list(copy.path.rglob("*optim_states.pt")):
         file.unlink()
     assert "weights alone" in copy.open().assumptions[0]
@@ -91,3 +91,25 @@ def test_layers_sort_in_model_order():
     layers = case("hf-sharded-safetensors").open().layers.sample(frac=1, random_state=0).sort_values("layer")
     assert list(layers["layer"]) == ["embedding", "0", "1", "model.norm", "head"]
     assert layers["parameters"].sum() == 8880  # as transformers counted them, in the index
+
+
+def test_experts_lie_with_the_ranks_that_hold_them():
+    shards = case("ds3d-moe-ep2-dp4-zero2").open().shards
+    for expert, ep_rank in ((0, 0), (1, 0), (2, 1), (3, 1)):
+        assert set(shards[shards["name"].str.contains(f"deepspeed_experts.{expert}.")]["ep_rank"]) == {ep_rank}
+
+
+def test_autotp_shards_may_be_unequal():
+    ck = case("ds3d-autotp-llama-tp2-dp2-zero2").open()
+    weight = ck.shards.query("name == 'model.layers.0.self_attn.q_proj.weight' and state == 'weight'")
+    assert list(weight["shape"]) == [(16, 24), (8, 24)]
+    assert ck.assumptions == []
+
+
+def test_optimizer_groups_say_which_parameters_decay():
+    source = case("ds-0.16-zero3-bf16-dp4")  # its sub groups are no groups
+    groups, weights = source.open().optimizer_groups, source.weights()
+    assert list(groups["weight_decay"]) == [0.1, 0.0]
+    assert set(groups["names"][0]) == {name for name, value in weights.items() if value.ndim == 2}
+    assert groups["parameters"].sum() == sum(value.numel() for value in weights.values())
+    assert groups["betas"][0] == [0.9, 0.999]

@@ -82,7 +82,8 @@ def test_a_latest_that_names_nothing_lists_the_steps(tmp_path, text):
     [
         "ds-0.16-zero3-bf16-dp4",
         "ds-zero3-lora-dp3",
-        "ds-zero1-bf16opt-dp3",
+        "ds-0.9-zero2-bf16-dp3",
+        "ds3d-moe-ep2-dp4-zero2",
         "ds3d-bloom-tp2-pp2-dp2-drift",
         "ds3d-plain-pp3-dp2",
         "hf-sharded-bin",

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
-from ckptlab.errors import HintError
+from ckptlab.errors import DamagedError, HintError
 from ckptlab.formats.reading import Reading
 from ckptlab.layout.families import family_of
-from ckptlab.layout.model import ModelFacts, conventional_blocks, conventional_cut
+from ckptlab.layout.model import ModelFacts, conventional_blocks, conventional_cut, is_vocabulary
 from ckptlab.layout.regions import Shape
-from ckptlab.layout.shards import REPLICATED, Cut, Shard, with_axis
+from ckptlab.layout.shards import REPLICATED, Cut, Shard, cut_of, with_axis
 from ckptlab.storage.probes import is_constant, largest_difference
 from ckptlab.storage.tensors import StoredTensor
 from ckptlab.units import plural, some
 
-Recorded = Callable[[str], Cut | None]
+Recorded = Callable[[str], Cut | list[Shard] | None]
 
 
 class Cutter:
@@ -42,13 +42,20 @@ class Cutter:
     def shards(self) -> dict[str, list[Shard]]:
         """Each name's shard on every tensor rank. Leaves the cuts and the assumptions with the reading."""
         shards = {name: self._join(name, shapes) for name, shapes in self._shapes.items()}
+        self._reading.shards |= shards
         self._state_assumptions()
         return shards
 
     def _join(self, name: str, shapes: Sequence[Shape]) -> list[Shard]:
         if len(shapes) == 1:
             return [Shard.entire(shapes[0])]
-        cut = self._reading.cuts[name] = self._cut(name)
+        recorded = self._recorded(name)
+        if isinstance(recorded, list):
+            if [shard.shape for shard in recorded] != list(shapes):
+                raise DamagedError(f"the shards of {name!r} differ from their saved map. Are the files of one save?")
+            self._reading.cuts[name] = cut_of(recorded)
+            return recorded
+        cut = self._reading.cuts[name] = self._cut(name, recorded)
         others = {shape if cut.axis is None else with_axis(shape, cut.axis, 0) for shape in shapes}
         if len(others) > 1 or not all(cut.fits(shape) for shape in shapes):
             how = "replicas" if cut.axis is None else f"{plural(len(cut.blocks), 'block')} on axis {cut.axis}"
@@ -60,8 +67,8 @@ class Cutter:
             self._drift[name] = difference
         return cut.join(shapes)
 
-    def _cut(self, name: str) -> Cut:
-        cut = self._recorded(name) or self._proved(name) or self._hinted(name) or self._conventional(name)
+    def _cut(self, name: str, recorded: Cut | None) -> Cut:
+        cut = recorded or self._proved(name) or self._hinted(name) or self._conventional(name)
         if cut.axis is None or len(cut.blocks) > 1:
             return cut
         rule = self._family.rule(name)
@@ -94,7 +101,7 @@ class Cutter:
         cut = conventional_cut(name, self._first, self._family, self._model)
         shards = self._probeable(name)
         same = bool(shards) and not self._difference(name)
-        if same and not is_constant(shards[0]) and (cut is None or cut == REPLICATED):
+        if same and not is_constant(shards[0]) and (cut in (None, REPLICATED) or self._has_whole_vocabulary(name)):
             return REPLICATED  # proved: no two shards of a trained tensor are equal
         if cut is None and same and len(self._first[name]) == 1:
             cut = REPLICATED
@@ -106,6 +113,9 @@ class Cutter:
             )
         self._assumed["axis"].append(name)
         return Cut(cut.axis)
+
+    def _has_whole_vocabulary(self, name: str) -> bool:
+        return is_vocabulary(name, self._family) and self._first[name][0] == self._model.vocab_size
 
     def _probeable(self, name: str) -> list[StoredTensor]:
         shards = [tensor for tensor in self._values.get(name, ()) if tensor]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ckptlab.errors import CkptlabError, DamagedError, PathNotFoundError
-from ckptlab.formats import huggingface, single_file
+from ckptlab.formats import huggingface, modelscope, single_file
 from ckptlab.formats.deepspeed import reader as deepspeed
 from ckptlab.formats.deepspeed import universal
 from ckptlab.formats.hints import parse_hints
@@ -20,9 +20,15 @@ from ckptlab.storage.folders import Folder, PathLike, locate
 from ckptlab.units import plural, some
 
 # The first that claims a folder reads it.
-FORMATS: tuple[Format, ...] = (universal.FORMAT, deepspeed.FORMAT, huggingface.FORMAT)
+FORMATS: tuple[Format, ...] = (universal.FORMAT, modelscope.FORMAT, deepspeed.FORMAT, huggingface.FORMAT)
 POINTERS = dict.fromkeys(name for format in FORMATS for name in format.pointers)
-RUN_MARKS = (*POINTERS, "zero_to_fp32.py", "trainer_state.json", "config.json")  # of a step's parent that is its run
+RUN_MARKS = (
+    *POINTERS,
+    "zero_to_fp32.py",
+    "trainer_state.json",
+    "config.json",
+    "configuration.json",
+)  # of a step's parent that is its run
 MAX_DEPTH = 3  # a Trainer's output holds checkpoints, which hold DeepSpeed's tags
 Reader = Callable[[Reading], Snapshot]
 
@@ -63,10 +69,10 @@ def _claimant(folder: Folder) -> Format | None:
 
 
 def _step(folder: Folder, format: Format) -> tuple[Place, Reader]:
-    with contextlib.suppress(CkptlabError):  # the parent may be closed to us
-        if format.pointers and any(mark in folder.parent.files for mark in RUN_MARKS):
-            return Place(folder, folder.parent), format.read
-    return Place(folder, folder), format.read
+    in_run = format.pointers and any(
+        name in RUN_MARKS or name.endswith("trainer_state.pth") for name in folder.siblings
+    )
+    return Place(folder, folder.parent if in_run else folder), format.read
 
 
 def _from_file(folder: Folder, file: File, tag: str | None) -> tuple[Place, Reader]:
@@ -106,7 +112,7 @@ def _from_folder(folder: Folder, tag: str | None, notes: list[str]) -> tuple[Pla
             folder = _child(folder, named, f"{pointer} names {named!r:.100}, which is not there")
         elif format and (format.pointers or not _tags(folder)):  # a tag has more than the model exported beside it
             return _step(folder, format)
-        elif steps := _tags(folder) if format else _steps(folder):
+        elif steps := _tags(folder) or _steps(folder):
             folder = folder.folders[_newest(folder, steps, notes)]
         else:
             return _lone_file(folder, notes)

@@ -83,12 +83,19 @@ def group_settings(group: Any) -> dict[str, Any]:
 
 
 def find_order(
-    reading: Reading, optimizer: Optimizer, weights: Tensors, *, ordered: bool = True, stale: Collection[str] = ()
+    reading: Reading,
+    optimizer: Optimizer,
+    weights: Tensors,
+    *,
+    ordered: bool = True,
+    stale: Collection[str] = (),
+    later: Collection[str] = (),
 ) -> Order | None:
     """The names in each group, or None if nothing shows them.
 
     `weights` are this rank's parameters, with buffers too if the files don't mark them, and without aliases.
     `ordered` says that they are in the model's order. This rank's masters of `stale` names need not round to them.
+    The groups of the `later` names follow all others.
     """
     floats = {name: weight for name, weight in weights.items() if weight.dtype in TRAINING_FLOATS}
     if optimizer.recorded is not None:
@@ -101,7 +108,7 @@ def find_order(
     if has_masters and (proved := _by_values(reading, optimizer, floats, hinted, stale)) is not None:
         return proved
     if hinted is None:
-        return _by_convention(reading, optimizer, floats) if ordered and not has_masters else None
+        return _by_convention(reading, optimizer, floats, later) if ordered and not has_masters else None
     if not _fits(optimizer, hinted, floats):
         raise HintError(
             f"{reading}: the hint 'optimizer_groups' does not fit the saved optimizer, whose groups have "
@@ -204,10 +211,10 @@ def _matching(master: StoredTensor, free: Mapping[str, Any], weights: Tensors, f
     return [name for name in matches if rounds(deep, probe(weights[name], DEEP_PROBE_ELEMENTS), name)]
 
 
-def _by_convention(reading: Reading, optimizer: Optimizer, weights: Tensors) -> Order | None:
+def _by_convention(reading: Reading, optimizer: Optimizer, weights: Tensors, later: Collection[str]) -> Order | None:
     names, usual = list(weights), "the state dict's order"
     if sum(map(bool, optimizer.slots)) > 1:
-        names.sort(key=lambda name: len(weights[name].shape) < 2)
+        names.sort(key=lambda name: (name in later, len(weights[name].shape) < 2))
         usual = "the matrices in the state dict's order, then the vectors"
     slots = [slot for group in optimizer.slots for slot in group]
     # Buffers and frozen weights take no position. The fit is the only one if it is the same from either end.

@@ -65,6 +65,7 @@ class Reading:
         self.hints = hints
         self.table = TableBuilder()
         self.cuts: dict[str, Cut] = {}
+        self.shards: dict[str, list[Shard]] = {}
         self.faults: list[Fault] = []
         self._assumptions: dict[Assumption, None] = {}
         self._records: dict[Record, int] = {}
@@ -188,6 +189,7 @@ class Reading:
             metadata=metadata or {},
             model=model or ModelFacts(),
             cuts=self.cuts,
+            shards=self.shards,
             training=training or Training(),
             assumptions=list(self._assumptions),
             faults=self.faults,

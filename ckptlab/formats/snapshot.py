@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ckptlab.layout.layers import Layers, layers_of
 from ckptlab.layout.model import ModelFacts
 from ckptlab.layout.regions import Ints
-from ckptlab.layout.shards import Cut
+from ckptlab.layout.shards import Cut, Shard
 from ckptlab.layout.table import Table
 from ckptlab.layout.topology import Topology
 from ckptlab.storage.files import File
@@ -76,6 +76,7 @@ class Snapshot:
     metadata: dict[str, Any]
     model: ModelFacts
     cuts: Mapping[str, Cut]  # of the names whose cut is recorded, proved, hinted or assumed
+    shards: Mapping[str, Sequence[Shard]]  # by tensor rank, where the reader joined them: they may be unequal
     training: Training
     assumptions: Sequence[Assumption]
     faults: Sequence[Fault]

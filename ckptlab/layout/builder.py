@@ -84,7 +84,8 @@ class TableBuilder:
             box = self._boxes.setdefault((info, block.offset, block.size, strides), len(self._boxes))
             start, stop = _span_in_block(shard, block, span)
             shift = sum(index * stride for index, stride in zip(block.local_offset, strides, strict=True))
-            self._chunks[info].append((box, start, stop, rank, role, record, origin + shift if shift else origin))
+            chunk = box, start, stop, rank, role, record, origin + shift if shift else origin
+            self._chunks[info].append(_as_replica(chunk) if block.repeated else chunk)
 
     def build(self) -> Table:
         ties = {alias: self.owner(alias) for alias in self._ties}

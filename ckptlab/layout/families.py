@@ -38,6 +38,18 @@ COMMON_RULES = (
 )
 
 FAMILIES = (
+    Family(  # before Megatron's: it has the same names for another order of rows
+        "BERT and PLUG",
+        r"\.attention\.self\.query|decoder\.decoder\.layer\.",
+        (
+            Rule("query_key_value", "column", "qkv"),
+            Rule("key_value", "column", "pair"),
+            Rule("pooler.dense|transform.dense|seq_relationship", "replicated"),
+            Rule("query|key|value|intermediate(.dense)?", "column"),
+            Rule("output(.dense)?|(cross_)?attention.dense", "row"),
+            Rule("cls.predictions(.decoder_?)?", "vocabulary"),
+        ),
+    ),
     Family(
         "Megatron",
         r"query_key_value|linear_qkv|dense_h_to_4h",

@@ -14,6 +14,7 @@ class Block(NamedTuple):
     offset: Shape  # in the whole tensor
     size: Shape
     local_offset: Shape  # in the shard
+    repeated: bool = False  # an earlier rank holds it too
 
 
 @dataclass(frozen=True)
@@ -95,3 +96,13 @@ def shards_of_widths(shape: Shape, axis: int, widths: Sequence[Sequence[int]]) -
             position, local[rank] = position + width, local[rank] + width
     whole = with_axis(shape, axis, position)
     return [Shard(whole, with_axis(shape, axis, local[rank]), tuple(blocks[rank])) for rank in ranks]
+
+
+def cut_of(shards: Sequence[Shard]) -> Cut:
+    """The cut that is most like these shards, for dealing their tensor out to another number of ranks."""
+    whole, sizes = shards[0].whole, [[block.size for block in shard.blocks] for shard in shards]
+    axis = next((a for a in range(len(whole)) if any(size[a] < whole[a] for one in sizes for size in one)), None)
+    if axis is None:
+        return REPLICATED
+    widths = [sum(size[axis] for size in block) for block in zip(*sizes, strict=False)]
+    return Cut(axis, tuple(width // math.gcd(*widths) for width in widths) if sum(widths) == whole[axis] else (1,))

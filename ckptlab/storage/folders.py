@@ -49,6 +49,14 @@ class Folder:
     def folders(self) -> Mapping[str, Folder]:
         return self._listing[1]
 
+    @property
+    def siblings(self) -> Mapping[str, File]:
+        """The files beside this folder; none if its parent is closed to us."""
+        try:
+            return self.parent.files
+        except CkptlabError:
+            return {}
+
     def __str__(self) -> str:
         return self.paths[0] if self.is_local else self.fs.unstrip_protocol(self.paths[0])
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
+from ckptlab.formats.deepspeed import experts
 from ckptlab.formats.deepspeed.job import Job, Part
 from ckptlab.formats.deepspeed.partitions import FLAT_MASTERS, FlatGroup, states_of
 from ckptlab.formats.deepspeed.unpartitioned import plain_optimizer
@@ -13,6 +15,7 @@ from ckptlab.formats.deepspeed.weights import Weights, module_of
 from ckptlab.formats.positional import find_order, named_states
 from ckptlab.formats.reading import Reading
 from ckptlab.formats.snapshot import Group
+from ckptlab.layout.experts import experts_of
 from ckptlab.layout.families import family_of
 from ckptlab.layout.model import is_vocabulary
 from ckptlab.layout.shards import Shard
@@ -50,10 +53,11 @@ class Assembly:
 
     def place_weights(self) -> None:
         buffers = {self.weights.name(part.stage, name) for part in self.job.parts for name in part.buffer_names}
+        writers = experts.writers(self.job, self.weights.shards) if self.job.grid.ep > 1 else {}
         for name, tensors in self.weights.shards.items():
             stage = self.weights.stages[name]
             for tp_rank, tensor in enumerate(tensors):
-                rank = NO_RANK if stage is None else self.job.grid.rank(tp_rank, stage)
+                rank = NO_RANK if stage is None else self.job.grid.rank(tp_rank, stage, writers.get(name, 0))
                 role = self._role(name, tp_rank, stage)
                 if tensor:
                     role = Role.COPY if role and name in buffers else role
@@ -85,19 +89,19 @@ class Assembly:
             buffers, role = self.reading.partitioned(fragments, ranks), self._role(name, part.tp_rank, part.stage)
             self.reading.place_flat(name, WEIGHT, self.shards[name][part.tp_rank], partitions.spreads[0], buffers, role)
 
-    def place_flat_group(self, part: Part, index: int, group: FlatGroup) -> None:
+    def place_flat_group(self, part: Part, group: FlatGroup) -> None:
         names = tuple(self.weights.name(part.stage, name) for name in group.shapes)
         self._join_group(group.number, Group(names, group.settings))
-        self._place_partitions(part, index, group, Role.PRIMARY)
+        self._place_partitions(part, group, Role.PRIMARY)
         repeated = fields(part.engine.get("optimizer"))
         if FLAT_MASTERS in repeated:  # bf16 at stage 0 saves the first partition twice
-            states = [states_of(repeated, index), *[{}] * (len(group.states) - 1)]
-            self._place_partitions(part, index, replace(group, states=states), Role.REPLICA)
+            states = [states_of(repeated, group.index), *[{}] * (len(group.states) - 1)]
+            self._place_partitions(part, replace(group, states=states), Role.REPLICA)
 
-    def _place_partitions(self, part: Part, index: int, group: FlatGroup, least_role: Role) -> None:
+    def _place_partitions(self, part: Part, group: FlatGroup, least_role: Role) -> None:
         for state in dict.fromkeys(state for states in group.states for state in states if state != "step"):
             if (misfit := group.misfit(state)) is not None:
-                self._place_misfit(index, group, state, misfit)
+                self._place_misfit(group, state, misfit)
                 continue
             tensors = [states.get(state) for states in group.states]
             buffers = self.reading.partitioned(tensors, group.ranks) if any(tensors) else None
@@ -107,38 +111,52 @@ class Assembly:
                 if buffers:
                     self.reading.place_flat(name, state, self.shards[name][part.tp_rank], spread, buffers, role)
 
-    def _place_misfit(self, index: int, group: FlatGroup, state: str, misfit: int) -> None:
+    def _place_misfit(self, group: FlatGroup, state: str, misfit: int) -> None:
         if state not in (MASTER, *KNOWN_MOMENTS):  # some optimizers keep state that is not one value per element
             for rank, states in zip(group.ranks, group.states, strict=True):
-                self.reading.place_unnamed(f"optimizer.rank{rank}.{index}.{state}", states.get(state), rank)
+                self.reading.place_unnamed(f"optimizer.rank{rank}.{group.index}.{state}", states.get(state), rank)
             return
         rank, found = group.ranks[misfit], group.states[misfit]
         file = next((v.record.file for v in found.values() if isinstance(v, StoredTensor)), self.reading)
         self.reading.fault(
             "foreign-file",
-            f"{file} holds {found.get(state)} as the {state} of flat group {index}, where the model needs "
+            f"{file} holds {found.get(state)} as the {state} of flat group {group.index}, where the model needs "
             f"{group.partitions.length:,} elements. It may belong to another save; restore the right file.",
             file,
             rank,
         )
 
-    def place_plain_optimizer(self, part: Part) -> None:
-        optimizer, rank = plain_optimizer(part), self.job.rank(part)
-        key = "optimizer" if len(self.job.parts) == 1 else f"optimizer.rank{rank}"
-        buffers = {self.weights.name(part.stage, name) for one in self.job.parts for name in one.buffer_names}
-        tied = [name for (stage, saved), name in self.weights.renamed.items() if stage == part.stage and saved != name]
-        own = [name for name, stage in self.weights.stages.items() if stage == part.stage]
-        shared = [name for name in tied if self.weights.stages.get(name) != part.stage]  # tied modules come first
-        tensors = self.weights.of_rank(part.tp_rank, [name for name in (*shared, *own) if name not in buffers])
-        order = find_order(self.reading, optimizer, tensors, stale=shared) if optimizer else None
-        for number, group in enumerate(optimizer.groups(order) if optimizer and not part.tp_rank else ()):
-            self._join_group(number, group)
+    def place_plain_optimizers(self, part: Part) -> None:
+        """Every expert rank repeats the state of all that is no expert, and the model states repeat the first."""
+        for expert_rank, saved in part.expert_optimizers.items():
+            self._place_plain_optimizer(part, expert_rank, saved, Role.PRIMARY)
+        role = Role.REPLICA if part.expert_optimizers else Role.PRIMARY
+        self._place_plain_optimizer(part, 0, part.engine.get("optimizer"), role)
+
+    def _place_plain_optimizer(self, part: Part, expert_rank: int, saved: Any, least_role: Role) -> None:
+        job, weights, optimizer = self.job, self.weights, plain_optimizer(saved)
+        rank = job.rank(part, experts.data_ranks(job, job.grid.ep, expert_rank)[0])
+        key = "optimizer" if len(job.parts) * job.grid.ep == 1 else f"optimizer.rank{rank}"
+        buffers = {weights.name(part.stage, name) for one in job.parts for name in one.buffer_names}
+        own = [name for name, stage in weights.stages.items() if stage == part.stage and name not in buffers]
+        tied = [name for (stage, _), name in weights.renamed.items() if stage == part.stage]
+        shared = [name for name in tied if weights.stages.get(name) != part.stage]  # tied modules come first
+        held = weights.of_rank(part.tp_rank, [*shared, *own])
+        names = experts.of_expert_rank(job, held, expert_rank)
+        tensors = {local: held[name] for local, name in names.items()}
+        later = experts_of(tensors) if part.expert_optimizers else ()
+        order = find_order(self.reading, optimizer, tensors, stale=shared, later=later) if optimizer else None
+        if optimizer and not (part.tp_rank or least_role):
+            for number, group in enumerate(optimizer.groups(order)):
+                self._join_group(number, group._replace(names=tuple(names[name] for name in group.names)))
         if optimizer is None or order is None:
-            self.reading.place_unnamed(key, part.engine.get("optimizer"), rank)
+            self.reading.place_unnamed(key, None if least_role else saved, rank)
             return
-        for name, state, value in named_states(optimizer, order, tensors):
-            shard, role = self.shards[name][part.tp_rank], self._role(name, part.tp_rank, part.stage)
+        for local, state, value in named_states(optimizer, order, tensors):
+            name, repeated = names[local], bool(expert_rank) and local not in later
+            shard = self.shards[name][part.tp_rank]
             if isinstance(value, StoredTensor) and value.shape == shard.shape:
+                role = max(least_role, Role(repeated), self._role(name, part.tp_rank, part.stage))
                 self.reading.place(name, state, value, shard, rank=rank, role=role)
-            else:
+            elif not least_role:
                 self.reading.place_unnamed(f"{key}.{name}.{state}", value, rank)

@@ -31,6 +31,7 @@ class Part:
     engine: Mapping[str, Any]
     optimizers: list[Mapping[str, Any]] = field(default_factory=list)  # by data rank; none without ZeRO files
     other_engines: dict[int, Mapping[str, Any]] = field(default_factory=dict)  # stage 3: by data rank, from 1
+    expert_optimizers: dict[int, Any] = field(default_factory=dict)  # without ZeRO: by expert rank
 
     @property
     def param_shapes(self) -> list[dict[str, Shape]]:
@@ -65,8 +66,8 @@ class Job:
         return [self.parts[first : first + self.grid.tp] for first in range(0, len(self.parts), self.grid.tp)]
 
 
-def read_job(reading: Reading, *, complete: bool = True) -> Job:
-    """`complete` says that every rank's model states must be there."""
+def read_job(reading: Reading, *, complete: bool = True, least_tp: int = 1) -> Job:
+    """`complete` says that every rank's model states must be there. `least_tp` serves if they record no degree."""
     found = reading.folder.matching(names.MODEL_STATES)
     partitioned = any(match["data"] for match, _ in found)
     files = {(int(m["model"]), int(m["data"] or 0)): file for m, file in found if bool(m["data"]) == partitioned}
@@ -79,7 +80,7 @@ def read_job(reading: Reading, *, complete: bool = True) -> Job:
     if not first:
         raise DamagedError(f"{reading} has no readable model states. Restore them, or use an earlier save.")
     metadata = plain({key: value for key, value in first.items() if key not in TENSOR_KEYS and value is not None})
-    grid = _grid(reading, metadata, engines, max(model for model, _ in files) + 1)
+    grid = _grid(reading, metadata, engines, max(least_tp, *(model + 1 for model, _ in files)))
     parts = [Part(m % grid.tp, m // grid.tp, engines.get(m, {})) for m in range(grid.tp * grid.pp)]
     job = Job(grid, parts, metadata, partitioned)
     for model, part in enumerate(parts):

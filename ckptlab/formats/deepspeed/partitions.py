@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from ckptlab.errors import UnsupportedError
+from ckptlab.formats.deepspeed import experts
 from ckptlab.formats.deepspeed.job import Job, Part
 from ckptlab.formats.positional import group_settings
 from ckptlab.formats.reading import Reading
+from ckptlab.layout.experts import expert_number
 from ckptlab.layout.regions import Shape
 from ckptlab.layout.table import MASTER
 from ckptlab.layout.zero import Partitions, flat_partitions, per_parameter_partitions
@@ -26,6 +28,7 @@ FLAT_MASTERS, STAGE3_MASTERS = "single_partition_of_fp32_groups", "fp32_flat_gro
 class FlatGroup:
     """One flat buffer, as every data rank saved its partition: a group, or at stage 3 a sub group."""
 
+    index: int  # among the flat buffers
     number: int  # of the optimizer's group
     shapes: dict[str, Shape]  # in flat order
     gaps: Sequence[int] | None
@@ -94,7 +97,7 @@ def flat_groups(reading: Reading, job: Job, part: Part, shapes: Sequence[dict[st
     if first is None or not part.engine:
         return
     key = STAGE3_MASTERS if STAGE3_MASTERS in first else FLAT_MASTERS
-    _refuse_what_is_not_read(reading, job, first, key)
+    _refuse_what_is_not_read(reading, first, key)
     if len(first[key]) != len(shapes):
         if not reading.faults:
             message = f"{reading} has {len(first[key])} flat groups, and names for {len(shapes)}. Is it one save?"
@@ -102,29 +105,43 @@ def flat_groups(reading: Reading, job: Job, part: Part, shapes: Sequence[dict[st
         return
     groups = fields(_base(first)).get("param_groups") or []
     numbers = {index: number for number, group in enumerate(groups) for index in group.get("params", ())}
+    held = [name for group in shapes for name in group]
     for index, group in enumerate(shapes):
         number = numbers.get(index, index) if key == STAGE3_MASTERS else index
-        yield FlatGroup(
-            number,
-            group,
-            (first.get("param_alignment_paddings") or [None] * len(shapes))[index],
-            key == STAGE3_MASTERS,
-            job.grid.data_group(part.tp_rank, part.stage).tolist(),
-            [states_of(saved, index) for saved in part.optimizers],
-            group_settings(groups[number]) if number < len(groups) else {},
+        ep = job.grid.dp // _partition_count(reading, job, first, index, group)
+        for expert_rank in range(ep):
+            holders, names = experts.data_ranks(job, ep, expert_rank), experts.globally(held, expert_rank)
+            yield FlatGroup(
+                index,
+                number,
+                {names[name]: shape for name, shape in group.items()},
+                (first.get("param_alignment_paddings") or [None] * len(shapes))[index],
+                key == STAGE3_MASTERS,
+                [job.rank(part, data_rank) for data_rank in holders],
+                [states_of(part.optimizers[data_rank], index) for data_rank in holders],
+                group_settings(groups[number]) if number < len(groups) else {},
+            )
+
+
+def _partition_count(reading: Reading, job: Job, saved: Mapping[str, Any], index: int, names: Iterable[str]) -> int:
+    """Only the data ranks that hold the same experts share their state."""
+    counts, dp = saved.get("partition_count", job.grid.dp), job.grid.dp
+    count = counts[index] if isinstance(counts, list) else counts
+    if count != dp and (dp % count or any(expert_number(name) is None for name in names)):
+        raise UnsupportedError(
+            f"{reading} has state in {count} partitions for {dp} data ranks: it was saved with MiCS, which is not "
+            "read, or its files are of two saves. Load it in DeepSpeed and save it again."
         )
+    return count
 
 
-def _refuse_what_is_not_read(reading: Reading, job: Job, saved: Mapping[str, Any], key: str) -> None:
+def _refuse_what_is_not_read(reading: Reading, saved: Mapping[str, Any], key: str) -> None:
     if "offloaded_tensors" in reading.folder.folders:
         cause = "was saved with NVMe offload, whose swap files are not read"
     elif key not in saved or not all(isinstance(master, StoredTensor) for master in saved[key]):
         cause = "has optimizer files in a layout that is not read"
     else:
-        counts = saved.get("partition_count", job.grid.dp)
-        if set(counts if isinstance(counts, list) else [counts]) <= {job.grid.dp}:
-            return
-        cause = f"has state in {counts} partitions for {job.grid.dp} data ranks (MiCS, or files of another save)"
+        return
     raise UnsupportedError(f"{reading} {cause}. Load it in DeepSpeed and save it again without that.")
 
 

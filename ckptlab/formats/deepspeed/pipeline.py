@@ -123,7 +123,7 @@ def assign_stages(reading: Reading, job: Job, layers: Layers, weights: Weights, 
 
 def _stages_by_size(reading: Reading, job: Job, weights: Weights) -> dict[int | None, int]:
     """Without ZeRO nothing names a stage's layers, but its optimizer is as large as they are."""
-    optimizers = [plain_optimizer(parts[0]) for parts in job.stages()]
+    optimizers = [plain_optimizer(parts[0].engine.get("optimizer")) for parts in job.stages()]
     shapes = [[slot.shape for slots in one.slots for slot in slots] if one else [None] for one in optimizers]
     if any(None in stage for stage in shapes):
         return {}

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckptlab.errors import UnsupportedError
 from ckptlab.formats.cuts import Cutter
 from ckptlab.formats.deepspeed import names, pipeline
 from ckptlab.formats.deepspeed.assembly import Assembly
+from ckptlab.formats.deepspeed.experts import read_experts
 from ckptlab.formats.deepspeed.job import Job, Part, read_job, read_optimizers
 from ckptlab.formats.deepspeed.partitions import (
     FLAT_MASTERS,
@@ -33,25 +33,27 @@ from ckptlab.storage.unpickling import fields
 from ckptlab.units import some
 
 
-def read(reading: Reading) -> Snapshot:
-    if reading.folder.matching(names.EXPERTS):
-        raise UnsupportedError(f"{reading} is a mixture of experts, which is not read. Use DeepSpeed's own tools.")
-    job = read_job(reading)
+def read(
+    reading: Reading, format: str = "deepspeed", metadata: Mapping[str, Any] | None = None, tp: int | None = None
+) -> Snapshot:
+    """A trainer that builds on DeepSpeed gives its own name, its metadata, and tp if it has saved that."""
+    job = read_job(reading, least_tp=tp or 1)
     read_optimizers(reading, job)
-    job.metadata |= reading.side_files() | trainer_state(reading)
+    job.metadata |= reading.side_files() | trainer_state(reading) | dict(metadata or {})
+    experts = read_experts(reading, job)
     if all(part.engine.get("module") is None for part in job.parts):
         weights = _read_pipeline(reading, job)
     else:
-        weights = read_modules(reading, job, [name for group in trained_names(job.parts[0]) for name in group])
+        weights = read_modules(reading, job, [name for group in trained_names(job.parts[0]) for name in group], experts)
     groups = [list(flat_groups(reading, job, part, _flat_shapes(part, weights))) for part in job.parts]
     assembly = assemble(reading, job, weights, groups)
     for part, flat in zip(job.parts, groups, strict=True):
-        for index, group in enumerate(flat):
-            assembly.place_flat_group(part, index, group)
+        for group in flat:
+            assembly.place_flat_group(part, group)
         if not part.optimizers and FLAT_MASTERS not in fields(part.engine.get("optimizer")):
-            assembly.place_plain_optimizer(part)
+            assembly.place_plain_optimizers(part)
     _account_for_absent(reading, job, weights)
-    return reading.finish("deepspeed", coordinates=job.grid.coordinates(), **describe(assembly))
+    return reading.finish(format, coordinates=job.grid.coordinates(), **describe(assembly))
 
 
 def facts_of(reading: Reading, job: Job) -> ModelFacts:
@@ -87,7 +89,7 @@ def describe(assembly: Assembly) -> dict[str, Any]:
     reading, job, weights = assembly.reading, assembly.job, assembly.weights
     dp = job.grid.dp if "dp_world_size" in job.metadata or reading.hints.dp else None
     return {
-        "topology": Topology(job.grid.tp, job.grid.pp, dp, 1, zero_stage(job)),
+        "topology": Topology(job.grid.tp, job.grid.pp, dp, job.grid.ep, zero_stage(job)),
         "step": first_whole([job.metadata], ["global_steps", "iteration"]),
         "metadata": job.metadata,
         "model": facts_of(reading, job),

@@ -1,17 +1,19 @@
-"""What `universal_checkpoint_info` records of how tensors are cut."""
+"""What `universal_checkpoint_info` records of how tensors are cut: lists of patterns, and AutoTP's affine map."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ckptlab.errors import UnsupportedError
 from ckptlab.formats.cuts import Recorded
 from ckptlab.layout.families import family_of
-from ckptlab.layout.regions import Shape
-from ckptlab.layout.shards import REPLICATED, Cut
+from ckptlab.layout.regions import Shape, dense_strides
+from ckptlab.layout.shards import REPLICATED, Block, Cut, Shard
+from ckptlab.storage.unpickling import fields
 
+AFFINE_MAP_VERSION = 1
 PATTERN_CUTS = {
     "tp_replicated_parameter_patterns": REPLICATED,
     "parameter_to_average_patterns": REPLICATED,
@@ -21,18 +23,34 @@ PATTERN_CUTS = {
 }
 
 
+def _compiled(patterns: Iterable[str] | None) -> list[re.Pattern[str]]:
+    try:
+        return [re.compile(pattern) for pattern in patterns or ()]
+    except re.error as error:
+        raise ValueError(f"a saved pattern is malformed: {error}") from error
+
+
 def recorded_cuts(info: Mapping[str, Any], shapes: Mapping[str, Sequence[Shape]], ties: Mapping[str, str]) -> Recorded:
     family, aliases = family_of(shapes), dict[str, list[str]]()
     for alias, owner in ties.items():
         aliases.setdefault(owner, []).append(alias)
+    affine = fields(info.get("affine_map"))
+    if affine.get("version", AFFINE_MAP_VERSION) != AFFINE_MAP_VERSION:
+        raise UnsupportedError(f"its affine map is of version {affine['version']}. Convert it with DeepSpeed.")
+    maps = list(zip(_compiled(affine.get("params")), fields(affine.get("params")).values(), strict=True))
+    lists = [(_compiled(info.get(key)), cut) for key, cut in PATTERN_CUTS.items()]
+    unread = _compiled(info.get("autotp_unsupported_parameter_patterns"))
+    unread += _compiled(p for entry in info.get("parameter_with_sub_params") or () for p in entry["patterns"])
 
-    def listed(patterns: Any, name: str) -> bool:
-        return any(re.match(pattern, one) for pattern in patterns or () for one in (name, *aliases.get(name, ())))
+    def listed(patterns: Iterable[re.Pattern[str]], name: str) -> bool:
+        return any(pattern.match(one) for pattern in patterns for one in (name, *aliases.get(name, ())))
 
-    def recorded(name: str) -> Cut | None:
-        if any(listed(entry.get("patterns"), name) for entry in info.get("parameter_with_sub_params") or ()):
-            raise UnsupportedError(f"{name!r} is cut into sub-parameters, which are not read.")
-        cut = next((cut for key, cut in PATTERN_CUTS.items() if listed(info.get(key), name)), None)
+    def recorded(name: str) -> Cut | list[Shard] | None:
+        if entry := next((entry for pattern, entry in maps if pattern.match(name)), None):
+            return _affine_shards(name, entry)
+        if listed(unread, name):
+            raise UnsupportedError(f"{name!r} is cut in a way that no affine map describes. Convert it with DeepSpeed.")
+        cut = next((cut for patterns, cut in lists if listed(patterns, name)), None)
         if cut is None and "tp_replicated_parameter_patterns" in info:
             # The lists leave out what is cut on axis 0; but also whatever their author forgot.
             rule = family.rule(name)
@@ -40,3 +58,30 @@ def recorded_cuts(info: Mapping[str, Any], shapes: Mapping[str, Sequence[Shape]]
         return cut
 
     return recorded
+
+
+def _affine_shards(name: str, entry: Mapping[str, Any]) -> list[Shard]:
+    whole, shards = tuple(entry["logical_shape"]), []
+    for rank, saved in sorted((int(rank), saved) for rank, saved in entry["ranks"].items()):
+        shape = tuple(saved["shard_shape"])
+        blocks = [
+            Block(
+                _corner(name, piece, "source", whole),
+                tuple(piece["shape"]),
+                _corner(name, piece, "dest", shape),
+                repeated=rank != min(piece["locations"]),
+            )
+            for piece in saved["pieces"]
+            if all(piece["shape"])
+        ]
+        shards.append(Shard(whole, shape, tuple(blocks)))
+    return shards
+
+
+def _corner(name: str, piece: Mapping[str, Any], side: str, shape: Shape) -> Shape:
+    offset, strides = piece[side]
+    if tuple(strides) != dense_strides(shape) or piece.get("scale", 1) != 1:
+        raise UnsupportedError(
+            f"AutoTP saved {name!r} scaled or rearranged, which is not read. Convert it with ds_to_universal first."
+        )
+    return tuple(offset // stride % size for stride, size in zip(strides, shape, strict=True))

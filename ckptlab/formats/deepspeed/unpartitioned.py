@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from ckptlab.formats.deepspeed.job import Part
+from typing import Any
+
 from ckptlab.formats.positional import Optimizer, is_optimizer
 from ckptlab.storage.unpickling import fields
 
 
-def plain_optimizer(part: Part) -> Optimizer | None:
+def plain_optimizer(state_dict: Any) -> Optimizer | None:
     """A torch optimizer in fp32; in 16 bits, one with masters that are shaped, or flat under FusedAdam."""
-    saved = fields(part.engine.get("optimizer"))
+    saved = fields(state_dict)
     if is_optimizer(saved):
         return Optimizer.parse(saved)
     if not is_optimizer(inner := saved.get("optimizer_state_dict")):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,9 +20,10 @@ class Weights:
     stages: dict[str, int | None] = field(default_factory=dict)  # the stage that owns a name
     ties: dict[str, str] = field(default_factory=dict)
     renamed: dict[tuple[int, str], str] = field(default_factory=dict)  # a stage's own name for a tensor, and ours
+    unwrap: Callable[[str], str] = str  # drops the prefixes of wrappers
 
     def name(self, stage: int, saved_name: str) -> str:
-        return self.renamed.get((stage, saved_name), saved_name)
+        return self.renamed.get((stage, saved_name)) or self.unwrap(saved_name)
 
     def add(self, by_rank: list[Tensors], stage: int | None) -> None:
         for name in dict.fromkeys(name for tensors in by_rank for name in tensors):
@@ -38,15 +39,15 @@ def module_of(reading: Reading, engine: Mapping[str, Any]) -> Tensors:
     return tensors_in(engine.get("module") or {}, reading)
 
 
-def read_modules(reading: Reading, job: Job, trained: Collection[str]) -> Weights:
+def read_modules(reading: Reading, job: Job, trained: Collection[str], experts: Sequence[Tensors] = ()) -> Weights:
     """The weights of a job with no pipeline, from each tensor rank's `module`."""
     modules = [module_of(reading, part.engine) for part in job.parts]
+    for module, tensors in zip(modules, experts, strict=False):
+        module.update(tensors)
     first, module = next(((p, m) for p, m in zip(job.parts, modules, strict=True) if m), (job.parts[0], {}))
     rename, prefix = unwrapper(module), _optimizer_prefix(trained, module)
     shared = first.engine.get("shared_params") or {}
-    weights = Weights()
-    for name in (*module, *trained, *first.frozen_shapes, *first.buffer_names, *shared, *shared.values()):
-        weights.renamed[0, name] = rename(name if name in module else name.removeprefix(prefix))
+    weights = Weights(unwrap=lambda name: rename(name if name in module else name.removeprefix(prefix)))
     reading.table.order(map(rename, module))
     modules = [{rename(name): tensor for name, tensor in one.items()} for one in modules]
     ties = storage_ties(modules[job.parts.index(first)])

@@ -1,0 +1,61 @@
+"""ModelScope's work folder: DeepSpeed tags, trainer states beside them, and `output/`, which links to the newest."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from ckptlab.errors import UnsupportedError
+from ckptlab.formats.deepspeed import names
+from ckptlab.formats.deepspeed import reader as deepspeed
+from ckptlab.formats.reading import Format, Reading
+from ckptlab.formats.settings import first_whole
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.storage.files import File
+from ckptlab.storage.folders import Folder
+from ckptlab.storage.plain import plain
+from ckptlab.storage.unpickling import fields
+
+CONFIGURATION, OUTPUT = "configuration.json", "output"
+TRAINER_STATE = re.compile(r"(?P<tag>.+?)(?:_mp_rank_(?P<tensor>[0-9]+))?_trainer_state\.pth")
+FLAT_MODEL_STATES = re.compile(r"(?!zero_pp|layer_|expert_).+_mp_rank_[0-9]+_model_states\.pt")
+
+
+def claims(folder: Folder) -> bool:
+    if folder.matching(FLAT_MODEL_STATES) and folder.matching(TRAINER_STATE):
+        return True
+    return deepspeed.FORMAT.claims(folder) and (
+        CONFIGURATION in folder.siblings or any(map(TRAINER_STATE.fullmatch, folder.siblings))
+    )
+
+
+def read(reading: Reading) -> Snapshot:
+    if flat := reading.folder.matching(FLAT_MODEL_STATES):
+        raise UnsupportedError(
+            f"{flat[0][1]} was saved by ModelScope's MegatronHook, with no folder for each step. Link one step's "
+            f"files into a new folder as {names.model_states(0)} and so on, and open that."
+        )
+    output = reading.run.folders.get(OUTPUT)
+    for file in output.walk() if output else ():
+        reading.note(file, "other")
+    metadata = _trainer_state(reading)
+    if file_of_settings := reading.run.files.get(CONFIGURATION) or (output and output.files.get(CONFIGURATION)):
+        metadata["configuration"] = reading.load(file_of_settings, "metadata", parse=File.json)
+    tp = first_whole([fields(metadata.get("configuration")).get("megatron")], ["tensor_model_parallel_size"], 1)
+    return deepspeed.read(reading, "modelscope", metadata, tp)
+
+
+def trainer_states(run: Folder, tag: str) -> list[File]:
+    """By tensor rank."""
+    return [file for match, file in run.matching(TRAINER_STATE) if match["tag"] == tag]
+
+
+def _trainer_state(reading: Reading) -> dict[str, Any]:
+    """`epoch` counts from 0, so it is 9 in the tag epoch_10."""
+    states = [reading.load(file, "metadata") for file in trainer_states(reading.run, reading.folder.name)]
+    meta = plain(fields(states[0]).get("meta", {})) if states else {}
+    counters = {"epoch": meta.get("epoch"), "iteration": meta.get("iter"), "trainer_state": meta or None}
+    return {key: value for key, value in counters.items() if value is not None}
+
+
+FORMAT = Format("ModelScope's work folder", claims, read, member=names.ANY, pointers=names.POINTERS)

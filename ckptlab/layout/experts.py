@@ -1,0 +1,36 @@
+"""Telling a mixture's experts by their names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+EXPERT_NAME = re.compile(r"(.*\.(?:deepspeed_|local_)?experts\.)([0-9]{1,9})(\..*)")
+
+
+class Expert(NamedTuple):
+    number: int
+    count: int  # type: ignore[assignment]  # of its layer
+
+    def rank(self, ep: int) -> int:
+        """Each expert rank holds a run of experts."""
+        return self.number * min(ep, self.count) // self.count
+
+
+def expert_number(name: str) -> int | None:
+    match = EXPERT_NAME.fullmatch(name)
+    return int(match[2]) if match else None
+
+
+def with_expert_number(name: str, number: int) -> str:
+    return EXPERT_NAME.sub(lambda match: f"{match[1]}{number}{match[3]}", name)
+
+
+def experts_of(names: Iterable[str]) -> dict[str, Expert]:
+    """The expert that each name belongs to, of those that belong to one."""
+    matches = [match for name in names if "experts." in name and (match := EXPERT_NAME.fullmatch(name))]
+    counts: dict[str, int] = {}
+    for match in matches:
+        counts[match[1]] = max(counts.get(match[1], 0), int(match[2]) + 1)
+    return {match[0]: Expert(int(match[2]), counts[match[1]]) for match in matches}
