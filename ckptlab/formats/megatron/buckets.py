@@ -1,0 +1,158 @@
+"""The distributed optimizer's flat buffers. They have no names, so each place is proved by the master that is there.
+
+A buffer holds a rank's parameters last to first. Each starts at a multiple of 64 elements from its bucket's start.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ckptlab.formats.reading import Reading
+from ckptlab.layout.shards import Shard
+from ckptlab.layout.table import MASTER, Role, TensorInfo
+from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
+from ckptlab.storage.probes import PROBE_ELEMENTS, probe, rounded
+from ckptlab.storage.tensors import StoredTensor
+from ckptlab.storage.unpickling import fields
+from ckptlab.units import some
+
+ALIGNMENT = 64  # elements
+MASTER_KEYS = ("param", "fp32_param")
+
+
+class Held(NamedTuple):
+    """A parameter as one rank has it."""
+
+    name: str
+    shard: Shard
+    weight: StoredTensor  # begins as the shard does
+
+
+class Segment(NamedTuple):
+    start: int  # in its buffer
+    tensor: StoredTensor
+    rank: int
+
+
+Buffer = dict[str, list[Segment]]  # by state; the segments are in order and leave no gap
+Found = tuple[Held, Buffer, int]  # with its start in the buffer
+
+
+class Roles:
+    """The first to offer a shard holds its primary."""
+
+    def __init__(self) -> None:
+        self._seen: set[tuple[str, str, Shard]] = set()
+
+    def take(self, name: str, state: str, shard: Shard) -> Role:
+        role = Role.REPLICA if (name, state, shard) in self._seen else Role.PRIMARY
+        self._seen.add((name, state, shard))
+        return role
+
+
+def state_name(key: str) -> str:
+    return MASTER if key in MASTER_KEYS else key
+
+
+def gathered_buffers(saved: Any, rank: int) -> list[Buffer]:
+    """Of state that one rank gathered from all data ranks: {buffer: {dtypes: {state: tensor}}}, or a list of such."""
+    optimizers = saved if isinstance(saved, list) else [saved]
+    buffers = (fields(buffer) for one in optimizers for key, buffer in fields(one).items() if isinstance(key, int))
+    return [
+        {state_name(key): [Segment(0, v, rank)] for key, v in fields(states).items() if isinstance(v, StoredTensor)}
+        for buffer in buffers
+        for states in buffer.values()
+    ]
+
+
+def place_buffers(reading: Reading, ranks: Sequence[tuple[Sequence[Held], Sequence[Buffer]]]) -> set[str] | None:
+    """Place each rank's buffers, given what it holds in their likeliest order, and return the names placed.
+
+    Unless every element is accounted for, nothing is placed and the answer is None.
+    """
+    found: list[Found] = []
+    doubtful: list[str] = []
+    head_of = cache(lambda weight: probe(weight).tobytes())
+    for held, buffers in ranks:
+        free = {one: head_of(one.weight) for one in held if one.weight.dtype in TRAINING_FLOATS and one.shard.numel}
+        alike = Counter(free.values())
+        for buffer in buffers:
+            if (places := _walk(buffer, free)) is None:
+                return None
+            found += places
+            doubtful += [one.name for one, _, _ in places if alike[head_of(one.weight)] > 1]
+    if doubtful:
+        reading.assume(
+            f"Some weights begin alike ({some(doubtful, 2)}), so their unnamed masters are taken in Megatron's order."
+        )
+    roles = Roles()
+    for one, buffer, start in found:
+        for state, segments in buffer.items():
+            _place(reading, one, state, segments, start, roles.take(one.name, state, one.shard))
+    return {one.name for one, _, _ in found} or None
+
+
+def _walk(buffer: Buffer, free: dict[Held, bytes]) -> list[Found] | None:
+    """Takes from `free` what it finds."""
+    masters, lengths = buffer.get(MASTER), {last.start + last.tensor.numel for *_, last in buffer.values()}
+    if not masters or len(lengths) > 1 or masters[0].tensor.dtype not in TRAINING_FLOATS:
+        return None
+    length, found = lengths.pop(), list[Found]()
+    bucket = end = 0
+    while end < length:
+        aligned = end + (bucket - end) % ALIGNMENT
+        # Gathering drops the padding between buckets, so the next one may start at once.
+        matches = ((start, _match(masters, start, length, free)) for start in dict.fromkeys((aligned, end)))
+        start, one = next(((start, one) for start, one in matches if one), (aligned, None))
+        if one is None:
+            return found if aligned == length else None
+        bucket, end = bucket if start == aligned else start, start + one.shard.numel
+        found.append((one, buffer, start))
+        del free[one]
+    return found
+
+
+def _match(masters: Sequence[Segment], start: int, length: int, free: Mapping[Held, bytes]) -> Held | None:
+    if start >= length:
+        return None
+    parts = _overlaps(masters, start, start + PROBE_ELEMENTS)
+    head = np.concatenate([probe(part.tensor.part(low - part.start, (high - low,))) for part, low, high in parts])
+    as_weight = cache(lambda dtype: rounded(head, dtype).tobytes())
+    alike = (one for one, theirs in free.items() if as_weight(one.weight.dtype).startswith(theirs))
+    return next((one for one in alike if start + one.shard.numel <= length), None)
+
+
+def _overlaps(segments: Sequence[Segment], start: int, stop: int) -> Iterator[tuple[Segment, int, int]]:
+    at = bisect_right(segments, start, key=lambda segment: segment.start) - 1
+    while at < len(segments) and (segment := segments[at]).start < stop:
+        yield segment, max(start, segment.start), min(stop, segment.start + segment.tensor.numel)
+        at += 1
+
+
+def _place(reading: Reading, one: Held, state: str, segments: Sequence[Segment], start: int, role: Role) -> None:
+    for segment, low, high in _overlaps(segments, start, start + one.shard.numel):
+        part = segment.tensor.part(low - segment.start, (high - low,))
+        place_range(reading, one.name, state, part, one.shard, low - start, rank=segment.rank, role=role)
+
+
+def place_range(
+    reading: Reading, name: str, state: str, flat: StoredTensor, shard: Shard, start: int, *, rank: int, role: int
+) -> None:
+    """The dense tensor `flat` is the row-major elements of `shard` from `start` on."""
+    info = TensorInfo(name, state, shard.whole, flat.dtype, itemsize(flat.dtype))
+    record, span = reading.record(flat.record), (start, start + flat.numel)
+    reading.table.add(info, shard, rank=rank, role=role, span=span, record=record, origin=flat.offset - start)
+
+
+def note_unnamed(reading: Reading) -> None:
+    reading.assume(
+        "The optimizer's state is listed as unnamed: its masters do not round to the weights, or lie in an order "
+        "that is not known. The weights are read from the model's own copy.",
+        optimizer_only=True,
+    )

@@ -1,0 +1,180 @@
+"""The optimizer of a torch_dist checkpoint: under the weights' keys, or in nameless buckets."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from ckptlab.errors import DamagedError
+from ckptlab.formats.dcp.metadata import Entry, Metadata
+from ckptlab.formats.megatron import groups, names
+from ckptlab.formats.megatron.buckets import (
+    Buffer,
+    Held,
+    Segment,
+    gathered_buffers,
+    note_unnamed,
+    place_buffers,
+    state_name,
+)
+from ckptlab.formats.megatron.job import Job, chained
+from ckptlab.formats.megatron.stacked import Whole, as_stored, unflattened, unstacked
+from ckptlab.formats.reading import Reading
+from ckptlab.formats.snapshot import Group
+from ckptlab.layout.shards import REPLICATED
+from ckptlab.layout.table import MASTER, UNNAMED
+from ckptlab.storage.dtypes import TRAINING_FLOATS
+from ckptlab.storage.folders import natural_key
+from ckptlab.storage.probes import rounds_to
+from ckptlab.storage.unpickling import fields
+
+OPTIMIZER_KEY = re.compile(r"(?:chained_[0-9]+\.)*optimizer\.")
+NAMED = re.compile(OPTIMIZER_KEY.pattern + r"state\.(\w+)\.(.+)")
+RANK_GROUP = rf"({OPTIMIZER_KEY.pattern}distributed\.dp_group_idx_[0-9]+)\."
+BUCKET = re.compile(RANK_GROUP + r"(gbuf_idx_.*\.bucket_idx_[0-9]+)\.(\w+)")
+GATHERED, SETTINGS = (re.compile(rf"{RANK_GROUP}{key}/shard_0_1") for key in ("param_state", "optimizer"))
+Weights = Mapping[str, Whole]
+
+
+def load_object(reading: Reading, stored: Metadata, key: str) -> Any:
+    """Megatron wraps each object in a list. None if it is lost."""
+    if (blob := stored.blobs.get(key)) is None:
+        return None
+    try:
+        value = blob.load()
+    except DamagedError as error:
+        reading.fault("damaged-file", str(error), blob.file, blob.rank)
+        return None
+    return value[0] if isinstance(value, list) and value else value
+
+
+def place_optimizer(
+    reading: Reading,
+    job: Job,
+    stored: Metadata,
+    common: Mapping[str, Any],
+    weights: Weights,
+    rename: Callable[[str], str],
+) -> list[Group]:
+    entries = {key: entry for key, entry in stored.tensors.items() if OPTIMIZER_KEY.match(key)}
+    gathered = {key: load_object(reading, stored, key) for key in stored.blobs if GATHERED.fullmatch(key)}
+    optimizers = chained(common.get("optimizer"))
+    if gathered or any(map(BUCKET.fullmatch, entries)):
+        trained = _place_buckets(reading, job, stored, entries, gathered, weights)
+    else:
+        gathers = any(one.get("param_state_sharding_type") == "fully_reshardable" for one in optimizers)
+        trained = _place_named(reading, job, stored, entries, weights, rename, verify=gathers)
+    if trained is None:
+        note_unnamed(reading)
+        for key, entry in entries.items():
+            _place_unnamed(reading, key, entry)
+        for key, value in gathered.items():
+            reading.place_unnamed(key.partition("/")[0], value, stored.blobs[key].rank)
+    keys = sorted(filter(SETTINGS.fullmatch, stored.blobs), key=natural_key)
+    optimizers += [fields(load_object(reading, stored, key)) for key in keys]
+    return groups.by_rule(job, [group for one in optimizers for group in groups.settings_of(one)], trained or ())
+
+
+def _place_unnamed(reading: Reading, key: str, entry: Entry) -> None:
+    whole = as_stored(entry)
+    if segments := BUCKET.fullmatch(key) and _segments(entry):  # its last padding may reach past its end
+        whole = whole._replace(shape=(segments[-1].start + segments[-1].tensor.numel,))
+    whole.place(reading, key, UNNAMED)
+
+
+def _place_named(
+    reading: Reading,
+    job: Job,
+    stored: Metadata,
+    entries: Mapping[str, Entry],
+    weights: Weights,
+    rename: Callable[[str], str],
+    verify: bool,
+) -> set[str] | None:
+    """`verify` is for state that was gathered first: some releases then cut it up at the wrong offsets."""
+    states: dict[tuple[str, str], Whole] = {}
+    others = dict(entries)
+    for key, entry in entries.items():
+        match = NAMED.fullmatch(key)
+        flat = fields(fields(stored.attributes.get("mcore_data")).get(key)).get("nd_reformulated_orig_global_shape")
+        stack = unflattened(entry, tuple(flat)) if flat else as_stored(entry)
+        if match and match[2] in stored.tensors and stack.shape == stored.tensors[match[2]].shape:
+            wholes = unstacked(rename(match[2]), stack, job.args)
+            states |= {(name, state_name(match[1])): whole for name, whole in wholes.items()}
+            del others[key]
+    masters = {name: whole for (name, state), whole in states.items() if state == MASTER}
+    if any(whole.dtype not in TRAINING_FLOATS for whole in masters.values()):  # only the bits that the weights lack
+        return None
+    if verify and not all(_begin_alike(whole, weights[name]) for name, whole in masters.items()):
+        return None
+    for (name, state), whole in states.items():
+        whole.place(reading, name, state)
+    for key, entry in others.items():
+        _place_unnamed(reading, key, entry)
+    return {name for name, _ in states}
+
+
+def _begin_alike(master: Whole, weight: Whole) -> bool:
+    ours, theirs = (whole.corner((0,) * len(whole.shape)) for whole in (master, weight))
+    return not (ours and theirs and weight.dtype in TRAINING_FLOATS) or rounds_to(ours, theirs)
+
+
+def _place_buckets(
+    reading: Reading,
+    job: Job,
+    stored: Metadata,
+    entries: Mapping[str, Entry],
+    gathered: Mapping[str, Any],
+    weights: Weights,
+) -> set[str] | None:
+    by_group: dict[str, dict[str, Buffer]] = defaultdict(dict)
+    for key in sorted(entries, key=natural_key):
+        match, segments = BUCKET.fullmatch(key), _segments(entries[key])
+        if not (match and segments):
+            return None
+        by_group[match[1]].setdefault(match[2], {})[state_name(match[3])] = segments
+    buffers = [list(buckets.values()) for buckets in by_group.values()]
+    buffers += [gathered_buffers(gathered[key], stored.blobs[key].rank) for key in sorted(gathered, key=natural_key)]
+    if not job.placed or not all(one and MASTER in one[0] for one in buffers):
+        return None
+    return place_buffers(reading, [(list(_held(reading, job, weights, b[0][MASTER][0].rank)), b) for b in buffers])
+
+
+def _segments(entry: Entry) -> list[Segment] | None:
+    """None unless the chunks are all there, and fill one axis."""
+    segments, end = [], 0
+    for chunk in (chunk for chunk in entry.chunks if all(chunk.size) and not chunk.repeat):
+        if chunk.tensor is None or chunk.offset != (end,):
+            return None
+        segments.append(Segment(end, chunk.tensor, chunk.rank))
+        end += chunk.tensor.numel
+    return segments if (end,) >= entry.shape else None
+
+
+def _held(reading: Reading, job: Job, weights: Weights, rank: int) -> Iterator[Held]:
+    """The parameters of `rank`, as its buffers have them: chunk by chunk, each last to first."""
+    tp_rank, stage, dp_rank, ep_rank = job.coordinates[rank].tolist()
+    places = {name: job.coordinates[whole.pieces[0].rank] for name, whole in weights.items() if whole.pieces}
+    mine = [
+        name
+        for name in job.shapes
+        if name in places and places[name][1] == stage and (names.expert_of(name) is None or places[name][3] == ep_rank)
+    ]
+    if stage == job.grid.pp - 1 and names.EMBEDDING in weights and names.EMBEDDING not in mine:
+        mine.append(names.EMBEDDING)  # a tied copy stands where the output layer would
+    for name in (name for chunk in _chunks(mine) for name in reversed(chunk)):
+        degree = job.grid.tp if names.expert_of(name) is None else job.expert_tp
+        shards = reading.cuts.get(name, REPLICATED).split(weights[name].shape, degree)
+        shard = shards[(dp_rank * job.grid.tp + tp_rank) % degree]
+        if weight := weights[name].corner(shard.blocks[0].offset):
+            yield Held(name, shard, weight)
+
+
+def _chunks(held: list[str]) -> list[list[str]]:
+    """A stage's names by virtual stage: each has a run of consecutive layers."""
+    layers = [(at, layer) for at, name in enumerate(held) if (layer := names.layer_of(name))]
+    breaks = [at for (_, a), (at, b) in itertools.pairwise(layers) if a[0] == b[0] and b[1] > a[1] + 1]
+    return [held[start:stop] for start, stop in itertools.pairwise([0, *breaks, len(held)])]

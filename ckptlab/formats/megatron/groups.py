@@ -1,0 +1,61 @@
+"""The optimizer's parameter groups, for the whole model."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from ckptlab.formats.megatron.job import Job
+from ckptlab.formats.megatron.names import expert_of
+from ckptlab.formats.positional import group_settings
+from ckptlab.formats.snapshot import Group
+from ckptlab.layout.regions import Shape
+from ckptlab.storage.plain import plain
+from ckptlab.storage.unpickling import fields
+
+IDENTITY = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr", "max_lr", "min_lr", "weight_decay")
+OTHER_DECAY_RULES = ("apply_wd_to_qk_layernorm", "no_weight_decay_cond_type")  # of `args`
+
+
+def decays(name: str, shape: Shape) -> bool:
+    return len(shape) != 1 and not name.endswith(".bias")
+
+
+def torch_state(optimizer: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """The torch optimizer's own dict, which mixed precision wraps."""
+    return fields(optimizer.get("optimizer")) or optimizer
+
+
+def settings_of(optimizer: Mapping[Any, Any]) -> list[dict[str, Any]]:
+    """By group. Each has the step count, wherever this optimizer kept it."""
+    inner = torch_state(optimizer)
+    state = fields(inner.get("state"))
+    step = plain(state.get("common_step", fields(next(iter(state.values()), None)).get("step")))
+    return [({} if step is None else {"step": step}) | group_settings(one) for one in inner.get("param_groups") or ()]
+
+
+def joined(groups: Iterable[Group], order: Collection[str]) -> list[Group]:
+    """The groups of all ranks as one list. Settings tell them apart, since a rank may leave out an empty one."""
+    found: dict[str, tuple[set[str], Mapping[str, Any]]] = {}
+    for group in groups:
+        identity = repr([group.settings.get(key) for key in IDENTITY])
+        found.setdefault(identity, (set(), group.settings))[0].update(group.names)
+    return [Group(tuple(name for name in order if name in names), settings) for names, settings in found.values()]
+
+
+def by_rule(job: Job, settings: Sequence[Mapping[str, Any]], trained: Collection[str]) -> list[Group]:
+    """Groups that were saved without members. They get names only if Megatron's standard rule tells them apart."""
+    groups = joined((Group((), one) for one in settings), ())
+    kinds = [(group.settings.get("wd_mult") != 0, bool(group.settings.get("is_expert_parallel"))) for group in groups]
+    apart = any(expert for _, expert in kinds)
+    kind_of = {
+        name: (decays(name, shape), apart and expert_of(name) is not None)
+        for name, shape in job.shapes.items()
+        if name in trained
+    }
+    if len(set(kinds)) < len(kinds) or set(kind_of.values()) != set(kinds) or any(map(job.args.get, OTHER_DECAY_RULES)):
+        return groups
+    return [
+        Group(tuple(name for name in kind_of if kind_of[name] == kind), group.settings)
+        for group, kind in zip(groups, kinds, strict=True)
+    ]

@@ -1,0 +1,117 @@
+"""The job that saved a checkpoint: its settings, its degrees, and where its ranks stand."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ckptlab.errors import DamagedError
+from ckptlab.formats.megatron.splits import is_gated
+from ckptlab.formats.reading import Reading
+from ckptlab.formats.settings import first_whole, model_facts
+from ckptlab.formats.snapshot import Group, Snapshot, Training
+from ckptlab.layout.model import ModelFacts
+from ckptlab.layout.regions import Ints, Shape
+from ckptlab.layout.topology import MAX_RANKS, Grid, Topology, unknown_coordinates
+from ckptlab.storage.plain import plain
+from ckptlab.storage.unpickling import fields
+
+CHUNK_KEY = re.compile("model[0-9]*")  # numbered under virtual stages
+BULKY = ("state", "param_state", "fp32_from_fp16_params", "optimizer", "param_groups")  # of an optimizer's dict
+
+
+def saved_state(top: Any) -> dict[str, Any]:
+    """A checkpoint's top-level dict as plain data, without the model and the optimizer's tensors and groups."""
+    state = {str(k): v for k, v in fields(top).items() if not CHUNK_KEY.fullmatch(str(k)) and k != "optimizer"}
+    if optimizers := chained(fields(top).get("optimizer")):
+        state["optimizer"] = [{key: value for key, value in one.items() if key not in BULKY} for one in optimizers]
+    return plain(state)
+
+
+def chained(saved: Any) -> list[Mapping[Any, Any]]:
+    """The dict of each optimizer of a chain: experts have one of their own."""
+    if isinstance(saved, list):
+        return [fields(one) for one in saved]
+    numbered = [fields(one) for key, one in fields(saved).items() if isinstance(key, int)]
+    return numbered or [fields(saved)] * bool(fields(saved))
+
+
+def recorded_degrees(args: Mapping[str, Any]) -> Topology:
+    """`dp` counts context-parallel ranks too: they repeat the weights, and share the optimizer, as data ranks do."""
+
+    def degree(*keys: str) -> int | None:
+        return first_whole([args], keys, 1)
+
+    tp, dp = degree("tensor_model_parallel_size", "model_parallel_size"), degree("data_parallel_size")
+    pp, ep = (degree(f"{axis}_model_parallel_size") or (tp and 1) for axis in ("pipeline", "expert"))
+    stage = int(bool(args.get("use_distributed_optimizer"))) if tp else None
+    return Topology(tp, pp, dp and dp * (degree("context_parallel_size") or 1), ep, stage)
+
+
+@dataclass
+class Job:
+    metadata: dict[str, Any]
+    topology: Topology
+    grid: Grid
+    placed: bool = True  # whether the ranks that wrote can be found on the grid
+    shapes: dict[str, Shape] = field(default_factory=dict)  # whole, in model order, without aliases
+    dtypes: Counter[str] = field(default_factory=Counter)  # of the weights
+    shared: set[str] = field(default_factory=set)  # held by more than one stage
+
+    def __post_init__(self) -> None:
+        if self.grid.world > MAX_RANKS:
+            raise DamagedError(f"its settings describe a job of {self.grid.world:,} ranks. Restore it from a copy.")
+
+    @property
+    def args(self) -> Mapping[str, Any]:
+        return fields(self.metadata.get("args"))
+
+    @property
+    def expert_tp(self) -> int:
+        return first_whole([self.args], ["expert_tensor_parallel_size"], 1) or self.grid.tp
+
+    @cached_property
+    def coordinates(self) -> Ints:
+        """Experts have a grid of their own over a stage's ranks: their tensor ranks fastest, then expert ranks."""
+        grid, ranks = self.grid, np.arange(self.grid.world)
+        if not self.placed:
+            return unknown_coordinates(grid.world)
+        if self.args.get("use_tp_pp_dp_mapping"):
+            dp_rank, stage, tp_rank = np.unravel_index(ranks, (grid.dp, grid.pp, grid.tp))
+        else:
+            stage, dp_rank, tp_rank = np.unravel_index(ranks, (grid.pp, grid.dp, grid.tp))
+        return np.stack([tp_rank, stage, dp_rank, (dp_rank * grid.tp + tp_rank) // self.expert_tp % grid.ep], axis=1)
+
+    def first_rank(self, tp_rank: int, stage: int, ep_rank: int) -> int:
+        return int(np.argmax((self.coordinates[:, [0, 1, 3]] == (tp_rank, stage, ep_rank)).all(axis=1)))
+
+    def facts(self, reading: Reading, shapes: Mapping[str, Shape]) -> ModelFacts:
+        facts, gates = model_facts(reading.hints, self.args), {is_gated(name, shapes) for name in shapes} - {None}
+        return replace(facts, qkv_layout="per_head", gated=gates.pop() if len(gates) == 1 else facts.gated)
+
+    def finish(self, reading: Reading, format: str, groups: Sequence[Group]) -> Snapshot:
+        in_name = re.fullmatch("iter_([0-9]{1,18})", reading.folder.name)
+        step = first_whole([self.metadata], ["iteration"])
+        return reading.finish(
+            format,
+            topology=self.topology,
+            coordinates=self.coordinates,
+            step=int(in_name[1]) if step is None and in_name else step,
+            metadata=self.metadata,
+            model=self.facts(reading, self.shapes),
+            training=Training(
+                framework="megatron",
+                config=self.args,
+                dtype=next((dtype for dtype, _ in self.dtypes.most_common() if "float" in dtype), None),
+                groups=groups,
+                buffers=frozenset(name for name in self.shapes if name.endswith((".expert_bias", ".inv_freq"))),
+                pipeline_shared=frozenset(self.shared),
+                always_partitioned=bool(self.topology.zero_stage),
+            ),
+        )

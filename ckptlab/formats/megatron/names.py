@@ -1,0 +1,91 @@
+"""What Megatron calls its files and its tensors, and the order in which a model has them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ckptlab.layout.topology import Grid
+
+TRACKER = "latest_checkpointed_iteration.txt"
+RANK_FOLDER = re.compile(r"mp_rank_([0-9]{2,4})(?:_([0-9]{3,4}))?(?:_([0-9]{3,4}))?")
+MODEL_FILE, FLAT_FILE = "model_optim_rng.pt", "distrib_optim.pt"
+COMMON_FILE, BACKEND_FILE = "common.pt", "metadata.json"
+
+EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+LAYER = re.compile(r"((?:[^.]+\.)*?layers\.)([0-9]+)\.")  # its stack, and its number
+EXPERT = re.compile(r"(\.local_experts\.|\.experts\.linear_fc[12]\.(?:weight|bias))([0-9]+)")
+STACKED_LAYERS, STACKED_EXPERTS = re.compile(r"(?<![^.])layers\.(?![0-9])"), ".experts.experts."
+# torch_dist stores a norm under Transformer Engine's name, which fuses it with the projection after it.
+FUSED_NORMS = {
+    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
+    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
+}
+# Siblings, in the order in which Megatron-Core's modules define them.
+MODULE_ORDER = (
+    *("embedding", "word_embeddings", "position_embeddings", "tokentype_embeddings", "encoder", "decoder", "mtp"),
+    *("layer_norm_weight", "layer_norm_bias", "weight", "bias", "gate_weight"),
+    *("layers", "enorm", "hnorm", "eh_proj", "transformer_layer", "final_layernorm", "output_layer"),
+    *("input_layernorm", "self_attention", "pre_cross_attn_layernorm", "cross_attention", "pre_mlp_layernorm", "mlp"),
+    *("core_attention", "linear_proj", "linear_qkv", "linear_q", "linear_kv", "linear_q_proj", "linear_q_down_proj"),
+    *("linear_q_up_proj", "linear_kv_down_proj", "linear_kv_up_proj", "q_layernorm", "k_layernorm", "kv_layernorm"),
+    *("router", "experts", "shared_experts", "linear_fc1", "linear_fc2"),
+)
+_POSITION = {module: at for at, module in enumerate(MODULE_ORDER)}
+
+
+def step_folder(tracked: str) -> str:
+    """The folder that the tracker file's text names: an iteration, or `release`."""
+    return f"iter_{int(tracked):07d}" if re.fullmatch("[0-9]{1,18}", tracked) else tracked
+
+
+def rank_folder(grid: Grid, tp_rank: int, stage: int, ep_rank: int) -> str:
+    return f"mp_rank_{tp_rank:02d}" + f"_{stage:03d}" * (grid.pp > 1) + f"_{ep_rank:03d}" * (grid.ep > 1)
+
+
+def layer_of(name: str) -> tuple[str, int] | None:
+    match = LAYER.match(name)
+    return (match[1], int(match[2])) if match else None
+
+
+def expert_of(name: str) -> int | None:
+    match = EXPERT.search(name)
+    return int(match[2]) if match else None
+
+
+def renumbered(name: str, first_layers: Mapping[str, int], first_expert: int) -> str:
+    """A rank's own name, with the model's numbers. `first_layers` is by stack; negative numbers go the other way."""
+    if match := LAYER.match(name):
+        name = f"{match[1]}{int(match[2]) + first_layers[match[1]]}.{name[match.end() :]}"
+    return EXPERT.sub(lambda expert: f"{expert[1]}{int(expert[2]) + first_expert}", name, count=1)
+
+
+def layer_counts(names: Iterable[str]) -> dict[str, int]:
+    """By stack, among names whose layers count from 0."""
+    return {stack: number + 1 for stack, number in sorted(filter(None, map(layer_of, names)))}
+
+
+def stacked_axes(key: str) -> int:
+    """How many leading axes of a torch_dist tensor count layers and experts."""
+    return bool(STACKED_LAYERS.search(key)) + (STACKED_EXPERTS in key)
+
+
+def unstacked_name(key: str, index: Sequence[int], args: Mapping[str, Any]) -> str:
+    """The model's name for the tensor at `index` of a torch_dist key's leading axes."""
+    local = args.get("transformer_impl") == "local"
+    if match := STACKED_LAYERS.search(key):
+        key = f"{key[: match.end()]}{index[0]}.{key[match.end() :]}"
+    if STACKED_EXPERTS in key and args.get("moe_grouped_gemm") and not local:
+        key = f"{key.replace(STACKED_EXPERTS, '.experts.')}{index[-1]}"
+    elif STACKED_EXPERTS in key:
+        key = key.replace(STACKED_EXPERTS, f".experts.local_experts.{index[-1]}.")
+    for fused, own in FUSED_NORMS.items() if local else ():
+        key = key.replace(fused, own)
+    return key
+
+
+def model_order(name: str) -> list[tuple[int, str, int]]:
+    """Sorts names as a Megatron-Core model lists its parameters. Modules that we don't know come last."""
+    parts = ((part.rstrip("0123456789"), part) for part in name.split("."))
+    return [(_POSITION.get(stem, len(_POSITION)), stem, int(part[len(stem) :] or -1)) for stem, part in parts]

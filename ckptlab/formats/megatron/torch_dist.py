@@ -1,0 +1,136 @@
+"""Reading Megatron's torch_dist format: a PyTorch distributed checkpoint of global, stacked tensors."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ckptlab.errors import DamagedError, UnsupportedError
+from ckptlab.formats.dcp.metadata import Metadata, is_dcp, read_metadata
+from ckptlab.formats.megatron import names
+from ckptlab.formats.megatron.dist_optimizer import OPTIMIZER_KEY, load_object, place_optimizer
+from ckptlab.formats.megatron.job import Job, recorded_degrees, saved_state
+from ckptlab.formats.megatron.splits import defined_cut
+from ckptlab.formats.megatron.stacked import Whole, as_stored, unstacked
+from ckptlab.formats.reading import Format, Reading
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.formats.state_dicts import unwrapper
+from ckptlab.layout.shards import Cut
+from ckptlab.layout.table import WEIGHT
+from ckptlab.layout.topology import Grid, Topology
+from ckptlab.storage.files import File
+from ckptlab.storage.folders import Folder
+from ckptlab.storage.unpickling import fields
+
+COMMON_KEY = "common_state/shard_0_1"  # in place of common.pt, from release 0.19
+RNG_KEY = re.compile(r"rng_state/shard_[0-9.]+_([1-9][0-9]*)\.([1-9][0-9]*)(?:\.([1-9][0-9]*))?")  # pp, tp, dp
+IN_PARTS = re.compile(r".*\.(weight|bias)(_[wv]|\.\w+)|.*\.experts\.experts\.[0-9]+\..*")
+
+
+def read(reading: Reading) -> Snapshot:
+    _require_backend(reading)
+    stored = read_metadata(reading)
+    if not stored.attributes:
+        raise DamagedError("its .metadata cannot be read.")
+    common = _common_state(reading, stored)
+    job = _job(reading, saved_state(common), stored)
+    keys = [key for key in stored.tensors if not OPTIMIZER_KEY.match(key) and "_extra_state" not in key]
+    if key := next(filter(IN_PARTS.fullmatch, keys), None):
+        raise UnsupportedError(
+            f"{reading} stores a tensor in parts ({key!r}), as singleton_local_shards and Mamba layers do, which is "
+            "not read. Convert it with Megatron-LM."
+        )
+    rename = unwrapper(keys)
+    weights: dict[str, Whole] = {}
+    for key in keys:
+        weights |= unstacked(rename(key), as_stored(stored.tensors[key]), job.args)
+    _place_weights(reading, job, weights)
+    return job.finish(reading, "megatron-dist", place_optimizer(reading, job, stored, common, weights, rename))
+
+
+def _require_backend(reading: Reading) -> None:
+    file = reading.folder.files.get(names.BACKEND_FILE)
+    if file is None:  # it is written last
+        reading.missing(names.BACKEND_FILE)
+        return
+    backend = fields(reading.load(file, "metadata", parse=File.json)).get("sharded_backend", "torch_dist")
+    if backend != "torch_dist":
+        raise UnsupportedError(
+            f"{file} names Megatron's {backend!r:.40} backend, which is not read. Convert it with "
+            "--ckpt-convert-format torch_dist."
+        )
+
+
+def _common_state(reading: Reading, stored: Metadata) -> Mapping[str, Any]:
+    if file := reading.folder.files.get(names.COMMON_FILE):
+        return fields(reading.load(file, "metadata"))
+    if COMMON_KEY not in stored.attributes["state_dict_metadata"]:
+        reading.missing(names.COMMON_FILE)
+    return fields(load_object(reading, stored, COMMON_KEY))
+
+
+def _job(reading: Reading, metadata: dict[str, Any], stored: Metadata) -> Job:
+    """The keys of the generators' states say how the ranks stood. `args` may be from before a conversion."""
+    topology = recorded_degrees(fields(metadata.get("args")))
+    if match := next(filter(None, map(RNG_KEY.fullmatch, stored.attributes["state_dict_metadata"])), None):
+        pp, tp = int(match[1]), int(match[2])
+        if (tp, pp) != (topology.tp, topology.pp):
+            topology = Topology(tp, pp, int(match[3]) if match[3] else None, None, topology.zero_stage)
+    topology = replace(topology, dp=topology.dp or reading.hints.dp)
+    if any(".distributed.dp_group_idx_" in key for key in stored.tensors):
+        topology = replace(topology, zero_stage=1)
+    grid = Grid.of(topology)
+    if topology.dp is None:
+        grid = replace(grid, dp=stored.ranks // (grid.tp * grid.pp))
+    if topology.tp and grid.world >= stored.ranks:
+        return Job(metadata, topology, grid)
+    return Job(metadata, topology, Grid(dp=stored.ranks), placed=False)
+
+
+def _place_weights(reading: Reading, job: Job, weights: Mapping[str, Whole]) -> None:
+    job.shapes = {name: weights[name].shape for name in sorted(weights, key=names.model_order)}
+    for name in job.shapes:
+        weights[name].place(reading, name, WEIGHT)
+        job.dtypes[weights[name].dtype] += 1
+        if cut := defined_cut(name, job.shapes, reading.hints.gated) or _cut_of_chunks(weights[name], job):
+            reading.cuts[name] = cut
+    if _is_tied(reading, job):
+        reading.table.tie(names.OUTPUT, names.EMBEDDING)
+        job.shared |= {names.EMBEDDING} if job.grid.pp > 1 else set()
+
+
+def _cut_of_chunks(whole: Whole, job: Job) -> Cut | None:
+    """With one tensor rank, chunks show nothing."""
+    axes = [axis for axis in range(len(whole.shape)) if any(piece.offset[axis] for piece in whole.pieces)]
+    if job.grid.tp > 1 and len(axes) < 2 and len(whole.pieces) == (job.grid.tp if axes else 1):
+        return Cut(axes[0] if axes else None)
+    return None
+
+
+def _is_tied(reading: Reading, job: Job) -> bool:
+    """A tied output layer is not stored."""
+    untied = job.args.get("untie_embeddings_and_output_weights")
+    modules = {name.partition(".")[0] for name in job.shapes} - {"mtp"}
+    if untied or names.EMBEDDING not in job.shapes or modules - {"output_layer"} != {"embedding", "decoder"}:
+        return False
+    if untied is None and names.OUTPUT not in job.shapes:
+        reading.assume(f"No args were saved and there is no {names.OUTPUT}, so it is taken to be the embedding.")
+    return names.OUTPUT not in job.shapes
+
+
+def _claims(folder: Folder) -> bool:
+    backend = folder.files.get(names.BACKEND_FILE)
+    return bool(backend and b"sharded_backend" in backend.head(256)) or (
+        names.COMMON_FILE in folder.files and is_dcp(folder)
+    )
+
+
+FORMAT = Format(
+    "Megatron's metadata.json",
+    _claims,
+    read,
+    member=re.compile(r"common\.pt|metadata\.json|\.metadata|__[0-9]+_[0-9]+\.distcp"),
+    pointers={names.TRACKER: names.step_folder},
+)
