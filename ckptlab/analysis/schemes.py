@@ -46,14 +46,14 @@ def whole_shapes(snapshot: Snapshot) -> dict[str, Shape]:
 
 
 def _cuts(snapshot: Snapshot, shapes: Mapping[str, Shape]) -> dict[str, Cut]:
-    family = family_of(shapes)
+    family = snapshot.model.family or family_of(shapes)
     cuts = {name: snapshot.cuts.get(name) or conventional_cut(name, shapes, family, snapshot.model) for name in shapes}
     return {name: cut for name, cut in cuts.items() if cut is not None}
 
 
 def _padded_vocabularies(snapshot: Snapshot, shapes: Mapping[str, Shape], tp: int) -> dict[str, Shape]:
     """Megatron pads the vocabulary to a multiple that depends on tp."""
-    model, family = snapshot.model, family_of(shapes)
+    model, family = snapshot.model, snapshot.model.family or family_of(shapes)
     if not (model.vocab_size and model.vocab_multiple) or tp == (snapshot.topology.tp or 1):
         return {}
     unit = model.vocab_multiple * tp

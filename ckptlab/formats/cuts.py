@@ -34,7 +34,7 @@ class Cutter:
         recorded: Recorded = lambda name: None,
     ) -> None:
         self._reading, self._shapes, self._values, self._model = reading, shapes, values, model
-        self._recorded, self._family = recorded, family_of(shapes)
+        self._recorded, self._family = recorded, model.family or family_of(shapes)
         self._first = {name: by_rank[0] for name, by_rank in shapes.items()}
         self._assumed: dict[str, list[str]] = defaultdict(list)
         self._drift: dict[str, float] = {}

@@ -36,7 +36,7 @@ def read(reading: Reading) -> Snapshot:
     optimizers = {path: value for path, value in nested(saved) if len(path) <= 2 and is_optimizer(value)}
     taken = {path[0] for path in optimizers if path}
     rest: Mapping[Any, Any] = {key: value for key, value in fields(saved).items() if key not in taken}
-    weights, rest = _split(reading, file, saved if not taken else rest) if () not in optimizers else ({}, {})
+    weights, rest = split_weights(reading, file, rest if taken else saved) if () not in optimizers else ({}, {})
     if not weights and not optimizers:
         raise CkptlabError(f"{file} holds no tensors. Open the file or folder that has the weights.")
     owners, groups = place_whole(reading, weights), []
@@ -61,7 +61,7 @@ def tie_dropped_names(reading: Reading, saved: safetensors.TensorDict) -> None:
             reading.table.tie(alias, owner)
 
 
-def _split(reading: Reading, file: File, saved: Any) -> tuple[Tensors, Mapping[Any, Any]]:
+def split_weights(reading: Reading, file: File, saved: Any) -> tuple[Tensors, Mapping[Any, Any]]:
     """The weights, and all the rest."""
     top = fields(saved)
     holders = [key for key, value in top.items() if _has_weights(value) and "rng" not in str(key).lower()]

@@ -85,6 +85,18 @@ FAMILIES = (
     ),
 )
 NO_FAMILY = Family("no known family", "", ())
+PADDLE = Family(  # its names are Llama's, but its weights are [in, out]: only a reader can tell
+    "PaddleNLP",
+    "",
+    (
+        Rule("q_proj|k_proj|v_proj|gate_proj|up_proj|linear1|lm_head", "column"),
+        Rule("qkv_proj", "column", "qkv"),
+        Rule("gate_up_fused_proj", "column", "pair"),
+        Rule("o_proj|out_proj|down_proj|linear2", "row"),
+    ),
+    qkv_layout="per_head",
+    output_axis=1,
+)
 
 
 def family_of(names: Collection[str]) -> Family:

@@ -22,6 +22,7 @@ class ModelFacts:
     vocab_multiple: int | None = None  # the vocabulary is padded to a multiple of this times tp
     qkv_layout: str | None = None
     gated: bool | None = None
+    family: Family | None = None  # where the names alone would suggest the wrong one
 
 
 def conventional_cut(name: str, shapes: Mapping[str, Shape], family: Family, model: ModelFacts) -> Cut | None:
