@@ -8,10 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ckptlab.errors import CkptlabError, DamagedError, PathNotFoundError
-from ckptlab.formats import huggingface, modelscope, single_file
+from ckptlab.formats import dtensor, huggingface, meta_llama, modelscope, single_file
+from ckptlab.formats.dcp import reader as dcp
+from ckptlab.formats.dcp import sharded_safetensors
 from ckptlab.formats.deepspeed import reader as deepspeed
 from ckptlab.formats.deepspeed import universal
 from ckptlab.formats.hints import parse_hints
+from ckptlab.formats.megatron import legacy, torch_dist
+from ckptlab.formats.paddle import reader as paddle
 from ckptlab.formats.reading import Format, Place, Reading
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.storage import containers
@@ -20,7 +24,19 @@ from ckptlab.storage.folders import Folder, PathLike, locate
 from ckptlab.units import plural, some
 
 # The first that claims a folder reads it.
-FORMATS: tuple[Format, ...] = (universal.FORMAT, modelscope.FORMAT, deepspeed.FORMAT, huggingface.FORMAT)
+FORMATS: tuple[Format, ...] = (
+    universal.FORMAT,
+    modelscope.FORMAT,
+    deepspeed.FORMAT,
+    legacy.FORMAT,
+    torch_dist.FORMAT,
+    dcp.FORMAT,
+    sharded_safetensors.FORMAT,
+    dtensor.FORMAT,
+    meta_llama.FORMAT,
+    *paddle.FORMATS,
+    huggingface.FORMAT,
+)
 POINTERS = dict.fromkeys(name for format in FORMATS for name in format.pointers)
 RUN_MARKS = (
     *POINTERS,
@@ -99,7 +115,8 @@ def _pointed(folder: Folder, file: File) -> str:
     """Two frameworks may keep one pointer file, and name their folders differently."""
     text = file.text().strip()
     names = [format.pointers[file.name](text) for format in FORMATS if file.name in format.pointers]
-    return next((name for name in names if name in folder.folders), names[-1])
+    stems = {name.rstrip("0123456789") for name in folder.folders}  # if its folder is lost, the others show the style
+    return max(names, key=lambda name: (name in folder.folders, name.rstrip("0123456789") in stems))
 
 
 def _from_folder(folder: Folder, tag: str | None, notes: list[str]) -> tuple[Place, Reader]:
@@ -160,10 +177,8 @@ def _newest(folder: Folder, names: list[str], notes: list[str]) -> str:
 
 
 def _lone_file(folder: Folder, notes: list[str]) -> tuple[Place, Reader]:
-    readers = {name: reader for name, file in folder.files.items() if (reader := _file_reader(file))}
-    if readers:
-        name = _newest(folder, list(readers), notes)
-        return Place(folder, folder, folder.files[name]), readers[name]
+    if names := [name for name, file in folder.files.items() if _file_reader(file)]:
+        return _from_file(folder, folder.files[_newest(folder, names, notes)], None)  # it may be one rank's
     contents = [*(f"{name}/" for name in folder.folders), *folder.files]
     found = f"holds {plural(len(contents), 'item')} ({some(contents, 6)})" if contents else "is empty"
     sought = "; ".join([*(format.looks_for for format in FORMATS), "a single file of tensors"])

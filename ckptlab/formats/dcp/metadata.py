@@ -84,6 +84,9 @@ def read_metadata(reading: Reading, folder: Folder | None = None, role: str = "w
         if attributes := reading.load(file, "metadata", parse=_unpickled):
             with parsing(file, "the metadata of a distributed checkpoint"):
                 _add(metadata, attributes, _Locator(reading, folder, file, metadata))
+    for match, file in folder.matching(DATA):  # a rank that had nothing to write leaves an empty file
+        if not file.size:
+            metadata.ranks = max(metadata.ranks, int(match[1]) + 1)
     for file, rank in metadata.files.items():
         reading.note(file, role, None if rank == NO_RANK else rank)
     for entry in metadata.tensors.values():
@@ -96,7 +99,11 @@ def _metadata_files(reading: Reading, folder: Folder) -> list[File]:
         return [folder.files[METADATA]]
     by_rank = {int(match[1]): file for match, file in folder.matching(RANK_METADATA)}
     ranks = [*by_rank, *(int(match[1]) for match, _ in folder.matching(DATA))]
-    absent = [f"__{rank}{METADATA}" for rank in range(max(ranks) + 1) if rank not in by_rank] if by_rank else [METADATA]
+    absent = (
+        [f"__{rank}{METADATA}" for rank in range(max(ranks, default=0) + 1) if rank not in by_rank]
+        if by_rank
+        else [METADATA]
+    )
     for name in absent:
         reading.fault(
             "missing-file",
@@ -138,7 +145,7 @@ class _Locator:
         if file and start + length > file.size:
             self._report_cut(file, rank, start + length)
             return None, rank
-        return file and Blob(file, start, length, rank), rank
+        return Blob(file, start, length, rank) if file else None, rank
 
     def _find(self, relative: str) -> tuple[File | None, int]:
         file, match = self._folder.find(relative, self.source), DATA.fullmatch(relative.rpartition("/")[2])

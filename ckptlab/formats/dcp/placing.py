@@ -1,0 +1,112 @@
+"""Putting chunked tensors into the table: weights, and optimizer state that is keyed by name or by position."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from ckptlab.formats.dcp.contents import first_piece
+from ckptlab.formats.dcp.metadata import Entry
+from ckptlab.formats.positional import Optimizer, Slot, find_order, group_settings
+from ckptlab.formats.reading import Reading
+from ckptlab.formats.snapshot import Group
+from ckptlab.formats.state_dicts import unwrapper
+from ckptlab.layout.shards import Shard
+from ckptlab.layout.table import MASTER, UNNAMED, WEIGHT, Role, TensorInfo
+from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
+from ckptlab.storage.tensors import StoredTensor
+
+Entries = Mapping[str, Entry]
+
+
+def place_entry(reading: Reading, name: str, state: str, entry: Entry, repeats: Role = Role.REPLICA) -> None:
+    """Lost chunks stay absent, so that reading the tensor fails."""
+    reading.table.declare(TensorInfo(name, state, entry.shape, entry.dtype, itemsize(entry.dtype)))
+    for chunk in entry.chunks:
+        if chunk.tensor and chunk.tensor.numel:
+            shard, role = Shard.box(entry.shape, chunk.offset, chunk.size), repeats if chunk.repeat else Role.PRIMARY
+            reading.place(name, state, chunk.tensor, shard, rank=chunk.rank, role=role)
+
+
+def is_cut(entry: Entry) -> bool:
+    return any(chunk.size != entry.shape for chunk in entry.chunks)
+
+
+def place_weights(reading: Reading, weights: Entries, groups: Sequence[Group]) -> None:
+    """What is neither cut nor trained may be a buffer, which each rank keeps for itself."""
+    trained = trained_names(groups)
+    for name, entry in weights.items():
+        place_entry(reading, name, WEIGHT, entry, Role.REPLICA if name in trained or is_cut(entry) else Role.COPY)
+
+
+def trained_names(groups: Sequence[Group]) -> set[str]:
+    return {name for group in groups for name in group.names}
+
+
+def usual_dtype(weights: Entries) -> str | None:
+    sizes = Counter[str]()
+    for entry in weights.values():
+        sizes[entry.dtype] += math.prod(entry.shape) * (entry.dtype in TRAINING_FLOATS)
+    return next((dtype for dtype, size in sizes.most_common(1) if size), None)
+
+
+def place_optimizer(
+    reading: Reading,
+    prefix: str,
+    tensors: Entries,
+    groups: Sequence[Mapping[str, Any]],
+    weights: Entries,
+    ordered: bool,
+) -> list[Group]:
+    """`tensors` are keyed `<parameter>.<state>`, and each group lists its parameters in `params`."""
+    keys = [str(key) for group in groups for key in group["params"]]
+    if any(isinstance(key, int) for group in groups for key in group["params"]):
+        names = _names_of_positions(reading, tensors, groups, weights, ordered)
+    else:
+        keys += [key.rpartition(".")[0] for key in tensors]
+        rename = unwrapper(set(keys))
+        names = {key: rename(key) for key in keys if rename(key) in weights}
+    for key, entry in tensors.items():
+        parameter, _, state = key.rpartition(".")
+        if state != "step" and parameter in names and entry.shape == weights[names[parameter]].shape:
+            place_entry(reading, names[parameter], state, entry)
+        elif entry.shape:
+            place_entry(reading, f"{prefix}state.{key}", UNNAMED, entry)
+    return [_group(reading, group, names, tensors) for group in groups]
+
+
+def _group(reading: Reading, group: Mapping[str, Any], names: Mapping[str, str], tensors: Entries) -> Group:
+    keys, aliases = [str(key) for key in group["params"]], reading.hints.ties or {}
+    if any(key in names for key in keys):
+        owners = (aliases.get(names[key], names[key]) for key in keys if key in names)
+        return Group(tuple(dict.fromkeys(owners)), group_settings(group))
+    moments = [tensors.get(f"{key}.exp_avg") for key in keys]
+    return Group((), group_settings(group), sum(math.prod(entry.shape) for entry in moments if entry) or None)
+
+
+def _names_of_positions(
+    reading: Reading, tensors: Entries, groups: Sequence[Mapping[str, Any]], weights: Entries, ordered: bool
+) -> dict[str, str]:
+    states: dict[str, dict[str, StoredTensor]] = {}
+    for key, outline in _outlines(tensors).items():
+        position, _, state = key.rpartition(".")
+        if state != MASTER:  # or its values would be probed, and an outline has none
+            states.setdefault(position, {})[state] = outline
+    slots = [[Slot(str(key), states.get(str(key), {})) for key in group["params"]] for group in groups]
+    recorded = [list(group["param_names"]) for group in groups] if all("param_names" in g for g in groups) else None
+    owners = _outlines(weights, skip=reading.hints.ties or ())
+    order = find_order(reading, Optimizer(slots, [{} for _ in groups], recorded), owners, ordered=ordered)
+    keys = [slot.key for group in slots for slot in group]
+    return {} if order is None else dict(zip(keys, (name for names in order for name in names), strict=True))
+
+
+def _outlines(entries: Entries, skip: Collection[str] = ()) -> dict[str, StoredTensor]:
+    """Tensors of the whole shapes, to fit positions to names. They repeat one element."""
+    outlines = {}
+    for key, entry in entries.items():
+        pieces = (chunk.tensor for chunk in entry.chunks if chunk.tensor and chunk.tensor.numel)
+        if key not in skip and (piece := next(pieces, None if math.prod(entry.shape) else first_piece(entry))):
+            outlines[key] = StoredTensor(piece.record, entry.dtype, entry.shape, 0, [0] * len(entry.shape))
+    return outlines

@@ -1,0 +1,153 @@
+"""Reading a DCP folder, or the Trainer's step, which has one for the model and one for the optimizer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ckptlab.errors import UnsupportedError
+from ckptlab.formats.dcp import contents as saved
+from ckptlab.formats.dcp.degrees import Degrees, infer_degrees
+from ckptlab.formats.dcp.metadata import DATA, RANK_METADATA, Blob, Entry, Metadata, is_dcp, read_metadata
+from ckptlab.formats.dcp.placing import (
+    Entries,
+    is_cut,
+    place_entry,
+    place_optimizer,
+    place_weights,
+    trained_names,
+    usual_dtype,
+)
+from ckptlab.formats.huggingface import trainer_state
+from ckptlab.formats.reading import Format, Reading
+from ckptlab.formats.settings import first_whole, model_facts
+from ckptlab.formats.single_file import STEP_KEYS
+from ckptlab.formats.snapshot import Group, Snapshot, Training
+from ckptlab.layout.table import UNNAMED
+from ckptlab.storage.folders import Folder
+from ckptlab.storage.plain import plain
+from ckptlab.units import some
+
+TRAINER_MODEL, TRAINER_OPTIMIZER = "pytorch_model_fsdp_0", "optimizer_0"
+RUN_KEYS = ("train_state", "trainer_state", "meta", "app")  # where scripts keep their step count
+
+
+def read(reading: Reading) -> Snapshot:
+    return read_chunks(reading, "dcp", _metadata(reading))
+
+
+def _metadata(reading: Reading) -> Metadata:
+    if is_dcp(reading.folder):
+        return read_metadata(reading)
+    folders = reading.folder.folders
+    metadata = read_metadata(reading, folders[TRAINER_MODEL], "weights")
+    if TRAINER_OPTIMIZER in folders:
+        optimizer = read_metadata(reading, folders[TRAINER_OPTIMIZER], "optimizer")
+        metadata.tensors |= optimizer.tensors
+        metadata.blobs |= optimizer.blobs
+        metadata.paths |= optimizer.paths
+        metadata.ranks = max(metadata.ranks, optimizer.ranks)
+    if others := [name for name in folders if name not in (TRAINER_MODEL, TRAINER_OPTIMIZER) and is_dcp(folders[name])]:
+        reading.assume(f"The first model and optimizer are read, not {some(others)}. Open such a folder to read it.")
+    return metadata
+
+
+def read_chunks(reading: Reading, format: str, metadata: Metadata) -> Snapshot:
+    contents = saved.sort_keys(reading, metadata)
+    if not (metadata.tensors or reading.faults):
+        raise UnsupportedError(
+            f"{reading} lists no tensors, only pickled values ({some(list(metadata.blobs))}), as a nested state dict "
+            "saved with flatten_state_dict=False does. Load it with torch and save it with the default planner."
+        )
+    weights, groups = contents.weights, list[Group]()
+    reading.table.order(weights)
+    for prefix, optimizer in contents.optimizers.items():
+        param_groups = parameter_groups(saved.load_values(reading, optimizer.settings))
+        groups += place_optimizer(reading, prefix, optimizer.tensors, param_groups, weights, bool(metadata.paths))
+    place_weights(reading, weights, groups)
+    for key, item in contents.rest.items():
+        if isinstance(item, Entry) and item.shape:
+            place_entry(reading, key, UNNAMED, item)
+    if not contents.optimizers:
+        for file, rank in metadata.files.items():
+            reading.note(file, "weights", rank if rank >= 0 else None)
+    degrees = infer_degrees(weights, metadata.ranks, trained_names(groups))
+    return finish(reading, format, weights, groups, degrees, _values(reading, contents, metadata))
+
+
+def parameter_groups(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """torch's `param_groups`. torchtitan saves each parameter's settings instead: equal ones then make a group."""
+    by_key: dict[str, dict[str, Any]] = {}
+    for key, value in settings.items():
+        owner, _, setting = key.rpartition(".")
+        by_key.setdefault(owner, {})[setting] = value
+    whole = by_key.pop("", {}).get("")  # early releases keep the list in one piece
+    if whole or all("params" in group for group in by_key.values()):
+        return whole or list(by_key.values())
+    groups: dict[str, dict[str, Any]] = {}
+    for name, own in by_key.items():
+        if not name.isdecimal():  # a numbered group whose `params` are lost
+            own.pop("param_names", None)
+            groups.setdefault(repr(own), own | {"params": []})["params"].append(name)
+    return list(groups.values())
+
+
+def _values(reading: Reading, contents: saved.Contents, metadata: Metadata) -> dict[str, Any]:
+    """What was saved beside the weights. Of the step counts, one for each parameter, only the first is read."""
+    shown = {key: item for key, item in contents.rest.items() if saved.EXTRA_STATE not in key}
+    values = saved.nest(saved.load_values(reading, shown, saved.MAX_BLOB_BYTES), metadata.paths)
+    for optimizer in contents.optimizers.values():
+        states: dict[str, Blob | Entry] = {**optimizer.tensors, **optimizer.values}
+        counts = [item for key, item in states.items() if key.endswith(".step")]
+        if counts:
+            values = saved.load_values(reading, {"optimizer_step": counts[0]}) | values
+    if file := reading.folder.files.get("meta.pt"):  # Lightning's
+        values["meta"] = plain(reading.load(file, "metadata"))
+    return values
+
+
+def finish(
+    reading: Reading,
+    format: str,
+    weights: Entries,
+    groups: Sequence[Group],
+    degrees: Degrees,
+    values: Mapping[str, Any],
+    step: int | None = None,
+) -> Snapshot:
+    metadata = {**values, **reading.side_files(), **trainer_state(reading)}
+    reading.cuts |= degrees.cuts
+    shards, dp, trained = degrees.shards, degrees.topology.dp, trained_names(groups)
+    is_fsdp = bool(shards and shards > 1)
+    # FSDP cuts every parameter, so what it leaves whole and does not train is a buffer.
+    whole = [name for name, entry in weights.items() if not is_cut(entry) and name not in trained]
+    buffers = [name for name in whole if (is_fsdp and trained) or "float" not in weights[name].dtype]
+    config = {"dp_shard": shards, "dp_replicate": dp // shards if dp else None} if shards and is_fsdp else {}
+    return reading.finish(
+        format,
+        topology=degrees.topology,
+        coordinates=degrees.coordinates,
+        step=first_whole([metadata, *map(metadata.get, RUN_KEYS)], STEP_KEYS) if step is None else step,
+        metadata=metadata,
+        model=model_facts(reading.hints, metadata.get("config")),
+        training=Training(
+            framework="fsdp" if is_fsdp else None,
+            config=config,
+            dtype=usual_dtype(weights),
+            groups=groups,
+            buffers=frozenset(buffers),
+        ),
+    )
+
+
+def _claims(folder: Folder) -> bool:
+    return is_dcp(folder) or (TRAINER_MODEL in folder.folders and is_dcp(folder.folders[TRAINER_MODEL]))
+
+
+FORMAT = Format(
+    "PyTorch's .metadata and .distcp files",
+    _claims,
+    read,
+    member=re.compile(rf"\.metadata|{DATA.pattern}|{RANK_METADATA.pattern}"),
+)

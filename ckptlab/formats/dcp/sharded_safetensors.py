@@ -1,0 +1,99 @@
+"""What HuggingFaceStorageWriter saves when each rank writes: safetensors files whose tensors are chunks."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ckptlab.errors import DamagedError
+from ckptlab.formats.dcp.metadata import Chunk, Entry, Metadata
+from ckptlab.formats.dcp.reader import read_chunks
+from ckptlab.formats.reading import Format, Reading
+from ckptlab.formats.snapshot import Assumption, Snapshot
+from ckptlab.storage import safetensors
+from ckptlab.storage.files import File
+from ckptlab.storage.unpickling import parsing
+from ckptlab.units import plural
+
+SHARD = re.compile(r"shard-([0-9]{5})-model-([0-9]{5})-of-([0-9]{5})\.safetensors")
+OFFSETS = "DCP_SHARDING_INFO"
+Parts = Mapping[tuple[int, int], Mapping[str, Chunk]]  # by rank and file number
+
+
+def read(reading: Reading) -> Snapshot:
+    found = reading.folder.matching(SHARD)
+    counts = {int(match[3]) for match, _ in found}
+    if len(counts) > 1:
+        raise DamagedError(f"{reading} holds the shards of {len(counts)} saves. Move all but one elsewhere.")
+    files = {(int(match[1]) - 1, int(match[2])): file for match, file in found}
+    loaded = reading.load_all([(file, rank) for (rank, _), file in files.items()], "weights", _chunks)
+    parts = {
+        (rank, number): {name: chunk._replace(rank=rank) for name, chunk in (chunks or {}).items()}
+        for (rank, number), chunks in zip(files, loaded, strict=True)
+    }
+    metadata = Metadata(tensors=_entries(parts), ranks=max(rank for rank, _ in files) + 1)
+    _report_missing(reading, parts, metadata, counts.pop())
+    return _with_last_rank_checked(reading, read_chunks(reading, "dcp-safetensors", metadata))
+
+
+def _chunks(file: File) -> dict[str, Chunk]:
+    tensors = safetensors.load(file)
+    with parsing(file, f"a shard whose header has the offsets of its tensors, {OFFSETS}"):
+        places = json.loads(tensors.metadata[OFFSETS])
+        return {name: Chunk(tuple(places[name]["saved_offsets"]), t.shape, 0, t) for name, t in tensors.items()}
+
+
+def _entries(parts: Parts) -> dict[str, Entry]:
+    by_name: dict[str, list[Chunk]] = {}
+    for chunks in parts.values():
+        for name, chunk in chunks.items():
+            by_name.setdefault(name, []).append(chunk)
+    return {name: _entry(chunks) for name, chunks in by_name.items()}
+
+
+def _entry(chunks: Sequence[Chunk]) -> Entry:
+    """No whole shape is recorded: it is as far as the chunks reach."""
+    ends = [[start + size for start, size in zip(chunk.offset, chunk.size, strict=True)] for chunk in chunks]
+    dtype = next(chunk.tensor.dtype for chunk in chunks if chunk.tensor)
+    return Entry(dtype, tuple(map(max, zip(*ends, strict=True))), sorted(chunks, key=lambda chunk: chunk.offset))
+
+
+def _report_missing(reading: Reading, parts: Parts, metadata: Metadata, count: int) -> None:
+    """A rank writes only the files in which it has a tensor, so an absent one is lost only if something shows it."""
+    ranks, numbers = ({key[axis] for key in parts} for axis in (0, 1))
+    lost = [(rank, min(numbers)) for rank in range(metadata.ranks) if rank not in ranks]
+    lost += [(0, number) for number in range(1, count + 1) if number not in numbers]
+    pieces = {name: len(entry.chunks) for name, entry in metadata.tensors.items() if len(entry.shape) > 1}
+    for number in sorted(numbers):
+        own = [pieces[name] for key, chunks in parts.items() if key[1] == number for name in chunks if name in pieces]
+        if own and max(own) < max(pieces.values()):
+            lost += [(rank, number) for rank in sorted(ranks) if (rank, number) not in parts]
+    if not (lost or reading.faults) and any(map(_has_gap, metadata.tensors.values())):
+        lost.append((metadata.ranks, min(numbers)))  # other tensors are then too short, with no gap to show it
+    for rank, number in lost:
+        reading.missing(f"shard-{rank + 1:05d}-model-{number:05d}-of-{count:05d}.safetensors", rank)
+
+
+def _has_gap(entry: Entry) -> bool:
+    return sum(math.prod(chunk.size) for chunk in entry.chunks) < math.prod(entry.shape)
+
+
+def _with_last_rank_checked(reading: Reading, snapshot: Snapshot) -> Snapshot:
+    """Without the last ranks' files every tensor would just look shorter."""
+    hinted, dp = reading.hints.dp, snapshot.topology.dp
+    if hinted and dp and hinted != dp:
+        message = f"{reading} has the shards of dp={dp}, but the hint says {hinted}. Restore the last ranks' files."
+        reading.fault("missing-file", message)
+    if hinted and dp:
+        return replace(snapshot, faults=reading.faults)
+    text = (
+        "The files record neither whole shapes nor how many ranks saved, so the "
+        f"{plural(len(snapshot.coordinates), 'rank')} found are taken to be all. The hint 'dp' checks that."
+    )
+    return replace(snapshot, assumptions=[*snapshot.assumptions, Assumption(text)])
+
+
+FORMAT = Format("PyTorch's shard-*.safetensors", lambda folder: bool(folder.matching(SHARD)), read, member=SHARD)

@@ -1,0 +1,180 @@
+"""One torch.save of DTensors for each rank, under verl's file names. Each tensor records its own mesh."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ckptlab.errors import DamagedError, UnsupportedError
+from ckptlab.formats.dcp.degrees import infer_degrees
+from ckptlab.formats.dcp.mesh import DTensor, is_dtensor, parse_dtensor, recorded_degrees
+from ckptlab.formats.dcp.metadata import Chunk, Entry
+from ckptlab.formats.dcp.placing import place_optimizer, place_weights, trained_names
+from ckptlab.formats.dcp.reader import finish
+from ckptlab.formats.positional import is_optimizer
+from ckptlab.formats.reading import Format, Reading
+from ckptlab.formats.snapshot import Group, Snapshot
+from ckptlab.formats.state_dicts import storage_ties, tensors_in, unwrapper
+from ckptlab.layout.topology import MAX_RANKS
+from ckptlab.storage.files import File
+from ckptlab.storage.plain import plain
+from ckptlab.storage.probes import largest_difference
+from ckptlab.storage.tensors import StoredTensor
+from ckptlab.storage.unpickling import fields
+
+RANK_FILE = re.compile(r"(model|optim|extra_state)_world_size_([0-9]{1,6})_rank_([0-9]{1,6})\.pt")
+STEP_FOLDER = re.compile(r"global_step_([0-9]+)")
+ROLES = {"model": "weights", "optim": "optimizer", "extra_state": "metadata"}
+Held = dict[str, DTensor | StoredTensor]  # what one rank saved
+
+
+def read(reading: Reading) -> Snapshot:
+    world = _world(reading)
+    held = {rank: _weights(saved, file) for rank, (file, saved) in _load(reading, "model", world).items()}
+    sharded = {rank: {n: t for n, t in own.items() if isinstance(t, DTensor)} for rank, own in held.items()}
+    weights, optimizers = _entries(reading, held), _load(reading, "optim", world)
+    is_sharded = any(sharded.values())
+    if not is_sharded:
+        _require_copies(reading, weights)
+    reading.table.order(weights)
+    for own in held.values():
+        for alias, owner in storage_ties({name: _local(tensor) for name, tensor in own.items()}).items():
+            reading.table.tie(alias, owner)
+            weights.pop(alias, None)
+
+    stages: dict[tuple[str, ...], list[int]] = {}  # each numbers its optimizer's positions from 0
+    for rank, own in held.items():
+        stages.setdefault(tuple(own), []).append(rank)
+    groups: list[Group] = []
+    for names, ranks in stages.items():
+        candidates = (sharded[ranks[0]] or names) if _only_dtensors(optimizers) else names
+        owners = {name: weights[name] for name in candidates if name in weights}
+        prefix = f"optimizer.rank{ranks[0]}." if len(stages) > 1 else "optimizer."
+        groups += _place_optimizer(reading, prefix, {r: optimizers[r] for r in ranks if r in optimizers}, owners)
+    place_weights(reading, weights, groups)
+
+    degrees = recorded_degrees(sharded, world) or infer_degrees(weights, world, trained_names(groups))
+    folders = (STEP_FOLDER.fullmatch(folder.name) for folder in (reading.folder, reading.folder.parent))
+    step = next((int(match[1]) for match in folders if match), None)
+    return finish(reading, "dtensor", weights, groups, degrees, _values(reading, world), step)
+
+
+def _world(reading: Reading) -> int:
+    worlds = sorted({int(match[2]) for match, _ in reading.folder.matching(RANK_FILE)})
+    if len(worlds) > 1 or not 0 < worlds[0] <= MAX_RANKS:
+        raise DamagedError(f"{reading} has files of world sizes {worlds}. Keep those of one save, and move the rest.")
+    return worlds[0]
+
+
+def _load(reading: Reading, part: str, world: int) -> dict[int, tuple[File, Any]]:
+    """Each rank's file of this part, and its contents. A part that no rank saved is not missing."""
+    names = [f"{part}_world_size_{world}_rank_{rank}.pt" for rank in range(world)]
+    files = {rank: reading.folder.files[name] for rank, name in enumerate(names) if name in reading.folder.files}
+    for rank, name in enumerate(names):
+        if files and rank not in files:
+            reading.missing(name, rank)
+    loaded = reading.load_all([(file, rank) for rank, file in files.items()], ROLES[part])
+    return {rank: (file, saved) for (rank, file), saved in zip(files.items(), loaded, strict=True) if saved is not None}
+
+
+def _held(state: Mapping[str, Any], file: File) -> Held:
+    held: Held = {}
+    for key, value in state.items():
+        if is_dtensor(value):
+            held[key] = parse_dtensor(value, f"{file}: {key!r}")
+        else:
+            held |= tensors_in({key: value}, file)
+    return held
+
+
+def _weights(saved: Any, file: File) -> Held:
+    held = _held(fields(saved), file)
+    rename = unwrapper(held)
+    return {rename(name): tensor for name, tensor in held.items()}
+
+
+def _local(tensor: DTensor | StoredTensor) -> StoredTensor:
+    return tensor.local if isinstance(tensor, DTensor) else tensor
+
+
+def _entries(reading: Reading, held: Mapping[int, Held]) -> dict[str, Entry]:
+    """A plain tensor is taken as a copy of the whole."""
+    entries: dict[str, Entry] = {}
+    seen: set[object] = set()
+    for rank, own in held.items():
+        for name, tensor in own.items():
+            local = _local(tensor)
+            whole, offset, size = (
+                tensor[1:4] if isinstance(tensor, DTensor) else (local.shape, (0,) * len(local.shape), local.shape)
+            )
+            entry = entries.setdefault(name, Entry(local.dtype, whole, []))
+            if (entry.dtype, entry.shape) != (local.dtype, whole) or (
+                local.shape != size and (local.numel or all(size))
+            ):
+                file = local.record.file
+                message = f"{file} holds {name!r} as {local!r}, which is not its share of {entry.dtype} {entry.shape}."
+                reading.fault("foreign-file", f"{message} It may belong to another save.", file, rank, name)
+                continue
+            entry.chunks.append(Chunk(offset, size, rank, local, (name, offset, size) in seen))
+            seen.add((name, offset, size))
+    return entries
+
+
+def _require_copies(reading: Reading, weights: Mapping[str, Entry]) -> None:
+    for name, entry in weights.items():
+        copies = [chunk.tensor for chunk in entry.chunks if chunk.tensor]
+        if "flat_param" in name or (len(entry.shape) > 1 and largest_difference(copies)):
+            raise UnsupportedError(
+                f"{reading} holds {name!r} as a plain tensor of each rank's own, as FSDP's LOCAL_STATE_DICT does, and "
+                "nothing says where each belongs. Save a sharded or a full state dict."
+            )
+
+
+def _only_dtensors(optimizers: Mapping[int, tuple[File, Any]]) -> bool:
+    """Whether every trained parameter is a DTensor, so that no plain tensor takes a position."""
+    states = (fields(fields(saved).get("state")).values() for _, saved in optimizers.values())
+    values = (value for own in states for state in own for value in fields(state).values())
+    return not any(isinstance(value, StoredTensor) and value.shape for value in values)
+
+
+def _place_optimizer(
+    reading: Reading, prefix: str, by_rank: Mapping[int, tuple[File, Any]], weights: Mapping[str, Entry]
+) -> list[Group]:
+    if not by_rank:
+        return []
+    held = {rank: _held(_states(saved), file) for rank, (file, saved) in by_rank.items() if is_optimizer(saved)}
+    if not any(isinstance(tensor, DTensor) for own in held.values() for tensor in own.values()) and len(by_rank) > 1:
+        for rank, (_, saved) in by_rank.items():  # FSDP 1 keeps flat buffers, each rank its own
+            reading.place_unnamed(f"optimizer.rank{rank}", saved, rank)
+        held = {}
+    first = next(iter(by_rank.values()))[1]
+    groups = plain(first["param_groups"]) if is_optimizer(first) else []
+    return place_optimizer(reading, prefix, _entries(reading, held), groups, weights if held else {}, ordered=True)
+
+
+def _states(optimizer: Any) -> dict[str, Any]:
+    states = fields(fields(optimizer)["state"]).items()
+    return {f"{key}.{state}": value for key, own in states for state, value in fields(own).items()}
+
+
+def _values(reading: Reading, world: int) -> dict[str, Any]:
+    """The first rank's scheduler and random state, and the settings that verl keeps beside them."""
+    values = reading.side_files(["fsdp_config"])
+    extras = reading.folder.matching(re.compile(rf"extra_state_world_size_{world}_rank_([0-9]+)\.pt"))
+    for match, file in extras:
+        reading.note(file, "metadata", int(match[1]))
+    if extras:
+        values |= plain(fields(reading.load(extras[0][1], "metadata", int(extras[0][0][1]))))
+    if config := reading.folder.find("huggingface/config.json"):
+        values["config"] = reading.load(config, "metadata", parse=File.json)
+    return values
+
+
+FORMAT = Format(
+    "one model_world_size_N_rank_R.pt for each rank",
+    lambda folder: any(match[1] == "model" for match, _ in folder.matching(RANK_FILE)),
+    read,
+    member=RANK_FILE,
+    pointers={"latest_checkpointed_iteration.txt": lambda text: f"global_step_{text}"},
+)
