@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ckptlab.errors import DamagedError
@@ -21,7 +21,8 @@ from ckptlab.formats.megatron.buckets import (
     state_name,
 )
 from ckptlab.formats.megatron.job import Job, chained
-from ckptlab.formats.megatron.stacked import Whole, as_stored, unflattened, unstacked
+from ckptlab.formats.megatron.names import OPTIMIZER_KEY
+from ckptlab.formats.megatron.stacked import Whole, as_stored, unflattened, unstacked, weight_keys
 from ckptlab.formats.reading import Reading
 from ckptlab.formats.snapshot import Group
 from ckptlab.layout.shards import REPLICATED
@@ -31,7 +32,6 @@ from ckptlab.storage.folders import natural_key
 from ckptlab.storage.probes import rounds_to
 from ckptlab.storage.unpickling import fields
 
-OPTIMIZER_KEY = re.compile(r"(?:chained_[0-9]+\.)*optimizer\.")
 NAMED = re.compile(OPTIMIZER_KEY.pattern + r"state\.(\w+)\.(.+)")
 RANK_GROUP = rf"({OPTIMIZER_KEY.pattern}distributed\.dp_group_idx_[0-9]+)\."
 BUCKET = re.compile(RANK_GROUP + r"(gbuf_idx_.*\.bucket_idx_[0-9]+)\.(\w+)")
@@ -52,12 +52,7 @@ def load_object(reading: Reading, stored: Metadata, key: str) -> Any:
 
 
 def place_optimizer(
-    reading: Reading,
-    job: Job,
-    stored: Metadata,
-    common: Mapping[str, Any],
-    weights: Weights,
-    rename: Callable[[str], str],
+    reading: Reading, job: Job, stored: Metadata, common: Mapping[str, Any], weights: Weights
 ) -> list[Group]:
     entries = {key: entry for key, entry in stored.tensors.items() if OPTIMIZER_KEY.match(key)}
     gathered = {key: load_object(reading, stored, key) for key in stored.blobs if GATHERED.fullmatch(key)}
@@ -66,7 +61,7 @@ def place_optimizer(
         trained = _place_buckets(reading, job, stored, entries, gathered, weights)
     else:
         gathers = any(one.get("param_state_sharding_type") == "fully_reshardable" for one in optimizers)
-        trained = _place_named(reading, job, stored, entries, weights, rename, verify=gathers)
+        trained = _place_named(reading, job, stored, entries, weights, verify=gathers)
     if trained is None:
         note_unnamed(reading)
         for key, entry in entries.items():
@@ -86,23 +81,17 @@ def _place_unnamed(reading: Reading, key: str, entry: Entry) -> None:
 
 
 def _place_named(
-    reading: Reading,
-    job: Job,
-    stored: Metadata,
-    entries: Mapping[str, Entry],
-    weights: Weights,
-    rename: Callable[[str], str],
-    verify: bool,
+    reading: Reading, job: Job, stored: Metadata, entries: Mapping[str, Entry], weights: Weights, verify: bool
 ) -> set[str] | None:
     """`verify` is for state that was gathered first: some releases then cut it up at the wrong offsets."""
     states: dict[tuple[str, str], Whole] = {}
-    others = dict(entries)
+    others, keys = dict(entries), weight_keys(stored)
     for key, entry in entries.items():
         match = NAMED.fullmatch(key)
         flat = fields(fields(stored.attributes.get("mcore_data")).get(key)).get("nd_reformulated_orig_global_shape")
         stack = unflattened(entry, tuple(flat)) if flat else as_stored(entry)
-        if match and match[2] in stored.tensors and stack.shape == stored.tensors[match[2]].shape:
-            wholes = unstacked(rename(match[2]), stack, job.args)
+        if match and match[2] in keys and stack.shape == stored.tensors[match[2]].shape:
+            wholes = unstacked(keys[match[2]], stack, job.args)
             states |= {(name, state_name(match[1])): whole for name, whole in wholes.items()}
             del others[key]
     masters = {name: whole for (name, state), whole in states.items() if state == MASTER}

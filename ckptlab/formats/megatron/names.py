@@ -12,6 +12,7 @@ TRACKER = "latest_checkpointed_iteration.txt"
 RANK_FOLDER = re.compile(r"mp_rank_([0-9]{2,4})(?:_([0-9]{3,4}))?(?:_([0-9]{3,4}))?")
 MODEL_FILE, FLAT_FILE = "model_optim_rng.pt", "distrib_optim.pt"
 COMMON_FILE, BACKEND_FILE = "common.pt", "metadata.json"
+OPTIMIZER_KEY = re.compile(r"(?:chained_[0-9]+\.)*optimizer\.")  # how its torch_dist keys begin
 
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 LAYER = re.compile(r"((?:[^.]+\.)*?layers\.)([0-9]+)\.")  # its stack, and its number

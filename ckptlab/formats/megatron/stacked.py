@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckptlab.errors import DamagedError
-from ckptlab.formats.dcp.metadata import Chunk, Entry
+from ckptlab.formats.dcp.metadata import Chunk, Entry, Metadata
 from ckptlab.formats.megatron import names
 from ckptlab.formats.megatron.buckets import place_range
 from ckptlab.formats.reading import Reading
+from ckptlab.formats.state_dicts import unwrapper
 from ckptlab.layout.regions import Shape
 from ckptlab.layout.shards import Shard
 from ckptlab.layout.table import Role, TensorInfo
@@ -49,6 +50,12 @@ class Whole(NamedTuple):
                 reading.place(name, state, tensor, shard, rank=rank, role=role)
             elif tensor:
                 place_range(reading, name, state, tensor, shard, start or 0, rank=rank, role=role)
+
+
+def weight_keys(stored: Metadata) -> dict[str, str]:
+    """Each key of the model, and the same without what wrappers added."""
+    keys = [key for key in stored.tensors if not names.OPTIMIZER_KEY.match(key) and "_extra_state" not in key]
+    return dict(zip(keys, map(unwrapper(keys), keys), strict=True))
 
 
 def as_stored(entry: Entry) -> Whole:

@@ -10,13 +10,12 @@ from typing import Any
 from ckptlab.errors import DamagedError, UnsupportedError
 from ckptlab.formats.dcp.metadata import Metadata, is_dcp, read_metadata
 from ckptlab.formats.megatron import names
-from ckptlab.formats.megatron.dist_optimizer import OPTIMIZER_KEY, load_object, place_optimizer
+from ckptlab.formats.megatron.dist_optimizer import load_object, place_optimizer
 from ckptlab.formats.megatron.job import Job, recorded_degrees, saved_state
 from ckptlab.formats.megatron.splits import defined_cut
-from ckptlab.formats.megatron.stacked import Whole, as_stored, unstacked
+from ckptlab.formats.megatron.stacked import Whole, as_stored, unstacked, weight_keys
 from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.formats.state_dicts import unwrapper
 from ckptlab.layout.shards import Cut
 from ckptlab.layout.table import WEIGHT
 from ckptlab.layout.topology import Grid, Topology
@@ -36,18 +35,17 @@ def read(reading: Reading) -> Snapshot:
         raise DamagedError("its .metadata cannot be read.")
     common = _common_state(reading, stored)
     job = _job(reading, saved_state(common), stored)
-    keys = [key for key in stored.tensors if not OPTIMIZER_KEY.match(key) and "_extra_state" not in key]
+    keys = weight_keys(stored)
     if key := next(filter(IN_PARTS.fullmatch, keys), None):
         raise UnsupportedError(
             f"{reading} stores a tensor in parts ({key!r}), as singleton_local_shards and Mamba layers do, which is "
             "not read. Convert it with Megatron-LM."
         )
-    rename = unwrapper(keys)
     weights: dict[str, Whole] = {}
-    for key in keys:
-        weights |= unstacked(rename(key), as_stored(stored.tensors[key]), job.args)
+    for key, bare in keys.items():
+        weights |= unstacked(bare, as_stored(stored.tensors[key]), job.args)
     _place_weights(reading, job, weights)
-    return job.finish(reading, "megatron-dist", place_optimizer(reading, job, stored, common, weights, rename))
+    return job.finish(reading, "megatron-dist", place_optimizer(reading, job, stored, common, weights))
 
 
 def _require_backend(reading: Reading) -> None:
