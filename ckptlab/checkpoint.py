@@ -6,24 +6,25 @@ So the floors that use them are imported when first needed.
 
 from __future__ import annotations
 
-import difflib
 import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ckptlab.display import as_html, as_text
+from ckptlab.display import Described, Description
 from ckptlab.engine.devices import parse_dtype
 from ckptlab.engine.jobs import JobOptions, JobResult, run_job
 from ckptlab.engine.merge import merged_files
-from ckptlab.engine.tensors import read_tensor
+from ckptlab.engine.tensors import LazyTensors, read_tensor, unknown_name
 from ckptlab.errors import CkptlabError, CkptlabWarning, DamagedError, UnknownNameError
 from ckptlab.formats import detect
 from ckptlab.formats.hints import is_whole
+from ckptlab.formats.output import Values
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.topology import Topology
+from ckptlab.plan import Plan
 from ckptlab.progress import Progress
 from ckptlab.storage.folders import PathLike
 from ckptlab.storage.sink import LocalSink
@@ -33,8 +34,6 @@ if TYPE_CHECKING:
     import pandas as pd
     import torch
     from plotly.graph_objects import Figure
-
-    from ckptlab.plan import Plan
 
 
 def open(
@@ -54,7 +53,7 @@ def open(
     return Checkpoint(snapshot)
 
 
-class Checkpoint:
+class Checkpoint(Described):
     """One saved step of a training run. Made by `ckptlab.open`."""
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -132,11 +131,12 @@ class Checkpoint:
         """
         return read_tensor(self._snapshot, _find(self._snapshot, name, state), index)
 
-    def state_dict(self, state: str | None = None) -> StateDict:
+    def state_dict(self, state: str | None = None) -> Mapping[str, torch.Tensor]:
         """A mapping from name to whole tensor, which reads each when it is asked for."""
         if state is not None and state not in self._snapshot.table.states:
             raise UnknownNameError(f"{self.path} has no state {state!r}. Use one of {self._snapshot.table.states}.")
-        return StateDict(self._snapshot, state)
+        values = {name: Values.of(self._snapshot, index) for name, index in self._snapshot.table.select(state).items()}
+        return LazyTensors(self._snapshot, values, state or "the most precise weights")
 
     def merge(
         self,
@@ -170,11 +170,14 @@ class Checkpoint:
         dp: int | None = None,
         ep: int | None = None,
         zero_stage: int | None = None,
+        *,
+        stage_bounds: Sequence[int] | None = None,
     ) -> Plan:
-        """Preview another layout. A degree left out stays as it is."""
-        from ckptlab.plan import Plan
+        """Preview another layout, which the plan can then write. A degree left out stays as it is.
 
-        return Plan(self._snapshot, Topology(tp, pp, dp, ep, zero_stage))
+        `stage_bounds` has the layer number at which each pipeline stage starts, and then the end.
+        """
+        return Plan(self._snapshot, Topology(tp, pp, dp, ep, zero_stage), stage_bounds)
 
     def traffic(
         self, micro_batch: int | None = None, seq_len: int | None = None, accumulation: int | None = None
@@ -202,50 +205,20 @@ class Checkpoint:
         contents = Contents(self.path, self.summary, self.assumptions, frames | {"traffic": self.traffic()})
         return write_report(path, contents, protect=self._snapshot.protected, overwrite=overwrite)
 
-    def _description(self) -> tuple[str, dict[str, str], list[str]]:
+    def _description(self) -> Description:
         return f"Checkpoint {self.path}", self.summary, [f"Assumed: {text}" for text in self.assumptions]
-
-    def __repr__(self) -> str:
-        return as_text(*self._description())
-
-    def _repr_html_(self) -> str:
-        return as_html(*self._description())
 
 
 def _find(snapshot: Snapshot, name: str, state: str | None) -> int:
     states = snapshot.table.by_name.get(name)
     if states is None:
-        close = difflib.get_close_matches(str(name), snapshot.table.by_name, 1)
-        advice = f"Did you mean {close[0]!r}?" if close else "The names are in `tensors`."
-        raise UnknownNameError(f"{snapshot.path} has no tensor {name!r}. {advice}")
+        raise unknown_name(snapshot.path, name, snapshot.table.by_name)
     found = snapshot.table.pick(name, state)
     if found is None:
         raise UnknownNameError(
             f"{snapshot.path} has no {state or 'weight'} of {name!r}. Use a state of {list(states)}."
         )
     return found
-
-
-class StateDict(Mapping[str, "torch.Tensor"]):
-    """Whole tensors by name. Each is read when asked for, and not kept."""
-
-    def __init__(self, snapshot: Snapshot, state: str | None) -> None:
-        self._snapshot, self._state, self._names = snapshot, state, snapshot.table.select(state)
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        return read_tensor(self._snapshot, _find(self._snapshot, name, self._state))
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __repr__(self) -> str:
-        return f"<{plural(len(self), 'tensor')} ({self._state or 'most precise'}) of {self._snapshot.path}>"
 
 
 class CheckpointPlots:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from html import escape
 
+Description = tuple[str, Mapping[str, str], Sequence[str]]
+
 
 def printable(text: str) -> str:
     """Text from a checkpoint must not steer a terminal."""
@@ -23,3 +25,14 @@ def as_html(title: str, facts: Mapping[str, str], notes: Sequence[str]) -> str:
     items = "".join(f"<li>{escape(note)}</li>" for note in notes)
     classes = "tex2jax_ignore mathjax_ignore"  # or Jupyter typesets whatever stands between dollar signs
     return f'<div class="{classes}"><b>{escape(title)}</b><table>{rows}</table><ul>{items}</ul></div>'
+
+
+class Described:
+    def _description(self) -> Description:
+        raise TypeError(f"{type(self).__name__} has no description")
+
+    def __repr__(self) -> str:
+        return as_text(*self._description())
+
+    def _repr_html_(self) -> str:
+        return as_html(*self._description())

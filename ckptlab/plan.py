@@ -1,26 +1,38 @@
-"""A reshape, previewed."""
+"""A reshape: previewed, and then written. pandas and plotly are imported late, as a write needs neither."""
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ckptlab.analysis import frames, preview
-from ckptlab.analysis.findings import findings_frame
+from ckptlab.analysis.problems import problems
 from ckptlab.analysis.schemes import scheme_for
-from ckptlab.display import as_html, as_text
+from ckptlab.display import Described, Description
+from ckptlab.engine.jobs import JobOptions, JobResult
+from ckptlab.engine.tensors import LazyTensors
 from ckptlab.errors import CkptlabError
 from ckptlab.formats.hints import is_whole
+from ckptlab.formats.output import Values
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.placement import place
 from ckptlab.layout.regions import Ints
-from ckptlab.layout.table import Table
+from ckptlab.layout.table import WEIGHT, Table
 from ckptlab.layout.topology import AXES, MAX_RANKS, Grid, Topology
+from ckptlab.progress import Progress
+from ckptlab.storage.folders import PathLike
+from ckptlab.storage.sink import LocalSink
 from ckptlab.units import format_bytes
+from ckptlab.writing import DryRun, Writing
 
 if TYPE_CHECKING:
     import pandas as pd
+    import torch
     from plotly.graph_objects import Figure
+
+MAX_PIECES = 50_000_000  # a preview takes about 100 bytes for each
 
 
 def _target(snapshot: Snapshot, wanted: Topology) -> Topology:
@@ -39,40 +51,123 @@ def _target(snapshot: Snapshot, wanted: Topology) -> Topology:
     return Topology(tp, pp, dp, ep, None if stage is None else int(stage))
 
 
-class Plan:
-    """What each rank of another layout would own. Made by `Checkpoint.reshape`; it reads no tensor data."""
+class Plan(Described):
+    """What each rank of another layout would own. Made by `Checkpoint.reshape`; only `write` touches the disk."""
 
-    def __init__(self, snapshot: Snapshot, wanted: Topology) -> None:
+    def __init__(self, snapshot: Snapshot, wanted: Topology, stage_bounds: Sequence[int] | None = None) -> None:
+        if wanted.pp is None and isinstance(stage_bounds, list | tuple) and len(stage_bounds) > 1:
+            wanted = replace(wanted, pp=len(stage_bounds) - 1)
         self._snapshot = snapshot
         self.source_topology = snapshot.topology
         self.topology = _target(snapshot, wanted)
         self._grid = Grid.of(self.topology)
-        self._scheme = scheme_for(snapshot, self.topology)
+        self._scheme = scheme_for(snapshot, self.topology, stage_bounds)
 
     @cached_property
     def _placed(self) -> tuple[Table, Ints]:
+        grid, cut_by_dp = self._grid, self._scheme.partition in ("tensors", "rows")
+        if (pieces := len(self._snapshot.table.tensors) * grid.tp * (grid.dp if cut_by_dp else 1)) > MAX_PIECES:
+            raise CkptlabError(
+                f"{self._snapshot.path} at {self.topology} would have {pieces:,} pieces, and a preview holds "
+                f"{MAX_PIECES:,}. Choose a smaller tp or dp."
+            )
         return place(self._snapshot.table, self._scheme)
 
     @cached_property
     def ranks(self) -> pd.DataFrame:
         """A row per new rank, with the columns of `Checkpoint.ranks`."""
+        from ckptlab.analysis import frames
+
         return frames.ranks(self._placed[0], self._grid.coordinates())
+
+    @cached_property
+    def layers(self) -> pd.DataFrame:
+        """A row per layer, with its new stage."""
+        from ckptlab.analysis import frames
+
+        return frames.layers(self._placed[0], self._snapshot.layers, self._grid.coordinates(), self._scheme.buffers)
+
+    @cached_property
+    def shards(self) -> pd.DataFrame:
+        """A row per piece that a new rank would own."""
+        from ckptlab.analysis import frames
+
+        return frames.shards(self._placed[0], self._grid.coordinates())
 
     @cached_property
     def transfers(self) -> pd.DataFrame:
         """A row per source rank and target rank that have bytes in common."""
-        return preview.transfers(self._snapshot.table, *self._placed, self._grid.world)
+        from ckptlab.analysis import transfers
+
+        return transfers.between_ranks(self._snapshot.table, *self._placed)
+
+    @cached_property
+    def sources(self) -> pd.DataFrame:
+        """A row per new rank and old file that it reads from."""
+        from ckptlab.analysis import transfers
+
+        return transfers.from_files(self._snapshot, *self._placed)
 
     @cached_property
     def problems(self) -> pd.DataFrame:
         """A row per finding, the gravest first."""
-        return findings_frame(preview.problems(self._snapshot, self._scheme))
+        from ckptlab.analysis import frames
+
+        return frames.findings(problems(self._snapshot, self._scheme))
+
+    def state_dict(
+        self, rank: int, state: str | None = None, *, partitioned: bool = False
+    ) -> Mapping[str, torch.Tensor]:
+        """The shards that a new rank computes with, read when asked for. `state` is as for `Checkpoint.tensor`.
+
+        With `partitioned`, what the data ranks share is narrowed to this rank's flat fragment of it.
+        """
+        if not is_whole(rank, 0) or rank >= self._grid.world:
+            raise CkptlabError(f"{self.topology} has no rank {rank!r}. Give 0 to {self._grid.world - 1}.")
+        table, scheme = self._snapshot.table, self._scheme
+        tp_rank, stage, dp_rank, _ = self._grid.coordinates()[rank].tolist()
+        spreads = scheme.spreads(tp_rank, stage) if partitioned else {}
+        values = {}
+        for name, index in table.select(state).items():
+            owner = table.tensors[index].name
+            if owner not in scheme.shapes or not scheme.holds(stage, owner, dp_rank):
+                continue
+            values[name] = Values.of(self._snapshot, index, scheme.shards[owner][tp_rank])
+            if owner in spreads and (table.tensors[index].state != WEIGHT or scheme.partition != "groups"):
+                start, stop = spreads[owner].span_of(scheme.data_ranks(owner).index(dp_rank))
+                values[name] = values[name]._replace(start=start, stop=stop)
+        return LazyTensors(self._snapshot, values, f"rank {rank} of {self.topology}")
+
+    def write(
+        self,
+        out: PathLike | None = None,
+        format: str | None = None,
+        device: Any = "auto",
+        *,
+        dry_run: bool = False,
+        verify: bool = False,
+        overwrite: bool = False,
+        sync: bool = True,
+        progress: bool | Progress = True,
+        cancel: threading.Event | None = None,
+    ) -> JobResult | DryRun:
+        """Write this layout, with all that a resume needs, to the new folder `out`; by default in the source's format.
+
+        The output is opened and checked before it is moved into place; `verify` also compares every byte with the
+        source. `dry_run` writes nothing, and gives the files, their size and the format's problems. The rest is as
+        for `Checkpoint.merge`.
+        """
+        writing = Writing(self._snapshot, self._scheme, format)
+        if dry_run:
+            return writing.dry_run()
+        sink = LocalSink(out or "", self._snapshot.protected, overwrite=overwrite, sync=sync)
+        return writing.run(sink, JobOptions(device, progress, cancel), verify)
 
     @property
     def plot(self) -> PlanPlots:
         return PlanPlots(self)
 
-    def _description(self) -> tuple[str, dict[str, str], list[str]]:
+    def _description(self) -> Description:
         facts = {
             "From": str(self.source_topology),
             "To": f"{self.topology}, on {self._grid.world:,} ranks",
@@ -80,12 +175,6 @@ class Plan:
         }
         notes = [f"{row.severity}: {row.message}" for row in self.problems.itertuples()]
         return f"Reshape of {self._snapshot.path}", facts, notes
-
-    def __repr__(self) -> str:
-        return as_text(*self._description())
-
-    def _repr_html_(self) -> str:
-        return as_html(*self._description())
 
 
 class PlanPlots:

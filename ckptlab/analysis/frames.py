@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ckptlab.findings import SEVERITIES, Finding
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.layers import Layers
 from ckptlab.layout.regions import Ints
-from ckptlab.layout.table import NO_RANK, Role, Table, sum_by
+from ckptlab.layout.table import NO_RANK, Role, Table, stage_of_tensors, sum_by
 from ckptlab.layout.topology import AXES, UNKNOWN
 
 TENSOR_COLUMNS = ["name", "state", "layer", "shape", "dtype", "numel", "bytes", "split", "tied_to"]
@@ -72,15 +73,6 @@ def _by_state(table: Table, keys: NDArray[Any], length: int, tensor: NDArray[Any
     state_of = np.array([states.index(info.state) for info in table.tensors], np.int32)
     sums = sum_by(keys * len(states) + state_of[tensor], nbytes, length * len(states)).reshape(length, len(states))
     return {f"{state}_bytes": sums[:, column] for column, state in enumerate(states)} | {"bytes": sums.sum(1)}
-
-
-def stage_of_tensors(table: Table, coordinates: Ints) -> Ints:
-    """The first pipeline stage that holds a primary piece of each tensor."""
-    none, primary = np.iinfo(np.int64).max, table.role == Role.PRIMARY
-    stage_of_rank = _with_unknown(coordinates)[:, AXES.index("pp")]
-    stages = np.full(len(table.tensors), none)
-    np.minimum.at(stages, table.tensor[primary], np.where(stage_of_rank < 0, none, stage_of_rank)[table.rank[primary]])
-    return np.where(stages == none, UNKNOWN, stages)
 
 
 def layers(table: Table, layers: Layers, coordinates: Ints, buffers: frozenset[str]) -> pd.DataFrame:
@@ -167,3 +159,9 @@ def _links(snapshot: Snapshot, holds_pieces: NDArray[np.bool_]) -> list[str | No
         first.setdefault(entry.file.inode or entry.label, entry.label)
     names = ((first[entry.file.inode or entry.label], entry.label) for entry in snapshot.files)
     return [None if holds or name == own else name for (name, own), holds in zip(names, holds_pieces, strict=True)]
+
+
+def findings(found: Iterable[Finding]) -> pd.DataFrame:
+    """The gravest first."""
+    rows = sorted(found, key=lambda finding: SEVERITIES.index(finding.severity))
+    return pd.DataFrame(rows, columns=list(Finding._fields)).astype({"rank": "Int64"})

@@ -2,42 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import bisect
+import itertools
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ckptlab.analysis.frames import stage_of_tensors
+from ckptlab.errors import CkptlabError
+from ckptlab.formats.hints import is_whole
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.families import family_of
 from ckptlab.layout.layers import EMBEDDING
-from ckptlab.layout.model import conventional_cut, is_vocabulary
-from ckptlab.layout.placement import Scheme
+from ckptlab.layout.model import conventional_blocks, conventional_cut, is_vocabulary
+from ckptlab.layout.placement import Partition, Scheme
 from ckptlab.layout.regions import Shape
-from ckptlab.layout.shards import Cut, even_widths
+from ckptlab.layout.shards import REPLICATED, Cut, even_widths
 from ckptlab.layout.table import UNNAMED, WEIGHT
 from ckptlab.layout.topology import Grid, Topology
 from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
 
 
-def scheme_for(snapshot: Snapshot, topology: Topology) -> Scheme:
+def scheme_for(snapshot: Snapshot, topology: Topology, stage_bounds: Sequence[int] | None = None) -> Scheme:
+    """The general rules, and then the habits of the source's framework."""
     grid, training, shapes = Grid.of(topology), snapshot.training, whole_shapes(snapshot)
-    cuts = _cuts(snapshot, shapes) if grid.tp > 1 else {}
-    stage, dtype = topology.zero_stage, training.dtype or "float32"
-    unchanged = stage == snapshot.topology.zero_stage
+    padded, dtype = _padded_vocabularies(snapshot, shapes, grid.tp), training.dtype or "float32"
     tied = {owner for owner in snapshot.table.ties.values() if snapshot.layers.of[owner] == EMBEDDING}
-    shared = training.pipeline_shared if (snapshot.topology.pp or 1) > 1 else frozenset(tied)
-    return Scheme(
+    scheme = Scheme(
         grid=grid,
-        zero_stage=stage,
-        partitions_optimizer=bool(stage) or (unchanged and training.always_partitioned),
-        shapes=shapes | _padded_vocabularies(snapshot, shapes, grid.tp),
-        cuts=cuts,
-        stages=_stages(snapshot, shapes, grid.pp),
-        shared=shared,
+        zero_stage=topology.zero_stage,
+        partition=_partition(snapshot, topology.zero_stage),
+        shapes=shapes | padded,
+        cuts=_cuts(snapshot, shapes),
+        stages=_stages(snapshot, shapes, grid.pp, stage_bounds),
+        shared=training.pipeline_shared or frozenset(tied),
         groups=_groups(snapshot, shapes),
         buffers=training.buffers,
         weight_dtype=(dtype, itemsize(dtype)),
+        stages_given=stage_bounds is not None,
+        saved_shards={
+            name: shards
+            for name, shards in snapshot.shards.items()
+            if len(shards) == grid.tp and name in shapes and name not in padded and shards[0].whole == shapes[name]
+        },
     )
+    return snapshot.origin.adapt(snapshot, scheme)
 
 
 def whole_shapes(snapshot: Snapshot) -> dict[str, Shape]:
@@ -45,21 +53,40 @@ def whole_shapes(snapshot: Snapshot) -> dict[str, Shape]:
     return {info.name: info.shape for info in snapshot.table.tensors if info.state != UNNAMED}
 
 
+def _partition(snapshot: Snapshot, stage: int | None) -> Partition:
+    if stage is None:
+        return "rows" if snapshot.training.framework == "fsdp" else "tensors"
+    kept = stage == snapshot.topology.zero_stage and snapshot.training.always_partitioned
+    return "tensors" if stage == 3 else "groups" if stage or kept else "none"
+
+
 def _cuts(snapshot: Snapshot, shapes: Mapping[str, Shape]) -> dict[str, Cut]:
-    family = snapshot.model.family or family_of(shapes)
-    cuts = {name: snapshot.cuts.get(name) or conventional_cut(name, shapes, family, snapshot.model) for name in shapes}
-    return {name: cut for name, cut in cuts.items() if cut is not None}
+    family, hints, model = family_of(shapes), snapshot.hints, snapshot.model
+
+    def cut_of(name: str) -> Cut | None:
+        if name in snapshot.cuts or hints.split_axis is None:
+            return snapshot.cuts.get(name) or conventional_cut(name, shapes, family, model)
+        axis = hints.axis_of(name)
+        if axis is not None and axis >= len(shapes[name]):
+            raise CkptlabError(f"{snapshot.path}: {name!r} has no axis {axis}. Mend the hint 'split_axis'.")
+        return REPLICATED if axis is None else Cut(axis, conventional_blocks(name, shapes, family, model))
+
+    return {name: cut for name in shapes if (cut := cut_of(name))}
+
+
+def vocabularies(snapshot: Snapshot, shapes: Mapping[str, Shape]) -> list[str]:
+    """The names whose first axis is the vocabulary, with its padding if it has any."""
+    size, family = snapshot.model.vocab_size, family_of(shapes)
+    return [name for name, shape in shapes.items() if size and shape >= (size,) and is_vocabulary(name, family)]
 
 
 def _padded_vocabularies(snapshot: Snapshot, shapes: Mapping[str, Shape], tp: int) -> dict[str, Shape]:
     """Megatron pads the vocabulary to a multiple that depends on tp."""
-    model, family = snapshot.model, snapshot.model.family or family_of(shapes)
-    if not (model.vocab_size and model.vocab_multiple) or tp == (snapshot.topology.tp or 1):
+    size, multiple = snapshot.model.vocab_size, snapshot.model.vocab_multiple
+    if not (size and multiple) or tp == (snapshot.topology.tp or 1):
         return {}
-    unit = model.vocab_multiple * tp
-    rows = -(-model.vocab_size // unit) * unit
-    names = [name for name, shape in shapes.items() if is_vocabulary(name, family) and shape >= (model.vocab_size,)]
-    return {name: (rows, *shapes[name][1:]) for name in names}
+    rows = -(-size // (multiple * tp)) * multiple * tp
+    return {name: (rows, *shapes[name][1:]) for name in vocabularies(snapshot, shapes)}
 
 
 def blocks_of(snapshot: Snapshot, shapes: Mapping[str, Shape]) -> list[str]:
@@ -68,28 +95,49 @@ def blocks_of(snapshot: Snapshot, shapes: Mapping[str, Shape]) -> list[str]:
     return [label for label in snapshot.layers.blocks if label in heavy]
 
 
-def _stages(snapshot: Snapshot, shapes: Mapping[str, Shape], pp: int) -> dict[str, int]:
-    """As saved, if pp stays. Otherwise blocks are dealt evenly, and any other layer goes with the one before it."""
-    blocks = blocks_of(snapshot, shapes)
-    dealt = dict(zip(blocks, np.repeat(range(pp), even_widths(len(blocks), pp)).tolist(), strict=True))
+def _stages(snapshot: Snapshot, shapes: Mapping[str, Shape], pp: int, bounds: Sequence[int] | None) -> dict[str, int]:
+    """By the bounds; or as saved, if pp stays; or with blocks dealt evenly. Other layers go with the one before."""
+    layers = snapshot.layers
+    if bounds is None:
+        blocks = blocks_of(snapshot, shapes)
+        dealt = dict(zip(blocks, np.repeat(range(pp), even_widths(len(blocks), pp)).tolist(), strict=True))
+    else:
+        blocks, dealt = layers.blocks, _within_bounds(snapshot, pp, bounds)
     stage = 0
-    for label in snapshot.layers.labels:
+    for label in layers.labels:
         stage = dealt.setdefault(label, stage)
         if blocks and label == blocks[-1]:
             stage = pp - 1
-    stages = {name: dealt[snapshot.layers.of[name]] for name in shapes}
-    if pp > 1 and pp == snapshot.topology.pp:
-        saved = zip(
-            snapshot.table.tensors, stage_of_tensors(snapshot.table, snapshot.coordinates).tolist(), strict=True
-        )
-        stages |= {info.name: stage for info, stage in saved if stage >= 0 and info.name in stages}
+    stages = {name: dealt[layers.of[name]] for name in shapes}
+    if pp > 1 and pp == snapshot.topology.pp and bounds is None:
+        stages |= {name: stage for name, stage in snapshot.stages.items() if name in stages}
     return stages
+
+
+def _within_bounds(snapshot: Snapshot, pp: int, bounds: Sequence[int]) -> dict[str, int]:
+    """Bounds count a layer by its number; where a model has several stacks of blocks, by its place."""
+    blocks = snapshot.layers.blocks
+    numbers = [int(label) for label in blocks] if all(map(str.isdecimal, blocks)) else list(range(len(blocks)))
+    needed = numbers[0] if numbers else 0, max(numbers, default=-1) + 1
+    listed = isinstance(bounds, list | tuple) and len(bounds) == pp + 1 and all(is_whole(n, 0) for n in bounds)
+    if (
+        not listed
+        or any(a >= b for a, b in itertools.pairwise(bounds))
+        or bounds[0] > needed[0]
+        or bounds[-1] < needed[1]
+    ):
+        raise CkptlabError(
+            f"Cannot reshape {snapshot.path} with stage_bounds={bounds!r}. Give {pp + 1} rising layer numbers for "
+            f"pp={pp}: where each stage starts, from 0, and then the end, {needed[1]} or more."
+        )
+    return {label: bisect.bisect_right(bounds, number) - 1 for label, number in zip(blocks, numbers, strict=True)}
 
 
 def _groups(snapshot: Snapshot, shapes: Mapping[str, Shape]) -> list[list[str]]:
     """The optimizer's groups. If nothing names them, one group of what has optimizer state, or of every parameter."""
     table = snapshot.table
-    groups = [[name for name in group.names if name in shapes] for group in snapshot.training.groups]
+    owners = ([table.ties.get(name, name) for name in group.names] for group in snapshot.training.groups)
+    groups = [[name for name in dict.fromkeys(group) if name in shapes] for group in owners]
     if any(groups):
         return groups
     floats = {info.name for info in table.tensors if info.dtype in TRAINING_FLOATS} - snapshot.training.buffers

@@ -118,11 +118,11 @@ def _up_to_stage2(
     padded = sum(flat_length(total, dp) * dp for total in totals)
     elements = padded if bf16_optimizer else sum(totals)
     times = settings.accumulation if scheme.zero_stage == 2 else 1
-    to_owner = settings.reduces_to_owner and scheme.partitions_optimizer and not bf16_optimizer
+    to_owner = settings.reduces_to_owner and scheme.partition != "none" and not bf16_optimizer
     calls = max(-(-elements // settings.bucket), dp if to_owner else 1)
     op = "reduce" if to_owner else "all_reduce"
     yield Collective(op, "gradients", calls * times, elements * settings.gradient_size * times)
-    if scheme.partitions_optimizer:
+    if scheme.partition != "none":
         yield Collective("all_gather", "weights", sum(map(bool, totals)), padded * settings.weight_size)
 
 

@@ -21,32 +21,34 @@ def parse_dtype(dtype: Any) -> str | None:
     return None if dtype is None else name
 
 
-def choose_device(device: Any, has_arithmetic: bool) -> str:
-    """Plain copies are bound by the disk, so they stay off the GPU."""
-    name = str(device)
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", name):
-        raise CkptlabError(f"Unknown device {device!r}. Give 'auto', 'cpu', 'cuda' or 'cuda:N'.")
-    if name == "cpu" or (name == "auto" and not has_arithmetic):
-        return "cpu"
+class Device:
+    """Where a job's arithmetic runs. It is chosen at the first cast: plain copies are bound by the disk."""
+
+    def __init__(self, wanted: Any) -> None:
+        self._wanted, self.name = str(wanted), "cpu"
+        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", self._wanted):
+            raise CkptlabError(f"Unknown device {wanted!r}. Give 'auto', 'cpu', 'cuda' or 'cuda:N'.")
+        if self._wanted.startswith("cuda") and int(self._wanted[5:] or 0) >= (count := _gpus()):
+            raise CkptlabError(
+                f"Device {self._wanted!r} was asked for, but torch sees {count} GPUs. Use 'auto' or 'cpu'."
+            )
+
+    def cast(self, data: NDArray[np.uint8], name: str, source: str, target: str) -> NDArray[np.uint8]:
+        """The bytes of `name`'s elements in another dtype. A finite value never becomes infinite."""
+        import torch
+
+        self.name = self._wanted if self._wanted != "auto" else "cuda" if _gpus() else "cpu"
+        values = torch.from_numpy(data).view(getattr(torch, source)).to(self.name)
+        result = values.to(getattr(torch, target))
+        in_range = all(bound.isfinite() for bound in torch.aminmax(result))
+        if not in_range and (lost := result.isinf() & values.isfinite()).any():
+            raise CkptlabError(
+                f"{name!r} holds {values[lost].abs().max().item():.4g}, which overflows {target}. Use a wider dtype."
+            )
+        return result.cpu().view(torch.uint8).numpy()
+
+
+def _gpus() -> int:
     import torch
 
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if name == "auto":
-        return "cuda" if count else "cpu"
-    if int(name.partition(":")[2] or 0) >= count:
-        raise CkptlabError(f"Device {name!r} was asked for, but torch sees {count} GPUs. Use 'auto' or 'cpu'.")
-    return name if has_arithmetic else "cpu"
-
-
-def cast(data: NDArray[np.uint8], name: str, source: str, target: str, device: str) -> NDArray[np.uint8]:
-    """The bytes of `name`'s elements in another dtype. A finite value never becomes infinite."""
-    import torch
-
-    values = torch.from_numpy(data).view(getattr(torch, source)).to(device)
-    result = values.to(getattr(torch, target))
-    in_range = all(bound.isfinite() for bound in torch.aminmax(result))
-    if not in_range and (lost := result.isinf() & values.isfinite()).any():
-        raise CkptlabError(
-            f"{name!r} holds {values[lost].abs().max().item():.4g}, which overflows {target}. Use a wider dtype."
-        )
-    return result.cpu().view(torch.uint8).numpy()
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0

@@ -1,4 +1,4 @@
-"""Reading a region of a whole tensor, from whichever pieces hold it."""
+"""Reading part of a whole tensor, from whichever pieces hold it."""
 
 from __future__ import annotations
 
@@ -11,25 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckptlab.errors import DamagedError
+from ckptlab.formats.output import Raw, Values
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.overlap import coverage_fault
 from ckptlab.layout.regions import Regions, Shape, boxes_of_range, dense_strides
+from ckptlab.layout.shards import Block
 from ckptlab.storage.records import Record
 from ckptlab.storage.tensors import read_strided
-
-
-class Region(NamedTuple):
-    """One region of one tensor of a table."""
-
-    tensor: int
-    offset: Shape
-    size: Shape
-    start: int
-    stop: int
-
-    @classmethod
-    def box(cls, tensor: int, offset: Shape, size: Shape) -> Region:
-        return cls(tensor, offset, size, 0, math.prod(size))
 
 
 class Move(NamedTuple):
@@ -57,8 +45,20 @@ class Gather:
     count: int
     moves: tuple[Move, ...]
 
+    @classmethod
+    def raw(cls, raw: Raw) -> Gather:
+        return cls(
+            raw.record.file.name, "uint8", 1, raw.nbytes, (Move(raw.record, (raw.nbytes,), raw.start, (1,), 0, (1,)),)
+        )
+
+    @property
+    def is_padded(self) -> bool:
+        return sum(math.prod(move.shape) for move in self.moves) < self.count
+
     def fill(self, out: NDArray[np.uint8]) -> None:
         size = self.itemsize
+        if self.is_padded:
+            out[:] = 0
         for move in self.moves:
             strides = [stride * size for stride in move.target_strides]
             target = np.ndarray(move.shape, f"u{size}" if size <= 8 else f"V{size}", out, move.target * size, strides)
@@ -73,22 +73,32 @@ class Gather:
 
 def require_whole(snapshot: Snapshot, tensor: int) -> None:
     """A gap must never read as zeros, nor an overlap as whichever piece came last."""
+    if tensor in snapshot.found_whole:
+        return
     if fault := coverage_fault(snapshot.table, tensor):
         info = snapshot.table.tensors[tensor]
         raise DamagedError(
             f"{snapshot.path}: the {info.state} of {info.name!r} cannot be read, as {fault}. A file is missing or "
             "of another save; restore it, or use an earlier save."
         )
+    snapshot.found_whole.add(tensor)
 
 
-def gather(snapshot: Snapshot, region: Region) -> Gather:
-    """How to read `region`, of a tensor that `require_whole` has passed."""
-    table, info = snapshot.table, snapshot.table.tensors[region.tensor]
-    rows = table.primaries(region.tensor)
-    wanted = Regions.one(region.offset, region.size, region.start, region.stop, table.axes)
+def gather(snapshot: Snapshot, values: Values) -> Gather:
+    """How to read `values` in the source's dtype."""
+    require_whole(snapshot, values.tensor)
+    info = snapshot.table.tensors[values.tensor]
+    moves = tuple(move for block in values.shard.blocks for move in _moves(snapshot, values, block))
+    return Gather(info.name, info.dtype, info.itemsize, values.stop - values.start, moves)
+
+
+def _moves(snapshot: Snapshot, values: Values, block: Block) -> Iterator[Move]:
+    table, rows = snapshot.table, snapshot.table.primaries(values.tensor)
+    start, stop = values.shard.span_in(block, values.start, values.stop)
+    wanted = Regions.one(block.offset, block.size, int(np.sum(start)), int(np.sum(stop)), table.axes)
     common = table.regions(rows).intersect(wanted)
-    corner, strides = wanted.offset[0], dense_strides(wanted.size[0].tolist())
-    moves: list[Move] = []
+    strides = dense_strides((*values.shard.shape, *[1] * (table.axes - len(block.size))))
+    first = _dot(block.local_offset, strides) - values.start
     for hit in np.flatnonzero(common.count).tolist():
         row, offset = rows[hit], common.offset[hit]
         box = table.box[row]
@@ -97,11 +107,10 @@ def gather(snapshot: Snapshot, region: Region) -> Gather:
             tuple(common.size[hit].tolist()),
             int(table.origin[row] + (offset - table.boxes.offset[box]) @ table.boxes.strides[box]),
             tuple(table.boxes.strides[box].tolist()),
-            int((offset - corner) @ strides) - region.start,
+            first + int((offset - wanted.offset[0]) @ strides),
             strides,
         )
-        moves += _narrowed(whole, int(common.start[hit]), int(common.stop[hit]))
-    return Gather(info.name, info.dtype, info.itemsize, region.stop - region.start, tuple(moves))
+        yield from _narrowed(whole, int(common.start[hit]), int(common.stop[hit]))
 
 
 def _narrowed(move: Move, start: int, stop: int) -> Iterator[Move]:
@@ -117,4 +126,4 @@ def _narrowed(move: Move, start: int, stop: int) -> Iterator[Move]:
 
 
 def _dot(index: Sequence[int], strides: Sequence[int]) -> int:
-    return sum(i * stride for i, stride in zip(index, strides, strict=True))
+    return sum(i * stride for i, stride in zip(index, strides, strict=False))

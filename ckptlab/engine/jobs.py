@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import html
-import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from ckptlab.engine import tasks
-from ckptlab.engine.devices import choose_device
+from ckptlab.engine.devices import Device
 from ckptlab.engine.gather import require_whole
-from ckptlab.engine.tasks import OutputFile, Task, Values
+from ckptlab.engine.tasks import Checksum, Done, Task
 from ckptlab.errors import CancelledError
+from ckptlab.formats.output import OutputFile, Values
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.progress import Progress, reporting
 from ckptlab.storage.sink import LocalSink
@@ -31,6 +34,10 @@ class JobOptions:
     device: str = "auto"
     progress: bool | Progress = True
     cancel: threading.Event | None = None
+
+    def stop_if_cancelled(self, what: str, sink: LocalSink) -> None:
+        if self.cancel is not None and self.cancel.is_set():
+            raise CancelledError(f"{what} was cancelled. Nothing was written to {sink.out}.")
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,42 +66,47 @@ def run_job(
     sink: LocalSink,
     options: JobOptions,
     assumptions: Sequence[str] = (),
+    check: Callable[[Path], None] | None = None,
 ) -> JobResult:
-    started = time.monotonic()
-    values = [segment for file in files for segment in file.segments if isinstance(segment, Values)]
-    for tensor in dict.fromkeys(value.region.tensor for value in values):
-        require_whole(snapshot, tensor)
-    casts = any(value.dtype != snapshot.table.tensors[value.region.tensor].dtype for value in values)
-    device = choose_device(options.device, casts)
-    sizes = {file.name: file.nbytes for file in files}
-    total = sum(sizes.values())
-    pending = (task for file in files for task in tasks.tasks_of(snapshot, file, tasks.TASK_BYTES))
+    """`check` sees the output before it is moved into place, and may raise."""
+    started, device = time.monotonic(), Device(options.device)
+    for values in (segment for file in files for segment in file.segments if isinstance(segment, Values)):
+        require_whole(snapshot, values.tensor)
+    sizes = {file.name: file.nbytes for file in files if not file.same_as}
+    checksums: dict[tuple[str, Checksum], int] = defaultdict(int)
+    with sink.building(sizes):
+        written = [file for file in files if not (file.same_as and sink.link(file.name, file.same_as))]
+        total, done = sum(file.nbytes for file in written), 0
+        pending = (task for file in written for task in tasks.tasks_of(snapshot, file, tasks.TASK_BYTES))
+        with reporting(options.progress, what, total) as report:
+            with contextlib.closing(_run_tasks(pending, lambda task: task.run(sink, device))) as rounds:
+                for results in rounds:
+                    for file, nbytes, shares in results:
+                        done += nbytes
+                        for checksum, share in shares.items():
+                            checksums[file, checksum] ^= share
+                    report(done, total)
+                    options.stop_if_cancelled(what, sink)
+        for (file, checksum), crc in checksums.items():
+            for place in checksum.places:
+                sink.put(file, place, crc.to_bytes(4, "little"))
+        if check:
+            check(sink.staging)
+    paths = tuple(sink.out / file.name for file in files)
+    return JobResult(sink.out, paths, total, time.monotonic() - started, device.name, tuple(assumptions))
 
-    def stop_if_cancelled() -> None:
-        if options.cancel is not None and options.cancel.is_set():
-            raise CancelledError(f"{what} was cancelled. Nothing was written to {sink.out}.")
 
-    with sink.building(sizes), reporting(options.progress, what, total) as report:
-        _run_tasks(pending, lambda task: task.run(sink, device), lambda done: report(done, total), stop_if_cancelled)
-        stop_if_cancelled()
-    paths = tuple(sink.out / name for name in sizes)
-    return JobResult(sink.out, paths, total, time.monotonic() - started, device, tuple(assumptions))
+def workers() -> int:
+    return min(MAX_WORKERS, max(2, os.cpu_count() or 1))
 
 
-def _run_tasks(
-    pending: Iterator[Task], run: Callable[[Task], int], report: Callable[[int], None], check: Callable[[], None]
-) -> None:
-    """Returns or raises only once no task is running, so that the caller may delete the output."""
-    workers, done = min(MAX_WORKERS, max(2, os.cpu_count() or 1)), 0
-    pool, running = ThreadPoolExecutor(workers, "ckptlab"), set[Future[int]]()
+def _run_tasks(pending: Iterator[Task], run: Callable[[Task], Done]) -> Generator[list[Done], None, None]:
+    """Yields what has finished, ten times a second at least. Once closed no task runs, so the output may go."""
+    pool, running = ThreadPoolExecutor(workers(), "ckptlab"), set[Future[Done]]()
     try:
-        while True:
-            check()
-            running |= {pool.submit(run, task) for task in itertools.islice(pending, 2 * workers - len(running))}
-            if not running:
-                return
+        yield []
+        while running := running | {pool.submit(run, task) for task in islice(pending, 2 * workers() - len(running))}:
             finished, running = wait(running, POLL_SECONDS, FIRST_COMPLETED)
-            done += sum(future.result() for future in finished)
-            report(done)
+            yield [future.result() for future in finished]
     finally:
         pool.shutdown(cancel_futures=True)

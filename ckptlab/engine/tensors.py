@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import difflib
 import operator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ckptlab.engine.gather import Region, gather, require_whole
-from ckptlab.errors import CkptlabError
+from ckptlab.engine.gather import gather
+from ckptlab.errors import CkptlabError, UnknownNameError
+from ckptlab.formats.output import Values
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.regions import Shape
+from ckptlab.layout.shards import Shard
+from ckptlab.units import plural
 
 if TYPE_CHECKING:
     import torch
@@ -16,8 +21,6 @@ if TYPE_CHECKING:
 
 def read_tensor(snapshot: Snapshot, tensor: int, index: Any = None) -> torch.Tensor:
     """Only the box around `index` is read."""
-    import torch
-
     info = snapshot.table.tensors[tensor]
     try:
         offset, size, within = _bounding_box(() if index is None else index, info.shape)
@@ -26,11 +29,49 @@ def read_tensor(snapshot: Snapshot, tensor: int, index: Any = None) -> torch.Ten
             f"{snapshot.path}: {index!r} is no index of {info.name!r}, of shape {info.shape} ({error}). "
             "Give whole numbers and slices with positive steps."
         ) from error
-    require_whole(snapshot, tensor)
-    out = torch.empty(size, dtype=getattr(torch, info.dtype))
+    return read_values(snapshot, Values.of(snapshot, tensor, Shard.box(info.shape, offset, size)))[within].contiguous()
+
+
+def read_values(snapshot: Snapshot, values: Values) -> torch.Tensor:
+    """In the shape of their shard if they are all of it; otherwise flat."""
+    import torch
+
+    reading = gather(snapshot, values)
+    shape = values.shard.shape if reading.count == values.shard.numel else (reading.count,)
+    out = torch.empty(shape, dtype=getattr(torch, reading.dtype))
     if out.numel():
-        gather(snapshot, Region.box(tensor, offset, size)).fill(out.view(-1).view(torch.uint8).numpy())
-    return out[within].contiguous()
+        reading.fill(out.view(-1).view(torch.uint8).numpy())
+    return out.to(getattr(torch, values.dtype))
+
+
+class LazyTensors(Mapping[str, "torch.Tensor"]):
+    """Tensors by name. Each is read when asked for, and not kept."""
+
+    def __init__(self, snapshot: Snapshot, values: Mapping[str, Values], what: str) -> None:
+        self._snapshot, self._values, self._what = snapshot, values, what
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        if name not in self._values:
+            raise unknown_name(f"{self._snapshot.path} ({self._what})", name, self._values)
+        return read_values(self._snapshot, self._values[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return f"<{plural(len(self), 'tensor')} of {self._snapshot.path}: {self._what}>"
+
+
+def unknown_name(where: str, name: str, known: Iterable[str]) -> UnknownNameError:
+    close = difflib.get_close_matches(str(name), list(known), 1)
+    advice = f"Did you mean {close[0]!r}?" if close else "The names are in `tensors`."
+    return UnknownNameError(f"{where} has no tensor {name!r}. {advice}")
 
 
 def _bounding_box(index: Any, shape: Shape) -> tuple[Shape, Shape, tuple[Any, ...]]:

@@ -33,7 +33,8 @@ class Hints:
         return next((axis for pattern, axis in axes.items() if fnmatch.fnmatchcase(name, pattern)), None)
 
     def mentions_axis(self, name: str) -> bool:
-        return any(name == key or fnmatch.fnmatchcase(name, key) for key in self.split_axis or ())
+        axes = self.split_axis or {}
+        return name in axes or any(fnmatch.fnmatchcase(name, pattern) for pattern in axes)
 
 
 def is_whole(value: Any, least: int) -> bool:

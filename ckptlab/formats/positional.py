@@ -67,10 +67,21 @@ class Optimizer:
         return cls(slots, [group_settings(group) for group in groups], names if named else None, flat)
 
     def groups(self, order: Order | None) -> list[Group]:
-        if order is not None:
-            return [Group(tuple(names), settings) for names, settings in zip(order, self.settings, strict=True)]
-        sizes = [sum(int(np.prod(s.shape)) for s in slots if s.shape is not None) for slots in self.slots]
-        return [Group((), settings, size) for settings, size in zip(self.settings, sizes, strict=True)]
+        groups = []
+        for number, (slots, settings) in enumerate(zip(self.slots, self.settings, strict=True)):
+            size = None if order else sum(int(np.prod(slot.shape)) for slot in slots if slot.shape is not None)
+            scalars = next((scalars_of(slot.states) for slot in slots if slot.shape), {})
+            groups.append(Group(tuple(order[number]) if order else (), settings, size, scalars))
+        return groups
+
+
+def scalars_of(states: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the state of a parameter that is no scalar itself, what is not per element."""
+    return {
+        key: value
+        for key, value in states.items()
+        if isinstance(value, int | float) or (isinstance(value, StoredTensor) and not value.shape)
+    }
 
 
 def is_optimizer(value: Any) -> bool:

@@ -11,10 +11,10 @@ import numpy as np
 
 from ckptlab.errors import DamagedError, HintError
 from ckptlab.formats.hints import Hints
-from ckptlab.formats.snapshot import Assumption, Fault, FileEntry, Snapshot, Training
-from ckptlab.layout.builder import Column, TableBuilder
+from ckptlab.formats.snapshot import Assumption, Fault, FileEntry, Origin, Snapshot, Training
+from ckptlab.layout.builder import TableBuilder
 from ckptlab.layout.model import ModelFacts
-from ckptlab.layout.regions import Ints
+from ckptlab.layout.regions import Column, Ints
 from ckptlab.layout.shards import Cut, Shard
 from ckptlab.layout.table import UNNAMED, Role, TensorInfo
 from ckptlab.layout.topology import Topology, unknown_coordinates
@@ -169,6 +169,7 @@ class Reading:
         metadata: dict[str, Any] | None = None,
         model: ModelFacts | None = None,
         training: Training | None = None,
+        origin: Origin | None = None,
     ) -> Snapshot:
         """`coordinates` has a row per rank; by default there is one rank, whose place is unknown."""
         self._tie_by_hint()
@@ -193,6 +194,8 @@ class Reading:
             training=training or Training(),
             assumptions=list(self._assumptions),
             faults=self.faults,
+            hints=self.hints,
+            origin=origin or Origin(),
         )
 
     def _tie_by_hint(self) -> None:

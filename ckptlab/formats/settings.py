@@ -27,7 +27,9 @@ def model_facts(hints: Hints, *settings: Any) -> ModelFacts:
     """What is saved outranks a hint."""
     dicts = [one for one in settings if isinstance(one, Mapping)]
     dicts += [one["text_config"] for one in dicts if isinstance(one.get("text_config"), Mapping)]
-    found = {fact: first_whole(dicts, keys, 1) or getattr(hints, fact, None) for fact, keys in SPELLINGS.items()}
+    found: dict[str, Any] = {
+        fact: first_whole(dicts, keys, 1) or getattr(hints, fact, None) for fact, keys in SPELLINGS.items()
+    }
     grouped = first_whole([one for one in dicts if one.get("group_query_attention")], ["num_query_groups"], 1)
     found["kv_heads"] = grouped or found["kv_heads"] or found["heads"]
     gated = any(one.get("swiglu") or one.get("glu_activation") for one in dicts) or None

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from ckptlab.formats.hints import Hints
 from ckptlab.layout.layers import Layers, layers_of
 from ckptlab.layout.model import ModelFacts
+from ckptlab.layout.placement import Scheme
 from ckptlab.layout.regions import Ints
 from ckptlab.layout.shards import Cut, Shard
-from ckptlab.layout.table import Table
+from ckptlab.layout.table import Table, stage_of_tensors
 from ckptlab.layout.topology import Topology
 from ckptlab.storage.files import File
 from ckptlab.storage.records import Record
@@ -46,6 +48,7 @@ class Group(NamedTuple):
     names: tuple[str, ...]  # in the optimizer's order; empty if nothing names them
     settings: Mapping[str, Any]
     parameters: int | None = None  # its elements, where they are known and its names are not
+    scalars: Mapping[str, Any] = {}  # its state that is not per element, such as Adam's `step`, as it was unpickled
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,14 @@ class Training:
     buffers: frozenset[str] = frozenset()
     pipeline_shared: frozenset[str] = frozenset()  # held by both the first and the last stage
     always_partitioned: bool = False  # DeepSpeed's BF16_Optimizer, which partitions even at stage 0
+
+
+class Origin:
+    """What a reader keeps for its framework's writer. A subclass also knows that framework's habits."""
+
+    def adapt(self, snapshot: Snapshot, scheme: Scheme) -> Scheme:
+        """`scheme`, as the framework would lay it out."""
+        return scheme
 
 
 @dataclass(frozen=True)
@@ -80,6 +91,15 @@ class Snapshot:
     training: Training
     assumptions: Sequence[Assumption]
     faults: Sequence[Fault]
+    hints: Hints
+    origin: Origin
+    found_whole: set[int] = field(default_factory=set, init=False, repr=False)  # the tensors whose cover is checked
+
+    @cached_property
+    def stages(self) -> dict[str, int]:
+        """The pipeline stage that owns each name, where that is known."""
+        stages = zip(self.table.tensors, stage_of_tensors(self.table, self.coordinates).tolist(), strict=True)
+        return {info.name: stage for info, stage in stages if stage >= 0}
 
     @cached_property
     def layers(self) -> Layers:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ckptlab.errors import DamagedError
-from ckptlab.layout.regions import Regions, Shape, dense_strides, padded
+from ckptlab.layout.regions import Column, Shape, dense_strides, padded
 from ckptlab.layout.shards import Block, Shard
 from ckptlab.layout.table import Boxes, Role, Table, TensorInfo, state_order
 
-Column = int | NDArray[Any]  # one value for every piece, or a value each
 COLUMNS = {
     "box": np.int32,
     "start": np.int64,
@@ -82,7 +81,7 @@ class TableBuilder:
         for block in shard.blocks:
             _require_inside(info, block)
             box = self._boxes.setdefault((info, block.offset, block.size, strides), len(self._boxes))
-            start, stop = _span_in_block(shard, block, span)
+            start, stop = shard.span_in(block, *span) if span else (0, math.prod(block.size))
             shift = sum(index * stride for index, stride in zip(block.local_offset, strides, strict=True))
             chunk = box, start, stop, rank, role, record, origin + shift if shift else origin
             self._chunks[info].append(_as_replica(chunk) if block.repeated else chunk)
@@ -128,17 +127,6 @@ def _require_inside(info: TensorInfo, block: Block) -> None:
             f"a piece of {info.name!r} (offset {block.offset}, size {block.size}) lies outside its shape "
             f"{info.shape}. The files may belong to different saves."
         )
-
-
-def _span_in_block(shard: Shard, block: Block, span: tuple[Column, Column] | None) -> tuple[Column, Column]:
-    if span is None:
-        return 0, Shard.entire(block.size).numel
-    if block.size == shard.shape:
-        return span
-    local = Regions.one((), shard.shape, 0, 0, len(shard.shape))
-    offset, size = np.array([block.local_offset]), np.array([block.size])
-    start, stop = (local.count_before(np.atleast_1d(position), offset, size) for position in span)
-    return start, stop
 
 
 def _columns(chunks: list[tuple[Column, ...]]) -> dict[str, Any]:

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
 from ckptlab.layout.builder import TableBuilder
+from ckptlab.layout.experts import Expert, experts_of
 from ckptlab.layout.regions import Ints, Shape
 from ckptlab.layout.shards import REPLICATED, Cut, Shard
 from ckptlab.layout.table import MASTER, UNNAMED, WEIGHT, Role, Table, TensorInfo
 from ckptlab.layout.topology import Grid
-from ckptlab.layout.zero import Spread, flat_partitions, per_parameter_partitions
+from ckptlab.layout.zero import Spread, flat_partitions, per_parameter_partitions, row_partitions
+
+# How data ranks share what they save: not at all; optimizer state in flat groups, as ZeRO 1 and 2; every tensor on
+# its own, as ZeRO 3; every tensor by rows, as FSDP2.
+Partition = Literal["none", "groups", "tensors", "rows"]
 
 
 @dataclass(frozen=True)
@@ -21,8 +27,8 @@ class Scheme:
     """How a model lies on a grid of ranks."""
 
     grid: Grid
-    zero_stage: int | None  # None: every tensor is cut evenly over the data ranks
-    partitions_optimizer: bool  # as ZeRO does from stage 1, and BF16_Optimizer always
+    zero_stage: int | None
+    partition: Partition
     shapes: Mapping[str, Shape]  # whole, in model order, without aliases
     cuts: Mapping[str, Cut]  # replicated if left out
     stages: Mapping[str, int]
@@ -30,29 +36,67 @@ class Scheme:
     groups: Sequence[Sequence[str]]  # of the trained names
     buffers: frozenset[str]
     weight_dtype: tuple[str, int]  # with its size, for weights that the source has only as masters
+    stages_given: bool = False  # by the user
+    saved_shards: Mapping[str, Sequence[Shard]] = field(default_factory=dict)  # to be kept, unequal as they may be
+    stage_groups: Sequence[Sequence[Sequence[str]]] | None = None  # where a stage's are not `groups`, filtered
+    alignment: int = 1  # in a flat group, each parameter starts at a multiple of this
+    saves_shared_weight_twice: bool = False
+    expert_ranks_repeat: Literal["nothing", "optimizer", "all"] = "nothing"  # of what is no expert, unpartitioned
 
     @cached_property
-    def shards(self) -> dict[str, list[Shard]]:
-        splits: dict[tuple[Cut, Shape], list[Shard]] = {}  # blocks repeat their shapes
-        for name, shape in self.shapes.items():
-            key = self.cuts.get(name, REPLICATED), shape
-            if key not in splits:
-                splits[key] = key[0].split(shape, self.grid.tp)
-        return {name: splits[self.cuts.get(name, REPLICATED), shape] for name, shape in self.shapes.items()}
+    def shards(self) -> dict[str, Sequence[Shard]]:
+        """By tensor rank."""
+        keys = {name: (self.cuts.get(name, REPLICATED), shape) for name, shape in self.shapes.items()}
+        splits = {(cut, shape): cut.split(shape, self.grid.tp) for cut, shape in set(keys.values())}
+        return {name: self.saved_shards.get(name) or splits[key] for name, key in keys.items()}
 
-    def holds(self, stage: int, name: str) -> bool:
-        return self.stages[name] == stage or (name in self.shared and stage == self.grid.pp - 1)
+    @cached_property
+    def experts(self) -> dict[str, Expert]:
+        return experts_of(self.shapes) if self.grid.ep > 1 else {}
+
+    def holds(self, stage: int, name: str, dp_rank: int | None = None) -> bool:
+        staged = self.stages[name] == stage or (name in self.shared and stage == self.grid.pp - 1)
+        return staged and (dp_rank is None or dp_rank in self.data_ranks(name))
+
+    def data_ranks(self, name: str) -> range:
+        """Those that hold `name`: all of them, unless it is an expert's."""
+        expert, ep = self.experts.get(name), self.grid.ep
+        return range(self.grid.dp) if expert is None else range(expert.rank(ep), self.grid.dp, min(ep, expert.count))
 
     def parts(self) -> Iterator[tuple[int, int]]:
         """Each (tensor rank, stage)."""
         return ((tp_rank, stage) for stage in range(self.grid.pp) for tp_rank in range(self.grid.tp))
 
-    def local_groups(self, tp_rank: int, stage: int) -> list[dict[str, int]]:
-        """The elements of each trained name that a model-parallel rank holds, by group."""
+    def local_groups(self, tp_rank: int, stage: int, dp_rank: int = 0) -> list[dict[str, int]]:
+        """The elements of each trained name that a rank computes with, by group."""
         return [
-            {name: self.shards[name][tp_rank].numel for name in group if self.holds(stage, name)}
-            for group in self.groups
+            {name: self.shards[name][tp_rank].numel for name in group if self.holds(stage, name, dp_rank)}
+            for group in (self.groups if self.stage_groups is None else self.stage_groups[stage])
         ]
+
+    def gaps(self, group: Mapping[str, int]) -> list[int]:
+        return [-numel % self.alignment for numel in group.values()]
+
+    def spreads(self, tp_rank: int, stage: int) -> dict[str, Spread]:
+        """How each name that is partitioned is shared among its `data_ranks`."""
+        spreads: dict[str, Spread] = {}
+        for dp_rank in range(min(self.grid.ep, self.grid.dp) if self.partition != "none" else 0):
+            whole = self.buffers if self.zero_stage or self.partition == "rows" else ()
+            held = [name for name in self.shapes if self.holds(stage, name, dp_rank) and name not in whole]
+            groups = self.local_groups(tp_rank, stage, dp_rank) if self.partition == "groups" else [held]
+            for group in groups:
+                for holders in {self.data_ranks(name) for name in group}:
+                    names = [name for name in group if self.data_ranks(name) == holders]
+                    spreads |= zip(names, self._spreads(names, tp_rank, len(holders)), strict=True)
+        return spreads
+
+    def _spreads(self, names: Sequence[str], tp_rank: int, parts: int) -> list[Spread]:
+        numels = {name: self.shards[name][tp_rank].numel for name in names}
+        if self.partition == "rows":
+            return [row_partitions(self.shards[name][tp_rank].shape, parts) for name in names]
+        if self.partition == "groups":
+            return flat_partitions(list(numels.values()), parts, self.gaps(numels)).spreads
+        return per_parameter_partitions(list(numels.values()), parts).spreads
 
 
 def place(source: Table, scheme: Scheme) -> tuple[Table, Ints]:
@@ -60,22 +104,24 @@ def place(source: Table, scheme: Scheme) -> tuple[Table, Ints]:
     builder, origins = TableBuilder(), dict[tuple[str, str], int]()
     builder.order(scheme.shapes)
     trained = {name for group in scheme.groups for name in group}
-    states = {name: _target_states(source, scheme, name, name in trained) for name in scheme.shapes}
+    states = {name: target_states(source, scheme, name, name in trained) for name in scheme.shapes}
     for tp_rank, stage in scheme.parts():
-        spreads, ranks = _spreads(scheme, tp_rank, stage), scheme.grid.data_group(tp_rank, stage)
+        spreads, group = scheme.spreads(tp_rank, stage), scheme.grid.data_group(tp_rank, stage)
         for name in (name for name in scheme.shapes if scheme.holds(stage, name)):
             shard, borrowed = scheme.shards[name][tp_rank], scheme.stages[name] != stage
             repeated = borrowed or (tp_rank and scheme.cuts.get(name, REPLICATED).axis is None)
-            role = Role.REPLICA if repeated else Role.PRIMARY
+            role, holders = Role.REPLICA if repeated else Role.PRIMARY, scheme.data_ranks(name)
+            ranks = group[holders.start :: holders.step]
             for info, origin in states[name]:
                 origins[name, info.state] = origin
-                spread = spreads.get(name) if info.state != WEIGHT or scheme.zero_stage in (None, 3) else None
-                if spread:
+                if (spread := spreads.get(name)) and (info.state != WEIGHT or scheme.partition != "groups"):
                     builder.add(info, shard, rank=ranks[spread.part], role=role, span=(spread.start, spread.stop))
-                elif not (borrowed and info.state == WEIGHT):  # a pipeline writes a tied layer once
+                elif len(ranks) and (info.state != WEIGHT or not borrowed or scheme.saves_shared_weight_twice):
                     builder.add(info, shard, rank=int(ranks[0]), role=role)
-                if name in scheme.buffers and scheme.zero_stage == 3 and len(ranks) > 1:
-                    builder.add(info, shard, rank=ranks[1:], role=Role.COPY)
+                    if len(others := _repeaters(scheme, info, ranks)):
+                        builder.add(
+                            info, shard, rank=others, role=Role.COPY if name in scheme.buffers else Role.REPLICA
+                        )
     _place_unnamed(source, scheme, builder, origins)
     for alias, owner in source.ties.items():
         builder.tie(alias, owner)
@@ -83,12 +129,20 @@ def place(source: Table, scheme: Scheme) -> tuple[Table, Ints]:
     return table, np.array([origins[info.name, info.state] for info in table.tensors], np.int64)
 
 
-def _target_states(source: Table, scheme: Scheme, name: str, trained: bool) -> list[tuple[TensorInfo, int]]:
+def _repeaters(scheme: Scheme, info: TensorInfo, ranks: Ints) -> Ints:
+    """The data ranks after the first that save a tensor which is not partitioned."""
+    if scheme.zero_stage == 3:
+        return ranks[1:]
+    repeats = {"nothing": False, "optimizer": info.state != WEIGHT, "all": True}[scheme.expert_ranks_repeat]
+    return ranks[1 : scheme.grid.ep if repeats and info.name not in scheme.experts else 1]
+
+
+def target_states(source: Table, scheme: Scheme, name: str, trained: bool) -> list[tuple[TensorInfo, int]]:
     """Stage 3 saves no weight beside a master; the other stages do, and from stage 1 they need a master."""
     origins = dict(source.by_name[name])
     infos = {state: replace(source.tensors[index], shape=scheme.shapes[name]) for state, index in origins.items()}
     if scheme.zero_stage is not None and trained and infos.keys() != {WEIGHT}:
-        if MASTER not in infos and WEIGHT in infos and scheme.partitions_optimizer:
+        if MASTER not in infos and WEIGHT in infos and scheme.partition != "none":
             infos[MASTER] = replace(infos[WEIGHT], state=MASTER, dtype="float32", itemsize=4)
             origins[MASTER] = origins[WEIGHT]
         if scheme.zero_stage == 3:
@@ -97,29 +151,14 @@ def _target_states(source: Table, scheme: Scheme, name: str, trained: bool) -> l
             dtype, itemsize = scheme.weight_dtype
             infos[WEIGHT] = replace(infos[MASTER], state=WEIGHT, dtype=dtype, itemsize=itemsize)
             origins[WEIGHT] = origins[MASTER]
-        if not scheme.partitions_optimizer and infos[WEIGHT].dtype == "float32":
+        if scheme.partition == "none" and WEIGHT in infos and infos[WEIGHT].dtype == "float32":
             infos.pop(MASTER, None)
     return [(info, origins[state]) for state, info in infos.items()]
 
 
-def _spreads(scheme: Scheme, tp_rank: int, stage: int) -> dict[str, Spread]:
-    """How the data ranks share each name that they partition."""
-    if scheme.zero_stage in (None, 3):
-        whole = scheme.buffers if scheme.zero_stage else frozenset()
-        names = [name for name in scheme.shapes if scheme.holds(stage, name) and name not in whole]
-        numels = [scheme.shards[name][tp_rank].numel for name in names]
-        return dict(zip(names, per_parameter_partitions(numels, scheme.grid.dp).spreads, strict=True))
-    return {
-        name: spread
-        for group in (scheme.local_groups(tp_rank, stage) if scheme.partitions_optimizer else ())
-        for name, spread in zip(group, flat_partitions(list(group.values()), scheme.grid.dp).spreads, strict=True)
-    }
-
-
 def _place_unnamed(source: Table, scheme: Scheme, builder: TableBuilder, origins: dict[tuple[str, str], int]) -> None:
     """State that has no parameter has no place either. It is spread evenly, so that the sizes add up."""
-    writes = scheme.zero_stage is None or scheme.partitions_optimizer
-    ranks = np.flatnonzero(writes | (scheme.grid.coordinates()[:, 2] == 0))
+    ranks = np.flatnonzero((scheme.partition != "none") | (scheme.grid.coordinates()[:, 2] == 0))
     for index, info in enumerate(source.tensors):
         if info.state == UNNAMED:
             (spread,) = per_parameter_partitions([info.numel], len(ranks)).spreads

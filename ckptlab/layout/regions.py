@@ -9,12 +9,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 Shape = tuple[int, ...]
+Column = int | NDArray[Any]  # one value for every piece, or a value each
 
 
 def dense_strides(size: Sequence[int]) -> Shape:

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ckptlab.layout.regions import Shape
+import numpy as np
+
+from ckptlab.layout.regions import Column, Regions, Shape
 
 
 class Block(NamedTuple):
@@ -34,6 +36,15 @@ class Shard:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    def span_in(self, block: Block, start: Column, stop: Column) -> tuple[Column, Column]:
+        """Flat ranges of the shard as flat ranges of one of its blocks."""
+        if block.size == self.shape:
+            return start, stop
+        local = Regions.one((), self.shape, 0, 0, len(self.shape))
+        offset, size = np.array([block.local_offset]), np.array([block.size])
+        start, stop = (local.count_before(np.atleast_1d(position), offset, size) for position in (start, stop))
+        return start, stop
 
 
 def with_axis(shape: Sequence[int], axis: int, value: int) -> Shape:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckptlab.layout.regions import Ints, Regions, Shape, inner_sizes, padded
+from ckptlab.layout.topology import AXES, UNKNOWN
 
 WEIGHT, MASTER, UNNAMED = "weight", "master", "unnamed"
 NO_RANK = -1  # the files do not say who wrote it
@@ -154,3 +155,12 @@ def sum_by(keys: NDArray[Any], values: NDArray[Any], length: int) -> Ints:
     sums = np.zeros(length, np.int64)
     np.add.at(sums, keys, values)
     return sums
+
+
+def stage_of_tensors(table: Table, coordinates: Ints) -> Ints:
+    """The first pipeline stage that holds a primary piece of each tensor."""
+    none, primary = np.iinfo(np.int64).max, table.role == Role.PRIMARY
+    stage_of_rank = np.append(coordinates[:, AXES.index("pp")], UNKNOWN)  # NO_RANK picks the last
+    stages = np.full(len(table.tensors), none)
+    np.minimum.at(stages, table.tensor[primary], np.where(stage_of_rank < 0, none, stage_of_rank)[table.rank[primary]])
+    return np.where(stages == none, UNKNOWN, stages)

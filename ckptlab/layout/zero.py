@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,11 @@ class Spread(NamedTuple):
     start: Ints
     stop: Ints
     position: Ints  # of each fragment in its partition
+
+    def span_of(self, part: int) -> tuple[int, int]:
+        """The elements that one partition holds; perhaps none."""
+        at = part - int(self.part[0]) if len(self.part) else -1  # a parameter's partitions are consecutive
+        return (int(self.start[at]), int(self.stop[at])) if 0 <= at < len(self.part) else (0, 0)
 
 
 class Partitions(NamedTuple):
@@ -55,3 +61,11 @@ def per_parameter_partitions(numels: Sequence[int], parts: int) -> Partitions:
         spreads.append(Spread(*fragments[numel], np.broadcast_to(length, fragments[numel][0].shape)))
         length += width
     return Partitions(length, np.full(parts, length), spreads)
+
+
+def row_partitions(shape: Sequence[int], parts: int) -> Spread:
+    """FSDP2: each rank has the same number of rows, until they run out."""
+    rows, row = (shape[0], math.prod(shape[1:])) if shape else (1, 1)
+    part, width = np.arange(parts), -(-rows // parts)
+    start, stop = (np.minimum(bound * width, rows) * row for bound in (part, part + 1))
+    return Spread(part, start, stop, np.zeros(parts, np.int64))

@@ -52,7 +52,7 @@ class LocalSink:
             raise CkptlabError(f"{out!r} is not a local path. Give a place on a disk of this machine.")
         self.out = Path(os.path.realpath(os.path.expanduser(out)))
         self._protect, self._overwrite, self._sync = protect, overwrite, sync
-        self._staging = self.out.parent / f".{self.out.name[:64]}.{secrets.token_hex(4)}.partial"
+        self.staging = self.out.parent / f".{self.out.name[:64]}.{secrets.token_hex(4)}.partial"
         self._made: list[Path] = []  # parents that did not exist, deepest first
         with self._writing():
             self._require_free()
@@ -80,22 +80,33 @@ class LocalSink:
     def begin(self, sizes: Mapping[str, int]) -> None:
         with self._writing():
             self._made = [parent for parent in self.out.parents if not parent.exists()]
-            self._staging.mkdir(parents=True)
-            needed, free = sum(sizes.values()), shutil.disk_usage(self._staging).free
+            self.staging.mkdir(parents=True)
+            needed, free = sum(sizes.values()), shutil.disk_usage(self.staging).free
             if needed > free:
                 raise CkptlabError(
                     f"{self.out} needs {format_bytes(needed)}, and its disk has {format_bytes(free)} free. "
                     "Free some space, or choose another place."
                 )
             for name, size in sizes.items():
-                (self._staging / name).parent.mkdir(parents=True, exist_ok=True)
-                with open(self._staging / name, "xb") as file:
+                (self.staging / name).parent.mkdir(parents=True, exist_ok=True)
+                with open(self.staging / name, "xb") as file:
                     kernel.reserve(file.fileno(), size)
+
+    def link(self, name: str, to: str) -> bool:
+        """Make `name` a hard link if the file system has them; otherwise an empty file, to be filled."""
+        with self._writing():
+            (self.staging / name).parent.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(self.staging / to, self.staging / name)
+            except OSError:
+                (self.staging / name).touch()
+                return False
+        return True
 
     @contextlib.contextmanager
     def _open(self, name: str) -> Iterator[int]:
         with self._writing():
-            descriptor = os.open(self._staging / name, os.O_WRONLY)
+            descriptor = os.open(self.staging / name, os.O_WRONLY)
             try:
                 yield descriptor
             finally:
@@ -120,17 +131,17 @@ class LocalSink:
         """Move the folder into place; or, with `only`, that one file of it."""
         with self._writing():
             if self._sync:
-                for path in (*self._staging.rglob("*"), self._staging):
+                for path in (*self.staging.rglob("*"), self.staging):
                     kernel.sync(path)
             self._require_free()
-            _replace(self._staging / only if only else self._staging, self.out)
+            _replace(self.staging / only if only else self.staging, self.out)
             if only:
-                self._staging.rmdir()
+                self.staging.rmdir()
             if self._sync:
                 kernel.sync(self.out.parent)
 
     def abort(self) -> None:
-        shutil.rmtree(self._staging, ignore_errors=True)
+        shutil.rmtree(self.staging, ignore_errors=True)
         for parent in self._made:
             with contextlib.suppress(OSError):
                 parent.rmdir()

@@ -11,6 +11,7 @@ from typing import IO, Any, ClassVar
 from ckptlab.errors import CkptlabError, DamagedError
 
 Globals = Mapping[tuple[str, str], Callable[..., Any]]
+CALL = ("operator", "call")  # the origin of what came of calling a stand-in
 
 
 class StandIn:
@@ -33,7 +34,7 @@ class StandIn:
         self.called = True
 
     def __call__(self, *args: Any) -> StandIn:
-        return stand_in_class("operator", "call")(self, *args)
+        return stand_in_class(*CALL)(self, *args)
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -57,7 +58,7 @@ def stand_in_class(module: str, name: str) -> type[StandIn]:
 
 def global_name(value: Any) -> str | None:
     """The dotted name of a stand-in's class, or of a global that was only mentioned, such as a dtype."""
-    named = isinstance(value, StandIn) or (isinstance(value, type) and issubclass(value, StandIn))
+    named = isinstance(value, StandIn | Allowed) or (isinstance(value, type) and issubclass(value, StandIn))
     return ".".join(value.origin) if named else None
 
 
@@ -69,6 +70,27 @@ def fields(value: Any) -> Mapping[Any, Any]:
         return {}
     states = value.state if isinstance(value.state, tuple) else (value.state,)  # a tuple is (__dict__, slots)
     return value.items or {key: item for state in states if isinstance(state, Mapping) for key, item in state.items()}
+
+
+class Size(tuple[int, ...]):
+    """A torch.Size: a tuple that is written back as one."""
+
+    __slots__ = ()
+
+
+class Allowed:
+    """One of our functions in a global's place. A pickle can set attributes on what it names, so this takes none."""
+
+    __slots__ = ("_function", "origin")
+
+    def __init__(self, origin: tuple[str, str], function: Callable[..., Any]) -> None:
+        self.origin, self._function = origin, function
+
+    def __call__(self, *args: Any) -> Any:
+        return self._function(*args)
+
+    def __setstate__(self, state: Any) -> None:
+        raise TypeError("a function takes no state")
 
 
 def _encode(text: str, encoding: str = "latin1") -> bytes:
@@ -84,7 +106,7 @@ PLAIN_GLOBALS: Globals = {
     ("collections", "OrderedDict"): OrderedDict,
     ("collections", "defaultdict"): lambda factory=None: {},
     ("_codecs", "encode"): _encode,
-    ("torch", "Size"): _sized(tuple),
+    ("torch", "Size"): _sized(Size),
     **{("builtins", kind.__name__): _sized(kind) for kind in (set, frozenset, tuple, list, bytes, bytearray)},
 }
 
@@ -99,7 +121,7 @@ class GlobalTable:
     def find(self, module: str, name: str) -> Any:
         key = ("builtins" if module == "__builtin__" else module, name)
         if function := self._allowed.get(key) or PLAIN_GLOBALS.get(key):
-            return lambda *args: function(*args)
+            return Allowed(key, function)
         if key not in self._stand_ins:
             self._stand_ins[key] = stand_in_class(*key)
         return self._stand_ins[key]

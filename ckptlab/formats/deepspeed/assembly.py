@@ -12,7 +12,7 @@ from ckptlab.formats.deepspeed.job import Job, Part
 from ckptlab.formats.deepspeed.partitions import FLAT_MASTERS, FlatGroup, states_of
 from ckptlab.formats.deepspeed.unpartitioned import plain_optimizer
 from ckptlab.formats.deepspeed.weights import Weights, module_of
-from ckptlab.formats.positional import find_order, named_states
+from ckptlab.formats.positional import find_order, named_states, scalars_of
 from ckptlab.formats.reading import Reading
 from ckptlab.formats.snapshot import Group
 from ckptlab.layout.experts import experts_of
@@ -42,7 +42,9 @@ class Assembly:
     def _join_group(self, number: int, group: Group) -> None:
         known = self._groups.get(number, group._replace(names=(), parameters=None))
         parameters = None if group.parameters is None else group.parameters + (known.parameters or 0)
-        self._groups[number] = Group(tuple(dict.fromkeys(known.names + group.names)), known.settings, parameters)
+        self._groups[number] = Group(
+            tuple(dict.fromkeys(known.names + group.names)), known.settings, parameters, known.scalars
+        )
 
     def _role(self, name: str, tp_rank: int, stage: int | None) -> Role:
         if self.weights.stages.get(name, stage) not in (stage, None):
@@ -91,7 +93,9 @@ class Assembly:
 
     def place_flat_group(self, part: Part, group: FlatGroup) -> None:
         names = tuple(self.weights.name(part.stage, name) for name in group.shapes)
-        self._join_group(group.number, Group(names, group.settings))
+        self._join_group(
+            group.number, Group(names, group.settings, None, scalars_of(next(filter(None, group.states), {})))
+        )
         self._place_partitions(part, group, Role.PRIMARY)
         repeated = fields(part.engine.get("optimizer"))
         if FLAT_MASTERS in repeated:  # bf16 at stage 0 saves the first partition twice

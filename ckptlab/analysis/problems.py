@@ -1,48 +1,31 @@
-"""A reshape preview: what would move between two tables, and what stands in the way."""
+"""What stands in the way of a reshape, whatever format it would be written in."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-import numpy as np
-import pandas as pd
-
-from ckptlab.analysis.findings import Finding
-from ckptlab.analysis.frames import nullable
 from ckptlab.analysis.schemes import blocks_of, whole_shapes
+from ckptlab.findings import Finding
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.overlap import overlaps
+from ckptlab.layout.experts import experts_of
 from ckptlab.layout.placement import Scheme
-from ckptlab.layout.regions import Ints
-from ckptlab.layout.table import UNNAMED, WEIGHT, Table, sum_by
+from ckptlab.layout.table import UNNAMED, WEIGHT
+from ckptlab.layout.topology import Grid
 from ckptlab.units import plural, some
-
-
-def transfers(source: Table, target: Table, origins: Ints, world: int) -> pd.DataFrame:
-    """The bytes of each target rank, by the rank that saved their primary. `world` counts the target's ranks."""
-    itemsizes = np.array([info.itemsize for info in target.tensors], np.int64)
-    pairs, sizes = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
-    for overlap in overlaps(source, target, origins):
-        pair = source.rank[overlap.source].astype(np.int64) * world + target.rank[overlap.target]
-        pair, size = _totals(pair, overlap.count * itemsizes[target.tensor[overlap.target]])
-        pairs.append(pair)
-        sizes.append(size)
-    pair, size = _totals(np.concatenate(pairs), np.concatenate(sizes))
-    frame = pd.DataFrame({"source_rank": nullable(pair // world), "target_rank": pair % world, "bytes": size})
-    return frame.sort_values(["source_rank", "target_rank"], ignore_index=True)
-
-
-def _totals(keys: Ints, values: Ints) -> tuple[Ints, Ints]:
-    codes, distinct = pd.factorize(keys)
-    return distinct, sum_by(codes, values, len(distinct))
 
 
 def problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
     if scheme.grid.tp != (snapshot.topology.tp or 1):
         yield from _tensor_problems(snapshot, scheme)
     yield from _pipeline_problems(snapshot, scheme)
-    if scheme.grid.ep != (snapshot.topology.ep or 1):
-        yield Finding("error", "no-experts", f"ep={scheme.grid.ep}, but no experts are known. Leave ep out.")
+    yield from _expert_problems(snapshot, scheme)
+    if scheme.grid != Grid.of(snapshot.topology) and snapshot.table.states != [WEIGHT]:
+        yield Finding(
+            "info",
+            "not-carried",
+            "Random-number and dataloader state belong to the old ranks, and do not carry over: dropout and the order "
+            "of samples will differ. To keep the global batch, scale the accumulation steps against dp.",
+        )
     if UNNAMED in snapshot.table.states:
         yield Finding(
             "warning",
@@ -70,14 +53,20 @@ def _tensor_problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
     elif not model.heads and tp > 1:
         message = f"The number of heads is not saved, so tp={tp} may cut through one. Give the hint 'heads'."
         yield Finding("warning", "heads-unknown", message)
+    unequal = any(len({shard.shape for shard in shards}) > 1 for shards in snapshot.shards.values())
     if names := [name for name, cut in scheme.cuts.items() if not cut.fits(scheme.shapes[name], tp)]:
         first = f"{names[0]} has {scheme.shapes[names[0]][scheme.cuts[names[0]].axis or 0]} on that axis"
         message = f"tp={tp} does not divide {plural(len(names), 'tensor')} where they are cut: {first}."
-        yield Finding("error", "uneven-cut", f"{message} Choose another tp.", names[0])
+        yield (
+            Finding("warning", "uneven-cut", f"{message} The source's shards are unequal too.", names[0])
+            if unequal
+            else Finding("error", "uneven-cut", f"{message} Choose another tp.", names[0])
+        )
     if names := [name for name, shape in scheme.shapes.items() if shape != before[name]]:
         rows = f"from {before[names[0]][0]:,} to {scheme.shapes[names[0]][0]:,} rows"
         yield Finding("info", "vocabulary", f"The vocabulary of {model.vocab_size:,} is padded anew, {rows}.", names[0])
-    if names := [name for name, cut in scheme.cuts.items() if cut.axis is not None and name not in snapshot.cuts]:
+    assumed = scheme.cuts.keys() - snapshot.cuts.keys() if tp > 1 and snapshot.hints.split_axis is None else ()
+    if names := [name for name, cut in scheme.cuts.items() if cut.axis is not None and name in assumed]:
         message = f"The cut of {plural(len(names), 'tensor')} ({some(names, 2)}) is only the usual one for such names."
         yield Finding("warning", "assumed-cut", f"{message} The hint 'split_axis' overrides it.", names[0])
     if tp > 1 and (names := [name for name in scheme.shapes if name not in scheme.cuts]):
@@ -90,6 +79,21 @@ def _pipeline_problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
     if pp > max(blocks, 1) and pp != snapshot.topology.pp:
         message = f"pp={pp} is more stages than the model's {plural(blocks, 'block')}."
         yield Finding("error", "stages", f"{message} Choose pp up to {max(blocks, 1)}.")
+    elif scheme.stages_given and (empty := set(range(pp)) - set(scheme.stages.values())):
+        yield Finding("error", "stages", f"Stage {min(empty)} would have no layer. Give other stage_bounds.")
     if pp > 1 and (scheme.zero_stage or 0) > 1:
         message = f"DeepSpeed's pipeline does not run with ZeRO stage {scheme.zero_stage}."
         yield Finding("error", "zero-with-pipeline", f"{message} Choose stage 0 or 1, or pp=1.")
+
+
+def _expert_problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
+    ep, dp = scheme.grid.ep, scheme.grid.dp
+    counts = sorted({expert.count for expert in experts_of(scheme.shapes).values()}, reverse=True)
+    if ep > 1 and not counts and ep != snapshot.topology.ep:
+        yield Finding("error", "no-experts", f"ep={ep}, but the model has no experts. Leave ep out.")
+    if counts and (ep > counts[0] or any(count % min(ep, count) for count in counts)):
+        message = f"ep={ep} does not divide the {counts[0]} experts. Choose ep from {_divisors(counts[0])}."
+        yield Finding("error", "experts", message)
+    if dp % ep:
+        message = f"ep={ep} does not divide dp={dp}, and expert ranks lie inside the data axis."
+        yield Finding("error", "experts-and-data", f"{message} Choose dp from the multiples of {ep}, or another ep.")

@@ -1,0 +1,49 @@
+"""What a reshape would move: the overlap of two tables, summed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ckptlab.analysis.frames import nullable, record_files
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.layout.overlap import overlaps
+from ckptlab.layout.regions import Ints
+from ckptlab.layout.table import Table, sum_by
+from ckptlab.layout.topology import MAX_RANKS
+
+
+def between_ranks(source: Table, target: Table, origins: Ints) -> pd.DataFrame:
+    """The bytes of each target rank, by the rank that saved their primary."""
+    rank, target_rank, size = _flows(source, source.rank, target, origins)
+    frame = pd.DataFrame({"source_rank": nullable(rank), "target_rank": target_rank, "bytes": size})
+    return frame.sort_values(["source_rank", "target_rank"], ignore_index=True)
+
+
+def from_files(snapshot: Snapshot, target: Table, origins: Ints) -> pd.DataFrame:
+    """The bytes of each target rank, by the file that they are read from."""
+    codes, files = pd.factorize(pd.Index(record_files(snapshot), dtype=str))
+    file, target_rank, size = _flows(snapshot.table, codes[snapshot.table.record], target, origins)
+    order = np.lexsort((file, target_rank))
+    return pd.DataFrame({"target_rank": target_rank[order], "file": files[file[order]], "bytes": size[order]})
+
+
+def _flows(source: Table, keys: NDArray[Any], target: Table, origins: Ints) -> tuple[Ints, Ints, Ints]:
+    """Each pair of a source piece's key and a target rank, with their bytes in the target's dtype."""
+    itemsizes = np.array([info.itemsize for info in target.tensors], np.int64)
+    pairs, sizes = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+    for overlap in overlaps(source, target, origins):
+        pair = keys[overlap.source].astype(np.int64) * MAX_RANKS + target.rank[overlap.target]
+        pair, size = _totals(pair, overlap.count * itemsizes[target.tensor[overlap.target]])
+        pairs.append(pair)
+        sizes.append(size)
+    pair, size = _totals(np.concatenate(pairs), np.concatenate(sizes))
+    return pair // MAX_RANKS, pair % MAX_RANKS, size
+
+
+def _totals(keys: Ints, values: Ints) -> tuple[Ints, Ints]:
+    codes, distinct = pd.factorize(keys)
+    return distinct, sum_by(codes, values, len(distinct))

@@ -1,0 +1,96 @@
+"""Writing a plan: what it would take, and the job that does it."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ckptlab.analysis.problems import problems
+from ckptlab.analysis.schemes import vocabularies, whole_shapes
+from ckptlab.display import Described, Description
+from ckptlab.engine import jobs, tasks
+from ckptlab.engine.gather import require_whole
+from ckptlab.engine.jobs import JobOptions, JobResult, run_job
+from ckptlab.engine.verify import verify
+from ckptlab.errors import CkptlabError, CkptlabWarning
+from ckptlab.formats import detect
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.formats.writers import writer_for
+from ckptlab.layout.placement import Scheme
+from ckptlab.storage.sink import LocalSink
+from ckptlab.units import format_bytes, plural
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+BUFFERS_PER_TASK = 3  # what is read, its cast, and the scratch of a strided read
+
+
+@dataclass(frozen=True, repr=False)
+class DryRun(Described):
+    """What a write would make and need. With an error among its problems it has no files."""
+
+    format: str
+    files: pd.DataFrame
+    bytes: int
+    memory_bytes: int
+    problems: pd.DataFrame
+
+    def _description(self) -> Description:
+        facts = {
+            "Files": f"{len(self.files):,}",
+            "Disk": format_bytes(self.bytes),
+            "Memory for data": f"at most {format_bytes(self.memory_bytes)}",
+        }
+        return f"Dry run of {self.format}", facts, [f"{p.severity}: {p.message}" for p in self.problems.itertuples()]
+
+
+class Writing:
+    def __init__(self, snapshot: Snapshot, scheme: Scheme, format: str | None) -> None:
+        self._snapshot, self._scheme = snapshot, scheme
+        self._format, writer = writer_for(snapshot, format)
+        self._findings = list(problems(snapshot, scheme))
+        if not self._errors():
+            self._findings += writer.problems(snapshot, scheme)
+        self._files = [] if self._errors() else list(writer.files(snapshot, scheme))
+
+    def _errors(self) -> list[str]:
+        return [finding.message for finding in self._findings if finding.severity == "error"]
+
+    def dry_run(self) -> DryRun:
+        import pandas as pd
+
+        from ckptlab.analysis import frames
+
+        sizes = [(file.name, 0 if file.same_as else file.nbytes) for file in self._files]
+        files = pd.DataFrame(sizes, columns=["file", "bytes"]).astype({"bytes": "int64"})
+        total = int(files["bytes"].sum())
+        memory = min(total, jobs.workers() * tasks.TASK_BYTES) * BUFFERS_PER_TASK
+        return DryRun(self._format, files, total, memory, frames.findings(self._findings))
+
+    def run(self, sink: LocalSink, options: JobOptions, deep: bool) -> JobResult:
+        snapshot = self._snapshot
+        if errors := self._errors():
+            more = f" ({plural(len(errors) - 1, 'more error')}; dry_run=True lists all.)" * (len(errors) > 1)
+            raise CkptlabError(f"Cannot write {snapshot.path} as {self._format}: {errors[0]}{more}")
+        for tensor in range(len(snapshot.table.tensors)):
+            require_whole(snapshot, tensor)
+        cautions = [finding.message for finding in self._findings if finding.severity == "warning"]
+        for text in cautions:
+            warnings.warn(text, CkptlabWarning, stacklevel=3)
+
+        def check(folder: Path) -> None:
+            written = detect.read(folder, hints=self._hints())
+            repadded = vocabularies(snapshot, whole_shapes(snapshot))
+            verify(snapshot, written, repadded, deep, lambda: options.stop_if_cancelled("Reshaping", sink))
+
+        return run_job("Reshaping", snapshot, self._files, sink, options, cautions, check)
+
+    def _hints(self) -> dict[str, Any]:
+        """The source's, and the cuts that were made: most formats do not record them."""
+        snapshot, scheme = self._snapshot, self._scheme
+        axes = {name: cut.axis for name, cut in scheme.cuts.items()}
+        known = {"heads": snapshot.model.heads, "kv_heads": snapshot.model.kv_heads, "dp": scheme.grid.dp}
+        return vars(snapshot.hints) | known | {"split_axis": axes, "optimizer_groups": None}
