@@ -1,0 +1,1 @@
+"""PaddlePaddle: paddle.save files, fleet's per-rank files, distributed checkpoints and static graphs."""

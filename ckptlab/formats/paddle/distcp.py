@@ -1,0 +1,221 @@
+"""paddle.distributed.save_state_dict: a file of pieces per rank, and metadata that says where each piece lies."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ckptlab.errors import DamagedError
+from ckptlab.formats.paddle import run
+from ckptlab.formats.paddle.distcp_names import Target, targets_of
+from ckptlab.formats.paddle.names import COUNTERS
+from ckptlab.formats.reading import Format, Reading
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.layout.shards import REPLICATED, Cut, Shard
+from ckptlab.layout.table import NO_RANK, WEIGHT, Role, TensorInfo
+from ckptlab.layout.topology import MAX_RANKS, unknown_coordinates
+from ckptlab.progress import slow_loop
+from ckptlab.storage import containers, paddle_save
+from ckptlab.storage.dtypes import DTYPES, itemsize
+from ckptlab.storage.files import File
+from ckptlab.storage.folders import Folder
+from ckptlab.storage.tensors import StoredTensor
+from ckptlab.storage.unpickling import fields
+
+METADATA = re.compile(r"([0-9]{1,9})\.metadata")
+DATA = re.compile(r"([0-9]{1,6})_([0-9]{1,9})\.(distcp|safetensors)")
+RANK_FILE = re.compile(r"[0-9]{1,6}_[0-9]{1,9}\.distcp")
+
+
+class Piece(NamedTuple):
+    shard: Shard
+    span: tuple[int, int] | None  # of the shard's row-major elements, if it is flattened
+    dtype: str | None  # 2.6 does not say
+
+
+Pieces = dict[tuple[Any, ...], Piece]  # of one key, by `_spot`
+
+
+def _is_metadata(file: File) -> bool:
+    return paddle_save.is_pickle(file) and bool(re.search(rb"paddle\.distributed\.[\w.]*metadata", file.head(128)))
+
+
+def _claims(folder: Folder) -> bool:
+    return bool(folder.matching(RANK_FILE)) or any(_is_metadata(file) for _, file in folder.matching(METADATA))
+
+
+def read(reading: Reading) -> Snapshot:
+    source = reading.file or _newest(reading)
+    saved = fields(source and reading.load(source, "metadata", parse=paddle_save.load))
+    if source is None or reading.faults:
+        return reading.finish("paddle-distcp")
+    pieces = {key: _pieces(listed) for key, listed in saved["state_dict_metadata"].items()}
+    targets = targets_of(reading, list(pieces), fields(saved.get("flat_mapping")))
+    reading.table.order(target.name for target in targets.values() if target.state == WEIGHT)
+    homes = _homes(source, saved["storage_metadata"])
+    placer = _Placer(reading, source, pieces, targets)
+    names = sorted(homes.keys() | _unlisted(reading.folder, source))
+    for name in slow_loop(names, "Reading headers"):
+        placer.place_file(name, homes.get(name, {}))
+    placer.declare_the_rest()
+    _record_cuts(reading, {targets[key].name: pieces[key] for key in pieces if targets[key].state == WEIGHT})
+    return reading.finish(
+        "paddle-distcp",
+        coordinates=unknown_coordinates(max([0, *map(_rank, names)]) + 1),
+        step=run.step_of(placer.metadata),
+        metadata=placer.metadata,
+        model=run.model_of(reading, placer.metadata),
+        training=run.training_of(reading, placer.weights, config=placer.config),
+    )
+
+
+def _newest(reading: Reading) -> File | None:
+    files = [file for _, file in reading.folder.matching(METADATA)]
+    if not files:
+        reading.missing(f"{max(int(match[2]) for match, _ in reading.folder.matching(DATA))}.metadata")
+        return None
+    if len(files) > 1:
+        reading.assume(
+            f"{reading} holds {len(files)} saves, and {files[-1].name} was opened. Open another by its path."
+        )
+    return files[-1]
+
+
+def _homes(source: File, stored: Mapping[Any, str]) -> dict[str, dict[str, Mapping[str, Any]]]:
+    """Each file's pieces, by key."""
+    homes: dict[str, dict[str, Mapping[str, Any]]] = {}
+    for index, name in zip(map(fields, stored), stored.values(), strict=True):
+        if homes.setdefault(name, {}).setdefault(index["tensor_key"], index) is not index:
+            raise DamagedError(f"{source} puts two pieces of one tensor in {name!r}. Restore it from a copy.")
+    return homes
+
+
+def _unlisted(folder: Folder, source: File) -> set[str]:
+    """The files of this save by their names: a rank whose tensors are all kept elsewhere writes one too."""
+    return {file.name for match, file in folder.matching(DATA) if f"{match[2]}.metadata" == source.name}
+
+
+def _rank(name: str) -> int:
+    match = DATA.fullmatch(name)
+    return int(match[1]) if match and int(match[1]) < MAX_RANKS else NO_RANK
+
+
+def _spot(described: Mapping[str, Any]) -> tuple[Any, ...]:
+    span = described.get("flattened_range") if described.get("is_flattened") else None
+    return tuple(map(int, described["global_offset"])), span and tuple(map(int, span))
+
+
+def _pieces(listed: list[Any]) -> Pieces:
+    described = {_spot(one): one for one in map(fields, listed)}
+    sizes = {spot: tuple(map(int, one["local_shape"])) for spot, one in described.items()}
+    ends = [[low + n for low, n in zip(spot[0], size, strict=True)] for spot, size in sizes.items()]
+    reach = [max(axis) for axis in zip(*ends, strict=True)]  # 2.6 records no whole shape
+    return {
+        spot: Piece(
+            Shard.box([*map(int, one.get("global_shape") or reach)], spot[0], sizes[spot]), spot[1], one.get("dtype")
+        )
+        for spot, one in described.items()
+    }
+
+
+class _Placer:
+    def __init__(self, reading: Reading, source: File, pieces: Mapping[str, Pieces], targets: Mapping[str, Target]):
+        self._reading, self._source, self._pieces, self._targets = reading, source, pieces, targets
+        self._dtypes: dict[str, str] = {}
+        self.metadata = run.side_files(reading)
+        self.weights: list[StoredTensor] = []
+        self.config = {"split_param": any(piece.span for each in pieces.values() for piece in each.values())}
+
+    def place_file(self, name: str, indices: Mapping[str, Mapping[str, Any]]) -> None:
+        """`indices` are the pieces that the metadata expects in this file, by key."""
+        reading, rank = self._reading, _rank(name)
+        writer = None if rank == NO_RANK else rank
+        file = reading.folder.find(name, self._source)
+        if file is None:
+            reading.missing(name, writer)
+            return
+        saved = reading.load(
+            file, "weights", writer, paddle_save.load if paddle_save.is_pickle(file) else containers.load
+        )
+        if saved is None:
+            return
+        for key in dict.fromkeys([*indices, *saved]):
+            if not self._place(key, saved.get(key), indices.get(key), rank):
+                message = (
+                    f"{file} does not hold {key!r} as {self._source.name} describes it. A second save to one folder "
+                    "can keep the first one's metadata. Save again, to an empty folder."
+                )
+                reading.fault("foreign-file", message, file, writer, key)
+        kinds = {self._targets[key].state == WEIGHT for key in indices}
+        reading.note(
+            file, "weights and optimizer" if len(kinds) > 1 else "optimizer" if False in kinds else "weights", writer
+        )
+
+    def _place(self, key: str, tensor: Any, index: Mapping[str, Any] | None, rank: int) -> bool:
+        """Whether the tensor is as the metadata says."""
+        pieces = self._pieces.get(key)
+        if not (pieces and isinstance(tensor, StoredTensor)):
+            return False
+        if index is not None:
+            piece = pieces.get(_spot(index))
+            return piece is not None and self._add(key, tensor, piece, rank, bool(index.get("replica_id")))
+        piece, *others = pieces.values()  # 2.6 leaves every rank's copy, and does not say which piece it is
+        return piece.dtype is None and (bool(others) or self._add(key, tensor, piece, rank, True))
+
+    def _add(self, key: str, tensor: StoredTensor, piece: Piece, rank: int, is_replica: bool) -> bool:
+        (name, state), (shard, span, dtype) = self._targets[key], piece
+        if state in COUNTERS:
+            run.note_number(self.metadata, state, tensor)
+            return True
+        dtype = dtype or tensor.dtype
+        typed = dtype == tensor.dtype or (dtype in DTYPES and dtype.startswith("float8") and "int8" in tensor.dtype)
+        start, stop = span or (0, shard.numel)
+        shaped = tensor.is_dense and tensor.numel == stop - start if span else tensor.shape == shard.shape
+        if not (typed and shaped and 0 <= start <= stop <= shard.numel):
+            return False
+        self._dtypes[key] = dtype
+        if state == WEIGHT:
+            self.weights.append(tensor)
+        self._reading.table.add(
+            TensorInfo(name, state, shard.whole, dtype, itemsize(dtype)),
+            shard,
+            rank=rank,
+            role=Role.REPLICA if is_replica else Role.PRIMARY,
+            span=span,
+            record=self._reading.record(tensor.record),
+            origin=tensor.offset - start,
+            strides=None if span else tensor.strides,
+        )
+        return True
+
+    def declare_the_rest(self) -> None:
+        """A tensor with no piece at all is a gap too, and must not just vanish."""
+        for key, pieces in self._pieces.items():
+            name, state = self._targets[key]
+            if key in self._dtypes or state in COUNTERS or not pieces:
+                continue
+            shard, _, dtype = next(iter(pieces.values()))
+            if dtype in DTYPES:
+                self._reading.table.declare(TensorInfo(name, state, shard.whole, dtype, itemsize(dtype)))
+            elif not self._reading.faults:
+                message = f"{self._source} lists {key!r}, and no file for it. Restore it from a copy."
+                self._reading.fault("damaged-file", message, self._source, name=name)
+
+
+def _record_cuts(reading: Reading, weights: Mapping[str, Pieces]) -> None:
+    """Sharding cuts every weight on one axis. Only tensor parallelism cuts some by rows and others by columns."""
+    axes = {
+        name: {
+            axis
+            for piece in pieces.values()
+            for axis, n in enumerate(piece.shard.shape)
+            if n != piece.shard.whole[axis]
+        }
+        for name, pieces in weights.items()
+    }
+    if len(set[int]().union(*axes.values())) > 1:
+        reading.cuts |= {name: Cut(min(cut)) if cut else REPLICATED for name, cut in axes.items() if len(cut) < 2}
+
+
+FORMAT = Format("Paddle's 0.metadata with 0_0.distcp", _claims, read, member=RANK_FILE, claims_file=_is_metadata)

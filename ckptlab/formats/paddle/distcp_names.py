@@ -1,0 +1,61 @@
+"""Which parameter, and which of its states, each key of a distributed checkpoint is."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from ckptlab.errors import HintError
+from ckptlab.formats.paddle.names import COUNTERS, MASTERS, state_name
+from ckptlab.formats.reading import Reading
+from ckptlab.formats.single_file import WEIGHT_KEYS
+from ckptlab.layout.table import MASTER, UNNAMED, WEIGHT
+
+MASTER_SUFFIX = ".w_0"  # after the model's own name; an internal name ends so too
+
+
+class Target(NamedTuple):
+    name: str
+    state: str
+
+
+def targets_of(reading: Reading, keys: Sequence[str], paths: Mapping[str, Sequence[str]]) -> dict[str, Target]:
+    """`paths` has each key's place in the nested dict that was saved."""
+    places = {key: tuple(map(str, paths.get(key) or (key,))) for key in keys}
+    holder = _holder(reading, {place[0] for place in places.values() if len(place) > 1})
+    optimizers = {place[0] for place in places.values() if len(place) > 1 and state_name(place[-1])} - {holder}
+    own = {
+        key: ".".join(place[1:]) if holder else key
+        for key, place in places.items()
+        if (place[0] == holder if holder else place[0] not in optimizers) and MASTERS not in place
+    }
+    known = {
+        *own.values(),
+        *(name.parameter for place in places.values() if (name := state_name(place[-1])) and name.dotted),
+    }
+    targets: dict[str, Target] = {}
+    taken: set[Target] = set()
+    for key, place in places.items():
+        target = _target(own.get(key, place[-1]), key in own, MASTERS in place, known)
+        targets[key] = target if target and (target not in taken or target.state in COUNTERS) else Target(key, UNNAMED)
+        taken.add(targets[key])
+    return targets
+
+
+def _holder(reading: Reading, containers: Collection[str]) -> str | None:
+    """The key that the model's state dict was saved under."""
+    hinted = reading.hints.weights_key
+    if hinted is not None and containers and hinted not in containers:
+        raise HintError(f"{reading} has nothing under {hinted!r}. Give one of {sorted(containers)} as 'weights_key'.")
+    return next((key for key in (hinted, *WEIGHT_KEYS) if key in containers), None)
+
+
+def _target(key: str, in_model: bool, in_masters: bool, known: Collection[str]) -> Target | None:
+    if in_masters:
+        return Target(key, MASTER) if key in known else None
+    if name := state_name(key):
+        return Target(name.parameter, name.state) if name.is_counter or name.parameter in known else None
+    parameter = key.removesuffix(MASTER_SUFFIX)
+    if parameter != key and (parameter in known or parameter.endswith((".weight", ".bias"))):
+        return Target(parameter, MASTER)
+    return Target(key, WEIGHT) if in_model else None

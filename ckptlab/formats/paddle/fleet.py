@@ -1,0 +1,169 @@
+"""fleet's hybrid parallelism: a paddle.save file per rank, under the names that PaddleNLP's trainer gives them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ckptlab.errors import DamagedError, HintError, UnsupportedError
+from ckptlab.formats.cuts import Cutter
+from ckptlab.formats.paddle import run
+from ckptlab.formats.paddle.optimizer import Optimizer, Saved, sharding_config
+from ckptlab.formats.paddle.weights import Held, buffers_in, load_weights, look_equal, place_weights, ties_in
+from ckptlab.formats.reading import Format, Reading
+from ckptlab.formats.settings import first_whole
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.formats.state_dicts import Tensors
+from ckptlab.layout.model import ModelFacts
+from ckptlab.layout.shards import REPLICATED, Shard
+from ckptlab.layout.table import Role
+from ckptlab.layout.topology import MAX_RANKS, Grid, Topology
+from ckptlab.progress import slow_loop
+from ckptlab.storage import paddle_save
+from ckptlab.storage.files import File
+from ckptlab.units import some
+
+TAGS = r"(?:tp|pp|shard|moe)[0-9]{2,6}(?:_[a-z]+[0-9]{2,6})*"
+RANK_FILE = re.compile(rf"model_state\.({TAGS})\.pdparams|optimizer\.({TAGS})\.pdopt")
+SAVED_DEGREES = {"tp": "tensor_parallel_degree", "pp": "pipeline_parallel_degree"}  # in config.json
+SHARED = "shared_layers."
+Stage = list[Tensors]  # each tensor rank's weights
+
+
+def read(reading: Reading) -> Snapshot:
+    metadata = run.side_files(reading)
+    grid, model = _grid(reading, metadata.get("config")), run.model_of(reading, metadata)
+    stages = _load_stages(reading, grid)
+    firsts: Tensors = {}
+    for stage in reversed(stages.values()):
+        firsts |= stage[0]
+    reading.table.order(name for stage in stages.values() for name in stage[0])
+    ties = {alias: owner for stage in stages.values() for alias, owner in ties_in(stage[0]).items()}
+    shards = _shards(reading, stages, ties, model)
+
+    optimizers, shared = [], set[str]()
+    has_optimizer = any(name.startswith("optimizer.") and name.endswith(".pdopt") for name in reading.folder.files)
+    for pp_rank, tp_rank in slow_loop([(pp, tp) for pp in stages for tp in range(grid.tp)], "Reading optimizers"):
+        roles = _roles(reading, stages[pp_rank][0], firsts, tp_rank)
+        shared |= {name for name, tensor in stages[pp_rank][0].items() if tensor is not firsts[name]}
+        weights = stages[pp_rank][tp_rank]
+        held = [Held(name, tensor, shards[name][tp_rank], roles[name]) for name, tensor in weights.items()]
+        held = place_weights(reading, held, ties, grid.rank(tp_rank, pp_rank))
+        if has_optimizer:
+            optimizers.append(Optimizer(reading, held, _load_optimizers(reading, grid, tp_rank, pp_rank), metadata))
+            optimizers[-1].place()
+
+    found = {optimizer.stage for optimizer in optimizers} if grid.dp > 1 else set()
+    zero_stage = found.pop() if len(found) == 1 else None
+    facts = {"buffers": buffers_in(firsts), "pipeline_shared": frozenset(shared)}
+    return reading.finish(
+        "paddle-fleet",
+        # Plain data-parallel replicas write nothing, so without sharding their number is unknown.
+        topology=Topology(grid.tp, grid.pp, grid.dp if grid.dp > 1 else None, zero_stage=zero_stage),
+        coordinates=grid.coordinates(),  # fleet's default order
+        step=run.step_of(metadata),
+        metadata=metadata,
+        model=model,
+        training=run.training_of(reading, firsts.values(), config=sharding_config(grid.dp, optimizers), **facts),
+    )
+
+
+def _grid(reading: Reading, config: Any) -> Grid:
+    degrees = {"tp": 1, "pp": 1, "shard": 1}
+    for match, file in reading.folder.matching(RANK_FILE):
+        for tag, number in re.findall("([a-z]+)([0-9]+)", match[1] or match[2]):
+            if tag not in degrees or (match[1] and tag == "shard"):
+                what = "weights that are shared out (save_sharded_model)" if tag == "shard" else f"ranks tagged {tag!r}"
+                raise UnsupportedError(f"{file} is of {what}, which are not read. Save a distributed checkpoint.")
+            saved = first_whole([config], [SAVED_DEGREES[tag]]) if tag in SAVED_DEGREES else None
+            degrees[tag] = max(degrees[tag], int(number) + 1, saved or 0, 2)  # a degree of 1 has no tag
+    if degrees["shard"] > 1:
+        degrees["shard"] = sharding_degree(reading, degrees["shard"])
+    grid = Grid(*degrees.values())
+    if grid.world > MAX_RANKS:
+        raise DamagedError(f"{reading} has files that imply {grid.world:,} ranks. Remove those of other saves.")
+    return grid
+
+
+def sharding_degree(reading: Reading, found: int) -> int:
+    """Nothing records the degree, so only the hint can tell that the last ranks' files are lost."""
+    hinted = reading.hints.dp or found
+    if not found <= hinted <= MAX_RANKS:
+        raise HintError(f"The hint 'dp' is {hinted}, but {reading} has files of {found} sharding ranks. Leave it out.")
+    return hinted
+
+
+def _find(reading: Reading, template: str, grid: Grid, *place: int) -> File | None:
+    """The file of the rank at (tp, pp) or (tp, pp, shard); a fault if it is missing."""
+    axes = zip(("tp", "pp", "shard"), (grid.tp, grid.pp, grid.dp), place, strict=False)
+    tags = "_".join(f"{tag}{number:02d}" for tag, degree, number in axes if degree > 1)
+    name = template.format(f".{tags}" if tags else "")
+    if name not in reading.folder.files:
+        reading.missing(name, grid.rank(*place))
+    return reading.folder.files.get(name)
+
+
+def _load_stages(reading: Reading, grid: Grid) -> dict[int, Stage]:
+    """The stages that are whole. Where one tensor rank is lost, the others' shards have no known place."""
+    stages = {}
+    for pp_rank in slow_loop(range(grid.pp), "Reading weights"):
+        files = [_find(reading, "model_state{}.pdparams", grid, tp_rank, pp_rank) for tp_rank in range(grid.tp)]
+        loaded = [file and load_weights(reading, file, grid.rank(at, pp_rank)) for at, file in enumerate(files)]
+        stage = [weights for weights in loaded if isinstance(weights, dict)]
+        if len(stage) < grid.tp:
+            continue
+        if odd := next(((at, names) for at, one in enumerate(stage) if (names := one.keys() ^ stage[0].keys())), None):
+            message = f"{files[odd[0]]} and {files[0]} differ in {some(sorted(odd[1]))}. Are they of one save?"
+            reading.fault("foreign-file", message, files[odd[0]], grid.rank(odd[0], pp_rank))
+        else:
+            stages[pp_rank] = stage
+    return stages
+
+
+def _load_optimizers(reading: Reading, grid: Grid, tp_rank: int, pp_rank: int) -> list[Saved]:
+    saved = []
+    for shard, rank in enumerate(grid.data_group(tp_rank, pp_rank).tolist()):
+        file = _find(reading, "optimizer{}.pdopt", grid, tp_rank, pp_rank, shard)
+        saved.append(Saved(rank, file and reading.load(file, "optimizer", rank, paddle_save.load), f"rank{rank}"))
+    return saved
+
+
+def _shards(
+    reading: Reading, stages: Mapping[int, Stage], ties: Mapping[str, str], model: ModelFacts
+) -> dict[str, list[Shard]]:
+    values: dict[str, list[Any]] = {}
+    for stage in stages.values():
+        for name in (name for name in stage[0] if name not in ties):
+            values.setdefault(name, [weights[name] for weights in stage])
+    shapes = {name: [tensor.shape for tensor in tensors] for name, tensors in values.items()}
+    shards = Cutter(reading, shapes, values, model).shards()
+    reading.cuts |= {alias: reading.cuts[owner] for alias, owner in ties.items() if owner in reading.cuts}
+    return shards | {alias: shards[owner] for alias, owner in ties.items()}
+
+
+def _roles(reading: Reading, weights: Tensors, firsts: Tensors, tp_rank: int) -> dict[str, int]:
+    """`weights` are a stage's on its first tensor rank, and `firsts` those of the first stage that has each name."""
+    roles: dict[str, int] = {}
+    for name, tensor in weights.items():
+        if tensor is firsts[name]:
+            repeated = tp_rank and reading.cuts.get(name, REPLICATED).axis is None
+            roles[name] = Role.REPLICA if repeated else Role.PRIMARY
+        elif look_equal(tensor, firsts[name]):
+            roles[name] = Role.REPLICA
+        elif name.startswith(SHARED):  # only the weight that the layer names is kept in step
+            roles[name] = Role.COPY
+        else:
+            raise UnsupportedError(
+                f"{tensor.record.file} and {firsts[name].record.file} hold different tensors as {name!r}. Stages "
+                "that number their layers from 0 are not read: save the PipelineLayer's own state_dict()."
+            )
+    return roles
+
+
+FORMAT = Format(
+    "fleet's model_state.tp00_pp00.pdparams and optimizer.shard00.pdopt",
+    lambda folder: bool(folder.matching(RANK_FILE)),
+    read,
+    member=RANK_FILE,
+)

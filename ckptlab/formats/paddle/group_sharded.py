@@ -1,0 +1,91 @@
+"""save_group_sharded_model, called with a folder per rank: each has all the weights and its part of the optimizer."""
+
+from __future__ import annotations
+
+import re
+
+from ckptlab.errors import DamagedError
+from ckptlab.formats.paddle import run
+from ckptlab.formats.paddle.fleet import sharding_degree
+from ckptlab.formats.paddle.optimizer import Optimizer, Saved, sharding_config
+from ckptlab.formats.paddle.weights import Held, buffers_in, entire, load_weights, look_equal, place_weights, ties_in
+from ckptlab.formats.reading import Format, Reading
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.formats.state_dicts import Tensors
+from ckptlab.layout.table import Role
+from ckptlab.layout.topology import Grid, Topology
+from ckptlab.progress import slow_loop
+from ckptlab.storage import paddle_save
+from ckptlab.storage.files import File
+from ckptlab.storage.folders import Folder
+
+RANK_FOLDER = re.compile(r"(?:rank|shard|gpu|worker)[_-]?([0-9]{1,5})")
+WEIGHTS, OPTIMIZER = "model.pdmodel", "model.pdopt"
+PROBED_WEIGHTS = 8
+
+
+def _rank_folders(folder: Folder) -> dict[int, Folder]:
+    return {int(match[1]): child for name, child in folder.folders.items() if (match := RANK_FOLDER.fullmatch(name))}
+
+
+def _claims(folder: Folder) -> bool:
+    files = (child.files.get(WEIGHTS) for child in _rank_folders(folder).values())
+    return any(file and paddle_save.is_pickle(file) for file in files)
+
+
+def read(reading: Reading) -> Snapshot:
+    folders, metadata = _rank_folders(reading.folder), run.side_files(reading)
+    degree = sharding_degree(reading, max(folders) + 1)
+    has_optimizer = any(OPTIMIZER in folder.files for folder in folders.values())
+    first: Tensors = {}
+    held, saved = list[Held](), list[Saved]()
+    for rank in slow_loop(range(degree), "Reading headers"):
+        file = _find(reading, folders, rank, WEIGHTS)
+        if file and (weights := load_weights(reading, file, rank)):
+            if first:
+                _place_copies(reading, file, weights, first, rank)
+            else:
+                first = weights
+                held = place_weights(reading, entire(weights), ties_in(weights), rank)
+        file = _find(reading, folders, rank, OPTIMIZER) if has_optimizer else None
+        saved.append(Saved(rank, file and reading.load(file, "optimizer", rank, paddle_save.load), f"rank{rank}"))
+    if not first:
+        raise DamagedError(f"{reading} has no weights in any rank's {WEIGHTS}. Use an earlier save.")
+    optimizer = Optimizer(reading, held, saved, metadata)
+    optimizer.place()
+    stage = (3 if optimizer.stage == 3 else 2) if has_optimizer else None  # the function refuses stage 1
+    config = sharding_config(degree, [optimizer])
+    return reading.finish(
+        "paddle-fleet",
+        topology=Topology(dp=degree, zero_stage=stage),
+        coordinates=Grid(dp=degree).coordinates(),
+        step=run.step_of(metadata),
+        metadata=metadata,
+        model=run.model_of(reading, metadata),
+        training=run.training_of(reading, first.values(), config=config, buffers=buffers_in(first)),
+    )
+
+
+def _find(reading: Reading, folders: dict[int, Folder], rank: int, name: str) -> File | None:
+    folder = folders.get(rank)
+    if folder is None or name not in folder.files:
+        reading.missing(f"{folder.name if folder else f'rank_{rank}'}/{name}", rank)
+        return None
+    return folder.files[name]
+
+
+def _place_copies(reading: Reading, file: File, weights: Tensors, first: Tensors, rank: int) -> None:
+    buffers = buffers_in(first)
+    largest = sorted(first.keys() - buffers, key=lambda name: (-first[name].numel, name))[:PROBED_WEIGHTS]
+    if weights.keys() != first.keys() or not all(look_equal(weights[name], first[name]) for name in largest):
+        message = (
+            f"{file} holds other weights than the first rank's. It is of another save, or of a tensor- or "
+            "pipeline-parallel job, which is not read from rank folders. Open each folder alone."
+        )
+        reading.fault("foreign-file", message, file, rank)
+        return
+    copies = [held._replace(role=Role.COPY if held.name in buffers else Role.REPLICA) for held in entire(weights)]
+    place_weights(reading, copies, {}, rank)
+
+
+FORMAT = Format("Paddle's group-sharded rank_0/model.pdmodel", _claims, read)

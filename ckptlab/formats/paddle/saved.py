@@ -1,0 +1,99 @@
+"""What one process wrote with paddle.save: a state dict with its optimizer's file, or one dict around both."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ckptlab.errors import CkptlabError, UnsupportedError
+from ckptlab.formats.paddle import run
+from ckptlab.formats.paddle.names import is_optimizer_key
+from ckptlab.formats.paddle.optimizer import Optimizer, Saved
+from ckptlab.formats.paddle.weights import buffers_in, entire, place_weights, ties_in
+from ckptlab.formats.reading import Format, Reading
+from ckptlab.formats.single_file import split_weights
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.formats.state_dicts import Tensors
+from ckptlab.storage import paddle_save
+from ckptlab.storage.files import File
+from ckptlab.storage.folders import Folder
+from ckptlab.storage.plain import plain
+from ckptlab.storage.unpickling import fields
+
+OPTIMIZER_SUFFIX = ".pdopt"
+ONE_OF_SEVERAL = re.compile(r".+-[0-9]{5}-of-[0-9]{5}\.pdparams")
+
+
+def _pairs(folder: Folder) -> list[tuple[File, File]]:
+    """Each file of weights that has an optimizer's file. A `.pdmodel` may be a pickle or a program."""
+    pairs = []
+    for name in (name for name in folder.files if name.endswith(OPTIMIZER_SUFFIX)):
+        stem = name.removesuffix(OPTIMIZER_SUFFIX)
+        weights = folder.files.get(f"{stem}.pdparams")
+        if not weights and stem == "optimizer":  # PaddleNLP's pair
+            weights = folder.files.get("model_state.pdparams")
+        if not weights and (model := folder.files.get(f"{stem}.pdmodel")) and paddle_save.is_pickle(model):
+            weights = model
+        if weights:
+            pairs.append((weights, folder.files[name]))
+    return pairs
+
+
+def _claims(folder: Folder) -> bool:
+    """A folder with more models than one is for the user to choose from."""
+    models = [name for name in folder.files if name.endswith(".pdparams") and name != run.SCHEDULER_FILE]
+    return len(models) <= 1 and len(_pairs(folder)) == 1
+
+
+def read(reading: Reading) -> Snapshot:
+    pairs = (pair for pair in _pairs(reading.folder) if reading.file in (None, *pair))
+    file, optimizer_file = next(pairs, (reading.file, None))
+    assert file is not None
+    if ONE_OF_SEVERAL.fullmatch(file.name):
+        raise UnsupportedError(f"{file} is one part of a model that PaddleNLP saved in several. Save it as one file.")
+    metadata = run.side_files(reading)
+    weights, optimizers = _contents(reading, file, metadata)
+    if optimizer_file:
+        optimizers.append(Saved(0, reading.load(optimizer_file, "optimizer", 0, paddle_save.load)))
+    if not (weights or optimizers or reading.faults):
+        raise CkptlabError(f"{file} holds no tensors. Open the file or folder that has the weights.")
+    if optimizer_file and file.name.endswith(".pdmodel"):
+        reading.assume(
+            f"{optimizer_file} is one rank's part of a group-sharded optimizer. For all of it, open a folder that has "
+            "each rank's save in rank_0, rank_1 and so on.",
+            optimizer_only=True,
+        )
+    held = place_weights(reading, entire(weights), ties_in(weights))
+    for saved in optimizers:  # two optimizers of one parameter cannot both be its state
+        optimizer = Optimizer(reading, held, [saved], metadata)
+        optimizer.place()
+        held = optimizer.stateless()
+    return reading.finish(
+        "paddle",
+        step=run.step_of(metadata),
+        metadata=metadata,
+        model=run.model_of(reading, metadata),
+        training=run.training_of(reading, weights.values(), buffers=buffers_in(weights)),
+    )
+
+
+def _contents(reading: Reading, file: File, metadata: dict[str, Any]) -> tuple[Tensors, list[Saved]]:
+    """The weights and the optimizers in `file`. The rest goes to `metadata`."""
+    if file.name.endswith(OPTIMIZER_SUFFIX):
+        return {}, [Saved(0, reading.load(file, "optimizer", 0, paddle_save.load))]
+    saved = reading.load(file, "weights", 0, paddle_save.load)
+    optimizers = []
+    if isinstance(saved, Mapping):
+        mixed = {key: value for key, value in saved.items() if is_optimizer_key(key)}
+        inner = {key: v for key, v in saved.items() if key not in mixed and any(map(is_optimizer_key, fields(v)))}
+        optimizers = [Saved(0, value, str(key)) for key, value in inner.items()] + [Saved(0, mixed)] * bool(mixed)
+        saved = {key: value for key, value in saved.items() if key not in mixed and key not in inner}
+    weights, rest = split_weights(reading, file, saved)
+    metadata |= plain(rest)
+    if optimizers:
+        reading.note(file, "weights and optimizer" if weights else "optimizer", 0)
+    return weights, optimizers
+
+
+FORMAT = Format("Paddle's .pdparams with its .pdopt", _claims, read, claims_file=paddle_save.is_paddle_save)
