@@ -1,0 +1,123 @@
+"""Laying out a DCP folder: a data file for each rank, and the `.metadata` that says where everything is."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple
+
+from ckptlab.formats.dcp.metadata import METADATA, Path
+from ckptlab.formats.output import NewTensor, OutputFile, Run, Segment, Zeros, size_of, torch_save
+from ckptlab.layout.regions import Shape
+from ckptlab.storage.pickling import call, dumps
+from ckptlab.storage.unpickling import Size, StandIn, stand_in_class
+
+PACKAGE = "torch.distributed.checkpoint"
+VERSION = "1.0.0"
+
+
+class NewChunk(NamedTuple):
+    """A box of a whole tensor. `tensor` has the box's size, with as many axes as the whole."""
+
+    key: str
+    whole: Shape
+    offset: Shape
+    tensor: NewTensor
+    rank: int = 0
+
+
+class NewBlob(NamedTuple):
+    """What is not a tensor: the segments of its torch.save, as `torch_save(value)` gives them."""
+
+    key: str
+    content: Sequence[Segment]
+    rank: int = 0
+
+
+def dcp_files(
+    items: Iterable[NewChunk | NewBlob],
+    ranks: int = 1,
+    paths: Mapping[str, Path] | None = None,
+    attributes: Mapping[str, Any] | None = None,
+    folder: str = "",
+) -> list[OutputFile]:
+    """The data files and, last, `.metadata`. Each of the first `ranks` has a file, even if it is empty.
+
+    `paths` is the planner's data, and `attributes` are added to the `Metadata` object. `folder` ends with a slash.
+    """
+    by_rank: dict[int, list[Segment]] = {rank: [] for rank in range(ranks)}
+    ends, index = defaultdict[int, int](int), _Index()
+    for item in items:
+        content = [_stored(item.tensor)] if isinstance(item, NewChunk) else item.content
+        by_rank.setdefault(item.rank, []).extend(content)
+        index.add(item, ends[item.rank], length := size_of(content))
+        ends[item.rank] += length
+    state = {
+        "state_dict_metadata": index.descriptions,
+        "planner_data": None if paths is None else {key: paths[key] for key in index.descriptions if key in paths},
+        "storage_data": index.places,
+        "storage_meta": None,
+        "version": VERSION,
+    }
+    metadata = dumps(_instance("metadata", "Metadata", state | dict(attributes or {})))
+    files = [OutputFile(folder + _data_name(rank), by_rank[rank]) for rank in sorted(by_rank)]
+    return [*files, OutputFile(folder + METADATA, [metadata])]
+
+
+@cache
+def _data_name(rank: int) -> str:
+    """One object for each name, so that the pickle spells it once."""
+    return f"__{rank}_0.distcp"
+
+
+def _stored(tensor: NewTensor) -> Run:
+    """A chunk's zip is made only when its turn comes."""
+    return Run(_stored_size(tensor.dtype, tensor.shape, size_of([tensor.content])), partial(torch_save, tensor))
+
+
+@lru_cache(maxsize=4096)
+def _stored_size(dtype: str, shape: Shape, nbytes: int) -> int:
+    return size_of(torch_save(NewTensor(dtype, shape, Zeros(nbytes))))
+
+
+class _Index:
+    def __init__(self) -> None:
+        self.descriptions: dict[str, StandIn] = {}
+        self.places: dict[StandIn, StandIn] = {}
+
+    def add(self, item: NewChunk | NewBlob, start: int, length: int) -> None:
+        index: dict[str, Any] = {"fqn": item.key, "index": None}
+        if isinstance(item, NewBlob):
+            self.descriptions[item.key] = _instance("metadata", "BytesStorageMetadata", None)
+        else:
+            if item.key not in self.descriptions:
+                self.descriptions[item.key] = _tensor_description(item.tensor.dtype, item.whole)
+            chunks, offset = self.descriptions[item.key].state["chunks"], Size(item.offset)
+            index |= {"index": len(chunks), "offset": offset}
+            chunks.append(
+                _instance("metadata", "ChunkStorageMetadata", {"offsets": offset, "sizes": Size(item.tensor.shape)})
+            )
+        place = {"relative_path": _data_name(item.rank), "offset": start, "length": length}
+        self.places[_instance("metadata", "MetadataIndex", index)] = _instance("filesystem", "_StorageInfo", place)
+
+
+def _tensor_description(dtype: str, shape: Shape) -> StandIn:
+    layout = call("torch.serialization", "_get_layout", "torch.strided")
+    contiguous = _class("metadata", "_MEM_FORMAT_ENCODING")(0)
+    properties = _instance(
+        "metadata", "TensorProperties", (stand_in_class("torch", dtype), layout, False, contiguous, False)
+    )
+    return _instance("metadata", "TensorStorageMetadata", {"properties": properties, "size": Size(shape), "chunks": []})
+
+
+@cache
+def _class(module: str, name: str) -> type[StandIn]:
+    return stand_in_class(f"{PACKAGE}.{module}", name)
+
+
+def _instance(module: str, name: str, state: Any) -> StandIn:
+    """As `pickling.instance`, without a new class for each of a million chunks."""
+    made = StandIn.__new__(_class(module, name))
+    made.state = state
+    return made
