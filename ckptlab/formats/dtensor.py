@@ -12,7 +12,7 @@ from ckptlab.formats.dcp.mesh import DTensor, is_dtensor, parse_dtensor, recorde
 from ckptlab.formats.dcp.metadata import Chunk, Entry
 from ckptlab.formats.dcp.placing import place_optimizer, place_weights, trained_names
 from ckptlab.formats.dcp.reader import finish
-from ckptlab.formats.positional import is_optimizer
+from ckptlab.formats.positional import is_optimizer, scalars_of
 from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.snapshot import Group, Snapshot
 from ckptlab.formats.state_dicts import storage_ties, tensors_in, unwrapper
@@ -150,7 +150,10 @@ def _place_optimizer(
         held = {}
     first = next(iter(by_rank.values()))[1]
     groups = plain(first["param_groups"]) if is_optimizer(first) else []
-    return place_optimizer(reading, prefix, _entries(reading, held), groups, weights if held else {}, ordered=True)
+    states = scalars_of(_states(first)) if is_optimizer(first) else {}
+    return place_optimizer(
+        reading, prefix, _entries(reading, held), groups, weights if held else {}, True, states
+    ).groups
 
 
 def _states(optimizer: Any) -> dict[str, Any]:

@@ -78,7 +78,8 @@ def _weight_names(reading: Reading, tensors: Mapping[str, Entry], paths: Mapping
         if names := _under(holder, paths):
             return names
         raise HintError(f"{reading} has no tensors under {holder!r}. Give one of {holders[:8]} as 'weights_key'.")
-    known = [path[: at + 1] for key in WEIGHT_KEYS for path in floats for at in range(len(path) - 1) if path[at] == key]
+    likely = floats or list(paths.values())
+    known = [path[: at + 1] for key in WEIGHT_KEYS for path in likely for at in range(len(path) - 1) if path[at] == key]
     if known:
         holder = _dotted(next((path for path in known if _dotted(path) in holders), known[0]))
     elif len(holders) == 1:

@@ -35,8 +35,15 @@ class NewBlob(NamedTuple):
     rank: int = 0
 
 
+class NewAlias(NamedTuple):
+    """A second key for the stored chunks of an earlier one, as for a tied weight."""
+
+    key: str
+    owner: str
+
+
 def dcp_files(
-    items: Iterable[NewChunk | NewBlob],
+    items: Iterable[NewChunk | NewBlob | NewAlias],
     ranks: int = 1,
     paths: Mapping[str, Path] | None = None,
     attributes: Mapping[str, Any] | None = None,
@@ -49,6 +56,9 @@ def dcp_files(
     by_rank: dict[int, list[Segment]] = {rank: [] for rank in range(ranks)}
     ends, index = defaultdict[int, int](int), _Index()
     for item in items:
+        if isinstance(item, NewAlias):
+            index.repeat(item)
+            continue
         content = [_stored(item.tensor)] if isinstance(item, NewChunk) else item.content
         by_rank.setdefault(item.rank, []).extend(content)
         index.add(item, ends[item.rank], length := size_of(content))
@@ -85,6 +95,12 @@ class _Index:
     def __init__(self) -> None:
         self.descriptions: dict[str, StandIn] = {}
         self.places: dict[StandIn, StandIn] = {}
+        self._indices = defaultdict[str, list[StandIn]](list)
+
+    def repeat(self, alias: NewAlias) -> None:
+        self.descriptions[alias.key] = self.descriptions[alias.owner]
+        for index in self._indices[alias.owner]:
+            self.places[_instance("metadata", "MetadataIndex", index.state | {"fqn": alias.key})] = self.places[index]
 
     def add(self, item: NewChunk | NewBlob, start: int, length: int) -> None:
         index: dict[str, Any] = {"fqn": item.key, "index": None}
@@ -99,7 +115,8 @@ class _Index:
                 _instance("metadata", "ChunkStorageMetadata", {"offsets": offset, "sizes": Size(item.tensor.shape)})
             )
         place = {"relative_path": _data_name(item.rank), "offset": start, "length": length}
-        self.places[_instance("metadata", "MetadataIndex", index)] = _instance("filesystem", "_StorageInfo", place)
+        self._indices[item.key].append(_instance("metadata", "MetadataIndex", index))
+        self.places[self._indices[item.key][-1]] = _instance("filesystem", "_StorageInfo", place)
 
 
 def _tensor_description(dtype: str, shape: Shape) -> StandIn:

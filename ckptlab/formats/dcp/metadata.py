@@ -26,6 +26,7 @@ from ckptlab.units import some
 METADATA = ".metadata"
 RANK_METADATA = re.compile(r"__([0-9]{1,6})\.metadata")  # of a save without collectives
 DATA = re.compile(r"__([0-9]{1,6})_[0-9]+\.distcp")
+MEMBER = re.compile(rf"\.metadata|{DATA.pattern}|{RANK_METADATA.pattern}")
 Path = tuple[str | int, ...]
 
 

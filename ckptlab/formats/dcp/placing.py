@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from ckptlab.formats.dcp.contents import first_piece
-from ckptlab.formats.dcp.metadata import Entry
-from ckptlab.formats.positional import Optimizer, Slot, find_order, group_settings
+from ckptlab.formats.dcp.contents import SMALL_BLOB_BYTES, first_piece, load_values
+from ckptlab.formats.dcp.metadata import Blob, Entry
+from ckptlab.formats.positional import Optimizer, Slot, find_order, group_settings, scalars_of
 from ckptlab.formats.reading import Reading
 from ckptlab.formats.snapshot import Group
 from ckptlab.formats.state_dicts import unwrapper
@@ -19,6 +19,11 @@ from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
 from ckptlab.storage.tensors import StoredTensor
 
 Entries = Mapping[str, Entry]
+
+
+class Placed(NamedTuple):
+    groups: list[Group]
+    places: dict[str, tuple[str, str]]  # the name and state that each key was given
 
 
 def place_entry(reading: Reading, name: str, state: str, entry: Entry, repeats: Role = Role.REPLICA) -> None:
@@ -59,8 +64,9 @@ def place_optimizer(
     groups: Sequence[Mapping[str, Any]],
     weights: Entries,
     ordered: bool,
-) -> list[Group]:
-    """`tensors` are keyed `<parameter>.<state>`, and each group lists its parameters in `params`."""
+    values: Mapping[str, Any],
+) -> Placed:
+    """`tensors` and the other `values` are keyed `<parameter>.<state>`, and a group lists its own in `params`."""
     keys = [str(key) for group in groups for key in group["params"]]
     if any(isinstance(key, int) for group in groups for key in group["params"]):
         names = _names_of_positions(reading, tensors, groups, weights, ordered)
@@ -68,13 +74,29 @@ def place_optimizer(
         keys += [key.rpartition(".")[0] for key in tensors]
         rename = unwrapper(set(keys))
         names = {key: rename(key) for key in keys if rename(key) in weights}
-    for key, entry in tensors.items():
+    places, others = {}, dict[str, dict[str, Any]]()
+    for key, value in values.items():
         parameter, _, state = key.rpartition(".")
+        others.setdefault(parameter, {})[state] = value
+    for key, entry in tensors.items():
+        (parameter, _, state), whole_key = key.rpartition("."), f"{prefix}state.{key}"
         if state != "step" and parameter in names and entry.shape == weights[names[parameter]].shape:
-            place_entry(reading, names[parameter], state, entry)
+            places[whole_key] = names[parameter], state
         elif entry.shape:
-            place_entry(reading, f"{prefix}state.{key}", UNNAMED, entry)
-    return [_group(reading, group, names, tensors) for group in groups]
+            places[whole_key] = whole_key, UNNAMED
+        else:
+            others.setdefault(parameter, {})[state] = first_piece(entry)
+            continue
+        place_entry(reading, *places[whole_key], entry)
+    found = [_group(reading, own, names, tensors)._replace(scalars=_scalars(reading, own, others)) for own in groups]
+    return Placed(found, places)
+
+
+def _scalars(reading: Reading, group: Mapping[str, Any], others: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Those of the group's first parameter that has any."""
+    own = next((others[key] for key in map(str, group["params"]) if key in others), {})
+    blobs = {state: value for state, value in own.items() if isinstance(value, Blob)}
+    return scalars_of({**own, **load_values(reading, blobs, SMALL_BLOB_BYTES)})
 
 
 def _group(reading: Reading, group: Mapping[str, Any], names: Mapping[str, str], tensors: Entries) -> Group:

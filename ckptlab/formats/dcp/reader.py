@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ckptlab.errors import UnsupportedError
 from ckptlab.formats.dcp import contents as saved
 from ckptlab.formats.dcp.degrees import Degrees, infer_degrees
-from ckptlab.formats.dcp.metadata import DATA, RANK_METADATA, Blob, Entry, Metadata, is_dcp, read_metadata
+from ckptlab.formats.dcp.metadata import MEMBER, Blob, Entry, Metadata, is_dcp, read_metadata
+from ckptlab.formats.dcp.origin import SavedKeys
 from ckptlab.formats.dcp.placing import (
     Entries,
     is_cut,
@@ -24,7 +25,8 @@ from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.settings import first_whole, model_facts
 from ckptlab.formats.single_file import STEP_KEYS
 from ckptlab.formats.snapshot import Group, Snapshot, Training
-from ckptlab.layout.table import UNNAMED
+from ckptlab.formats.state_dicts import storage_ties
+from ckptlab.layout.table import UNNAMED, WEIGHT
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.plain import plain
 from ckptlab.units import some
@@ -34,46 +36,70 @@ RUN_KEYS = ("train_state", "trainer_state", "meta", "app")  # where scripts keep
 
 
 def read(reading: Reading) -> Snapshot:
-    return read_chunks(reading, "dcp", _metadata(reading))
+    parts, metadata = _parts(reading), Metadata()
+    for part in parts.values():
+        metadata.tensors |= part.tensors
+        metadata.blobs |= part.blobs
+        metadata.paths |= part.paths
+        metadata.files = metadata.files or part.files
+        metadata.ranks = max(metadata.ranks, part.ranks)
+    snapshot, places = read_chunks(reading, "dcp", metadata)
+    return replace(snapshot, origin=SavedKeys(reading.folder, parts, places))
 
 
-def _metadata(reading: Reading) -> Metadata:
+def _parts(reading: Reading) -> dict[str, Metadata]:
     if is_dcp(reading.folder):
-        return read_metadata(reading)
-    folders = reading.folder.folders
-    metadata = read_metadata(reading, folders[TRAINER_MODEL], "weights")
-    if TRAINER_OPTIMIZER in folders:
-        optimizer = read_metadata(reading, folders[TRAINER_OPTIMIZER], "optimizer")
-        metadata.tensors |= optimizer.tensors
-        metadata.blobs |= optimizer.blobs
-        metadata.paths |= optimizer.paths
-        metadata.ranks = max(metadata.ranks, optimizer.ranks)
-    if others := [name for name in folders if name not in (TRAINER_MODEL, TRAINER_OPTIMIZER) and is_dcp(folders[name])]:
+        return {"": read_metadata(reading)}
+    folders, roles = reading.folder.folders, {TRAINER_MODEL: "weights", TRAINER_OPTIMIZER: "optimizer"}
+    if others := [name for name in folders if name not in roles and is_dcp(folders[name])]:
         reading.assume(f"The first model and optimizer are read, not {some(others)}. Open such a folder to read it.")
-    return metadata
+    return {f"{name}/": read_metadata(reading, folders[name], role) for name, role in roles.items() if name in folders}
 
 
-def read_chunks(reading: Reading, format: str, metadata: Metadata) -> Snapshot:
+def read_chunks(reading: Reading, format: str, metadata: Metadata) -> tuple[Snapshot, dict[str, tuple[str, str]]]:
+    """Also gives the name and state of each key that is in the table."""
     contents = saved.sort_keys(reading, metadata)
     if not (metadata.tensors or reading.faults):
         raise UnsupportedError(
             f"{reading} lists no tensors, only pickled values ({some(list(metadata.blobs))}), as a nested state dict "
             "saved with flatten_state_dict=False does. Load it with torch and save it with the default planner."
         )
-    weights, groups = contents.weights, list[Group]()
-    reading.table.order(weights)
+    reading.table.order(contents.weights)
+    weights, groups = _without_aliases(reading, contents.weights), list[Group]()
+    places = {key: (name, WEIGHT) for name, key in contents.keys.items()}
     for prefix, optimizer in contents.optimizers.items():
         param_groups = parameter_groups(saved.load_values(reading, optimizer.settings))
-        groups += place_optimizer(reading, prefix, optimizer.tensors, param_groups, weights, bool(metadata.paths))
+        ordered = bool(metadata.paths)
+        placed = place_optimizer(reading, prefix, optimizer.tensors, param_groups, weights, ordered, optimizer.values)
+        groups += placed.groups
+        places |= placed.places
     place_weights(reading, weights, groups)
     for key, item in contents.rest.items():
         if isinstance(item, Entry) and item.shape:
             place_entry(reading, key, UNNAMED, item)
+            places[key] = key, UNNAMED
     if not contents.optimizers:
         for file, rank in metadata.files.items():
             reading.note(file, "weights", rank if rank >= 0 else None)
     degrees = infer_degrees(weights, metadata.ranks, trained_names(groups))
-    return finish(reading, format, weights, groups, degrees, _values(reading, contents, metadata))
+    return finish(reading, format, weights, groups, degrees, _values(reading, contents, metadata)), places
+
+
+def _without_aliases(reading: Reading, weights: Entries) -> Entries:
+    """Keys that point at the same chunks are tied. torch stores a tie twice, but our writer does not."""
+    firsts = {name: piece for name, entry in weights.items() if (piece := saved.first_piece(entry))}
+    ties = {
+        alias: owner
+        for alias, owner in storage_ties(firsts).items()
+        if _stored(weights[alias]) == _stored(weights[owner])
+    }
+    for alias, owner in ties.items():
+        reading.table.tie(alias, owner)
+    return {name: entry for name, entry in weights.items() if name not in ties}
+
+
+def _stored(entry: Entry) -> object:
+    return entry.shape, [(chunk.offset, chunk.tensor and chunk.tensor.identity) for chunk in entry.chunks]
 
 
 def parameter_groups(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -149,5 +175,5 @@ FORMAT = Format(
     "PyTorch's .metadata and .distcp files",
     _claims,
     read,
-    member=re.compile(rf"\.metadata|{DATA.pattern}|{RANK_METADATA.pattern}"),
+    member=MEMBER,
 )

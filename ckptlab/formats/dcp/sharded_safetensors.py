@@ -36,7 +36,7 @@ def read(reading: Reading) -> Snapshot:
     }
     metadata = Metadata(tensors=_entries(parts), ranks=max(rank for rank, _ in files) + 1)
     _report_missing(reading, parts, metadata, counts.pop())
-    return _with_last_rank_checked(reading, read_chunks(reading, "dcp-safetensors", metadata))
+    return _with_last_rank_checked(reading, read_chunks(reading, "dcp-safetensors", metadata)[0])
 
 
 def _chunks(file: File) -> dict[str, Chunk]:

@@ -1,0 +1,149 @@
+"""Another format's contents under the keys that torch's `get_state_dict` gives."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ckptlab.findings import Finding
+from ckptlab.formats.dcp.metadata import Path
+from ckptlab.formats.dcp.origin import Item, Output
+from ckptlab.formats.output import NewTensor, torch_save
+from ckptlab.formats.single_file import STEP_KEYS
+from ckptlab.formats.snapshot import Group, Snapshot
+from ckptlab.layout.table import MASTER, UNNAMED, WEIGHT, Table
+from ckptlab.storage.plain import plain
+from ckptlab.units import plural, some
+
+HYPERPARAMETERS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-2}  # AdamW's defaults
+SWITCHES = {
+    "amsgrad": False,
+    "maximize": False,
+    "foreach": None,
+    "capturable": False,
+    "differentiable": False,
+    "fused": None,
+    "decoupled_weight_decay": True,
+}
+SIDE_FILE = re.compile(r"((adapter_|generation_)?config|trainer_state|params)\.json|training_args\.bin|scheduler\.pt")
+
+
+def converted(snapshot: Snapshot) -> Output:
+    table, groups = snapshot.table, _groups(snapshot)
+    items = [_item(("model", name), tensor) for name, tensor in table.select().items()]
+    for number, group in enumerate(groups):
+        items += _states(snapshot, group)
+        items += _flattened(("optimizer", "param_groups", number), _settings(table, group))
+    items += _unnamed(table)
+    for key, value in _run_state(snapshot).items():
+        items += _flattened((key,), value)
+    files = {entry.file.name: entry.file for entry in reversed(snapshot.files) if SIDE_FILE.fullmatch(entry.file.name)}
+    findings = [*_optimizer_findings(snapshot, groups), *_left_out(snapshot, {name.split(".")[0] for name in files})]
+    return Output({"": items}, files, findings)
+
+
+def _item(path: Path, content: Any) -> Item:
+    return Item(".".join(map(str, path)), path, content)
+
+
+def _flattened(path: Path, value: Any) -> Iterator[Item]:
+    """As torch's planner: it enters dicts, and those lists that hold one."""
+    if not _holds_dict(value):
+        yield _item(path, torch_save(value))
+        return
+    for key, child in value.items() if isinstance(value, Mapping) else enumerate(value):
+        yield from _flattened((*path, key), child)
+
+
+def _holds_dict(value: Any) -> bool:
+    return isinstance(value, Mapping) or (isinstance(value, list) and any(map(_holds_dict, value)))
+
+
+def _optimizer_states(table: Table, name: str) -> dict[str, int]:
+    return {state: index for state, index in table.by_name[name].items() if state not in (WEIGHT, MASTER, UNNAMED)}
+
+
+def _groups(snapshot: Snapshot) -> list[Group]:
+    """The source's, with each parameter once, and a last one for those that have state but no group."""
+    table, groups = snapshot.table, []
+    free = dict.fromkeys(name for name in table.by_name if name not in table.ties)
+    for group in snapshot.training.groups:
+        owners = dict.fromkeys(table.ties.get(name, name) for name in group.names)
+        groups.append(group._replace(names=tuple(name for name in owners if name in free)))
+        free = {name: None for name in free if name not in owners}
+    if loose := tuple(name for name in free if _optimizer_states(table, name)):
+        groups.append(Group(loose, {}))
+    return groups
+
+
+def _is_adam(table: Table, group: Group) -> bool:
+    return any("exp_avg_sq" in table.by_name[name] and "exp_avg" in table.by_name[name] for name in group.names)
+
+
+def _saved_step(group: Group) -> Any:
+    """Fused optimizers count in the group, not for each parameter."""
+    return plain(group.scalars.get("step", group.settings.get("step")))
+
+
+def _states(snapshot: Snapshot, group: Group) -> Iterator[Item]:
+    scalars = plain(group.scalars)
+    if _is_adam(snapshot.table, group):
+        scalars["step"] = (snapshot.step or 0) if (saved := _saved_step(group)) is None else saved
+    tensors = {state: NewTensor.scalar(value) for state, value in scalars.items() if isinstance(value, int | float)}
+    for name in group.names:
+        if states := _optimizer_states(snapshot.table, name):
+            yield from (_item(("optimizer", "state", name, state), own) for state, own in (tensors | states).items())
+
+
+def _settings(table: Table, group: Group) -> dict[str, Any]:
+    """A load fails on any field that the live optimizer has and the folder lacks, and ignores the others."""
+    adam = _is_adam(table, group) or "betas" in group.settings
+    settings = {**(HYPERPARAMETERS | SWITCHES if adam else {}), **group.settings}
+    if isinstance(settings.get("betas"), list):
+        settings["betas"] = tuple(settings["betas"])
+    return settings | {"params": list(group.names), "param_names": list(group.names)}
+
+
+def _unnamed(table: Table) -> Iterator[Item]:
+    for index, info in enumerate(table.tensors):
+        if info.state == UNNAMED:
+            yield _item((f"unnamed.{info.name}" if info.name.startswith("model.") else info.name,), index)
+
+
+def _run_state(snapshot: Snapshot) -> dict[str, Any]:
+    """Each framework's scheduler keeps the name that it was saved under."""
+    schedulers = {key: value for key, value in snapshot.metadata.items() if "scheduler" in key.lower() and value}
+    return schedulers | ({} if snapshot.step is None else {"step": snapshot.step})
+
+
+def _optimizer_findings(snapshot: Snapshot, groups: list[Group]) -> Iterator[Finding]:
+    adams = [group for group in groups if _is_adam(snapshot.table, group)]
+    if lacking := [key for key in HYPERPARAMETERS if any(key not in group.settings for group in adams)]:
+        message = f"The source does not save the optimizer's {', '.join(lacking)}, so AdamW's defaults are written."
+        yield Finding("warning", "default-settings", f"{message} Set the run's own after loading.")
+    if any(_saved_step(group) is None for group in adams):
+        written = "0" if snapshot.step is None else f"the run's step, {snapshot.step:,},"
+        message = f"The source does not save Adam's count of updates, so {written} is written."
+        yield Finding("warning", "default-step", f"{message} Bias correction rests on it: check it after loading.")
+    if any(group.settings.get("bias_correction") is False for group in adams):
+        message = "The source's Adam ran without bias correction, which torch's always applies: updates will differ."
+        yield Finding("warning", "bias-correction", message)
+    if any("decoupled_weight_decay" not in group.settings and group.settings.get("weight_decay") for group in adams):
+        message = "The source does not say how weights decay, so it is written as AdamW's: decoupled from the gradient."
+        yield Finding("info", "default-decay", message)
+    if count := sum(info.state == UNNAMED for info in snapshot.table.tensors):
+        message = f"A resume will not use the {plural(count, 'tensor')} that no parameter is tied to, written as saved."
+        yield Finding("warning", "unnamed-unused", f"{message} The hint 'optimizer_groups' names optimizer state.")
+
+
+def _left_out(snapshot: Snapshot, side_files: set[str]) -> Iterator[Finding]:
+    if any(states.keys() >= {WEIGHT, MASTER} for states in snapshot.table.by_name.values()):
+        message = "The masters are written as the weights, as FSDP keeps them; their rounded copies are left out."
+        yield Finding("info", "masters-as-weights", message)
+    if snapshot.training.dtype == "float16" and snapshot.training.groups:
+        yield Finding("warning", "loss-scale", "The loss scale is left out, so a new scaler starts from its own.")
+    carried = {*_run_state(snapshot), *side_files, *STEP_KEYS}
+    if keys := [key for key, value in snapshot.metadata.items() if key not in carried and value not in (None, {}, [])]:
+        message = f"DCP has no place for the source's other saved values ({some(keys, 8)}), which are left out."
+        yield Finding("warning", "left-out", f"{message} Take any that the resume needs from its `metadata`.")

@@ -1,0 +1,81 @@
+"""Writing any checkpoint as DCP, in the chunks that FSDP2 would save."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ckptlab.findings import Finding
+from ckptlab.formats.dcp.conversion import converted
+from ckptlab.formats.dcp.files import NewAlias, NewBlob, NewChunk, dcp_files
+from ckptlab.formats.dcp.origin import Item, Output, SavedKeys
+from ckptlab.formats.output import NewTensor, OutputFile, Values, Writer, copy_of
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.layout.placement import Scheme
+from ckptlab.layout.shards import Shard, with_axis
+from ckptlab.layout.table import UNNAMED, TensorInfo
+
+
+def _contents(snapshot: Snapshot, scheme: Scheme) -> Output:
+    origin = snapshot.origin
+    return origin.contents(snapshot, scheme.grid.world) if isinstance(origin, SavedKeys) else converted(snapshot)
+
+
+def problems(snapshot: Snapshot, scheme: Scheme) -> list[Finding]:
+    return _contents(snapshot, scheme).findings
+
+
+def files(snapshot: Snapshot, scheme: Scheme) -> Iterator[OutputFile]:
+    contents = _contents(snapshot, scheme)
+    yield from (copy_of(name, file) for name, file in contents.side_files.items())
+    for folder, items in contents.folders.items():
+        paths = {item.key: item.path for item in items if item.path}
+        yield from dcp_files(_stored(snapshot, scheme, items), scheme.grid.world, paths or None, folder=folder)
+
+
+def _stored(snapshot: Snapshot, scheme: Scheme, items: Sequence[Item]) -> Iterator[NewChunk | NewBlob | NewAlias]:
+    first_keys: dict[int, str] = {}
+    for key, _, content in items:
+        if isinstance(content, NewTensor):
+            yield NewChunk(key, (), (), content)
+        elif isinstance(content, list):
+            yield NewBlob(key, content)
+        elif first_keys.setdefault(content, key) != key:
+            yield NewAlias(key, first_keys[content])
+        else:
+            for box, rank in _boxes(scheme, snapshot.table.tensors[content]):
+                tensor = NewTensor.of(Values.of(snapshot, content, box))
+                yield NewChunk(key, box.whole, box.blocks[0].offset, tensor, rank)
+
+
+def _boxes(scheme: Scheme, info: TensorInfo) -> Iterator[tuple[Shard, int]]:
+    """Boxes that cover a tensor once, each with the rank that writes it."""
+    if info.state == UNNAMED:
+        yield from _rows(Shard.entire(info.shape), range(scheme.grid.world))
+        return
+    whole, shards = Shard.entire(scheme.shapes[info.name]), scheme.shards[info.name]
+    holders = scheme.data_ranks(info.name)[: 1 if info.name in scheme.buffers else None]
+    stage = scheme.stages[info.name]
+    ranks = [[scheme.grid.rank(tp_rank, stage, dp_rank) for dp_rank in holders] for tp_rank in range(len(shards))]
+    if shards[0].numel == whole.numel:
+        yield from _rows(whole, ranks[0])
+    elif all(len(one.blocks) == 1 and one.numel for one in shards) and sum(one.numel for one in shards) == whole.numel:
+        for shard, own in zip(shards, ranks, strict=True):
+            yield from _rows(shard, own)
+    else:  # a fused weight's shard is several boxes, which no DTensor is
+        yield from _rows(whole, [rank for own in ranks for rank in own])
+
+
+def _rows(box: Shard, ranks: Sequence[int]) -> Iterator[tuple[Shard, int]]:
+    """As torch.chunk. Chunks are keyed by offset, so only one empty one is listed, at the whole tensor's end."""
+    if not (box.shape and box.numel):
+        yield box, ranks[0]
+        return
+    corner, rows = box.blocks[0].offset, box.shape[0]
+    width = -(-rows // len(ranks))
+    starts = [*range(0, rows, width), *[rows] * (corner[0] + rows == box.whole[0])]
+    for start, rank in zip(starts, ranks, strict=False):
+        size = with_axis(box.shape, 0, min(width, rows - start))
+        yield Shard.box(box.whole, with_axis(corner, 0, corner[0] + start), size), rank
+
+
+WRITER = Writer(problems, files)
