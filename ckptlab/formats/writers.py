@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 from ckptlab.errors import UnsupportedError
+from ckptlab.formats.dcp import writer as dcp
+from ckptlab.formats.deepspeed import native_writer, universal_writer
+from ckptlab.formats.megatron import write_dist, write_legacy
 from ckptlab.formats.output import Writer
 from ckptlab.formats.snapshot import Snapshot
 
-WRITERS: dict[str, Writer] = {}
+WRITERS: dict[str, Writer] = {
+    "deepspeed": native_writer.WRITER,
+    "universal": universal_writer.WRITER,
+    "dcp": dcp.WRITER,
+    "megatron-legacy": write_legacy.WRITER,
+    "megatron-dist": write_dist.WRITER,
+}
 OWN_WRITER = {"modelscope": "deepspeed", "deepspeed-universal": "universal"}  # where the names differ
 FOR_ANY_SOURCE = ("dcp", "universal")
 

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-EXPERT_NAME = re.compile(r"(.*\.(?:deepspeed_|local_)?experts\.)([0-9]{1,9})(\..*)")
+# The number is a module's, or ends the name of a grouped projection's weight.
+EXPERT_NAME = re.compile(r"(.*\.(?:deepspeed_|local_)?experts\.(?:linear_fc[12]\.(?:weight|bias))?)([0-9]{1,9})(\..*|)")
 
 
 class Expert(NamedTuple):

@@ -41,7 +41,9 @@ class Scheme:
     stage_groups: Sequence[Sequence[Sequence[str]]] | None = None  # where a stage's are not `groups`, filtered
     alignment: int = 1  # in a flat group, each parameter starts at a multiple of this
     saves_shared_weight_twice: bool = False
-    expert_ranks_repeat: Literal["nothing", "optimizer", "all"] = "nothing"  # of what is no expert, unpartitioned
+    saves_gathered: bool = False  # the first data rank saves what all of them share
+    # Of what is no expert, and is saved unpartitioned.
+    expert_ranks_repeat: Literal["nothing", "weights", "optimizer", "all"] = "nothing"
 
     @cached_property
     def shards(self) -> dict[str, Sequence[Shard]]:
@@ -106,7 +108,8 @@ def place(source: Table, scheme: Scheme) -> tuple[Table, Ints]:
     trained = {name for group in scheme.groups for name in group}
     states = {name: target_states(source, scheme, name, name in trained) for name in scheme.shapes}
     for tp_rank, stage in scheme.parts():
-        spreads, group = scheme.spreads(tp_rank, stage), scheme.grid.data_group(tp_rank, stage)
+        spreads = {} if scheme.saves_gathered else scheme.spreads(tp_rank, stage)
+        group = scheme.grid.data_group(tp_rank, stage)
         for name in (name for name in scheme.shapes if scheme.holds(stage, name)):
             shard, borrowed = scheme.shards[name][tp_rank], scheme.stages[name] != stage
             repeated = borrowed or (tp_rank and scheme.cuts.get(name, REPLICATED).axis is None)
@@ -133,7 +136,7 @@ def _repeaters(scheme: Scheme, info: TensorInfo, ranks: Ints) -> Ints:
     """The data ranks after the first that save a tensor which is not partitioned."""
     if scheme.zero_stage == 3:
         return ranks[1:]
-    repeats = {"nothing": False, "optimizer": info.state != WEIGHT, "all": True}[scheme.expert_ranks_repeat]
+    repeats = scheme.expert_ranks_repeat in ("all", "weights" if info.state == WEIGHT else "optimizer")
     return ranks[1 : scheme.grid.ep if repeats and info.name not in scheme.experts else 1]
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ckptlab.errors import DamagedError
-from ckptlab.formats.dcp.metadata import Entry, Metadata
+from ckptlab.formats.dcp.metadata import Blob, Entry, Metadata
 from ckptlab.formats.megatron import groups, names
 from ckptlab.formats.megatron.buckets import (
     Buffer,
@@ -35,28 +35,41 @@ from ckptlab.storage.unpickling import fields
 NAMED = re.compile(OPTIMIZER_KEY.pattern + r"state\.(\w+)\.(.+)")
 RANK_GROUP = rf"({OPTIMIZER_KEY.pattern}distributed\.dp_group_idx_[0-9]+)\."
 BUCKET = re.compile(RANK_GROUP + r"(gbuf_idx_.*\.bucket_idx_[0-9]+)\.(\w+)")
-GATHERED, SETTINGS = (re.compile(rf"{RANK_GROUP}{key}/shard_0_1") for key in ("param_state", "optimizer"))
+GATHERED, SETTINGS, SCALER = (
+    re.compile(rf"{RANK_GROUP}{key}/shard_0_1") for key in ("param_state", "optimizer", "grad_scaler")
+)
 Weights = Mapping[str, Whole]
 
 
 def load_object(reading: Reading, stored: Metadata, key: str) -> Any:
-    """Megatron wraps each object in a list. None if it is lost."""
+    """None if it is lost."""
     if (blob := stored.blobs.get(key)) is None:
         return None
     try:
-        value = blob.load()
+        return unlisted(blob)
     except DamagedError as error:
         reading.fault("damaged-file", str(error), blob.file, blob.rank)
         return None
+
+
+def unlisted(blob: Blob) -> Any:
+    """Megatron wraps each object in a list."""
+    value = blob.load()
     return value[0] if isinstance(value, list) and value else value
 
 
+def saved_optimizers(reading: Reading, stored: Metadata, common: Mapping[str, Any]) -> list[Mapping[Any, Any]]:
+    """The dict of each. With nameless buckets, each group of ranks saves its own, and its loss scale beside it."""
+    keys = sorted(filter(SETTINGS.fullmatch, stored.blobs), key=natural_key)
+    scalers = [{"grad_scaler": load_object(reading, stored, key)} for key in stored.blobs if SCALER.fullmatch(key)]
+    return [*chained(common.get("optimizer")), *(fields(load_object(reading, stored, key)) for key in keys), *scalers]
+
+
 def place_optimizer(
-    reading: Reading, job: Job, stored: Metadata, common: Mapping[str, Any], weights: Weights
+    reading: Reading, job: Job, stored: Metadata, optimizers: Sequence[Mapping[Any, Any]], weights: Weights
 ) -> list[Group]:
     entries = {key: entry for key, entry in stored.tensors.items() if OPTIMIZER_KEY.match(key)}
     gathered = {key: load_object(reading, stored, key) for key in stored.blobs if GATHERED.fullmatch(key)}
-    optimizers = chained(common.get("optimizer"))
     if gathered or any(map(BUCKET.fullmatch, entries)):
         trained = _place_buckets(reading, job, stored, entries, gathered, weights)
     else:
@@ -68,8 +81,6 @@ def place_optimizer(
             _place_unnamed(reading, key, entry)
         for key, value in gathered.items():
             reading.place_unnamed(key.partition("/")[0], value, stored.blobs[key].rank)
-    keys = sorted(filter(SETTINGS.fullmatch, stored.blobs), key=natural_key)
-    optimizers += [fields(load_object(reading, stored, key)) for key in keys]
     return groups.by_rule(job, [group for one in optimizers for group in groups.settings_of(one)], trained or ())
 
 

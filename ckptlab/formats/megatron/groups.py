@@ -26,20 +26,28 @@ def torch_state(optimizer: Mapping[Any, Any]) -> Mapping[Any, Any]:
     return fields(optimizer.get("optimizer")) or optimizer
 
 
+def saved_groups(optimizer: Mapping[Any, Any]) -> Sequence[Any]:
+    return torch_state(optimizer).get("param_groups") or ()
+
+
+def identity(settings: Mapping[str, Any]) -> str:
+    return repr([plain(settings.get(key)) for key in IDENTITY])
+
+
 def settings_of(optimizer: Mapping[Any, Any]) -> list[dict[str, Any]]:
     """By group. Each has the step count, wherever this optimizer kept it."""
-    inner = torch_state(optimizer)
-    state = fields(inner.get("state"))
+    state = fields(torch_state(optimizer).get("state"))
     step = plain(state.get("common_step", fields(next(iter(state.values()), None)).get("step")))
-    return [({} if step is None else {"step": step}) | group_settings(one) for one in inner.get("param_groups") or ()]
+    return [({} if step is None else {"step": step}) | group_settings(one) for one in saved_groups(optimizer)]
 
 
 def joined(groups: Iterable[Group], order: Collection[str]) -> list[Group]:
     """The groups of all ranks as one list. Settings tell them apart, since a rank may leave out an empty one."""
     found: dict[str, tuple[set[str], Mapping[str, Any]]] = {}
     for group in groups:
-        identity = repr([group.settings.get(key) for key in IDENTITY])
-        found.setdefault(identity, (set(), group.settings))[0].update(group.names)
+        names, settings = found.get(identity(group.settings), (set(), group.settings))
+        # A fused optimizer counts no steps in a group that is empty on its rank.
+        found[identity(group.settings)] = names.union(group.names), settings if "step" in settings else group.settings
     return [Group(tuple(name for name in order if name in names), settings) for names, settings in found.values()]
 
 

@@ -15,7 +15,7 @@ from ckptlab.errors import DamagedError
 from ckptlab.formats.megatron.splits import is_gated
 from ckptlab.formats.reading import Reading
 from ckptlab.formats.settings import first_whole, model_facts
-from ckptlab.formats.snapshot import Group, Snapshot, Training
+from ckptlab.formats.snapshot import Group, Origin, Snapshot, Training
 from ckptlab.layout.model import ModelFacts
 from ckptlab.layout.regions import Ints, Shape
 from ckptlab.layout.topology import MAX_RANKS, Grid, Topology, unknown_coordinates
@@ -95,7 +95,7 @@ class Job:
         facts, gates = model_facts(reading.hints, self.args), {is_gated(name, shapes) for name in shapes} - {None}
         return replace(facts, qkv_layout="per_head", gated=gates.pop() if len(gates) == 1 else facts.gated)
 
-    def finish(self, reading: Reading, format: str, groups: Sequence[Group]) -> Snapshot:
+    def finish(self, reading: Reading, format: str, groups: Sequence[Group], origin: Origin) -> Snapshot:
         in_name = re.fullmatch("iter_([0-9]{1,18})", reading.folder.name)
         step = first_whole([self.metadata], ["iteration"])
         return reading.finish(
@@ -109,9 +109,12 @@ class Job:
                 framework="megatron",
                 config=self.args,
                 dtype=next((dtype for dtype, _ in self.dtypes.most_common() if "float" in dtype), None),
-                groups=groups,
+                groups=[
+                    g._replace(scalars={"step": g.settings["step"]}) if "step" in g.settings else g for g in groups
+                ],
                 buffers=frozenset(name for name in self.shapes if name.endswith((".expert_bias", ".inv_freq"))),
                 pipeline_shared=frozenset(self.shared),
                 always_partitioned=bool(self.topology.zero_stage),
             ),
+            origin=origin,
         )

@@ -11,6 +11,7 @@ from ckptlab.formats.cuts import Cutter
 from ckptlab.formats.megatron import groups, names
 from ckptlab.formats.megatron.buckets import Held, Roles, gathered_buffers, note_unnamed, place_buffers
 from ckptlab.formats.megatron.job import Job, chained
+from ckptlab.formats.megatron.origin import Loader, Saved
 from ckptlab.formats.megatron.rank_files import Part, read_parts
 from ckptlab.formats.megatron.splits import defined_cut
 from ckptlab.formats.positional import Optimizer, find_order, is_optimizer, named_states
@@ -41,7 +42,22 @@ def read(reading: Reading) -> Snapshot:
             shard = shards[name][part.tp_rank]
             reading.place(name, WEIGHT, tensor, shard, rank=part.rank, role=roles.take(name, WEIGHT, shard))
             job.dtypes[tensor.dtype] += tensor.numel
-    return job.finish(reading, "megatron-legacy", _place_optimizers(reading, job, parts, shards))
+    return job.finish(reading, "megatron-legacy", _place_optimizers(reading, job, parts, shards), _saved(job, parts))
+
+
+def _saved(job: Job, parts: Sequence[Part]) -> Saved:
+    def held(value: Any) -> Loader:
+        return lambda: value
+
+    extras = {name: value for part in reversed(parts) for chunk in part.extra_states for name, value in chunk.items()}
+    seeded = [part for part in parts if part.saved.get("rng_state")]
+    return Saved(
+        top=next((part.saved for part in parts if part.saved), {}),
+        optimizers=[one for part in parts for one in chained(part.saved.get("optimizer"))],
+        extra_states={name: held(value) for name, value in extras.items()},
+        generators={(part.stage, part.tp_rank, part.ep_rank): held(part.saved["rng_state"]) for part in seeded},
+        generators_by_data_rank=job.grid.ep > 1 or (job.metadata.get("checkpoint_version") or 0) > 3,
+    )
 
 
 def _refuse_unknown_orders(reading: Reading, job: Job, parts: Sequence[Part]) -> None:
@@ -75,7 +91,7 @@ def _tie(reading: Reading, job: Job, parts: Sequence[Part]) -> None:
 
 def _lists_output(parts: Sequence[Part]) -> bool:
     """A tied output layer with no weight of its own still has its `_extra_state`."""
-    return any("output_layer._extra_state" in fields(part.saved.get("model")) for part in parts)
+    return any(names.OUTPUT_STATE in fields(part.saved.get("model")) for part in parts)
 
 
 def _cut(reading: Reading, job: Job, parts: Sequence[Part]) -> Shards:

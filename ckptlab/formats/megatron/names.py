@@ -8,13 +8,15 @@ from typing import Any
 
 from ckptlab.layout.topology import Grid
 
-TRACKER = "latest_checkpointed_iteration.txt"
+TRACKER, RELEASE = "latest_checkpointed_iteration.txt", "release"
 RANK_FOLDER = re.compile(r"mp_rank_([0-9]{2,4})(?:_([0-9]{3,4}))?(?:_([0-9]{3,4}))?")
 MODEL_FILE, FLAT_FILE = "model_optim_rng.pt", "distrib_optim.pt"
 COMMON_FILE, BACKEND_FILE = "common.pt", "metadata.json"
 OPTIMIZER_KEY = re.compile(r"(?:chained_[0-9]+\.)*optimizer\.")  # how its torch_dist keys begin
 
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+EXTRA_STATE, OUTPUT_STATE = "_extra_state", "output_layer._extra_state"
+PREDICTION_STACK = "mtp.layers."
 LAYER = re.compile(r"((?:[^.]+\.)*?layers\.)([0-9]+)\.")  # its stack, and its number
 EXPERT = re.compile(r"(\.local_experts\.|\.experts\.linear_fc[12]\.(?:weight|bias))([0-9]+)")
 STACKED_LAYERS, STACKED_EXPERTS = re.compile(r"(?<![^.])layers\.(?![0-9])"), ".experts.experts."
@@ -31,7 +33,7 @@ MODULE_ORDER = (
     *("input_layernorm", "self_attention", "pre_cross_attn_layernorm", "cross_attention", "pre_mlp_layernorm", "mlp"),
     *("core_attention", "linear_proj", "linear_qkv", "linear_q", "linear_kv", "linear_q_proj", "linear_q_down_proj"),
     *("linear_q_up_proj", "linear_kv_down_proj", "linear_kv_up_proj", "q_layernorm", "k_layernorm", "kv_layernorm"),
-    *("router", "experts", "shared_experts", "linear_fc1", "linear_fc2"),
+    *("router", "experts", "local_experts", "shared_experts", "linear_fc"),
 )
 _POSITION = {module: at for at, module in enumerate(MODULE_ORDER)}
 
@@ -84,6 +86,11 @@ def unstacked_name(key: str, index: Sequence[int], args: Mapping[str, Any]) -> s
     for fused, own in FUSED_NORMS.items() if local else ():
         key = key.replace(fused, own)
     return key
+
+
+def has_known_place(name: str) -> bool:
+    """Whether `model_order` knows all of its modules."""
+    return all(not stem or position < len(_POSITION) for position, stem, _ in model_order(name))
 
 
 def model_order(name: str) -> list[tuple[int, str, int]]:

@@ -34,6 +34,7 @@ class Part:
     folder: str
     saved: Mapping[str, Any]  # empty if its file is lost
     chunks: list[Tensors] = field(default_factory=list)  # one for each virtual stage
+    extra_states: list[dict[str, Any]] = field(default_factory=list)  # likewise
 
     @property
     def weights(self) -> Tensors:
@@ -102,6 +103,8 @@ def _read_chunks(reading: Reading, job: Job, part: Part) -> None:
         reading.fault("foreign-file", f"{file} is of {steps}. Restore the files of one save.", file, part.rank)
     else:
         part.chunks = [tensors_in(part.saved[key], file) for key in keys]
+        models = (fields(part.saved[key]) for key in keys)
+        part.extra_states = [{k: v for k, v in one.items() if str(k).endswith(names.EXTRA_STATE)} for one in models]
     if not job.args and job.grid.ep == 1 < job.grid.pp and any(names.expert_of(n) == 0 for n in part.weights):
         raise UnsupportedError(
             f"{file} has experts and no args, so its folder's second number may be a stage or an expert rank. "
@@ -122,10 +125,13 @@ def _renumber(reading: Reading, job: Job, parts: Sequence[Part]) -> None:
     for part in parts:
         experts = [number for name in part.weights if (number := names.expert_of(name)) is not None]
         first_expert = part.ep_rank * (max(experts, default=0) + 1)
-        part.chunks = [
-            {names.renumbered(name, firsts[index, part.stage], first_expert): tensor for name, tensor in chunk.items()}
-            for index, chunk in enumerate(part.chunks)
-        ]
+        part.chunks, part.extra_states = (
+            [
+                {names.renumbered(name, firsts[index, part.stage], first_expert): one for name, one in chunk.items()}
+                for index, chunk in enumerate(chunks)
+            ]
+            for chunks in (part.chunks, part.extra_states)
+        )
 
 
 def _account_for_layers(
@@ -133,7 +139,7 @@ def _account_for_layers(
 ) -> None:
     """Check the count against `args`, and give the layers that are left over to the stages that are lost."""
     total, expected = sum(counts.values(), Counter[str]()), first_whole([job.args], ["num_layers"])
-    stack = next((stack for stack in MAIN_STACKS if total.keys() - {"mtp.layers."} == {stack}), None)
+    stack = next((stack for stack in MAIN_STACKS if total.keys() - {names.PREDICTION_STACK} == {stack}), None)
     unknown = [place for place in counts if place[1] in lost]
     if stack and expected and unknown:
         share = (expected - total[stack]) // len(unknown)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ckptlab.errors import DamagedError, UnsupportedError
 from ckptlab.formats.dcp.metadata import Metadata, is_dcp, read_metadata
 from ckptlab.formats.megatron import names
-from ckptlab.formats.megatron.dist_optimizer import load_object, place_optimizer
+from ckptlab.formats.megatron.dist_optimizer import load_object, place_optimizer, saved_optimizers, unlisted
 from ckptlab.formats.megatron.job import Job, recorded_degrees, saved_state
+from ckptlab.formats.megatron.origin import Loader, Saved, Slot
 from ckptlab.formats.megatron.splits import defined_cut
 from ckptlab.formats.megatron.stacked import Whole, as_stored, unstacked, weight_keys
 from ckptlab.formats.reading import Format, Reading
@@ -25,6 +28,7 @@ from ckptlab.storage.unpickling import fields
 
 COMMON_KEY = "common_state/shard_0_1"  # in place of common.pt, from release 0.19
 RNG_KEY = re.compile(r"rng_state/shard_[0-9.]+_([1-9][0-9]*)\.([1-9][0-9]*)(?:\.([1-9][0-9]*))?")  # pp, tp, dp
+OBJECT_KEY = re.compile(r"(.+)/shard_({0})_({0})".format(r"[0-9]{1,9}(?:\.[0-9]{1,9})*"))
 IN_PARTS = re.compile(r".*\.(weight|bias)(_[wv]|\.\w+)|.*\.experts\.experts\.[0-9]+\..*")
 
 
@@ -45,7 +49,37 @@ def read(reading: Reading) -> Snapshot:
     for key, bare in keys.items():
         weights |= unstacked(bare, as_stored(stored.tensors[key]), job.args)
     _place_weights(reading, job, weights)
-    return job.finish(reading, "megatron-dist", place_optimizer(reading, job, stored, common, weights))
+    saved = _saved(job, stored, common, saved_optimizers(reading, stored, common))
+    return job.finish(reading, "megatron-dist", place_optimizer(reading, job, stored, saved.optimizers, weights), saved)
+
+
+def _saved(job: Job, stored: Metadata, common: Mapping[str, Any], optimizers: Sequence[Mapping[Any, Any]]) -> Saved:
+    slots: dict[str, Slot] = {}
+    for key, bare in weight_keys(stored).items():
+        counts = stored.tensors[key].shape[: names.stacked_axes(bare)]
+        places = itertools.product(*map(range, counts))
+        slots |= {names.unstacked_name(bare, at, job.args): Slot(key, at, counts) for at in places}
+    extras: dict[str, Loader] = {}
+    generators: dict[tuple[int, int, int], Loader] = {}
+    others, by_data_rank = [key for key in stored.tensors if names.EXTRA_STATE in key], False
+    for key, blob in stored.blobs.items():
+        slot = _slot_of_object(key)
+        if slot.key == "rng_state" and len(slot.at) > 1:
+            generators[slot.at[0], slot.at[1], sum(slot.at[2:])] = partial(unlisted, blob)
+            by_data_rank = len(slot.at) > 2
+        elif slot.key.endswith(names.EXTRA_STATE) and len(slot.at) >= max(names.stacked_axes(slot.key), 1):
+            name = names.unstacked_name(slot.key, slot.at, job.args)
+            extras[name], slots[name] = partial(unlisted, blob), slot
+        elif key != COMMON_KEY and not names.OPTIMIZER_KEY.match(key):
+            others.append(slot.key)
+    return Saved(common, optimizers, extras, generators, by_data_rank, slots, list(dict.fromkeys(others)))
+
+
+def _slot_of_object(key: str) -> Slot:
+    if not (match := OBJECT_KEY.fullmatch(key)):
+        return Slot(key, (), ())
+    at, counts = (tuple(map(int, numbers.split("."))) for numbers in (match[2], match[3]))
+    return Slot(match[1], at, counts)
 
 
 def _require_backend(reading: Reading) -> None:

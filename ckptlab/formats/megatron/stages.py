@@ -1,0 +1,52 @@
+"""A pipeline's stages in the words of Megatron's `args`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from ckptlab.formats.megatron import names
+from ckptlab.formats.megatron.job import recorded_degrees
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.layout.placement import Scheme
+
+FIRST, LAST = "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"
+LAYOUT, VIRTUAL = "pipeline_model_parallel_layout", "virtual_pipeline_model_parallel_size"
+EVEN: dict[str, Any] = {
+    **dict.fromkeys((FIRST, LAST, LAYOUT, VIRTUAL)),
+    **dict.fromkeys(("num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank")),
+    **dict.fromkeys(("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"), False),
+    "standalone_embedding_stage": False,
+}
+
+
+def virtual_stages(scheme: Scheme) -> dict[str, int]:
+    """By name. The model runs through every stage's first chunk, and then starts again at stage 0."""
+    chunks, chunk, before = {}, 0, 0
+    for name in scheme.shapes:
+        chunk, before = chunk + (scheme.stages[name] < before), scheme.stages[name]
+        chunks[name] = chunk
+    return chunks
+
+
+def layers_per_stage(scheme: Scheme) -> list[int]:
+    layers = {layer: stage for name, stage in scheme.stages.items() if (layer := names.layer_of(name))}
+    counts = Counter(stage for (stack, _), stage in layers.items() if stack != names.PREDICTION_STACK)
+    return [counts[stage] for stage in range(scheme.grid.pp)]
+
+
+def stage_args(snapshot: Snapshot, scheme: Scheme) -> Mapping[str, Any] | None:
+    """What changes in `args`; None if the release that saved them has no words for these stages."""
+    args, counts = snapshot.training.config, layers_per_stage(scheme)
+    if scheme.grid.pp == recorded_degrees(args).pp and scheme.stages.items() <= snapshot.stages.items():
+        return {}
+    if any(virtual_stages(scheme).values()):
+        return None if args else {}
+    if len(set(counts)) == 1 or not args:
+        return EVEN
+    if len(set(counts[1:-1])) < 2 and FIRST in args:
+        return EVEN | {FIRST: counts[0], LAST: counts[-1]}
+    if LAYOUT in args and not args.get("mtp_num_layers"):
+        return EVEN | {LAYOUT: "E" + "|".join("t" * count for count in counts) + "L"}
+    return None

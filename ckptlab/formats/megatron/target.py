@@ -1,0 +1,128 @@
+"""The job that a reshape is written for, and what both formats save for it beside the tensors."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, cast
+
+from ckptlab.formats.megatron import names
+from ckptlab.formats.megatron.job import CHUNK_KEY
+from ckptlab.formats.megatron.origin import Loader, Saved
+from ckptlab.formats.megatron.stages import stage_args
+from ckptlab.formats.output import OutputFile, Values, copy_of
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.layout.placement import Scheme, target_states
+from ckptlab.layout.shards import Shard
+from ckptlab.layout.table import WEIGHT
+from ckptlab.layout.topology import Grid
+from ckptlab.storage.pickling import edited
+
+REMADE = ("optimizer", "rng_state", "content_metadata")
+OF_OLD_RANKS = ("rerun_state_machine",)
+TRAIN_STATE = "train_state.pt"  # counters
+
+
+@dataclass(frozen=True)
+class Target:
+    snapshot: Snapshot
+    scheme: Scheme
+    sharded: bool  # torch_dist
+
+    @property
+    def saved(self) -> Saved:
+        return cast(Saved, self.snapshot.origin)
+
+    @property
+    def args(self) -> Mapping[str, Any]:
+        """The source's."""
+        return self.snapshot.training.config
+
+    @property
+    def distributed(self) -> bool:
+        """Whether the optimizer is."""
+        return bool(self.scheme.zero_stage)
+
+    @cached_property
+    def states(self) -> dict[str, dict[str, tuple[int, str]]]:
+        """For each name and state, the source's tensor and the dtype to save it in."""
+        table, scheme = self.snapshot.table, self.scheme
+        found = {name: target_states(table, scheme, name, True) for name in scheme.shapes}
+        return {name: {info.state: (tensor, info.dtype) for info, tensor in one} for name, one in found.items()}
+
+    @cached_property
+    def trained(self) -> dict[str, list[str]]:
+        """The optimizer's states, by name."""
+        kept = {name: [state for state in states if state != WEIGHT] for name, states in self.states.items()}
+        return {name: states for name, states in kept.items() if states}
+
+    def dtype(self, name: str) -> str:
+        return self.states[name][WEIGHT][1]
+
+    def values(self, name: str, state: str, shard: Shard) -> Values:
+        tensor, dtype = self.states[name][state]
+        return Values.of(self.snapshot, tensor, shard, dtype)
+
+    @cached_property
+    def generators(self) -> Mapping[tuple[int, int, int], Loader]:
+        """The states that the new ranks would load; none unless each finds its own."""
+        old, new, saved = Grid.of(self.snapshot.topology), self.scheme.grid, self.saved
+        by_data_rank = self.sharded and saved.generators_by_data_rank
+        any_dp = not (by_data_rank or new.ep > 1 or self.args.get("data_parallel_random_init"))
+        data_ranks = new.dp if by_data_rank else new.ep
+        places = list(itertools.product(range(new.pp), range(new.tp), range(data_ranks)))
+        if (replace(new, dp=old.dp) if any_dp else new) != old or not saved.generators.keys() >= set(places):
+            return {}
+        return {place: saved.generators[place] for place in places}
+
+    @property
+    def folder(self) -> str:
+        step = self.snapshot.step
+        return names.RELEASE if step is None or self._is_release else names.step_folder(str(step))
+
+    @property
+    def _is_release(self) -> bool:
+        return self.snapshot.path.rstrip("/").rpartition("/")[2] == names.RELEASE
+
+    def common(self, rank: int = 0) -> dict[str, Any]:
+        """The top-level dict, without the model, the optimizer and the generators."""
+        top = self.saved.top.items()
+        kept = {key: value for key, value in top if key not in REMADE + OF_OLD_RANKS}
+        common = {key: value for key, value in kept.items() if not CHUNK_KEY.fullmatch(str(key))}
+        return edited(common, {"args": edited(common.get("args"), self._new_args | {"rank": rank})})
+
+    @cached_property
+    def _new_args(self) -> dict[str, Any]:
+        grid, context = self.scheme.grid, self.args.get("context_parallel_size") or 1
+        context = 1 if grid.dp % context else context
+        changes = {
+            "tensor_model_parallel_size": grid.tp,
+            "tensor_parallel_num_weight_shards": grid.tp,
+            "expert_tensor_parallel_size": grid.tp,
+            "expert_tensor_parallel_num_weight_shards": grid.tp,
+            "pipeline_model_parallel_size": grid.pp,
+            "transformer_pipeline_model_parallel_size": grid.pp,
+            "expert_model_parallel_size": grid.ep,
+            "context_parallel_size": context,
+            "data_parallel_size": grid.dp // context,
+            "world_size": grid.world,
+            "use_tp_pp_dp_mapping": False,
+            "use_distributed_optimizer": self.distributed,
+            "dist_ckpt_optim_fully_reshardable": self.sharded and self.distributed,
+            "ckpt_format": "torch_dist" if self.sharded else "torch",
+            "use_dist_ckpt": self.sharded,
+            "no_save_optim": not self.trained,
+            "no_save_rng": not self.generators,
+        }
+        if names.EMBEDDING in self.scheme.shapes:
+            changes["padded_vocab_size"] = self.scheme.shapes[names.EMBEDDING][0]
+        return changes | dict(stage_args(self.snapshot, self.scheme) or {})
+
+    def side_files(self) -> Iterator[OutputFile]:
+        for file in (entry.file for entry in self.snapshot.files if entry.file.name == TRAIN_STATE):
+            yield copy_of(f"{self.folder}/{TRAIN_STATE}", file)
+            yield copy_of(f"latest_{TRAIN_STATE}", file)  # the source's own may be of a later step
+        tracked = self.folder if self.folder == names.RELEASE else str(self.snapshot.step)
+        yield OutputFile(names.TRACKER, [tracked.encode()])

@@ -1,0 +1,101 @@
+"""Writing Megatron's torch_dist format, with optimizer state under the weights' keys: it loads at any degrees."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ckptlab.findings import Finding
+from ckptlab.formats.dcp.files import NewBlob, NewChunk, dcp_files
+from ckptlab.formats.megatron import names, new_optimizer, refusals
+from ckptlab.formats.megatron.origin import Slot
+from ckptlab.formats.megatron.slots import slots_of
+from ckptlab.formats.megatron.target import Target
+from ckptlab.formats.output import NewTensor, OutputFile, Writer, torch_save
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.layout.placement import Scheme
+from ckptlab.layout.regions import Shape
+from ckptlab.layout.shards import Shard
+from ckptlab.layout.table import MASTER, WEIGHT
+
+BACKENDS = {
+    "sharded_backend": "torch_dist",
+    "sharded_backend_version": 1,
+    "common_backend": "torch",
+    "common_backend_version": 1,
+}
+BY_NAME = "fully_reshardable"  # the distributed optimizer's way of saving that depends on no degree
+
+
+def files(snapshot: Snapshot, scheme: Scheme) -> Iterator[OutputFile]:
+    target = Target(snapshot, scheme, sharded=True)
+    items: list[NewChunk | NewBlob] = []
+    for name, slots in slots_of(target).items():
+        for slot in slots:
+            if name in target.states:
+                items += _chunks(target, name, slot)
+            else:
+                items.append(_object(slot, target.saved.extra_states[name]()))
+    items += _generators(target)
+    yield from dcp_files(items, attributes={"mcore_data": {}}, folder=f"{target.folder}/")
+    yield OutputFile(f"{target.folder}/{names.COMMON_FILE}", torch_save(_common(target)))
+    yield OutputFile(f"{target.folder}/{names.BACKEND_FILE}", [json.dumps(BACKENDS).encode()])
+    yield from target.side_files()
+
+
+def _chunks(target: Target, name: str, slot: Slot) -> Iterator[NewChunk]:
+    """One for each block of each tensor rank, in the file of the first rank that holds it."""
+    scheme, whole = target.scheme, target.scheme.shapes[name]
+    holders = reversed(list(enumerate(scheme.shards[name])))
+    boxes = {(block.offset, block.size): tp_rank for tp_rank, shard in holders for block in shard.blocks}
+    for state in target.states[name]:
+        for (offset, size), tp_rank in sorted(boxes.items()):
+            values = target.values(name, state, Shard.box(whole, offset, size))
+            tensor = NewTensor(values.dtype, (1,) * len(slot.at) + size, values)
+            rank = scheme.grid.rank(tp_rank, scheme.stages[name], scheme.data_ranks(name)[0])
+            yield NewChunk(_prefix(target, state) + slot.key, slot.counts + whole, slot.at + offset, tensor, rank)
+
+
+def _prefix(target: Target, state: str) -> str:
+    master = "param" if target.distributed else "fp32_param"
+    return "" if state == WEIGHT else f"optimizer.state.{master if state == MASTER else state}."
+
+
+def _object(slot: Slot, value: Any) -> NewBlob:
+    def dotted(numbers: Shape) -> str:
+        return ".".join(map(str, numbers))
+
+    return NewBlob(f"{slot.key}/shard_{dotted(slot.at or (0,))}_{dotted(slot.counts or (1,))}", torch_save([value]))
+
+
+def _generators(target: Target) -> Iterator[NewBlob]:
+    grid, axes = target.scheme.grid, 3 if target.saved.generators_by_data_rank else 2
+    for place, load in target.generators.items():
+        yield _object(Slot("rng_state", place[:axes], (grid.pp, grid.tp, grid.dp)[:axes]), load())
+
+
+def _common(target: Target) -> dict[str, Any]:
+    content: dict[str, Any] = dict(target.saved.top.get("content_metadata") or {})
+    content = {key: value for key, value in content.items() if not key.startswith("distrib_optim")}
+    content |= {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
+    content |= {"distrib_optim_sharding_type": BY_NAME} if target.distributed else {}
+    common = target.common() | {"content_metadata": content}
+    if target.trained:
+        chain = [_optimizer(target, groups) for groups in new_optimizer.chain(target)]
+        common["optimizer"] = chain[0] if len(chain) == 1 else dict(enumerate(chain))
+    return common
+
+
+def _optimizer(target: Target, groups: list[new_optimizer.NewGroup]) -> Mapping[str, Any]:
+    inner: dict[str, Any] = {"param_groups": [new_optimizer.param_group(target, group) for group in groups]}
+    if step := new_optimizer.parameter_step(target):
+        inner["state"] = {"common_step": step}
+    return new_optimizer.wrapped(target, inner) | ({"param_state_sharding_type": BY_NAME} if target.distributed else {})
+
+
+def problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
+    return refusals.problems(Target(snapshot, scheme, sharded=True))
+
+
+WRITER = Writer(problems, files)
