@@ -93,4 +93,5 @@ class Writing:
         snapshot, scheme = self._snapshot, self._scheme
         axes = {name: cut.axis for name, cut in scheme.cuts.items()}
         known = {"heads": snapshot.model.heads, "kv_heads": snapshot.model.kv_heads, "dp": scheme.grid.dp}
-        return vars(snapshot.hints) | known | {"split_axis": axes, "optimizer_groups": None}
+        key = snapshot.hints.weights_key if self._format == snapshot.format else None
+        return vars(snapshot.hints) | known | {"split_axis": axes, "optimizer_groups": None, "weights_key": key}

@@ -44,9 +44,9 @@ def verify(
         free = info.name in repadded
         if found.shape[free:] != info.shape[free:]:
             raise fail(f"{info.name!r} has shape {found.shape}, not {info.shape}. Write another format.")
-        comparable = found.dtype == info.dtype and (
-            found.state == info.state or stand_in not in source.table.by_name[info.name]
-        )
+        # It was made from the source's tensor of its own state, if there is one of its dtype.
+        twin = source.table.by_name[info.name].get(found.state, ours)
+        comparable = found.dtype == info.dtype and (twin == ours or source.table.tensors[twin].dtype != found.dtype)
         if deep and comparable and not _equal(source, ours, written, theirs, poll):
             raise fail(f"the {info.state} of {info.name!r} differs from the source's. Check the disk, and try again.")
 
