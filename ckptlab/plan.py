@@ -189,6 +189,21 @@ class PlanPlots:
 
         return plots.rank_sizes(self._plan.ranks, title=f"Size per rank at {self._plan.topology}")
 
+    def before_after(self) -> Figure:
+        """The bytes of each old rank beside those of each new one, on one scale."""
+        from ckptlab import plots
+        from ckptlab.analysis import frames
+
+        plan, source = self._plan, self._plan._snapshot
+        before = frames.ranks(source.table, source.coordinates)
+        return plots.before_after(before, plan.ranks, f"before ({plan.source_topology})", f"after ({plan.topology})")
+
+    def layers(self) -> Figure:
+        """The layers of each new pipeline stage."""
+        from ckptlab import plots
+
+        return plots.layers(self._plan.layers)
+
     def transfers(self) -> Figure:
         """The bytes that each new rank takes from each old one."""
         from ckptlab import plots
@@ -196,4 +211,4 @@ class PlanPlots:
         return plots.transfers(self._plan.transfers)
 
     def __repr__(self) -> str:
-        return "Plots of a plan: rank_sizes(), transfers()"
+        return "Plots of a plan: rank_sizes(), before_after(), layers(), transfers()"

@@ -91,3 +91,18 @@ def test_transfers_among_many_ranks_are_grouped_and_lose_no_byte():
 def test_an_empty_plot_says_why():
     assert "No rank" in plots.rank_sizes(ranks_frame([], weight=[])).layout.title.subtitle.text
     assert "nothing" in plots.transfers(transfers_frame([])).layout.title.subtitle.text
+
+
+def test_before_and_after_share_a_scale_and_a_legend():
+    figure = plots.before_after(ranks_frame([0, 1], master=[500, 500]), ranks_frame([0], master=[1000], weight=[500]))
+    bars = [(bar.xaxis, bar.name, list(bar.y), bar.showlegend) for bar in figure.data]
+    assert bars == [("x", "master", [0.5, 0.5], True), ("x2", "weight", [0.5], True), ("x2", "master", [1], False)]
+    assert "from 500 B to 1.5 kB" in figure.layout.title.subtitle.text
+
+
+def test_layers_stack_on_their_stages_in_model_order():
+    columns = {"layer": ["embedding", "0", "1", "2", "head"], "bytes": [5, 2, 2, 2, 4], "pp_rank": [0, 0, 0, 1, 1]}
+    figure = plots.layers(pd.DataFrame(columns).assign(parameters=1))
+    bars = {bar.name: list(zip(bar.x, bar.base, strict=True)) for bar in figure.data}
+    assert bars == {"embedding": [("0", 0)], "block": [("0", 5), ("0", 7), ("1", 0)], "head": [("1", 2)]}
+    assert [note.text for note in figure.layout.annotations] == ["0 to 1", "2"]

@@ -28,16 +28,36 @@ OP_COLOURS = {
 }
 COORDINATES = ("tp", "pp", "dp", "ep")
 MOST_SPACED_BARS = 64  # beyond this, gaps between bars show as moiré
-FEWEST_SLOTS = 4  # so that a lone bar does not fill the plot
 
 
 def rank_sizes(ranks: pd.DataFrame, title: str = "Bytes saved by each rank") -> go.Figure:
     """The bytes of each rank in a `ranks` frame, stacked by state."""
-    states = {column: column.removesuffix("_bytes") for column in ranks.columns if column.endswith("_bytes")}
-    sizes = ranks.set_index("rank")[list(states)].rename(columns=states).fillna(0)
+    sizes = _by_state(ranks)
     if not sizes.to_numpy().any():
         return style.empty_figure(title, "No rank has any tensor.")
     return _stacked(sizes, STATE_COLOURS, title, "Size", _places(ranks))
+
+
+def before_after(before: pd.DataFrame, after: pd.DataFrame, old: str = "before", new: str = "after") -> go.Figure:
+    """Two `ranks` frames side by side, on one scale. `old` and `new` name their layouts."""
+    title, sizes = "Bytes saved by each rank, before and after", [_by_state(before), _by_state(after)]
+    largest = [max(one.sum(axis=1), default=0) for one in sizes]
+    if not any(largest):
+        return style.empty_figure(title, "No rank has any tensor.")
+    unit, unit_name = style.unit_for(max(largest))
+    figure = style.new_figure(title, "The largest rank goes from {} to {}".format(*map(format_bytes, largest)))
+    markers = _markers(list(dict.fromkeys(part for one in sizes for part in one if one[part].any())), STATE_COLOURS)
+    frame = figure.layout.xaxis.to_plotly_json()
+    for side, (ranks, name, domain) in enumerate(((before, old, [0, 0.48]), (after, new, [0.52, 1]))):
+        labels = _add_bars(figure, sizes[side], markers, unit, _places(ranks), f"x{side + 1}")
+        axis = style.bar_axis(f"Rank, {style.literal(name)}", labels) | {"domain": domain, "anchor": "y"}
+        figure.update_layout({f"xaxis{side + 1}": frame}).update_layout({f"xaxis{side + 1}": axis})
+    return _as_stacks(figure, max(map(len, sizes)), f"Size, in {unit_name}")
+
+
+def _by_state(ranks: pd.DataFrame) -> pd.DataFrame:
+    states = {column: column.removesuffix("_bytes") for column in ranks.columns if column.endswith("_bytes")}
+    return ranks.set_index("rank")[list(states)].rename(columns=states).fillna(0)
 
 
 def traffic(traffic: pd.DataFrame) -> go.Figure:
@@ -57,30 +77,52 @@ def _stacked(
     """`sizes` holds bytes, with a row for each rank and a column for each part of its bar."""
     totals = sizes.sum(axis=1)
     unit, unit_name = style.unit_for(totals.max())
-    labels = [style.rank_label(rank) for rank in sizes.index]
+    figure = style.new_figure(title, _balance(totals))
+    markers = _markers([part for part in sizes.columns if sizes[part].any()], colours)
+    labels = _add_bars(figure, sizes, markers, unit, places)
+    return _as_stacks(figure, len(labels), f"{measure}, in {unit_name}").update_xaxes(style.bar_axis("Rank", labels))
+
+
+def _add_bars(
+    figure: go.Figure,
+    sizes: pd.DataFrame,
+    markers: Mapping[str, object],
+    unit: int,
+    places: Sequence[str],
+    xaxis: str = "x",
+) -> list[str]:
+    """Gives the bars' labels."""
+    labels, listed = [style.rank_label(rank) for rank in sizes.index], {bar.name for bar in figure.data}
     headings = [
         f"<b>Rank {label}</b>{place}: {format_bytes(total)}"
-        for label, place, total in zip(labels, places, totals, strict=True)
+        for label, place, total in zip(labels, places, sizes.sum(axis=1), strict=True)
     ]
-    figure = style.new_figure(title, _balance(totals))
-    for part, marker in _markers([part for part in sizes.columns if sizes[part].any()], colours).items():
+    for order, part in enumerate(markers):
+        if part not in sizes or not sizes[part].any():
+            continue
         name = style.literal(part)
         figure.add_bar(
             name=name,
             x=labels,
             y=(sizes[part] / unit).tolist(),
-            marker=marker,
+            xaxis=xaxis,
+            marker=markers[part],
+            legendgroup=name,
+            legendrank=order,
+            showlegend=name not in listed,
             hovertext=[f"{top}<br>{name}: {format_bytes(n)}" for top, n in zip(headings, sizes[part], strict=True)],
             hoverinfo="text",
         )
-    spare = max(FEWEST_SLOTS - len(labels), 0) / 2
+    return labels
+
+
+def _as_stacks(figure: go.Figure, bars: int, measure: str) -> go.Figure:
     return figure.update_layout(
         barmode="stack",
-        bargap=0.25 if len(labels) <= MOST_SPACED_BARS else 0,
+        bargap=0.25 if bars <= MOST_SPACED_BARS else 0,
         showlegend=True,
         legend={"traceorder": "reversed"},
-        xaxis=style.rank_axis("Rank", labels) | {"range": [-0.5 - spare, len(labels) - 0.5 + spare]},
-        yaxis={"title_text": f"{measure}, in {unit_name}"},
+        yaxis={"title_text": measure},
     )
 
 

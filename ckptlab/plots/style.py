@@ -16,12 +16,14 @@ SPARE_COLOURS = (VERMILION, PURPLE, YELLOW)
 SPARE_PATTERNS = ("", "/", ".", "x")
 # Greys that read on a light page and on a dark one.
 GRID, AXIS = "rgba(128, 128, 128, 0.2)", "rgba(128, 128, 128, 0.6)"
+SEAM = "rgba(255, 255, 255, 0.7)"  # between marks of one colour
 
 FONT = "system-ui, -apple-system, 'Segoe UI', Helvetica, Arial, sans-serif"
 UNIT_WORDS = ("bytes", "kilobytes", "megabytes", "gigabytes", "terabytes", "petabytes")
 HEIGHT, BOTTOM_MARGIN, NOTE_LINE_HEIGHT = 380, 52, 16  # pixels
 NOTE_WIDTH = 100  # characters; plotly does not wrap text itself
 MOST_TICKS = 10
+FEWEST_SLOTS = 4  # so that a lone bar does not fill the plot
 UNKNOWN = "unknown"
 
 # Plotly reads tags, $LaTeX$ and %{templates} in any label.
@@ -50,6 +52,11 @@ def rank_axis(title: str, labels: Sequence[str]) -> dict[str, Any]:
     if labels and labels[-1] == UNKNOWN:
         ticks[-1] = UNKNOWN
     return {"title_text": title, "type": "category", "categoryarray": labels, "tickvals": ticks, "tickangle": 0}
+
+
+def bar_axis(title: str, labels: Sequence[str]) -> dict[str, Any]:
+    spare = max(FEWEST_SLOTS - len(labels), 0) / 2
+    return rank_axis(title, labels) | {"range": [-0.5 - spare, len(labels) - 0.5 + spare]}
 
 
 def new_figure(title: str, subtitle: str = "") -> go.Figure:
