@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
+BENCHMARKS ?= merge opening reshape
 
-.PHONY: lab test lint benchmarks
+.PHONY: lab test test-peers lint benchmarks
 
 lab: .venv/installed
 	$(BIN)/ckptlab lab $(ARGS)
 
 test: .venv/installed
 	$(BIN)/python -m pytest $(ARGS)
+
+test-peers: .venv/installed .venv-peers/installed
+	$(BIN)/python -m pytest tests/peers $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -17,7 +21,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports --no-cache
 
 benchmarks: .venv/installed .venv-peers/installed
-	$(BIN)/python benchmarks/merge.py --peer-python $(PEERS)/python $(ARGS)
+	set -e; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py $(ARGS); done
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -46,3 +46,16 @@ def test_merge_warns_of_an_assumption_in_one_line(tmp_path, capsys):
 def test_bad_input_is_one_line_and_exit_2(words):
     done = subprocess.run([sys.executable, "-m", "ckptlab", *words], capture_output=True, text=True)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
+
+
+def test_reshape_previews_without_an_output_and_exits_1_on_an_error(capsys):
+    assert main(["reshape", str(THIRDS.path), "--tp", "3"]) == 1
+    assert "tp=3 does not divide the 4 attention heads" in capsys.readouterr().out
+
+
+def test_reshape_writes_what_its_dry_run_lists(tmp_path, capsys):
+    words = ["reshape", str(THIRDS.path), str(tmp_path / "out"), "--dp", "3", "--hint", "qkv_layout=blocks", "--json"]
+    assert main([*words, "--dry-run"]) == 0
+    listed = {row["file"]: row["bytes"] for row in json.loads(capsys.readouterr().out)["files"]}
+    assert main([*words, "--no-sync"]) == 0
+    assert {name: (tmp_path / "out" / name).stat().st_size for name in listed} == listed

@@ -78,15 +78,15 @@ def run_job(
         written = [file for file in files if not (file.same_as and sink.link(file.name, file.same_as))]
         total, done = sum(file.nbytes for file in written), 0
         pending = (task for file in written for task in tasks.tasks_of(snapshot, file, tasks.TASK_BYTES))
-        with reporting(options.progress, what, total) as report:
-            with contextlib.closing(_run_tasks(pending, lambda task: task.run(sink, device))) as rounds:
-                for results in rounds:
-                    for file, nbytes, shares in results:
-                        done += nbytes
-                        for checksum, share in shares.items():
-                            checksums[file, checksum] ^= share
-                    report(done, total)
-                    options.stop_if_cancelled(what, sink)
+        rounds = _run_tasks(pending, lambda task: task.run(sink, device))
+        with reporting(options.progress, what, total) as report, contextlib.closing(rounds):
+            for results in rounds:
+                for file, nbytes, shares in results:
+                    done += nbytes
+                    for checksum, share in shares.items():
+                        checksums[file, checksum] ^= share
+                report(done, total)
+                options.stop_if_cancelled(what, sink)
         for (file, checksum), crc in checksums.items():
             for place in checksum.places:
                 sink.put(file, place, crc.to_bytes(4, "little"))

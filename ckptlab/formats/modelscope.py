@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import json
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from ckptlab.errors import UnsupportedError
 from ckptlab.formats.deepspeed import names
 from ckptlab.formats.deepspeed import reader as deepspeed
+from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin, DeepSpeedTag
+from ckptlab.formats.output import OutputFile, copy_of
 from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.settings import first_whole
 from ckptlab.formats.snapshot import Snapshot
+from ckptlab.layout.placement import Scheme
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
+from ckptlab.storage.pickling import edited
 from ckptlab.storage.plain import plain
 from ckptlab.storage.unpickling import fields
 
@@ -42,7 +49,28 @@ def read(reading: Reading) -> Snapshot:
     if file_of_settings := reading.run.files.get(CONFIGURATION) or (output and output.files.get(CONFIGURATION)):
         metadata["configuration"] = reading.load(file_of_settings, "metadata", parse=File.json)
     tp = first_whole([fields(metadata.get("configuration")).get("megatron")], ["tensor_model_parallel_size"], 1)
-    return deepspeed.read(reading, "modelscope", metadata, tp)
+    return deepspeed.read(reading, "modelscope", metadata, tp, ModelScopeOrigin)
+
+
+class ModelScopeOrigin(DeepSpeedOrigin):
+    def side_files(self, snapshot: Snapshot, scheme: Scheme, tag: DeepSpeedTag) -> Iterator[OutputFile]:
+        """A trainer state for each tensor rank, and `output/` with the new degrees and links to the new weights."""
+        yield from super().side_files(snapshot, scheme, tag)
+        grid, states = scheme.grid, trainer_states(self.run, self.folder.name)
+        for tp_rank in range(grid.tp if states else 0):
+            suffix = f"_mp_rank_{tp_rank:02d}" * (grid.tp > 1)
+            yield copy_of(f"{tag.name}{suffix}_trainer_state.pth", states[tp_rank % len(states)])
+        if OUTPUT not in self.run.folders:
+            return
+        for name, file in self.run.folders[OUTPUT].files.items():
+            if name != CONFIGURATION:
+                yield copy_of(f"{OUTPUT}/{name}", file)
+        if settings := snapshot.metadata.get("configuration"):
+            degrees = {"tensor_model_parallel_size": grid.tp, "world_size": grid.world}
+            settings = edited(settings, degrees | {"megatron": edited(settings.get("megatron"), degrees)})
+            yield OutputFile(f"{OUTPUT}/{CONFIGURATION}", [json.dumps(settings, indent=4).encode()])
+        for weights in tag.weight_files:
+            yield replace(weights, name=f"{OUTPUT}/model/{weights.name.rpartition('/')[2]}", same_as=weights.name)
 
 
 def trainer_states(run: Folder, tag: str) -> list[File]:

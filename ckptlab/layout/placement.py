@@ -15,7 +15,7 @@ from ckptlab.layout.regions import Ints, Shape
 from ckptlab.layout.shards import REPLICATED, Cut, Shard
 from ckptlab.layout.table import MASTER, UNNAMED, WEIGHT, Role, Table, TensorInfo
 from ckptlab.layout.topology import Grid
-from ckptlab.layout.zero import Spread, flat_partitions, per_parameter_partitions, row_partitions
+from ckptlab.layout.zero import Spread, flat_partitions, per_parameter_partitions, round_robin, row_partitions
 
 # How data ranks share what they save: not at all; optimizer state in flat groups, as ZeRO 1 and 2; every tensor on
 # its own, as ZeRO 3; every tensor by rows, as FSDP2.
@@ -40,6 +40,7 @@ class Scheme:
     saved_shards: Mapping[str, Sequence[Shard]] = field(default_factory=dict)  # to be kept, unequal as they may be
     stage_groups: Sequence[Sequence[Sequence[str]]] | None = None  # where a stage's are not `groups`, filtered
     alignment: int = 1  # in a flat group, each parameter starts at a multiple of this
+    round_robin: bool = False  # flat groups are in that order
     saves_shared_weight_twice: bool = False
     saves_gathered: bool = False  # the first data rank saves what all of them share
     # Of what is no expert, and is saved unpartitioned.
@@ -71,13 +72,15 @@ class Scheme:
 
     def local_groups(self, tp_rank: int, stage: int, dp_rank: int = 0) -> list[dict[str, int]]:
         """The elements of each trained name that a rank computes with, by group."""
-        return [
-            {name: self.shards[name][tp_rank].numel for name in group if self.holds(stage, name, dp_rank)}
-            for group in (self.groups if self.stage_groups is None else self.stage_groups[stage])
-        ]
+        groups = self.groups if self.stage_groups is None else self.stage_groups[stage]
+        held = [[name for name in group if self.holds(stage, name, dp_rank)] for group in groups]
+        if self.round_robin:
+            held = [names and round_robin(names, len(self.data_ranks(names[0]))) for names in held]
+        return [{name: self.shards[name][tp_rank].numel for name in names} for names in held]
 
     def gaps(self, group: Mapping[str, int]) -> list[int]:
-        return [-numel % self.alignment for numel in group.values()]
+        """After each parameter but the last."""
+        return [-numel % self.alignment for numel in group.values()][:-1] + [0] * bool(group)
 
     def spreads(self, tp_rank: int, stage: int) -> dict[str, Spread]:
         """How each name that is partitioned is shared among its `data_ranks`."""

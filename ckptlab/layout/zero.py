@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from ckptlab.layout.regions import Ints
+
+T = TypeVar("T")
 
 
 class Spread(NamedTuple):
@@ -29,6 +31,11 @@ class Partitions(NamedTuple):
     length: int  # of each partition, with its padding
     needed: Ints  # of each partition, without the padding at its end
     spreads: list[Spread]
+
+
+def round_robin(items: Sequence[T], parts: int) -> list[T]:
+    """The flat order under `round_robin_gradients`: 0, N, 2N, ..., 1, N + 1, ..."""
+    return [item for part in range(parts) for item in items[part::parts]]
 
 
 def flat_length(total: int, parts: int) -> int:

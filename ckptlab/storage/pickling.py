@@ -47,7 +47,7 @@ class _Pickler(pickle._Pickler):
     def save(self, value: Any, save_persistent_id: bool = True) -> None:
         value = self._substitute(value)
         if id(value) in self.memo:  # type: ignore[attr-defined]
-            super().save(value)
+            super().save(value)  # type: ignore[misc]
         elif isinstance(value, PersistentId):
             self.save(tuple(value))
             self.write(pickle.BINPERSID)
@@ -58,7 +58,7 @@ class _Pickler(pickle._Pickler):
         elif isinstance(value, StandIn):
             self._save_stand_in(value)
         else:
-            super().save(value)
+            super().save(value)  # type: ignore[misc]
 
     def _save_global(self, module: str, name: str) -> None:
         outer, dot, inner = name.rpartition(".")

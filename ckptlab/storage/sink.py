@@ -88,6 +88,10 @@ class LocalSink:
                     "Free some space, or choose another place."
                 )
             for name, size in sizes.items():
+                if ".." in Path(name).parts or Path(name).is_absolute():
+                    raise CkptlabError(
+                        f"{name!r} would lie outside {self.out}. Rename that tensor, or use another format."
+                    )
                 (self.staging / name).parent.mkdir(parents=True, exist_ok=True)
                 with open(self.staging / name, "xb") as file:
                     kernel.reserve(file.fileno(), size)

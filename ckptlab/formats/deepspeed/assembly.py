@@ -9,7 +9,7 @@ from typing import Any
 
 from ckptlab.formats.deepspeed import experts
 from ckptlab.formats.deepspeed.job import Job, Part
-from ckptlab.formats.deepspeed.partitions import FLAT_MASTERS, FlatGroup, states_of
+from ckptlab.formats.deepspeed.partitions import FLAT_MASTERS, FlatGroup, optimizer_order, states_of
 from ckptlab.formats.deepspeed.unpartitioned import plain_optimizer
 from ckptlab.formats.deepspeed.weights import Weights, module_of
 from ckptlab.formats.positional import find_order, named_states, scalars_of
@@ -33,13 +33,20 @@ class Assembly:
         self.shared: set[str] = set()  # the names that more than one stage holds
         self._family = family_of(shards)
         self._groups: dict[int, Group] = {}
+        self._members: dict[tuple[int, int], dict[str, None]] = {}  # by stage and group
 
     @property
     def groups(self) -> list[Group]:
         """Every stage's groups, joined by number."""
         return [group for _, group in sorted(self._groups.items())]
 
-    def _join_group(self, number: int, group: Group) -> None:
+    @property
+    def stage_groups(self) -> list[list[list[str]]]:
+        numbers = sorted(self._groups)
+        return [[list(self._members.get((stage, n), ())) for n in numbers] for stage in range(self.job.grid.pp)]
+
+    def _join_group(self, stage: int, number: int, group: Group) -> None:
+        self._members.setdefault((stage, number), {}).update(dict.fromkeys(group.names))
         known = self._groups.get(number, group._replace(names=(), parameters=None))
         parameters = None if group.parameters is None else group.parameters + (known.parameters or 0)
         self._groups[number] = Group(
@@ -92,9 +99,11 @@ class Assembly:
             self.reading.place_flat(name, WEIGHT, self.shards[name][part.tp_rank], partitions.spreads[0], buffers, role)
 
     def place_flat_group(self, part: Part, group: FlatGroup) -> None:
-        names = tuple(self.weights.name(part.stage, name) for name in group.shapes)
+        names = optimizer_order(self.job, [self.weights.name(part.stage, n) for n in group.shapes], len(group.ranks))
         self._join_group(
-            group.number, Group(names, group.settings, None, scalars_of(next(filter(None, group.states), {})))
+            part.stage,
+            group.number,
+            Group(names, group.settings, None, scalars_of(next(filter(None, group.states), {}))),
         )
         self._place_partitions(part, group, Role.PRIMARY)
         repeated = fields(part.engine.get("optimizer"))
@@ -152,7 +161,7 @@ class Assembly:
         order = find_order(self.reading, optimizer, tensors, stale=shared, later=later) if optimizer else None
         if optimizer and not (part.tp_rank or least_role):
             for number, group in enumerate(optimizer.groups(order)):
-                self._join_group(number, group._replace(names=tuple(names[name] for name in group.names)))
+                self._join_group(part.stage, number, group._replace(names=tuple(names[name] for name in group.names)))
         if optimizer is None or order is None:
             self.reading.place_unnamed(key, None if least_role else saved, rank)
             return

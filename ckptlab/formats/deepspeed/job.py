@@ -47,6 +47,13 @@ class Part:
     def buffer_names(self) -> list[str]:
         return list(self.engine.get("buffer_names") or ())
 
+    @property
+    def parameter_names(self) -> list[str]:
+        """Every name that the engine lists, as it spells it."""
+        slices = [group for saved in self.optimizers for group in saved.get("param_slice_mappings") or ()]
+        trained = [name for group in self.param_shapes or slices for name in group]
+        return [*trained, *self.frozen_shapes, *self.buffer_names]
+
 
 @dataclass
 class Job:
@@ -69,7 +76,7 @@ class Job:
 def read_job(reading: Reading, *, complete: bool = True, least_tp: int = 1) -> Job:
     """`complete` says that every rank's model states must be there. `least_tp` serves if they record no degree."""
     found = reading.folder.matching(names.MODEL_STATES)
-    partitioned = any(match["data"] for match, _ in found)
+    partitioned = (any if complete else all)(match["data"] for match, _ in found)  # a universal folder may have both
     files = {(int(m["model"]), int(m["data"] or 0)): file for m, file in found if bool(m["data"]) == partitioned}
     if not files:
         reading.missing(names.model_states(0), 0)

@@ -1,6 +1,7 @@
 """The names of DeepSpeed's files. `pp_rank` in one is the data rank; `mp_rank` is stage x tp + tensor rank."""
 
 import re
+from collections.abc import Callable
 
 MODEL_STATES = re.compile(r"(?:zero_pp_rank_(?P<data>[0-9]+)_?)?mp_rank_(?P<model>[0-9]+)_model_states\.pt")
 OPTIMIZER_STATES = re.compile(
@@ -12,7 +13,11 @@ EXPERT = re.compile(
 )
 EXPERT_OPTIMIZER = re.compile(r"expp_rank_(?P<expert_rank>[0-9]+)_mp_rank_[0-9]+_optim_states\.pt")
 ANY = re.compile(r"(layer_[0-9]+|.*mp_rank_[0-9]+).*(model|optim)_states\.pt")
-POINTERS = {"latest": str, "latest_universal": str, "latest_checkpointed_iteration.txt": "global_step{}".format}
+POINTERS: dict[str, Callable[[str], str]] = {
+    "latest": str,
+    "latest_universal": str,
+    "latest_checkpointed_iteration.txt": "global_step{}".format,
+}
 
 
 def model_states(model_rank: int, data_rank: int | None = None) -> str:

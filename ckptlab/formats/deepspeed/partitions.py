@@ -16,7 +16,7 @@ from ckptlab.formats.reading import Reading
 from ckptlab.layout.experts import expert_number
 from ckptlab.layout.regions import Shape
 from ckptlab.layout.table import MASTER
-from ckptlab.layout.zero import Partitions, flat_partitions, per_parameter_partitions
+from ckptlab.layout.zero import Partitions, flat_partitions, per_parameter_partitions, round_robin
 from ckptlab.storage.plain import plain
 from ckptlab.storage.tensors import StoredTensor
 from ckptlab.storage.unpickling import fields
@@ -61,6 +61,14 @@ class FlatGroup:
         part, start, stop, position = self.partitions.spreads[list(self.shapes).index(name)]
         master = self.states[part[0]].get(MASTER) if len(part) and self.misfit(MASTER) is None else None
         return master.part(int(position[0]), (int(stop[0] - start[0]),)) if master else None
+
+
+def optimizer_order(job: Job, flat_order: Sequence[str], parts: int) -> tuple[str, ...]:
+    """A flat buffer's names, as they were given to the optimizer."""
+    asked = fields(job.config.get("zero_optimization")).get("round_robin_gradients")
+    if not asked or job.partitions_weights or uses_bf16_optimizer(job):
+        return tuple(flat_order)
+    return tuple(name for _, name in sorted(zip(round_robin(range(len(flat_order)), parts), flat_order, strict=True)))
 
 
 def trained_names(part: Part) -> list[list[str]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from ckptlab.formats.deepspeed import names
 from ckptlab.formats.deepspeed.job import Job
@@ -21,7 +22,9 @@ Layers = dict[int, list[Tensors]]  # by number, then by tensor rank; keyed as in
 MasterOf = Callable[[int, str], StoredTensor | None]  # the start of a master, by stage and name
 
 
-def load_layers(reading: Reading, job: Job) -> Layers:
+def load_layers(reading: Reading, job: Job) -> tuple[Layers, dict[int, Any]]:
+    """The tensors, and each layer as it was saved."""
+    objects: dict[int, Any] = {}
     found = reading.folder.matching(names.LAYER)
     layers: Layers = {int(match["layer"]): [{} for _ in range(job.grid.tp)] for match, _ in found}
     present = set()
@@ -31,6 +34,7 @@ def load_layers(reading: Reading, job: Job) -> Layers:
             reading.fault("stray-file", f"{file} is of no tensor rank of this job. Move it away.", file)
             continue
         present.add((number, tp_rank))
+        objects.setdefault(number, saved)
         layers[number][tp_rank] = tensors_in(saved or {}, file)
     for number in layers:
         for tp_rank in range(job.grid.tp):
@@ -38,7 +42,7 @@ def load_layers(reading: Reading, job: Job) -> Layers:
                 reading.missing(names.layer(number, tp_rank))
     if not layers:
         reading.missing("layer_*-model_states.pt")
-    return dict(sorted(layers.items()))
+    return dict(sorted(layers.items())), objects
 
 
 def layer_weights(layers: Layers) -> Weights:

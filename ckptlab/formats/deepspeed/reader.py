@@ -11,6 +11,7 @@ from ckptlab.formats.deepspeed import names, pipeline
 from ckptlab.formats.deepspeed.assembly import Assembly
 from ckptlab.formats.deepspeed.experts import read_experts
 from ckptlab.formats.deepspeed.job import Job, Part, read_job, read_optimizers
+from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin
 from ckptlab.formats.deepspeed.partitions import (
     FLAT_MASTERS,
     FlatGroup,
@@ -34,9 +35,13 @@ from ckptlab.units import some
 
 
 def read(
-    reading: Reading, format: str = "deepspeed", metadata: Mapping[str, Any] | None = None, tp: int | None = None
+    reading: Reading,
+    format: str = "deepspeed",
+    metadata: Mapping[str, Any] | None = None,
+    tp: int | None = None,
+    kind: type[DeepSpeedOrigin] = DeepSpeedOrigin,
 ) -> Snapshot:
-    """A trainer that builds on DeepSpeed gives its own name, its metadata, and tp if it has saved that."""
+    """A trainer that builds on DeepSpeed gives its own name, metadata and kind of origin, and tp if it saved that."""
     job = read_job(reading, least_tp=tp or 1)
     read_optimizers(reading, job)
     job.metadata |= reading.side_files() | trainer_state(reading) | dict(metadata or {})
@@ -53,7 +58,12 @@ def read(
         if not part.optimizers and FLAT_MASTERS not in fields(part.engine.get("optimizer")):
             assembly.place_plain_optimizers(part)
     _account_for_absent(reading, job, weights)
-    return reading.finish(format, coordinates=job.grid.coordinates(), **describe(assembly))
+    first = job.parts[0]
+    optimizer = fields(
+        next(filter(None, first.optimizers), None) or first.engine.get("optimizer") or first.expert_optimizers.get(0)
+    )
+    origin = kind(job, weights, reading.folder, reading.run, optimizer, assembly.stage_groups, bool(weights.layers))
+    return reading.finish(format, coordinates=job.grid.coordinates(), origin=origin, **describe(assembly))
 
 
 def facts_of(reading: Reading, job: Job) -> ModelFacts:
@@ -107,8 +117,9 @@ def describe(assembly: Assembly) -> dict[str, Any]:
 
 
 def _read_pipeline(reading: Reading, job: Job) -> Weights:
-    layers = pipeline.load_layers(reading, job)
+    layers, objects = pipeline.load_layers(reading, job)
     weights = pipeline.layer_weights(layers)
+    weights.layers = objects
     firsts = [next((part for part in parts if part.engine), parts[0]) for parts in job.stages()]
     held = [[*(n for group in trained_names(part) for n in group), *part.buffer_names] for part in firsts]
 

@@ -5,24 +5,28 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from ckptlab.errors import UnsupportedError
 from ckptlab.formats.deepspeed import names
 from ckptlab.formats.deepspeed.job import Job, read_job
+from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin, zero_section
 from ckptlab.formats.deepspeed.reader import assemble, describe, require_no_placeholders
 from ckptlab.formats.deepspeed.weights import Weights, read_modules
-from ckptlab.formats.positional import group_settings
+from ckptlab.formats.positional import group_settings, scalars_of
 from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.snapshot import Group, Snapshot
 from ckptlab.layout.regions import Shape
-from ckptlab.layout.table import MASTER
+from ckptlab.layout.table import MASTER, UNNAMED
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.tensors import StoredTensor
 from ckptlab.storage.unpickling import fields
 from ckptlab.units import some
 
 PARAMETERS, OPTIMIZER, MASTER_FILE = "zero", "optimizer_state.pt", "fp32.pt"
+OURS, VERSION = "ckptlab", 1  # what we add to the optimizer's file, which DeepSpeed ignores
 States = dict[str, StoredTensor]
 
 
@@ -35,8 +39,7 @@ def read(reading: Reading) -> Snapshot:
     job = read_job(reading, complete=False)
     job.metadata |= reading.side_files()
     trained = {name: shape for part in job.parts for group in part.param_shapes for name, shape in group.items()}
-    has_module = any(part.engine.get("module") for part in job.parts)
-    weights = read_modules(reading, job, trained) if has_module else Weights()
+    weights, optimizer = read_modules(reading, job, trained), _read_optimizer(reading, job)
     parameters = _read_parameters(reading, job, weights, trained)
     for name, states in parameters.items():  # `module` is of the source: cut, or with its vocabulary's padding
         if name in weights.shapes and weights.shapes[name] != [next(iter(states.values())).shape]:
@@ -52,8 +55,10 @@ def read(reading: Reading) -> Snapshot:
     facts = describe(assembly)
     if absent := sorted(facts["training"].buffers - weights.shapes.keys() - weights.ties.keys()):
         reading.assume(f"A pipeline's buffers are not copied to a universal checkpoint, so it lacks {some(absent)}.")
-    facts["training"] = replace(facts["training"], groups=_groups(reading, job, weights))
-    snapshot = reading.finish("deepspeed-universal", **facts)
+    facts["training"] = replace(facts["training"], groups=_groups(reading, job, weights, optimizer))
+    is_pipeline = fields(optimizer.get(OURS)).get("pipeline", job.parts[0].engine.get("module") is None)
+    origin = DeepSpeedOrigin(job, weights, reading.folder, reading.run, optimizer, is_pipeline=is_pipeline)
+    snapshot = reading.finish("deepspeed-universal", origin=origin, **facts)
     # One process wrote all of it. The degrees stay those of the source.
     return replace(
         snapshot,
@@ -95,18 +100,48 @@ def _read_parameters(reading: Reading, job: Job, weights: Weights, trained: Mapp
     return parameters
 
 
-def _groups(reading: Reading, job: Job, weights: Weights) -> list[Group]:
+def _read_optimizer(reading: Reading, job: Job) -> Mapping[str, Any]:
     file = reading.folder.folders[PARAMETERS].files.get(OPTIMIZER)
     if file is None:
         reading.missing(f"{PARAMETERS}/{OPTIMIZER}")
     saved = fields(reading.load(file, "optimizer", 0)) if file else {}
+    ours = fields(saved.get(OURS))
+    if ours.get("version", VERSION) != VERSION:
+        raise UnsupportedError(f"{file} was written by a later ckptlab. Upgrade it.")
+    for name, tensor in ours.get("unnamed", {}).items():
+        reading.place(name, UNNAMED, tensor)
+    shuffled = zero_section(job.config).get("round_robin_gradients") and job.grid.dp > 1 and not job.partitions_weights
+    if shuffled and not ours:
+        reading.assume(
+            "Its source was saved with round_robin_gradients, which ds_to_universal scrambles without an error. "
+            "The tensors are read as they are; convert the source again with ckptlab."
+        )
+    return saved
+
+
+def _step(reading: Reading, saved: Mapping[str, Any], name: str | None) -> dict[str, Any]:
+    """From stage 3 there is one step for all; otherwise one for each parameter."""
+    if file := name and reading.folder.find(f"{PARAMETERS}/{name}/step.pt"):
+        return scalars_of({"step": reading.load(file, "optimizer", 0)})
+    return scalars_of(fields(fields(fields(saved.get("optimizer_state_dict")).get("state")).get(0)))
+
+
+def _groups(reading: Reading, job: Job, weights: Weights, saved: Mapping[str, Any]) -> list[Group]:
     groups = saved.get("param_groups") or fields(saved.get("optimizer_state_dict")).get("param_groups") or []
     members: list[dict[str, None]] = [{} for _ in groups]
     for number, group in enumerate(groups):
         indices = group.get("params", ()) if job.partitions_weights else [number]  # stage 3 lists its sub groups
         for shapes in (part.param_shapes for part in job.parts):
-            members[number] |= {weights.name(0, n): None for i in indices if i < len(shapes) for n in shapes[i]}
-    return [Group(tuple(names), group_settings(group)) for names, group in zip(members, groups, strict=True)]
+            members[number] |= {n: None for i in indices if i < len(shapes) for n in shapes[i]}
+    return [
+        Group(
+            tuple(weights.name(0, n) for n in own),
+            group_settings(group),
+            None,
+            _step(reading, saved, next(iter(own), None)),
+        )
+        for own, group in zip(members, groups, strict=True)
+    ]
 
 
 FORMAT = Format("DeepSpeed's universal zero/ folder", claims, read, member=names.ANY, pointers=names.POINTERS)

@@ -20,6 +20,7 @@ class Weights:
     stages: dict[str, int | None] = field(default_factory=dict)  # the stage that owns a name
     ties: dict[str, str] = field(default_factory=dict)
     renamed: dict[tuple[int, str], str] = field(default_factory=dict)  # a stage's own name for a tensor, and ours
+    layers: dict[int, Any] = field(default_factory=dict)  # a pipeline's layer files, as one tensor rank saved them
     unwrap: Callable[[str], str] = str  # drops the prefixes of wrappers
 
     def name(self, stage: int, saved_name: str) -> str:

@@ -1,0 +1,137 @@
+"""Why a plan cannot be written as a native DeepSpeed tag. A wrong order would load without complaint."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from ckptlab.findings import Finding
+from ckptlab.formats.deepspeed import staging
+from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin
+from ckptlab.formats.deepspeed.target import Target
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.layout.placement import Scheme
+from ckptlab.layout.table import UNNAMED
+from ckptlab.storage.dtypes import TRAINING_FLOATS
+from ckptlab.storage.unpickling import fields
+from ckptlab.units import some
+
+UNIVERSAL = "write format='universal', which loads by name"
+MOST_IN_AN_EXPERT_GROUP = 178_956_971  # elements; DeepSpeed starts another group there
+
+
+def untrained_names(target: Target) -> list[str]:
+    return [name for name in target.scheme.shapes if name not in target.trained and name not in target.scheme.buffers]
+
+
+def frozen_names(target: Target) -> list[str]:
+    """Only from stage 2 does DeepSpeed tell frozen weights from those that are merely in no group."""
+    origin, names = target.origin, untrained_names(target)
+    if origin and (target.snapshot.topology.zero_stage or 0) >= 2 and target.snapshot.format != "deepspeed-universal":
+        listed = {origin.weights.name(part.stage, name) for part in origin.job.parts for name in part.frozen_shapes}
+        return [name for name in names if name in listed]
+    table = target.snapshot.table
+    return [name for name in names if origin or table.tensors[table.pick(name, None) or 0].dtype in TRAINING_FLOATS]
+
+
+def _error(code: str, message: str) -> Finding:
+    return Finding("error", code, message)
+
+
+def problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
+    target = Target(snapshot, scheme)
+    origin = target.origin
+    if scheme.zero_stage is None:
+        yield _error("no-stage", "The source has no ZeRO stage. Give zero_stage.")
+        return
+    if UNNAMED in snapshot.table.states or (
+        target.has_optimizer and not any(g.names for g in snapshot.training.groups)
+    ):
+        message = "The optimizer's order is unknown, and DeepSpeed loads by position."
+        yield _error("unknown-order", f"{message} Give the hint 'optimizer_groups', or {UNIVERSAL}.")
+    if scheme.grid.pp > 1 or (origin and origin.is_pipeline):
+        if origin and origin.weights.layers:
+            yield from _pipeline_problems(target, origin)
+        else:
+            yield _error(
+                "no-layer-files", f"A pipeline needs layer files, and the source has none. Instead, {UNIVERSAL}."
+            )
+    yield from _stage_problems(target)
+    if origin:
+        yield from _expert_problems(target, origin)
+        has_map = "affine_map" in fields(snapshot.metadata.get("universal_checkpoint_info"))
+        if has_map and scheme.grid.tp not in (1, origin.job.grid.tp):
+            yield _error("autotp", f"AutoTP chooses its own shards at tp={scheme.grid.tp}. Keep tp, or {UNIVERSAL}.")
+    elif scheme.grid.ep > 1:
+        yield _error("experts", "DeepSpeed's expert files are written only from its own. Use ep=1, or format='dcp'.")
+
+
+def _stage_problems(target: Target) -> Iterator[Finding]:
+    scheme, saved = target.scheme, target.origin.optimizer if target.origin else {}
+    lost = sorted(set(untrained_names(target)) - set(frozen_names(target)))
+    if scheme.zero_stage == 3 and not target.has_optimizer:
+        yield _error("no-masters", "Stage 3 keeps weights only as masters, and the source has none. Use stage 0 to 2.")
+    elif scheme.zero_stage == 3 and lost:
+        message = f"Stage 3 would not load {some(lost)}, which are in no group and not frozen. Use stage 1 or 2."
+        yield _error("in-no-group", message)
+    if not target.has_optimizer:
+        yield Finding("warning", "weights-only", "There is no optimizer state: load with load_module_only=True.")
+    elif not any(group.settings for group in target.snapshot.training.groups):
+        if scheme.zero_stage in (1, 2):
+            message = "The source lacks its groups' settings, so the output is elastic too: keep elastic_checkpoint on."
+            yield Finding("warning", "elastic", message)
+        else:
+            yield _error("elastic", f"The source lacks its groups' settings. Use stage 1 or 2, or {UNIVERSAL}.")
+    in_16_bits = scheme.weight_dtype[0] != "float32"
+    if (
+        target.has_optimizer
+        and scheme.partition == "none"
+        and in_16_bits
+        and not saved.keys() & {"fp32_groups", "fp32_groups_flat"}
+    ):
+        yield _error("stage-0", "At stage 0 the form of 16-bit state depends on the optimizer's class. Use stage 1.")
+
+
+def _pipeline_problems(target: Target, origin: DeepSpeedOrigin) -> Iterator[Finding]:
+    snapshot, scheme = target.snapshot, target.scheme
+    if (scheme.zero_stage or 0) > 1:
+        yield _error("zero-with-pipeline", "DeepSpeed's pipeline does not run past ZeRO stage 1. Use stage 0 or 1.")
+    if not target.has_optimizer:
+        return  # layer files are the same at any pp
+    if origin.predicts_stages(scheme):
+        possible, moved = staging.possible_stages(snapshot, scheme), scheme.grid.pp != origin.job.grid.pp
+        firsts = [
+            min((staging.number_of(n) for n, s in scheme.stages.items() if s == stage), default=None)
+            for stage in range(scheme.grid.pp)
+        ]
+        if len(possible) > 1 or (moved and not possible) or None in firsts:
+            message = f"The layers of each stage at pp={scheme.grid.pp} depend on the trainer's partition method."
+            yield _error("unknown-stages", f"{message} Give stage_bounds (PipelineModule.parts), or {UNIVERSAL}.")
+        elif moved:
+            message = f"Stages are taken to start at layers {firsts}, by the method that explains the saved ones."
+            yield Finding("warning", "assumed-stages", f"{message} If the trainer logs others, give stage_bounds.")
+    if scheme.stage_groups is None and UNNAMED not in snapshot.table.states:
+        message = "No known rule gives the saved optimizer groups, so those of new stages are unknown."
+        yield _error("unknown-order", f"{message} Give the hint 'optimizer_groups', or {UNIVERSAL}.")
+
+
+def _expert_problems(target: Target, origin: DeepSpeedOrigin) -> Iterator[Finding]:
+    scheme, groups = target.scheme, target.snapshot.training.groups
+    if not origin.job.metadata.get("num_experts"):
+        if scheme.grid.ep > 1:
+            yield _error("experts", "These experts are not in DeepSpeed's MoE layers, so they have no ep. Use ep=1.")
+        return
+    if scheme.zero_stage == 3:
+        yield _error("experts", "DeepSpeed's MoE layers do not run at stage 3. Use stage 0 to 2.")
+    if scheme.grid.ep > 1 and origin.job.config.get("use_data_before_expert_parallelism"):
+        yield _error("experts", "use_data_before_expert_parallelism is not written. Use ep=1, or format='dcp'.")
+    sizes = [
+        sum(held.values())
+        for held, group in zip(scheme.local_groups(0, 0), groups, strict=False)
+        if group.settings.get("moe")
+    ]
+    was_split = any(a.settings == b.settings and a.settings.get("moe") for a, b in itertools.pairwise(groups))
+    regrouped = (scheme.grid.ep, scheme.grid.tp) != (origin.job.grid.ep, origin.job.grid.tp)
+    if regrouped and (was_split or max(sizes, default=0) > MOST_IN_AN_EXPERT_GROUP):
+        message = "Expert groups this large are split by a size that is not saved, so their new order is unknown."
+        yield _error("unknown-order", f"{message} Keep ep and tp, or use format='dcp'.")

@@ -1,0 +1,138 @@
+"""Writing a native DeepSpeed tag, for one set of degrees."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ckptlab.formats.deepspeed import names
+from ckptlab.formats.deepspeed.native_problems import frozen_names, problems
+from ckptlab.formats.deepspeed.optimizer_writer import OptimizerWriter, flat_tensor
+from ckptlab.formats.deepspeed.origin import DeepSpeedTag
+from ckptlab.formats.deepspeed.target import Target, refilled
+from ckptlab.formats.output import NewTensor, OutputFile, Writer, torch_save
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.layout.experts import EXPERT_NAME, expert_number
+from ckptlab.layout.placement import Scheme
+from ckptlab.layout.table import WEIGHT
+from ckptlab.layout.zero import per_parameter_partitions
+from ckptlab.storage.unpickling import Size
+
+Contents = Iterator[tuple[str, Any]]  # file names, and the objects saved in them
+
+
+def files(snapshot: Snapshot, scheme: Scheme) -> Iterator[OutputFile]:
+    target, weight_files = Target(snapshot, scheme), []
+    for tp_rank, stage in scheme.parts():
+        for name, value in _PartWriter(target, tp_rank, stage).contents():
+            file = OutputFile(f"{target.tag}/{name}", torch_save(value))
+            weight_files += [file] * name.startswith("mp_rank_")
+            yield file
+    yield from target.side_files(DeepSpeedTag(target.tag, weight_files))
+    yield OutputFile("latest", [target.tag.encode()])
+
+
+class _PartWriter:
+    """The files of one tensor rank of one stage."""
+
+    def __init__(self, target: Target, tp_rank: int, stage: int) -> None:
+        self._target, self._scheme, self._tp_rank, self._stage = target, target.scheme, tp_rank, stage
+        self._model_rank = stage * target.grid.tp + tp_rank
+        self._optimizer = OptimizerWriter(target, tp_rank, stage)
+        self._engine = target.engine(tp_rank, stage)
+        self._layers = target.origin.weights.layers if target.origin else {}
+        self._has_experts = bool(self._engine.get("num_experts"))
+        self._held = [name for name in self._scheme.shapes if self._scheme.holds(stage, name)]
+        self._frozen = [name for name in frozen_names(target) if self._scheme.holds(stage, name)]
+        self._weight: Callable[[str], NewTensor] = functools.cache(self._new_weight)  # so that ties share a storage
+
+    def contents(self) -> Contents:
+        target, scheme = self._target, self._scheme
+        yield from self._layer_files()
+        yield from self._expert_files()
+        for dp_rank in range(target.grid.dp if scheme.zero_stage == 3 else 1):
+            name = names.model_states(self._model_rank, dp_rank if scheme.zero_stage == 3 else None)
+            yield name, self._model_states(dp_rank)
+        if target.has_optimizer and scheme.partition != "none":
+            prefix = "bf16_" if scheme.weight_dtype[0] == "bfloat16" else ""
+            stamp = {key: self._engine[key] for key in ("ds_config", "ds_version")}
+            for dp_rank in range(target.grid.dp):
+                state = {"optimizer_state_dict": self._optimizer.partitioned(dp_rank)} | stamp
+                yield names.optimizer_states(prefix, self._model_rank, dp_rank), state
+        elif target.has_optimizer and self._has_experts:
+            for expert_rank in range(target.grid.ep):
+                state = {"optimizer": self._optimizer.unpartitioned(expert_rank)}
+                yield names.expert_optimizer(expert_rank, self._model_rank), state
+
+    def _new_weight(self, name: str) -> NewTensor:
+        if self._scheme.zero_stage == 3 and name not in self._scheme.buffers:
+            return NewTensor(self._scheme.weight_dtype[0], (0,), b"")
+        return self._target.tensor(name, WEIGHT, self._tp_rank)
+
+    def _weight_of(self, name: str) -> NewTensor | None:
+        owner = self._target.snapshot.table.ties.get(name, name)
+        return self._weight(owner) if owner in self._scheme.shapes else None
+
+    def _layer_files(self) -> Contents:
+        """A layer that has no state is written by the first stage."""
+        origin, grid = self._target.origin, self._target.grid
+        numbered = grid.tp > 1 or bool(origin and any(m["tensor"] for m, _ in origin.folder.matching(names.LAYER)))
+        stages = {name.partition(".")[0]: stage for name, stage in self._scheme.stages.items()}
+        for number, template in self._layers.items():
+            if stages.get(str(number), 0) == self._stage:
+                yield (
+                    names.layer(number, self._tp_rank if numbered else None),
+                    refilled(template, self._weight_of, str(number)),
+                )
+
+    def _expert_files(self) -> Contents:
+        layers: dict[str, dict[int, dict[str, Any]]] = {}
+        for name in self._held if self._has_experts else ():
+            if match := EXPERT_NAME.fullmatch(name):
+                layers.setdefault(match[1], {}).setdefault(int(match[2]), {})[name] = self._weight(name)
+        for layer, experts in enumerate(layers.values()):
+            yield from ((names.expert(layer, number, self._model_rank), state) for number, state in experts.items())
+
+    def _module(self) -> Any:
+        origin, template = self._target.origin, self._engine.get("module") or {}
+        wanted = {
+            name: weight
+            for name in self._target.snapshot.table.by_name
+            if (weight := self._weight_of(name)) and not (self._has_experts and expert_number(name) is not None)
+        }
+        module = refilled(template, lambda name: wanted.pop(origin.weights.name(0, name) if origin else name, None))
+        module.update(wanted)
+        return module
+
+    def _model_states(self, dp_rank: int) -> dict[str, Any]:
+        target, scheme = self._target, self._scheme
+        named = scheme.partition != "none" or (not target.has_optimizer and bool(self._layers))
+        inside = target.has_optimizer and scheme.partition == "none" and not self._has_experts
+        saves_frozen = (scheme.zero_stage or 0) >= 2 and self._frozen
+        ties = {} if self._layers else target.snapshot.table.ties
+        return self._engine | {
+            "module": None if self._layers else self._module(),
+            "buffer_names": [target.engine_name(name) for name in self._held if name in scheme.buffers],
+            "optimizer": self._optimizer.unpartitioned(0) if inside else None,
+            "param_shapes": [self._shapes(buffer.names) for buffer in self._optimizer.buffers(0)] if named else None,
+            "shared_params": {target.engine_name(alias): target.engine_name(owner) for alias, owner in ties.items()},
+            "frozen_param_shapes": self._shapes(self._frozen) if saves_frozen else None,
+            "frozen_param_fragments": self._fragments(dp_rank) if saves_frozen else None,
+        }
+
+    def _shapes(self, held: Any) -> dict[str, Size]:
+        shards = self._scheme.shards
+        return {self._target.engine_name(name, local=True): Size(shards[name][self._tp_rank].shape) for name in held}
+
+    def _fragments(self, dp_rank: int) -> dict[str, NewTensor]:
+        def fragment(name: str) -> NewTensor:
+            if self._scheme.zero_stage != 3:
+                return self._weight(name)
+            parts = per_parameter_partitions([self._scheme.shards[name][self._tp_rank].numel], self._target.grid.dp)
+            return flat_tensor(self._target, [name], parts, WEIGHT, self._tp_rank, dp_rank, parts.length)
+
+        return {self._target.engine_name(name): fragment(name) for name in self._frozen}
+
+
+WRITER = Writer(problems, files)

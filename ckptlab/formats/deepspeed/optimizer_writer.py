@@ -1,0 +1,187 @@
+"""One rank's optimizer state as DeepSpeed saves it. DeepSpeed loads it by position, so the order is everything."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ckptlab.formats.deepspeed.origin import zero_section
+from ckptlab.formats.deepspeed.partitions import FLAT_MASTERS, STAGE3_MASTERS
+from ckptlab.formats.deepspeed.target import Target
+from ckptlab.formats.output import NewTensor, Run, Segment, Zeros
+from ckptlab.formats.positional import is_optimizer
+from ckptlab.layout.table import MASTER
+from ckptlab.layout.zero import Partitions, flat_partitions, per_parameter_partitions
+from ckptlab.storage.dtypes import itemsize
+from ckptlab.storage.pickling import call, instance
+from ckptlab.storage.plain import plain
+
+DEFAULT_SUB_GROUP_SIZE = 10**9
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """One flat buffer: a group, or at stage 3 a sub group."""
+
+    group: int
+    names: Sequence[str]  # in flat order
+    gaps: list[int]
+    holders: range  # the data ranks that share it
+    partitions: Partitions
+
+
+def flat_tensor(
+    target: Target, names: Sequence[str], partitions: Partitions, state: str, tp_rank: int, part: int, length: int
+) -> NewTensor:
+    """One partition of `names` joined. Padding is zeros, and so is state that a parameter has not gained yet."""
+    dtype = next(values.dtype for name in names if (values := target.values(name, state, tp_rank)))
+    size = itemsize(dtype)
+
+    def segments() -> Iterator[Segment]:
+        filled = 0
+        for name, spread in zip(names, partitions.spreads, strict=True):
+            start, stop = spread.span_of(part)
+            if stop > start and (values := target.values(name, state, tp_rank)):
+                position = int(spread.position[part - spread.part[0]])
+                yield Zeros((position - filled) * size)
+                yield values._replace(start=start, stop=stop, dtype=dtype)
+                filled = position + stop - start
+        yield Zeros((length - filled) * size)
+
+    return NewTensor(dtype, (length,), Run(length * size, segments))
+
+
+class OptimizerWriter:
+    """For the data ranks of one tensor rank of one stage."""
+
+    def __init__(self, target: Target, tp_rank: int, stage: int) -> None:
+        self._target, self._scheme, self._tp_rank, self._stage = target, target.scheme, tp_rank, stage
+        origin = target.origin
+        self._bf16_optimizer = bool(origin and origin.keeps_bf16_optimizer(target.snapshot, target.scheme))
+        self._of_expert_rank = functools.cache(lambda expert_rank: list(self._buffers(expert_rank)))
+
+    def buffers(self, dp_rank: int) -> list[Buffer]:
+        return self._of_expert_rank(dp_rank % self._scheme.grid.ep)
+
+    def _buffers(self, dp_rank: int) -> Iterator[Buffer]:
+        scheme, zero = self._scheme, zero_section(self._target.config)
+        for number, group in enumerate(scheme.local_groups(self._tp_rank, self._stage, dp_rank)):
+            if not group:
+                continue
+            holders = scheme.data_ranks(next(iter(group)))
+            if scheme.zero_stage == 3:
+                for names in _sub_groups(group, len(holders), zero.get("sub_group_size", DEFAULT_SUB_GROUP_SIZE)):
+                    yield Buffer(
+                        number, names, [], holders, per_parameter_partitions([group[n] for n in names], len(holders))
+                    )
+                continue
+            gaps = scheme.gaps(group)
+            yield Buffer(number, list(group), gaps, holders, flat_partitions(list(group.values()), len(holders), gaps))
+
+    def _flat(self, buffer: Buffer, state: str, dp_rank: int, padding: int = 0) -> NewTensor:
+        part, length = buffer.holders.index(dp_rank), buffer.partitions.length - padding
+        return flat_tensor(self._target, buffer.names, buffer.partitions, state, self._tp_rank, part, length)
+
+    def _states(self, buffer: Buffer, dp_rank: int, padding: int = 0) -> dict[str, Any]:
+        moments = dict.fromkeys(state for name in buffer.names for state in self._target.moments(name))
+        return self._target.scalars(buffer.group) | {s: self._flat(buffer, s, dp_rank, padding) for s in moments}
+
+    def _torch_state_dict(self, groups: Sequence[int], states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """`groups` has the group of each position."""
+        return {
+            "state": {position: state for position, state in enumerate(states) if state},
+            "param_groups": [
+                self._target.settings(group) | {"params": [at for at, one in enumerate(groups) if one == group]}
+                for group in dict.fromkeys(groups)
+            ],
+        }
+
+    def partitioned(self, dp_rank: int) -> dict[str, Any]:
+        """The `optimizer_state_dict` of a ZeRO file."""
+        buffers, target = self.buffers(dp_rank), self._target
+        base = self._torch_state_dict([b.group for b in buffers], [self._states(b, dp_rank) for b in buffers])
+        state = target.loss_scaling() | {
+            "zero_stage": call("deepspeed.runtime.zero.config", "ZeroStageEnum", self._scheme.zero_stage)
+        }
+        if self._scheme.zero_stage == 3:
+            masters = [self._flat(buffer, MASTER, dp_rank) for buffer in buffers]
+            return state | {"partition_count": target.grid.dp, "optimizer_state_dict": base, STAGE3_MASTERS: masters}
+        paddings = [self._padding(buffer, dp_rank) for buffer in buffers]
+        padded = list(zip(buffers, paddings, strict=True))
+        if self._bf16_optimizer:  # it has no stage and no loss scale, and its masters keep their padding
+            state, padded = {key: state[key] for key in state.keys() & {"clip_grad"}}, [(b, 0) for b in buffers]
+        else:
+            state["param_alignment_paddings"] = [buffer.gaps for buffer in buffers]
+        elastic = not any(group.settings for group in target.snapshot.training.groups)
+        if elastic:
+            state["base_optimizer_state_step"] = int(plain(target.scalars(0).get("step", target.step)))
+        return state | {
+            "base_optimizer_state": [self._states(b, dp_rank, padding) for b, padding in padded] if elastic else base,
+            FLAT_MASTERS: [self._flat(buffer, MASTER, dp_rank, padding) for buffer, padding in padded],
+            "group_paddings": paddings,
+            "partition_count": [len(buffer.holders) for buffer in buffers],
+            "ds_version": target.version,
+            "param_slice_mappings": [dict(self._slices(buffer, dp_rank)) for buffer in buffers],
+        }
+
+    def _padding(self, buffer: Buffer, dp_rank: int) -> int:
+        total = sum(self._scheme.shards[name][self._tp_rank].numel for name in buffer.names) + sum(buffer.gaps)
+        length = buffer.partitions.length
+        return length - min(max(total - buffer.holders.index(dp_rank) * length, 0), length)
+
+    def _slices(self, buffer: Buffer, dp_rank: int) -> Iterator[tuple[str, Any]]:
+        part = buffer.holders.index(dp_rank)
+        for name, spread in zip(buffer.names, buffer.partitions.spreads, strict=True):
+            start, stop = spread.span_of(part)
+            if stop > start:
+                address = {"numel": stop - start, "start": int(spread.position[part - spread.part[0]])}
+                fragment = instance("deepspeed.utils.tensor_fragment", "fragment_address", address)
+                yield self._target.engine_name(name, local=True), fragment
+
+    def unpartitioned(self, dp_rank: int) -> dict[str, Any]:
+        """The `optimizer` of stage 0, in the source's own form."""
+        target, tp_rank = self._target, self._tp_rank
+        saved = target.origin.optimizer if target.origin else {}
+        groups = {n: group for n, group in enumerate(self._scheme.local_groups(tp_rank, self._stage, dp_rank)) if group}
+        if "fp32_groups_flat" in saved:
+            joined = [
+                Buffer(
+                    n,
+                    list(group),
+                    [],
+                    range(1),
+                    flat_partitions(list(group.values()), 1)._replace(length=sum(group.values())),
+                )
+                for n, group in groups.items()
+            ]
+            inner = self._torch_state_dict(list(groups), [self._states(buffer, 0) for buffer in joined])
+            return {
+                **saved,
+                "optimizer_state_dict": inner,
+                "fp32_groups_flat": [self._flat(b, MASTER, 0) for b in joined],
+            }
+        positions = [(number, name) for number, group in groups.items() for name in group]
+        states = [
+            {state: target.tensor(name, state, tp_rank) for state in target.moments(name)} for _, name in positions
+        ]
+        states = [one and target.scalars(number) | one for (number, _), one in zip(positions, states, strict=True)]
+        inner = self._torch_state_dict([number for number, _ in positions], states)
+        if is_optimizer(saved) or "fp32_groups" not in saved:
+            return inner
+        masters = [[target.tensor(name, MASTER, tp_rank) for name in group] for group in groups.values()]
+        return {**saved, "optimizer_state_dict": inner, "fp32_groups": masters}
+
+
+def _sub_groups(group: Mapping[str, int], parts: int, limit: float | None) -> Iterator[list[str]]:
+    """A sub group ends with the parameter that brings a rank's share of it to the limit."""
+    names, share = [], 0
+    for name, numel in group.items():
+        names.append(name)
+        share += -(-numel // parts)
+        if isinstance(limit, int | float) and share >= limit:
+            yield names
+            names, share = [], 0
+    if names:
+        yield names

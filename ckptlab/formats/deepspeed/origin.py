@@ -1,0 +1,95 @@
+"""What the reader keeps of a DeepSpeed job for the writers, and how that job would lie on other degrees."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ckptlab.formats.deepspeed import staging
+from ckptlab.formats.deepspeed.job import Job
+from ckptlab.formats.deepspeed.staging import Groups
+from ckptlab.formats.deepspeed.weights import Weights
+from ckptlab.formats.output import OutputFile
+from ckptlab.formats.side_files import side_files
+from ckptlab.formats.snapshot import Origin, Snapshot
+from ckptlab.layout.experts import EXPERT_NAME
+from ckptlab.layout.placement import Scheme
+from ckptlab.storage.folders import Folder
+from ckptlab.storage.unpickling import fields
+
+ALIGNMENT_BYTES = 16
+
+
+def zero_section(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    return fields(config.get("zero_optimization"))
+
+
+class DeepSpeedTag(NamedTuple):
+    """A tag that is being written."""
+
+    name: str
+    weight_files: Sequence[OutputFile] = ()  # its model states, if they hold the weights
+
+
+@dataclass
+class DeepSpeedOrigin(Origin):
+    job: Job
+    weights: Weights
+    folder: Folder
+    run: Folder
+    optimizer: Mapping[str, Any]  # one rank's, for the loss scale and the like
+    stage_groups: Sequence[Groups] = field(default_factory=list)
+    is_pipeline: bool = False
+
+    @cached_property
+    def optimizer_names(self) -> dict[str, str]:
+        """Our names as the engine spells them, which may differ from the state dict's."""
+        saved = ((part.stage, name) for part in self.job.parts for name in part.parameter_names)
+        return {self.weights.name(stage, name): name for stage, name in saved}
+
+    def side_files(self, snapshot: Snapshot, scheme: Scheme, tag: DeepSpeedTag) -> Iterator[OutputFile]:
+        return side_files(snapshot, scheme, self.run)
+
+    def adapt(self, snapshot: Snapshot, scheme: Scheme) -> Scheme:
+        if scheme.partition == "groups" and not self.keeps_bf16_optimizer(snapshot, scheme):
+            zero = zero_section(self.job.config)
+            alignment = ALIGNMENT_BYTES // scheme.weight_dtype[1] if zero.get("parameter_alignment") else 1
+            scheme = replace(scheme, alignment=alignment, round_robin=bool(zero.get("round_robin_gradients")))
+        if scheme.grid.ep > 1 or self.job.grid.ep > 1:
+            groups = [_by_expert(group) for group in scheme.groups]
+            return replace(scheme, groups=groups, expert_ranks_repeat="optimizer")
+        if not self.weights.layers:
+            return scheme
+        if self.predicts_stages(scheme) and (possible := staging.possible_stages(snapshot, scheme)):
+            scheme = replace(scheme, stages=possible[0])
+        return replace(scheme, stage_groups=self.groups_by_stage(snapshot, scheme))
+
+    def predicts_stages(self, scheme: Scheme) -> bool:
+        changed = (scheme.grid.tp, scheme.grid.pp) != (self.job.grid.tp, self.job.grid.pp)
+        return bool(self.weights.layers) and changed and scheme.grid.pp > 1 and not scheme.stages_given
+
+    def groups_by_stage(self, snapshot: Snapshot, scheme: Scheme) -> Sequence[Sequence[Sequence[str]]] | None:
+        """None if they cannot be known."""
+        if not any(map(any, self.stage_groups)):
+            return None
+        if scheme.grid.pp == self.job.grid.pp and snapshot.stages.items() >= scheme.stages.items():
+            return self.stage_groups
+        if hinted := snapshot.hints.optimizer_groups:
+            groups = [[snapshot.table.ties.get(name, name) for name in group] for group in hinted]
+            if len(groups) == len(scheme.groups) and set().union(*groups) == set().union(*scheme.groups):
+                return [groups] * scheme.grid.pp
+        tied = {ours for ours, saved in self.optimizer_names.items() if saved != ours}
+        return staging.regrouped(snapshot, scheme, self.stage_groups, scheme.shared | tied)
+
+    def keeps_bf16_optimizer(self, snapshot: Snapshot, scheme: Scheme) -> bool:
+        return snapshot.training.always_partitioned and scheme.zero_stage in (snapshot.topology.zero_stage, 1)
+
+
+def _by_expert(group: Sequence[str]) -> list[str]:
+    """In the model's order: layer by layer, and in each one expert after another."""
+    matches = {name: EXPERT_NAME.fullmatch(name) for name in group}
+    layers = list(dict.fromkeys(match[1] if match else name for name, match in matches.items()))
+    position = {layer: at for at, layer in enumerate(layers)}
+    return sorted(group, key=lambda n: (position[m[1]], int(m[2])) if (m := matches[n]) else (position[n], 0))

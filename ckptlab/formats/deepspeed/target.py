@@ -1,0 +1,183 @@
+"""What both DeepSpeed writers need of the job that they describe: its tensors, their names, and the engine's state."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin, DeepSpeedTag, zero_section
+from ckptlab.formats.output import NewTensor, OutputFile, Values
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.layout.experts import expert_number, with_expert_number
+from ckptlab.layout.families import family_of
+from ckptlab.layout.model import is_vocabulary
+from ckptlab.layout.placement import Scheme, target_states
+from ckptlab.layout.table import MASTER, WEIGHT
+from ckptlab.storage.pickling import edited, instance
+from ckptlab.storage.plain import plain
+from ckptlab.storage.tensors import StoredTensor
+from ckptlab.storage.unpickling import StandIn, fields, stand_in_class
+
+DS_VERSION = "0.20.3"  # claimed for a source that DeepSpeed did not write: the release whose files these follow
+SCALERS = "deepspeed.runtime.fp16.loss_scaler"
+
+
+class Target:
+    def __init__(self, snapshot: Snapshot, scheme: Scheme) -> None:
+        self.snapshot, self.scheme, self.grid = snapshot, scheme, scheme.grid
+        self.origin = snapshot.origin if isinstance(snapshot.origin, DeepSpeedOrigin) else None
+        self.config = self.origin.job.config if self.origin else {}
+        self.version = (self.origin and snapshot.training.version) or DS_VERSION
+        self.trained = {name for group in scheme.groups for name in group}
+        self.has_optimizer = any(snapshot.table.by_name[name].keys() != {WEIGHT} for name in self.trained)
+        self._states = {
+            name: {info.state: (index, info.dtype) for info, index in states}
+            for name in scheme.shapes
+            for states in [target_states(snapshot.table, scheme, name, name in self.trained)]
+        }
+
+    @property
+    def tag(self) -> str:
+        own = self.origin and self.origin.folder is not self.origin.run
+        return self.origin.folder.name.removesuffix("_universal") if self.origin and own else f"global_step{self.step}"
+
+    @property
+    def step(self) -> int:
+        return self.snapshot.step or 0
+
+    def values(self, name: str, state: str, tp_rank: int) -> Values | None:
+        if state not in self._states[name]:
+            return None
+        index, dtype = self._states[name][state]
+        return Values.of(self.snapshot, index, self.scheme.shards[name][tp_rank], dtype)
+
+    def tensor(self, name: str, state: str, tp_rank: int) -> NewTensor:
+        values = self.values(name, state, tp_rank)
+        assert values is not None
+        return NewTensor.of(values)
+
+    def moments(self, name: str) -> list[str]:
+        return [state for state in self._states[name] if state not in (WEIGHT, MASTER)]
+
+    def engine_name(self, name: str, local: bool = False) -> str:
+        """As `param_shapes` spells it. `local` numbers an expert within its rank."""
+        names, number = self.origin.optimizer_names if self.origin else {}, expert_number(name)
+        if number is None:
+            owner = self.snapshot.table.ties.get(name, name)
+            return names.get(name) or names.get(owner, owner).removesuffix(owner) + name
+        if local and (expert := self.scheme.experts.get(name)):
+            number %= expert.count // min(self.grid.ep, expert.count)
+        return with_expert_number(names.get(with_expert_number(name, 0), name), number)
+
+    def settings(self, group: int) -> dict[str, Any]:
+        groups = self.snapshot.training.groups
+        settings = dict(groups[group].settings) if group < len(groups) else {}
+        if isinstance(settings.get("betas"), list):
+            settings["betas"] = tuple(settings["betas"])
+        if settings.get("moe") and re.fullmatch("ep_size_[0-9]+", str(settings.get("name"))):
+            counts = [expert.count for name in self.scheme.groups[group] if (expert := self.scheme.experts.get(name))]
+            settings["name"] = f"ep_size_{min([self.grid.ep, *counts])}"
+        return settings
+
+    def scalars(self, group: int) -> dict[str, Any]:
+        """Adam's step keeps its type under DeepSpeed, where torch's AdamW needs a tensor and FusedAdam an int."""
+        groups = self.snapshot.training.groups
+        saved = groups[group].scalars if group < len(groups) else {}
+        if not self.origin:
+            numbers = {key: plain(value) for key, value in {"step": self.step, **saved}.items()}
+            return {key: NewTensor.scalar(value) for key, value in numbers.items() if isinstance(value, int | float)}
+        return {key: value.corner(()) if isinstance(value, StoredTensor) else value for key, value in saved.items()}
+
+    def loss_scaling(self) -> dict[str, Any]:
+        """As ZeRO keeps it. Without ZeRO it is loose numbers, and under BF16_Optimizer there is none."""
+        saved = self.origin.optimizer if self.origin else {}
+        dynamic = bool(saved.get("dynamic_loss_scale"))
+        state = {"cur_scale": saved.get("cur_scale", 1.0), "dynamic": dynamic}
+        if dynamic:
+            fp16 = fields(self.config.get("fp16"))
+            hysteresis = fp16.get("hysteresis", 2)
+            state |= {key: saved.get(key) for key in ("cur_iter", "last_overflow_iter", "scale_factor", "scale_window")}
+            state |= {
+                "min_scale": fp16.get("min_loss_scale", 1),
+                "delayed_shift": hysteresis,
+                "cur_hysteresis": saved.get("cur_hysteresis", hysteresis),
+                "consecutive_hysteresis": fp16.get("consecutive_hysteresis", False),
+                "raise_error_at_min_scale": True,
+                "dtype": stand_in_class("torch", "float16"),
+            }
+        scaler = saved.get("loss_scaler") or instance(SCALERS, "DynamicLossScaler" if dynamic else "LossScaler", state)
+        clipping = {"clip_grad": saved["clip_grad"]} if "clip_grad" in saved else {}
+        return {
+            "loss_scaler": scaler,
+            "dynamic_loss_scale": dynamic,
+            "overflow": bool(saved.get("overflow")),
+            **clipping,
+        }
+
+    def engine(self, tp_rank: int, stage: int) -> dict[str, Any]:
+        """The nearest source rank's engine state with the new degrees. The caller replaces what holds tensors."""
+        state: dict[str, Any] = {"global_steps": self.step, "skipped_steps": 0, "lr_scheduler": None}
+        state |= {"sparse_tensor_module_names": set(), "ds_version": self.version}
+        if self.origin:
+            old = self.origin.job.grid
+            parts = self.origin.job.stages()[stage * old.pp // self.grid.pp]
+            state |= parts[tp_rank % old.tp].engine or self.origin.job.parts[0].engine
+        degrees = self._degrees(tp_rank, stage)
+        for key in ("args", "checkpoint_info", "universal_checkpoint_info"):
+            if key in state:
+                state[key] = edited(state[key], degrees)
+        if self.grid.tp != (self.snapshot.topology.tp or 1) and "affine_map" in fields(
+            state.get("universal_checkpoint_info")
+        ):
+            del state["universal_checkpoint_info"]["affine_map"]
+        return state | {
+            "dp_world_size": self.grid.dp,
+            "mp_world_size": self.grid.tp * self.grid.pp,
+            "checkpoint_parallel_dimensions": {"pp_degree": self.grid.pp, "tp_degree": self.grid.tp},
+            "ds_config": self._new_config(state.get("ds_config")),
+        }
+
+    def _degrees(self, tp_rank: int, stage: int) -> dict[str, int]:
+        grid, family = self.grid, family_of(self.scheme.shapes)
+        degrees = {
+            **dict.fromkeys(("tensor_model_parallel_size", "model_parallel_size"), grid.tp),
+            **dict.fromkeys(("pipeline_model_parallel_size", "transformer_pipeline_model_parallel_size"), grid.pp),
+            "data_parallel_size": grid.dp,
+            "moe_expert_parallel_size": grid.ep,
+            "world_size": grid.world,
+            "rank": grid.rank(tp_rank, stage),
+            "zero_stage": self.scheme.zero_stage or 0,
+        }
+        if grid.tp != self.snapshot.topology.tp:
+            rows = (shape[0] for name, shape in self.scheme.shapes.items() if shape and is_vocabulary(name, family))
+            if first := next(rows, None):
+                degrees["padded_vocab_size"] = first
+        return degrees
+
+    def _new_config(self, saved: Any) -> dict[str, Any]:
+        config = dict(saved) if isinstance(saved, Mapping) else {}
+        config["zero_optimization"] = {**zero_section(config), "stage": self.scheme.zero_stage or 0}
+        factors = [config.get(key) for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")]
+        if "train_batch_size" in config and all(isinstance(factor, int) for factor in factors):
+            config["train_batch_size"] = math.prod(factors) * self.grid.dp  # type: ignore[arg-type]
+        return config
+
+    def side_files(self, tag: DeepSpeedTag) -> Iterator[OutputFile]:
+        return self.origin.side_files(self.snapshot, self.scheme, tag) if self.origin else iter(())
+
+
+def refilled(template: Any, tensor_of: Callable[[str], Any], path: str = "") -> Any:
+    """A saved state dict with each tensor replaced by `tensor_of` its dotted name, or left out where that is None."""
+    items = template.items if isinstance(template, StandIn) and template.items else template
+    if not isinstance(items, Mapping):
+        return tensor_of(path) if isinstance(template, StoredTensor) and not path.endswith("_extra_state") else template
+    filled = type(items)()
+    for key, value in items.items():
+        new = refilled(value, tensor_of, f"{path}.{key}" if path else str(key))
+        if new is not None or value is None:
+            filled[key] = new  # type: ignore[index]
+    if hasattr(items, "_metadata"):  # each module's version, by which torch upgrades old state dicts
+        vars(filled).update(vars(items))
+    return filled

@@ -1,0 +1,68 @@
+"""The real frameworks resume from what ckptlab wrote, and hold what they loaded to the corpus's truth."""
+
+import json
+
+import pytest
+from cases import case
+
+import ckptlab
+
+pytestmark = pytest.mark.filterwarnings("ignore::ckptlab.CkptlabWarning")
+
+
+def written(name, out, format, degrees):
+    return case(name).open().reshape(**degrees).write(out / "out", format, progress=False, sync=False).path
+
+
+def flags(degrees, **renamed):
+    return [word for key, value in degrees.items() for word in (f"--{renamed.get(key, key)}", value)]
+
+
+def verdict(output):
+    return output.strip().splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "degrees"),
+    [
+        ("ds-0.9-zero2-bf16-dp3", None, {"dp": 2, "zero_stage": 3}),
+        ("ds-0.16-zero3-bf16-dp4", None, {"dp": 5}),
+        ("ds-zero3-lora-dp3", None, {"dp": 2, "zero_stage": 2}),
+        ("ds-zero3-buffers-dp3", "universal", {"dp": 2, "zero_stage": 1}),
+    ],
+    ids=str,
+)
+def test_deepspeed_zero(peer, tmp_path, name, format, degrees):
+    out = written(name, tmp_path, format, degrees)
+    output = peer("deepspeed_resume.py", case(name).folder, out, *flags(degrees, zero_stage="stage"))
+    assert verdict(output).startswith("MATCH")
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "degrees"),
+    [
+        ("ds3d-llama-tp2-pp1-dp3-zero1", None, {"tp": 1, "pp": 2, "dp": 2}),
+        ("ds3d-llama-tp2-pp1-dp3-zero1", "universal", {"tp": 4, "dp": 1}),
+        ("ds3d-bloom-tp2-pp2-dp2-drift", None, {"tp": 1, "pp": 1, "dp": 3}),
+        ("ds3d-moe-ep2-dp4-zero2", None, {"ep": 1, "dp": 3}),
+    ],
+    ids=str,
+)
+def test_deepspeed_3d(peer, tmp_path, name, format, degrees):
+    out = written(name, tmp_path, format, degrees)
+    assert verdict(peer("deepspeed_3d_resume.py", case(name).folder, out, *flags(degrees))).startswith("PASS")
+
+
+def test_a_deepspeed_run_goes_on_under_fsdp(peer, tmp_path):
+    name = "ds-0.16-zero3-bf16-dp4"
+    out = written(name, tmp_path, "dcp", {"dp": 3})
+    assert "MATCH" in verdict(peer("dcp_resume.py", out, case(name).folder, "--dp", 3)).upper()
+
+
+def test_a_reshaped_run_has_the_unbroken_runs_losses(peer, tmp_path):
+    unbroken = json.loads(verdict(peer("train_deepspeed.py", 2, 2, 9, "--save", tmp_path / "saved", "--at", 4)))
+    for format, dp, stage in (("deepspeed", 3, 3), ("universal", 3, 1)):
+        plan = ckptlab.open(tmp_path / "saved").reshape(dp=dp, zero_stage=stage)
+        out = plan.write(tmp_path / format, format, progress=False).path
+        resumed = json.loads(verdict(peer("train_deepspeed.py", dp, stage, 9, "--resume", out)))
+        assert resumed == pytest.approx({step: unbroken[step] for step in "45678"}, abs=1e-5, rel=0)
