@@ -53,10 +53,24 @@ def test_deepspeed_3d(peer, tmp_path, name, format, degrees):
     assert verdict(peer("deepspeed_3d_resume.py", case(name).folder, out, *flags(degrees))).startswith("PASS")
 
 
+@pytest.mark.parametrize(
+    ("name", "format", "degrees"),
+    [
+        ("megatron-dist-tp2-pp2-tied-distopt", "megatron-legacy", {"tp": 1, "pp": 2, "dp": 1}),
+        ("megatron-legacy-moe-ep2-distopt", "megatron-dist", {"tp": 1, "pp": 1, "dp": 3, "ep": 1}),
+    ],
+    ids=str,
+)
+def test_megatron(peer, tmp_path, name, format, degrees):
+    out = written(name, tmp_path, format, degrees)
+    output = peer("megatron_resume.py", out, case(name).folder, "--optimizer", "--padded-vocab", 20, *flags(degrees))
+    assert verdict(output).startswith("OK")
+
+
 def test_a_deepspeed_run_goes_on_under_fsdp(peer, tmp_path):
     name = "ds-0.16-zero3-bf16-dp4"
     out = written(name, tmp_path, "dcp", {"dp": 3})
-    assert "MATCH" in verdict(peer("dcp_resume.py", out, case(name).folder, "--dp", 3)).upper()
+    assert verdict(peer("dcp_resume.py", out, case(name).folder, "--dp", 3)).startswith("OK")
 
 
 def test_a_reshaped_run_has_the_unbroken_runs_losses(peer, tmp_path):
