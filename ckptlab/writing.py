@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ckptlab.analysis.problems import problems
 from ckptlab.analysis.schemes import vocabularies, whole_shapes
 from ckptlab.display import Described, Description
-from ckptlab.engine import jobs, tasks
+from ckptlab.engine import pool, tasks
 from ckptlab.engine.gather import require_whole
 from ckptlab.engine.jobs import JobOptions, JobResult, run_job
 from ckptlab.engine.verify import verify
@@ -67,7 +67,7 @@ class Writing:
         sizes = [(file.name, 0 if file.same_as else file.nbytes) for file in self._files]
         files = pd.DataFrame(sizes, columns=["file", "bytes"]).astype({"bytes": "int64"})
         total = int(files["bytes"].sum())
-        memory = min(total, jobs.workers() * tasks.TASK_BYTES) * BUFFERS_PER_TASK
+        memory = min(total, pool.workers() * tasks.TASK_BYTES) * BUFFERS_PER_TASK
         return DryRun(self._format, files, total, memory, frames.findings(self._findings))
 
     def run(self, sink: LocalSink, options: JobOptions, deep: bool) -> JobResult:

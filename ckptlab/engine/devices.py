@@ -1,15 +1,30 @@
-"""Arithmetic, on the CPU or a GPU. Only this needs torch, which takes seconds to import."""
+"""Where a job's arithmetic runs. Only arithmetic needs torch, which takes seconds to import."""
 
 from __future__ import annotations
 
+import itertools
 import re
-from typing import Any
+import threading
+import warnings
+from collections.abc import Iterator
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ckptlab.errors import CkptlabError
+from ckptlab.engine.buffers import SLICE_BYTES
+from ckptlab.engine.compute import Compute
+from ckptlab.errors import CkptlabError, CkptlabWarning
 from ckptlab.storage.dtypes import SHORT_NAMES, TRAINING_FLOATS
+from ckptlab.units import plural
+
+if TYPE_CHECKING:
+    import torch
+
+    from ckptlab.engine.lanes import Lane
+
+GPU_FROM_BYTES = 2 * 2**30  # the CPU ends a smaller job in about the time that CUDA takes to start
+GPU_SLICE_BYTES = 16 * 2**20
+LEAST_GPU_SLICE_BYTES = 2**18
+CPU = "cpu"
 
 
 def parse_dtype(dtype: Any) -> str | None:
@@ -21,34 +36,111 @@ def parse_dtype(dtype: Any) -> str | None:
     return None if dtype is None else name
 
 
+def _lanes() -> ModuleType:
+    from ckptlab.engine import lanes
+
+    return lanes
+
+
+def _parse_devices(wanted: Any) -> list[str]:
+    """One name, or several GPUs: as a list, or with commas."""
+    given = wanted if isinstance(wanted, list | tuple) else str(wanted).split(",")
+    names = list(dict.fromkeys(str(name).strip() for name in given))
+    if names in (["auto"], [CPU]):
+        return names
+    if not names or not all(re.fullmatch(r"cuda(:(0|[1-9][0-9]{0,3}))?", name) for name in names):
+        raise CkptlabError(f"Unknown device {wanted!r}. Give 'auto', 'cpu', 'cuda', 'cuda:N' or a list of GPUs.")
+    for name in names:
+        if int(name[5:] or 0) >= (count := _lanes().count_gpus()):
+            raise CkptlabError(
+                f"Device {name!r} was asked for, but torch sees {plural(count, 'GPU')}. Use 'auto' or 'cpu'."
+            )
+    return names
+
+
 class Device:
-    """Where a job's arithmetic runs. It is chosen at the first cast: plain copies are bound by the disk."""
+    """The CPU or the GPUs of one job of `nbytes`. The workers' lanes are dealt out among them in turn."""
 
-    def __init__(self, wanted: Any) -> None:
-        self._wanted, self.name = str(wanted), "cpu"
-        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", self._wanted):
-            raise CkptlabError(f"Unknown device {wanted!r}. Give 'auto', 'cpu', 'cuda' or 'cuda:N'.")
-        if self._wanted.startswith("cuda") and int(self._wanted[5:] or 0) >= (count := _gpus()):
-            raise CkptlabError(
-                f"Device {self._wanted!r} was asked for, but torch sees {count} GPUs. Use 'auto' or 'cpu'."
-            )
+    def __init__(self, wanted: Any, nbytes: int = 0) -> None:
+        self._wanted, self._nbytes = _parse_devices(wanted), nbytes
+        self._names, self.reason = [CPU], "plain copies are bound by the disk"
+        self._started, self._gpu_slice = False, GPU_SLICE_BYTES
+        self._local, self._turns, self._lock = threading.local(), itertools.count(), threading.RLock()
+        self._proved = {CPU}
 
-    def cast(self, data: NDArray[np.uint8], name: str, source: str, target: str) -> NDArray[np.uint8]:
-        """The bytes of `name`'s elements in another dtype. A finite value never becomes infinite."""
-        import torch
+    @property
+    def name(self) -> str:
+        return ",".join(self._names)
 
-        self.name = self._wanted if self._wanted != "auto" else "cuda" if _gpus() else "cpu"
-        values = torch.from_numpy(data).view(getattr(torch, source)).to(self.name)
-        result = values.to(getattr(torch, target))
-        in_range = all(bound.isfinite() for bound in torch.aminmax(result))
-        if not in_range and (lost := result.isinf() & values.isfinite()).any():
-            raise CkptlabError(
-                f"{name!r} holds {values[lost].abs().max().item():.4g}, which overflows {target}. Use a wider dtype."
-            )
-        return result.cpu().view(torch.uint8).numpy()
+    def start(self) -> None:
+        """Choose, as arithmetic is due. Call it on the job's own thread, where Ctrl-C can stop torch's import."""
+        if not self._started:
+            _lanes()
+            self._started = True
+            self._names, self.reason = self._choice()
 
+    def _choice(self) -> tuple[list[str], str]:
+        if self._wanted != ["auto"]:
+            return self._wanted, "it was asked for"
+        if self._nbytes < GPU_FROM_BYTES:
+            return [CPU], "the job is too small to gain from a GPU"
+        return (
+            (["cuda"], "the job is large and has arithmetic") if _lanes().count_gpus() else ([CPU], "there is no GPU")
+        )
 
-def _gpus() -> int:
-    import torch
+    def run(self, compute: Compute) -> Iterator[tuple[Compute, torch.Tensor]]:
+        """Its parts in order, each with its result on the host, which holds until the next is asked for."""
+        name, lane_limit = self._name_here(), self._gpu_slice
+        for part in compute.parts(SLICE_BYTES if name == CPU else lane_limit):
+            usable = name == CPU or (name in self._names and lane_limit == self._gpu_slice)
+            result = self._attempt(name, part, lane_limit) if usable else None
+            yield from self.run(part) if result is None else [(part, result)]
 
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+    def _name_here(self) -> str:
+        if not hasattr(self._local, "turn"):
+            self._local.turn, self._local.lanes = next(self._turns), {}
+        names = self._names
+        return names[self._local.turn % len(names)]
+
+    def _lane(self, name: str) -> Lane:
+        if name not in self._local.lanes:
+            self._local.lanes[name] = _lanes().Lane(name)
+        return self._local.lanes[name]
+
+    def _attempt(self, name: str, part: Compute, limit: int) -> torch.Tensor | None:
+        """None if it must be tried again, smaller or on the CPU."""
+        try:
+            result = self._lane(name).run(part)
+        except RuntimeError as error:
+            if name == CPU:
+                raise
+            if "out of memory" in str(error):
+                self._shrink(name, limit)
+            else:
+                self._fall_back(f"{name} failed ({str(error).partition(chr(10))[0]})")
+            return None
+        return result if name in self._proved or self._prove(name, part, result) else None
+
+    def _shrink(self, name: str, failed: int) -> None:
+        with self._lock:
+            self._gpu_slice = min(self._gpu_slice, failed // 2)
+            if self._gpu_slice < LEAST_GPU_SLICE_BYTES:
+                self._fall_back(f"{name} ran out of memory")
+
+    def _prove(self, name: str, part: Compute, result: torch.Tensor) -> bool:
+        """Nothing from a GPU is used until one of its results has matched the CPU's."""
+        with self._lock:
+            if name in self._names and _lanes().agrees_with_cpu(part, result):
+                self._proved.add(name)
+                return True
+            self._fall_back(f"{name} and the CPU gave different values for {part.name!r}")
+            return False
+
+    def _fall_back(self, reason: str) -> None:
+        with self._lock:
+            if self._names != [CPU]:
+                self._names, self.reason = [CPU], reason
+                warnings.warn(f"The job goes on with the CPU, as {reason}.", CkptlabWarning, stacklevel=1)
+
+    def output(self, compute: Compute) -> Iterator[memoryview]:
+        return (_lanes().bytes_of(result) for _, result in self.run(compute))

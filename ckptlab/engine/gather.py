@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +34,16 @@ class Move(NamedTuple):
     def is_run(self) -> bool:
         return self.source_strides == self.target_strides == (1,)
 
+    def count_before(self, position: int) -> int:
+        """How many of its elements land before `position` of the output."""
+        rest, count = max(0, position - self.target), 0
+        for size, stride, dense in zip(self.shape, self.target_strides, dense_strides(self.shape), strict=True):
+            index, rest = divmod(rest, stride)
+            if index >= size:
+                return count + size * dense
+            count += index * dense
+        return count
+
 
 @dataclass(frozen=True)
 class Gather:
@@ -52,6 +62,24 @@ class Gather:
         )
 
     @property
+    def nbytes(self) -> int:
+        return self.count * self.itemsize
+
+    @property
+    def is_in_order(self) -> bool:
+        """Its parts read separate bytes. Those of a transposed or a compressed tensor would each read most of it."""
+        steps = ([s for n, s in zip(move.shape, move.source_strides, strict=True) if n > 1] for move in self.moves)
+        plain = all(move.record.disk_bytes == move.record.nbytes for move in self.moves)
+        return plain and all(strides == sorted(strides, reverse=True) for strides in steps)
+
+    def part(self, start: int, stop: int) -> Gather:
+        moves: list[Move] = []
+        for move in self.moves:
+            if move.target < stop and (first := move.count_before(start)) < (last := move.count_before(stop)):
+                moves += _narrowed(move._replace(target=move.target - start), first, last)
+        return replace(self, count=stop - start, moves=tuple(moves))
+
+    @property
     def is_padded(self) -> bool:
         return sum(math.prod(move.shape) for move in self.moves) < self.count
 
@@ -66,7 +94,7 @@ class Gather:
                 read_strided(move.record, handle, move.source, move.source_strides, target)
 
     def read(self) -> NDArray[np.uint8]:
-        out = np.empty(self.count * self.itemsize, np.uint8)
+        out = np.empty(self.nbytes, np.uint8)
         self.fill(out)
         return out
 

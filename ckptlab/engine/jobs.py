@@ -4,40 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import html
-import os
-import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 from ckptlab.engine import tasks
 from ckptlab.engine.devices import Device
 from ckptlab.engine.gather import require_whole
-from ckptlab.engine.tasks import Checksum, Done, Task
-from ckptlab.errors import CancelledError
+from ckptlab.engine.pool import JobOptions, run_tasks
+from ckptlab.engine.tasks import Checksum
 from ckptlab.formats.output import OutputFile, Values
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.progress import Progress, reporting
+from ckptlab.progress import reporting
 from ckptlab.storage.sink import LocalSink
 from ckptlab.units import format_bytes, plural
-
-MAX_WORKERS = 8
-POLL_SECONDS = 0.1
-
-
-@dataclass(frozen=True)
-class JobOptions:
-    device: str = "auto"
-    progress: bool | Progress = True
-    cancel: threading.Event | None = None
-
-    def stop_if_cancelled(self, what: str, sink: LocalSink) -> None:
-        if self.cancel is not None and self.cancel.is_set():
-            raise CancelledError(f"{what} was cancelled. Nothing was written to {sink.out}.")
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,10 +60,13 @@ def run_job(
         written = [file for file in files if not (file.same_as and sink.link(file.name, file.same_as))]
         total, done = sum(file.nbytes for file in written), 0
         pending = (task for file in written for task in tasks.tasks_of(snapshot, file, tasks.TASK_BYTES))
-        rounds = _run_tasks(pending, lambda task: task.run(sink, device))
+        rounds = run_tasks(
+            (device.start() or t if t.has_arithmetic else t for t in pending), lambda task: task.run(sink, device)
+        )
         with reporting(options.progress, what, total) as report, contextlib.closing(rounds):
             for results in rounds:
-                for file, nbytes, shares in results:
+                for task, shares in results:
+                    file, nbytes = task.file, task.nbytes
                     done += nbytes
                     for checksum, share in shares.items():
                         checksums[file, checksum] ^= share
@@ -94,19 +79,3 @@ def run_job(
             check(sink.staging)
     paths = tuple(sink.out / file.name for file in files)
     return JobResult(sink.out, paths, total, time.monotonic() - started, device.name, tuple(assumptions))
-
-
-def workers() -> int:
-    return min(MAX_WORKERS, max(2, os.cpu_count() or 1))
-
-
-def _run_tasks(pending: Iterator[Task], run: Callable[[Task], Done]) -> Generator[list[Done], None, None]:
-    """Yields what has finished, ten times a second at least. Once closed no task runs, so the output may go."""
-    pool, running = ThreadPoolExecutor(workers(), "ckptlab"), set[Future[Done]]()
-    try:
-        yield []
-        while running := running | {pool.submit(run, task) for task in islice(pending, 2 * workers() - len(running))}:
-            finished, running = wait(running, POLL_SECONDS, FIRST_COMPLETED)
-            yield [future.result() for future in finished]
-    finally:
-        pool.shutdown(cancel_futures=True)

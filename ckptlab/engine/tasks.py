@@ -5,17 +5,20 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
+from ckptlab.engine.buffers import SLICE_BYTES, filled
+from ckptlab.engine.compute import Compute, cast, computes, spans
 from ckptlab.engine.devices import Device
 from ckptlab.engine.gather import Gather, gather
-from ckptlab.formats.output import OutputFile, Raw, Run, Segment, Values, Zeros, size_of
+from ckptlab.formats.output import Computed, OutputFile, Raw, Run, Segment, Values, Zeros, size_of
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.storage.dtypes import itemsize
 from ckptlab.storage.sink import LocalSink
 from ckptlab.storage.zips import shifted_crc
 
 TASK_BYTES = 16 * 2**20  # read or written, whichever is more
+
+Content = bytes | Zeros | Gather | Compute
 
 
 class Checksum(NamedTuple):
@@ -28,15 +31,11 @@ class Checksum(NamedTuple):
 class Step(NamedTuple):
     offset: int  # in the file
     nbytes: int
-    content: bytes | Zeros | Gather
-    cast_to: str | None = None
+    content: Content
     checksum: Checksum | None = None
 
 
-class Done(NamedTuple):
-    file: str
-    nbytes: int
-    shares: dict[Checksum, int]
+Shares = dict[Checksum, int]
 
 
 @dataclass(frozen=True)
@@ -48,24 +47,37 @@ class Task:
     def nbytes(self) -> int:
         return sum(step.nbytes for step in self.steps)
 
-    def run(self, sink: LocalSink, device: Device) -> Done:
-        shares: dict[Checksum, int] = {}
+    @property
+    def has_arithmetic(self) -> bool:
+        return any(isinstance(step.content, Compute) for step in self.steps)
+
+    def run(self, sink: LocalSink, device: Device) -> Shares:
+        shares: Shares = {}
         for step in self.steps:
-            if step.checksum or step.cast_to or not _copy_runs(sink, self.file, step):
-                data = _contents(step, device)
-                sink.put(self.file, step.offset, data)
-                if checksum := step.checksum:
-                    share = shifted_crc(zlib.crc32(data), checksum.end - step.offset - step.nbytes)
-                    shares[checksum] = shares.get(checksum, 0) ^ share
-        return Done(self.file, self.nbytes, shares)
+            if not step.checksum and _copy_runs(sink, self.file, step):
+                continue
+            offset, crc = step.offset, 0
+            for data in _slices(step.content, device):
+                sink.put(self.file, offset, data)
+                offset, crc = offset + len(data), zlib.crc32(data, crc) if step.checksum else 0
+            if checksum := step.checksum:
+                shares[checksum] = shares.get(checksum, 0) ^ shifted_crc(crc, checksum.end - offset)
+        return shares
 
 
-def _contents(step: Step, device: Device) -> bytes | memoryview:
-    content = step.content
-    if not isinstance(content, Gather):
-        return content if isinstance(content, bytes) else bytes(content.nbytes)
-    data = content.read()
-    return (device.cast(data, content.name, content.dtype, step.cast_to) if step.cast_to else data).data
+def _slices(content: Content, device: Device) -> Iterator[bytes | memoryview]:
+    """Each holds only until the next is asked for."""
+    if isinstance(content, bytes):
+        yield content
+    elif isinstance(content, Zeros):
+        yield from (bytes(stop - start) for start, stop in spans(0, content.nbytes, SLICE_BYTES))
+    elif isinstance(content, Compute):
+        yield from device.output(content)
+    elif content.nbytes <= SLICE_BYTES or not content.is_in_order:
+        yield filled([content])[0].data
+    else:
+        for start, stop in spans(0, content.count, SLICE_BYTES // content.itemsize):
+            yield filled([content.part(start, stop)])[0].data
 
 
 def _copy_runs(sink: LocalSink, file: str, step: Step) -> bool:
@@ -86,14 +98,27 @@ def _copy_runs(sink: LocalSink, file: str, step: Step) -> bool:
 
 def tasks_of(snapshot: Snapshot, file: OutputFile, limit: int) -> Iterator[Task]:
     """Made as they are needed: a large job's tasks would not fit in memory."""
-    steps: list[Step] = []
-    for step in _steps(snapshot, file.segments, 0, limit, None):
-        if steps and step.offset + step.nbytes - steps[0].offset > limit:
-            yield Task(file.name, tuple(steps))
-            steps = []
-        steps.append(step)
-    if steps:
-        yield Task(file.name, tuple(steps))
+    return (Task(file.name, steps) for steps in batches(_steps(snapshot, file.segments, 0, limit, None), limit))
+
+
+class _Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+S = TypeVar("S", bound=_Sized)
+
+
+def batches(steps: Iterable[S], limit: int) -> Iterator[tuple[S, ...]]:
+    batch, held = list[S](), 0
+    for step in steps:
+        if batch and held + step.nbytes > limit:
+            yield tuple(batch)
+            batch, held = [], 0
+        batch.append(step)
+        held += step.nbytes
+    if batch:
+        yield tuple(batch)
 
 
 def _steps(
@@ -105,7 +130,7 @@ def _steps(
             own = Checksum(end, tuple(offset + at for at in segment.crc_at)) if segment.crc_at else checksum
             steps = _steps(snapshot, segment.segments(), offset, limit, own)
         else:
-            steps = _split(snapshot, segment, offset, limit, checksum)
+            steps = _placed(_split(snapshot, segment, limit), offset, checksum)
         for step in steps:
             offset += step.nbytes
             yield step
@@ -113,24 +138,23 @@ def _steps(
             raise ValueError(f"a run of segments is {offset - end} bytes off the size that it was laid out with")
 
 
-def _split(
-    snapshot: Snapshot, segment: bytes | Values | Zeros | Raw, offset: int, limit: int, checksum: Checksum | None
-) -> Iterator[Step]:
+def _placed(contents: Iterable[Content], offset: int, checksum: Checksum | None) -> Iterator[Step]:
+    for content in contents:
+        nbytes = len(content) if isinstance(content, bytes) else content.nbytes
+        yield Step(offset, nbytes, content, checksum)
+        offset += nbytes
+
+
+def _split(snapshot: Snapshot, segment: bytes | Values | Computed | Zeros | Raw, limit: int) -> Iterator[Content]:
+    if isinstance(segment, Computed):
+        return computes(snapshot, segment, limit)
     if isinstance(segment, Values):
-        info, size = snapshot.table.tensors[segment.tensor], itemsize(segment.dtype)
-        most, cast_to = (
-            max(1, limit // max(size, info.itemsize)),
-            None if segment.dtype == info.dtype else segment.dtype,
-        )
-        for start in range(segment.start, segment.stop, most):
-            part = segment._replace(start=start, stop=min(start + most, segment.stop))
-            yield Step(offset + (start - segment.start) * size, part.nbytes, gather(snapshot, part), cast_to, checksum)
-        return
-    total = size_of([segment])
-    for start in range(0, total, limit):
-        count = min(limit, total - start)
-        if isinstance(segment, Raw):
-            content: bytes | Zeros | Gather = Gather.raw(Raw(segment.record, segment.start + start, count))
-        else:
-            content = segment[start : start + count] if isinstance(segment, bytes) else Zeros(count)
-        yield Step(offset + start, count, content, None, checksum)
+        info = snapshot.table.tensors[segment.tensor]
+        if segment.dtype != info.dtype:
+            return computes(snapshot, cast(snapshot, segment), limit)
+        parts = spans(segment.start, segment.stop, limit // info.itemsize)
+        return (gather(snapshot, segment._replace(start=start, stop=stop)) for start, stop in parts)
+    parts = spans(0, size_of([segment]), limit)
+    if isinstance(segment, Raw):
+        return (Gather.raw(Raw(segment.record, segment.start + start, stop - start)) for start, stop in parts)
+    return (segment[start:stop] if isinstance(segment, bytes) else Zeros(stop - start) for start, stop in parts)

@@ -7,7 +7,7 @@ import struct
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ckptlab.findings import Finding
 from ckptlab.formats.snapshot import Snapshot
@@ -44,6 +44,40 @@ class Values(NamedTuple):
         return (self.stop - self.start) * itemsize(self.dtype)
 
 
+class Input(NamedTuple):
+    """An argument of a function. It arrives as a torch tensor of `values.dtype`, which must not be changed."""
+
+    values: Values
+    snapshot: Snapshot | None = None  # by default the job's own
+    by: Literal["rows", "columns", "whole"] = "rows"  # the part of it that goes with some rows of the output
+
+
+class Computed(NamedTuple):
+    """`numel` elements that a torch function makes from its inputs, a part at a time, on the job's device.
+
+    `function` is picklable: a module's function or a frozen dataclass. Its result is cast to `dtype`, and a value
+    that overflows is an error that names `name`. With no `rows` it is elementwise, and gets equal flat parts.
+    Otherwise the output is `rows` equal rows, of which it makes n at a time, from each input's n rows as (n, width),
+    its n columns as (height, n), or all of it in its shard's shape.
+
+    - A folded adapter: `w + scale * b @ a` of `Input(w), Input(b), Input(a, by="whole")`, with the rows of `w`.
+    - A transpose: `x.T` of `Input(x, by="columns")`, where `x` is all of one box; `rows` is its count of columns.
+    - Rows permuted within each head: let a row be a head, and return `x.view(n, -1, 2, hidden).transpose(1, 2)`.
+      Whole runs of rows in another order need no function: list them as `Values`.
+    """
+
+    name: str
+    function: Callable[..., Any]
+    inputs: tuple[Input, ...]
+    dtype: str
+    numel: int
+    rows: int | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * itemsize(self.dtype)
+
+
 class Zeros(NamedTuple):
     nbytes: int
 
@@ -64,7 +98,7 @@ class Run(NamedTuple):
     crc_at: tuple[int, ...] = ()  # where the CRC-32 of its bytes goes, counted from its first byte
 
 
-Segment = bytes | Values | Zeros | Raw | Run
+Segment = bytes | Values | Computed | Zeros | Raw | Run
 
 
 def size_of(segments: Iterable[Segment]) -> int:

@@ -1,0 +1,106 @@
+"""A lane takes computations through read, upload, compute and download. The same code serves the CPU and a GPU.
+
+Each worker has one lane, with its own stream and two buffers, so one lane's copies overlap another's arithmetic and
+a third's reading and writing. This module imports torch, and so is itself imported late.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ckptlab.engine.compute import Compute, unchanged
+from ckptlab.errors import CkptlabError
+
+ALIGNMENT = 64  # of each operand in the buffer
+LEAST_TOLERANCE = 1e-4  # a GPU sums in another order
+
+
+def count_gpus() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+class Lane:
+    def __init__(self, name: str) -> None:
+        self._device = torch.device(name)
+        self._module: Any = torch.get_device_module(self._device)
+        self._stream = self._module.Stream(self._device)
+        self._buffers: dict[str, torch.Tensor] = {}
+
+    def run(self, compute: Compute) -> torch.Tensor:
+        """The result, in a buffer that the next call fills again."""
+        with self._module.stream(self._stream), torch.inference_mode():
+            try:
+                result = _in_dtype(compute, compute.function(*self._operands(compute)))
+                host = self._buffer("out", result.nbytes).view(result.dtype).view(result.shape)
+                self.download(result, host)
+            finally:
+                self.wait()  # after a failure too: an upload may still be reading its buffer
+        return host
+
+    def upload(self, host: torch.Tensor) -> torch.Tensor:
+        return host.to(self._device, non_blocking=True)
+
+    def download(self, result: torch.Tensor, host: torch.Tensor) -> None:
+        host.copy_(result, non_blocking=True)
+
+    def wait(self) -> None:
+        event = self._module.Event()
+        event.record(self._stream)
+        event.synchronize()
+
+    def _operands(self, compute: Compute) -> list[torch.Tensor]:
+        """Each is on its way up while the next is read."""
+        sizes = [-(-operand.gather.nbytes // ALIGNMENT) * ALIGNMENT for operand in compute.operands]
+        tensors = []
+        for operand, room in zip(compute.operands, self._buffer("in", sum(sizes)).split(sizes), strict=True):
+            host = room[: operand.gather.nbytes]
+            operand.gather.fill(host.numpy())
+            stored = host.view(getattr(torch, operand.gather.dtype)).view(operand.shape)
+            tensors.append(self.upload(stored).to(getattr(torch, operand.dtype)))
+        return tensors
+
+    def _buffer(self, role: str, nbytes: int) -> torch.Tensor:
+        if role not in self._buffers or len(self._buffers[role]) < nbytes:
+            size = 1 << (nbytes - 1).bit_length()  # as torch rounds pinned memory
+            self._buffers[role] = torch.empty(
+                size, dtype=torch.uint8, device="cpu", pin_memory=self._device.type == "cuda"
+            )
+        return self._buffers[role][:nbytes]
+
+
+def _in_dtype(compute: Compute, values: torch.Tensor) -> torch.Tensor:
+    """A finite value never becomes infinite."""
+    if compute.dtype is None:
+        return values
+    if values.numel() != (wanted := (compute.stop - compute.start) * compute.width):
+        raise ValueError(f"the function of {compute.name!r} gave {values.numel()} elements, not {wanted}")
+    result = values.to(getattr(torch, compute.dtype))
+    if not _is_narrower(result, values) or all(bound.isfinite() for bound in torch.aminmax(result)):
+        return result
+    if (lost := result.isinf() & values.isfinite()).any():
+        raise CkptlabError(
+            f"{compute.name!r} holds {values[lost].abs().max().item():.4g}, which overflows {compute.dtype}. "
+            "Use a wider dtype."
+        )
+    return result
+
+
+def _is_narrower(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.is_floating_point() and b.is_floating_point() and torch.finfo(a.dtype).max < torch.finfo(b.dtype).max
+
+
+def agrees_with_cpu(compute: Compute, result: torch.Tensor) -> bool:
+    """A cast must be exact, but for which NaN it gives; arithmetic may differ by its rounding."""
+    expected = Lane("cpu").run(compute)
+    if not expected.is_floating_point() or not expected.numel():
+        return torch.equal(result, expected)
+    tolerance = 0 if compute.function is unchanged else max(torch.finfo(expected.dtype).eps, LEAST_TOLERANCE)
+    ours, theirs = result.double(), expected.double()
+    scale = theirs.nan_to_num(0, 0, 0).abs().max().item()
+    return torch.allclose(ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def bytes_of(result: torch.Tensor) -> memoryview:
+    return result.view(-1).view(torch.uint8).numpy().data
