@@ -3,7 +3,7 @@ BIN := .venv/bin
 PEERS := .venv-peers/bin
 BENCHMARKS ?= merge opening reshape
 
-.PHONY: lab test test-peers lint benchmarks
+.PHONY: lab test test-peers fuzz lint benchmarks
 
 lab: .venv/installed
 	$(BIN)/ckptlab lab $(ARGS)
@@ -13,6 +13,11 @@ test: .venv/installed
 
 test-peers: .venv/installed .venv-peers/installed
 	$(BIN)/python -m pytest tests/peers $(ARGS)
+
+fuzz: .venv/installed
+	$(BIN)/pip install --quiet atheris
+	mkdir -p build/fuzz
+	$(BIN)/python tests/fuzz.py -max_total_time=300 -timeout=10 -rss_limit_mb=2000 -artifact_prefix=build/fuzz/ $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

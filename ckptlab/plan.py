@@ -21,6 +21,7 @@ from ckptlab.layout.placement import place
 from ckptlab.layout.regions import Ints
 from ckptlab.layout.table import WEIGHT, Table
 from ckptlab.layout.topology import AXES, MAX_RANKS, Grid, Topology
+from ckptlab.limits import MAX_PIECES
 from ckptlab.progress import Progress
 from ckptlab.storage.folders import PathLike
 from ckptlab.storage.sink import LocalSink
@@ -31,8 +32,6 @@ if TYPE_CHECKING:
     import pandas as pd
     import torch
     from plotly.graph_objects import Figure
-
-MAX_PIECES = 50_000_000  # a preview takes about 100 bytes for each
 
 
 def _target(snapshot: Snapshot, wanted: Topology) -> Topology:

@@ -9,7 +9,7 @@ from typing import Any
 from ckptlab.errors import UnsupportedError
 from ckptlab.formats.reading import Reading
 from ckptlab.layout.table import WEIGHT
-from ckptlab.storage.plain import MAX_DEPTH, nested
+from ckptlab.storage.plain import MAX_DEPTH, MAX_NODES, nested
 from ckptlab.storage.tensors import StoredTensor
 from ckptlab.storage.torch_save import Storage
 from ckptlab.storage.unpickling import StandIn, fields, global_name
@@ -21,7 +21,9 @@ INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoi
 def tensors_in(state_dict: Any, source: object) -> Tensors:
     """The tensors of a state dict, by dotted name. A kind of tensor that we cannot read is refused, not dropped."""
     tensors: Tensors = {}
-    for name, value in _leaves(state_dict, "", ()):
+    for count, (name, value) in enumerate(_leaves(state_dict, "", ())):
+        if count > MAX_NODES:
+            raise UnsupportedError(f"{source} has over {MAX_NODES:,} entries among its weights. Save them apart.")
         if isinstance(value, StoredTensor):
             if tensors.setdefault(name, value) is not value:
                 raise UnsupportedError(f"{source} has two tensors that would both be named {name!r}. Rename one.")
@@ -34,10 +36,10 @@ def tensors_in(state_dict: Any, source: object) -> Tensors:
 
 
 def _leaves(value: Any, name: str, parents: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+    """Containers too, as None, so that every step can be counted."""
     children = _children(value)
-    if children is None:
-        yield name or "tensor", value
-    elif id(value) not in parents and len(parents) < MAX_DEPTH:
+    yield name or "tensor", value if children is None else None
+    if children and id(value) not in parents and len(parents) < MAX_DEPTH:
         for key, child in children.items():
             if key != "_extra_state" and not str(key).endswith("._extra_state"):  # a module's own notes, not weights
                 yield from _leaves(child, f"{name}.{key}" if name else str(key), (*parents, id(value)))

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ckptlab.errors import DamagedError
+from ckptlab.errors import DamagedError, UnsupportedError
 from ckptlab.layout.regions import Column, Shape, dense_strides, padded
 from ckptlab.layout.shards import Block, Shard
 from ckptlab.layout.table import Boxes, Role, Table, TensorInfo, state_order
+from ckptlab.limits import MAX_AXES, MAX_ELEMENTS, MAX_PIECES
 
 COLUMNS = {
     "box": np.int32,
@@ -31,6 +32,7 @@ class TableBuilder:
         self._boxes: dict[tuple[TensorInfo, Shape, Shape, Shape], int] = {}
         self._chunks: dict[TensorInfo, list[tuple[Column, ...]]] = {}
         self._ties: dict[str, str] = {}
+        self._pieces = 0
 
     def order(self, names: Iterable[str]) -> None:
         """Say in which order the model has its tensors. Others follow, in the order in which they are added."""
@@ -51,6 +53,12 @@ class TableBuilder:
 
     def declare(self, info: TensorInfo) -> None:
         """List a tensor, whether or not pieces of it follow."""
+        if (
+            len(info.shape) > MAX_AXES
+            or min(info.shape, default=0) < 0
+            or math.prod(filter(None, info.shape)) >= MAX_ELEMENTS
+        ):
+            raise DamagedError(f"{info.name!r} has no possible shape. Restore the file that lists it from a copy.")
         known = self._tensors.setdefault((info.name, info.state), info)
         if known != info:
             raise DamagedError(
@@ -77,6 +85,9 @@ class TableBuilder:
         `origin` is where the shard's first element is in `record`, or would be.
         """
         self.declare(info)
+        self._pieces += len(shard.blocks) * (rank.size if isinstance(rank, np.ndarray) else 1)
+        if self._pieces > MAX_PIECES:
+            raise UnsupportedError(f"it has over {MAX_PIECES:,} pieces, more than are read. Use fewer ranks.")
         strides = dense_strides(shard.shape) if strides is None else strides
         for block in shard.blocks:
             _require_inside(info, block)

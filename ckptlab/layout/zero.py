@@ -8,7 +8,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from ckptlab.errors import UnsupportedError
 from ckptlab.layout.regions import Ints
+from ckptlab.limits import MAX_PIECES
 
 T = TypeVar("T")
 
@@ -58,6 +60,8 @@ def flat_partitions(numels: Sequence[int], parts: int, gaps: Sequence[int] | Non
 
 def per_parameter_partitions(numels: Sequence[int], parts: int) -> Partitions:
     """Stage 3: each parameter is padded and cut on its own, and a partition joins its fragments."""
+    if sum(min(numel, parts) for numel in set(numels)) > MAX_PIECES:
+        raise UnsupportedError(f"{parts:,} partitions would make over {MAX_PIECES:,} pieces. Use fewer ranks.")
     fragments: dict[int, tuple[Ints, Ints, Ints]] = {}  # a model has few distinct sizes
     length, spreads = 0, []
     for numel in numels:

@@ -90,8 +90,6 @@ def _outline(handle: Handle) -> bytearray:
             handle.require(stream.tell(), number)
             outline += pickle.PERSID + b"%d %d %d\n" % (stream.tell(), number, not has_bytes)
             stream.seek(number, io.SEEK_CUR)
-        elif opcode == pickle.LONG_BINPUT and number > len(outline):  # the unpickler would allocate that many slots
-            raise ValueError(f"memo slot {number:,}")
         elif opcode != pickle.FRAME:
             outline += opcode + argument + (take(number) if size in LENGTH_WIDTHS else b"")
         if opcode == pickle.STOP:

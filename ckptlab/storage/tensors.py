@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckptlab.errors import DamagedError
+from ckptlab.limits import MAX_AXES, MAX_ELEMENTS
 from ckptlab.storage.dtypes import itemsize
 from ckptlab.storage.files import Handle
 from ckptlab.storage.records import Record
@@ -36,11 +37,17 @@ class StoredTensor:
         self, record: Record, dtype: str, shape: Sequence[int], offset: int = 0, strides: Sequence[int] | None = None
     ) -> None:
         self.record, self.dtype, self.shape, self.offset = record, dtype, tuple(shape), offset
+        if len(self.shape) > MAX_AXES or not all(type(size) is int and 0 <= size < MAX_ELEMENTS for size in self.shape):
+            raise DamagedError(f"{record.file} describes a tensor with no possible shape. Restore it from a copy.")
         self.strides = dense_strides(self.shape) if strides is None else tuple(strides)
         self.attributes: Mapping[str, Any] = {}  # the Python attributes that it was saved with
-        numbers = (offset, *self.shape, *self.strides)
+        numbers = (offset, *self.strides)
         sound = len(self.shape) == len(self.strides) and all(type(n) is int and 0 <= n < 2**62 for n in numbers)
-        if not sound or self.numel >= 2**58 or (self.numel and self._end() > record.nbytes):
+        if (
+            not sound
+            or math.prod(filter(None, self.shape)) >= MAX_ELEMENTS
+            or (self.numel and self._end() > record.nbytes)
+        ):
             raise DamagedError(
                 f"{record.file} describes a tensor of shape {self.shape} that its data cannot hold. "
                 "Restore it from a copy."

@@ -17,7 +17,7 @@ from ckptlab.storage.tensors import StoredTensor
 from ckptlab.storage.unpickling import Globals, fields, global_name, parsing, stand_in_class, unpickle
 
 LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")  # after the pickle's protocol, and its frame if any
-MAX_PICKLE_BYTES = 2**30
+MAX_PICKLE_BYTES = 2**28
 STORAGE_DTYPES = {info.storage_class: name for name, info in DTYPES.items() if info.storage_class}
 STORAGE_DTYPES["UntypedStorage"] = "uint8"
 
@@ -77,7 +77,7 @@ def _zip_record(handle: Handle, start: int, member: zipfile.ZipInfo) -> ZipRecor
 
 def _contents(handle: Handle, record: Record) -> bytearray:
     if record.nbytes > MAX_PICKLE_BYTES:
-        raise UnsupportedError(f"{handle.file} has a pickle of over 1 GiB. Save its arrays as tensors.")
+        raise UnsupportedError(f"{handle.file} has a pickle of over 256 MiB. Save its arrays as tensors.")
     data = bytearray(record.nbytes)
     record.readinto(handle, 0, memoryview(data))
     return data

@@ -11,6 +11,7 @@ from typing import IO, Any, ClassVar
 from ckptlab.errors import CkptlabError, DamagedError
 
 Globals = Mapping[tuple[str, str], Callable[..., Any]]
+MAX_TUPLE_DEPTH, MAX_TUPLE_ITEMS = 100, 10_000_000
 CALL = ("operator", "call")  # the origin of what came of calling a stand-in
 
 
@@ -127,10 +128,31 @@ class GlobalTable:
         return self._stand_ins[key]
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(pickle._Unpickler):
+    """Python's own, not the C one: that allocates as many memo slots as a file asks for, and cannot watch tuples."""
+
+    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)  # type: ignore[assignment]
+    stack: list[Any]
+    read: Callable[[int], bytes]
+
     def __init__(self, stream: IO[bytes], allowed: Globals, persistent: Callable[[Any], Any] | None) -> None:
         super().__init__(stream, encoding="latin1")
         self._globals, self._persistent = GlobalTable(allowed), persistent
+        self._nests: dict[int, tuple[int, int, object]] = {}  # of tuples in tuples, by id: depth, items, the tuple
+
+    def watch_tuple(self) -> None:
+        """Hashing a tuple walks all of it with no guard: a deep one crashes, and one that repeats itself never ends."""
+        made = self.stack[-1]
+        if not isinstance(made, tuple) or not (inner := [item for item in made if isinstance(item, tuple)]):
+            return
+        nests = [self._nests.get(id(item)) or (1, len(item), None) for item in inner]
+        depth, items = 1 + max(nest[0] for nest in nests), len(made) + sum(nest[1] for nest in nests)
+        if depth > MAX_TUPLE_DEPTH or items > MAX_TUPLE_ITEMS:
+            raise pickle.UnpicklingError("tuples are nested past the limit")
+        self._nests[id(made)] = depth, items, made
+
+    def load_bytearray8(self) -> None:
+        self.stack.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))  # as long as is there
 
     def find_class(self, module: str, name: str, /) -> Any:
         return self._globals.find(module, name)
@@ -139,6 +161,19 @@ class _Unpickler(pickle.Unpickler):
         if self._persistent is None:
             raise pickle.UnpicklingError("a persistent id outside torch.save")
         return self._persistent(key)
+
+
+def _watching(load: Callable[[_Unpickler], None]) -> Callable[[_Unpickler], None]:
+    def watched(unpickler: _Unpickler) -> None:
+        load(unpickler)
+        unpickler.watch_tuple()
+
+    return watched
+
+
+_Unpickler.dispatch[pickle.BYTEARRAY8[0]] = _Unpickler.load_bytearray8
+for _opcode in pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3 + pickle.REDUCE + pickle.OBJ + pickle.INST:
+    _Unpickler.dispatch[_opcode] = _watching(_Unpickler.dispatch[_opcode])
 
 
 @contextlib.contextmanager

@@ -7,12 +7,13 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckptlab.errors import UnsupportedError
+from ckptlab.errors import DamagedError, UnsupportedError
 from ckptlab.formats.deepspeed import names
 from ckptlab.formats.deepspeed.job import Job, Part
 from ckptlab.formats.reading import Reading
 from ckptlab.formats.state_dicts import Tensors, tensors_in
 from ckptlab.layout.experts import expert_number, experts_of, with_expert_number
+from ckptlab.layout.topology import MAX_RANKS
 from ckptlab.storage.plain import nested
 from ckptlab.storage.unpickling import fields
 
@@ -99,6 +100,10 @@ def _degree(reading: Reading, job: Job) -> int:
 
 
 def _require_every_expert(reading: Reading, job: Job, counts: list[int], present: set[tuple[int, int, int]]) -> None:
+    if sum(counts) * len(job.parts) > len(present) + MAX_RANKS:
+        raise DamagedError(
+            f"{reading} lists {sum(counts):,} experts, and has files for {len(present):,}. Restore them."
+        )
     layers = {layer for layer, _, _ in present} | set(range(len(counts)))
     for layer in sorted(layers):
         seen = max((expert + 1 for at, expert, _ in present if at == layer), default=0)

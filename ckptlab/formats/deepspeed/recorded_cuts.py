@@ -14,6 +14,7 @@ from ckptlab.layout.shards import REPLICATED, Block, Cut, Shard
 from ckptlab.storage.unpickling import fields
 
 AFFINE_MAP_VERSION = 1
+MAX_REPEATS = 4
 PATTERN_CUTS = {
     "tp_replicated_parameter_patterns": REPLICATED,
     "parameter_to_average_patterns": REPLICATED,
@@ -24,8 +25,19 @@ PATTERN_CUTS = {
 
 
 def _compiled(patterns: Iterable[str] | None) -> list[re.Pattern[str]]:
+    patterns = list(patterns or ())
+    for pattern in patterns:  # repeats of groups, or many repeats, can make matching take for ever
+        unescaped = re.sub(r"\\.", "x", pattern)
+        if (
+            re.search(r"\)[*+{]", unescaped)
+            or sum(map(unescaped.count, "*+{?")) > MAX_REPEATS
+            or unescaped.count("(") > MAX_REPEATS
+        ):
+            raise UnsupportedError(
+                f"its saved pattern {pattern[:60]!r} is too intricate to try. Convert it with DeepSpeed."
+            )
     try:
-        return [re.compile(pattern) for pattern in patterns or ()]
+        return [re.compile(pattern) for pattern in patterns]
     except re.error as error:
         raise ValueError(f"a saved pattern is malformed: {error}") from error
 

@@ -1,0 +1,101 @@
+"""Fuzz every parser and reader with atheris: `make fuzz`. The only acceptable failure is a CkptlabError.
+
+An input picks a checkpoint of the corpus and one of its files, and edits that file outside its tensor data.
+`python tests/fuzz.py build/fuzz/crash-...` runs one input again.
+"""
+
+import contextlib
+import itertools
+import shutil
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["ckptlab"]):
+    from ckptlab import CkptlabError
+    from ckptlab.analysis import frames
+    from ckptlab.engine.gather import gather
+    from ckptlab.formats import detect
+    from ckptlab.formats.output import Values
+    from ckptlab.storage import containers, paddle_program, paddle_save, paddle_variables
+    from ckptlab.storage.folders import locate
+    from ckptlab.storage.plain import plain
+
+from cases import CASES
+
+MOST_ELEMENTS = 10**6
+MOST_FILES = 8  # of a checkpoint; a universal one has a hundred that are alike
+TOKENS = [b"\xff\xff\xff\x7f", b"\xff" * 4, b"\0" * 4, b"N", b")", b"]", b"}", b"\x88", b"K\0", b"J\xff\xff\xff\xff"]
+
+
+def header_offsets(case):
+    """Each file that was read, with the offsets in it that hold no tensor data."""
+    snapshot = detect.read(case.path, hints=case.hints)
+    data = {entry.file: set() for entry in snapshot.files if entry.role != "other" and entry.file.size}
+    for record in snapshot.records:
+        with record.file.open() as handle:
+            if (start := record.locate(handle)) is not None:
+                data[record.file].update(range(start, start + record.nbytes))
+    files = list(data)[:: -(-len(data) // MOST_FILES)]
+    return [(Path(file.path), [at for at in range(file.size) if at not in data[file]]) for file in files]
+
+
+def edited(original, offsets, source):
+    data = bytearray(original)
+    for _ in range(source.ConsumeIntInRange(1, 4)):
+        at = offsets[source.ConsumeIntInRange(0, len(offsets) - 1)]
+        new = (
+            source.PickValueInList(TOKENS)
+            if source.ConsumeBool()
+            else source.ConsumeBytes(source.ConsumeIntInRange(1, 4))
+        )
+        data[at : at + len(new)] = new
+    return data[: source.ConsumeIntInRange(0, len(data))] if source.ConsumeIntInRange(0, 31) == 31 else data
+
+
+def parse_alone(path):
+    """Far quicker than opening the checkpoint, so most inputs go here."""
+    file = locate(path)[1]
+    for parse in (containers.load, paddle_save.load, paddle_variables.load, paddle_program.load):
+        with contextlib.suppress(CkptlabError):
+            plain(parse(file))
+
+
+def exercise(case):
+    snapshot = detect.read(case.path, hints=case.hints)
+    table = snapshot.table
+    frames.ranks(table, snapshot.coordinates), frames.files(snapshot), snapshot.layers
+    for tensor, info in itertools.islice(enumerate(table.tensors), 0, None, 7):
+        if not snapshot.faults and info.numel < MOST_ELEMENTS:
+            gather(snapshot, Values.of(snapshot, tensor)).read()
+
+
+def main():
+    warnings.simplefilter("ignore")
+    scratch = Path(tempfile.gettempdir(), "ckptlab-fuzz")  # libFuzzer exits without cleaning up, so runs share one
+    shutil.rmtree(scratch, ignore_errors=True)
+    copies = [case.copy(scratch) for case in CASES]
+    targets = [(case, *target) for case in copies for target in header_offsets(case) if target[1]]
+
+    def one_input(data):
+        source = atheris.FuzzedDataProvider(data)
+        case, path, offsets = targets[source.ConsumeIntInRange(0, len(targets) - 1)]
+        original = path.read_bytes()
+        path.write_bytes(edited(original, offsets, source))
+        try:
+            with contextlib.suppress(CkptlabError):
+                exercise(case) if source.ConsumeIntInRange(0, 15) == 15 else parse_alone(path)
+        except Exception as error:
+            error.add_note(f"after editing {path}")
+            raise
+        path.write_bytes(original)
+
+    atheris.Setup([sys.argv[0], "-len_control=0", "-max_len=64", *sys.argv[1:]], one_input)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()
