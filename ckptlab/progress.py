@@ -29,12 +29,12 @@ def slow_loop(items: Sequence[T], what: str) -> Iterator[T]:
 
 
 @contextlib.contextmanager
-def reporting(progress: bool | Progress, what: str, total: int) -> Iterator[Progress]:
+def reporting(progress: bool | Progress, what: str, total: int, initial: int = 0) -> Iterator[Progress]:
     """The caller's own function, a bar for True, or nothing for False."""
     if callable(progress):
         yield progress
     elif not progress:
         yield lambda done, total: None
     else:
-        with _bar(desc=what, total=total, unit="B", unit_scale=True) as bar:
+        with _bar(desc=what, total=total, initial=initial, unit="B", unit_scale=True) as bar:
             yield lambda done, total: bar.update(done - bar.n)

@@ -62,7 +62,7 @@ class Device:
     """The CPU or the GPUs of one job of `nbytes`. The workers' lanes are dealt out among them in turn."""
 
     def __init__(self, wanted: Any, nbytes: int = 0) -> None:
-        self._wanted, self._nbytes = _parse_devices(wanted), nbytes
+        self.wanted, self._nbytes = _parse_devices(wanted), nbytes
         self._names, self.reason = [CPU], "plain copies are bound by the disk"
         self._started, self._gpu_slice = False, GPU_SLICE_BYTES
         self._local, self._turns, self._lock = threading.local(), itertools.count(), threading.RLock()
@@ -80,8 +80,8 @@ class Device:
             self._names, self.reason = self._choice()
 
     def _choice(self) -> tuple[list[str], str]:
-        if self._wanted != ["auto"]:
-            return self._wanted, "it was asked for"
+        if self.wanted != ["auto"]:
+            return self.wanted, "it was asked for"
         if self._nbytes < GPU_FROM_BYTES:
             return [CPU], "the job is too small to gain from a GPU"
         return (
@@ -117,7 +117,8 @@ class Device:
             if "out of memory" in str(error):
                 self._shrink(name, limit)
             else:
-                self._fall_back(f"{name} failed ({str(error).partition(chr(10))[0]})")
+                cause = str(error).partition("\n")[0]
+                self._fall_back(f"{name} failed ({cause})")
             return None
         return result if name in self._proved or self._prove(name, part, result) else None
 

@@ -58,14 +58,14 @@ def run_tasks(pending: Iterator[T], run: Callable[[T], R]) -> Generator[list[tup
         pool.shutdown(cancel_futures=True)
 
 
-def aside(work: Callable[[], None]) -> Future[None]:
-    """Start a call that cannot be interrupted, such as a sync, on a thread that nobody has to wait for."""
-    future = Future[None]()
+def aside(work: Callable[[], R]) -> Future[R]:
+    """Start a call on a thread of its own, which nobody has to wait for."""
+    future = Future[R]()
 
     def run() -> None:
         try:
             future.set_result(work())
-        except Exception as error:
+        except BaseException as error:
             future.set_exception(error)
 
     threading.Thread(target=run, name="ckptlab-aside", daemon=True).start()

@@ -13,6 +13,7 @@ from ckptlab.engine.devices import Device
 from ckptlab.engine.gather import Gather, gather
 from ckptlab.formats.output import Computed, OutputFile, Raw, Run, Segment, Values, Zeros, size_of
 from ckptlab.formats.snapshot import Snapshot
+from ckptlab.storage.files import File
 from ckptlab.storage.sink import LocalSink
 from ckptlab.storage.zips import shifted_crc
 
@@ -50,6 +51,13 @@ class Task:
     @property
     def has_arithmetic(self) -> bool:
         return any(isinstance(step.content, Compute) for step in self.steps)
+
+    @property
+    def sources(self) -> set[File]:
+        contents = [step.content for step in self.steps]
+        gathers = [one.gather for content in contents if isinstance(content, Compute) for one in content.operands]
+        gathers += [content for content in contents if isinstance(content, Gather)]
+        return {move.record.file for one in gathers for move in one.moves}
 
     def run(self, sink: LocalSink, device: Device) -> Shares:
         shares: Shares = {}

@@ -50,6 +50,14 @@ def copy(source: int, start: int, target: int, offset: int, count: int) -> int:
     return done
 
 
+def boot_id() -> str | None:
+    """Changes when the machine restarts, and so loses what it had not synced."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return None
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,9 +13,10 @@ from pathlib import Path
 from ckptlab.errors import CkptlabError
 from ckptlab.storage import kernel
 from ckptlab.storage.files import Handle
+from ckptlab.storage.workspace import Workspace
 from ckptlab.units import format_bytes
 
-COPY_STEP = 4 * 2**20  # of a copy that the kernel declines
+COPY_STEP = 2**20  # of a copy that the kernel declines
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Protected:
 
 
 class LocalSink:
-    """A folder of output: `begin`, then `put` and `copy` in any order from any thread, then `commit` or `abort`."""
+    """A folder of output: once `claimed`, `begin`, then `put` and `copy` in any order from any thread, then `commit`."""
 
     def __init__(
         self, out: str | os.PathLike[str], protect: Protected, *, overwrite: bool = False, sync: bool = True
@@ -51,14 +51,15 @@ class LocalSink:
         if not isinstance(out, str | os.PathLike) or not os.fspath(out) or "://" in os.fspath(out):
             raise CkptlabError(f"{out!r} is not a local path. Give a place on a disk of this machine.")
         self.out = Path(os.path.realpath(os.path.expanduser(out)))
-        self._protect, self._overwrite, self._sync = protect, overwrite, sync
-        self.staging = self.out.parent / f".{self.out.name[:64]}.{secrets.token_hex(4)}.partial"
-        self._made: list[Path] = []  # parents that did not exist, deepest first
+        self._protect, self._overwrite, self.syncs = protect, overwrite, sync
+        self._workspace = Workspace(self.out)
+        self.staging, self.journal = self._workspace.staging, self._workspace.journal
         with self._writing():
             self._require_free()
 
     def _require_free(self) -> None:
         self._protect.guard(self.out)
+        self._protect.guard(self._workspace.path)
         taken = any(self.out.iterdir()) if self.out.is_dir() else self.out.exists()
         if Path.cwd().is_relative_to(self.out):
             raise CkptlabError(f"{self.out} holds the working folder, so it cannot be replaced. Name a new folder.")
@@ -77,10 +78,22 @@ class LocalSink:
                 f"{self.out} cannot be written ({error.strerror}). {advice}, or choose another place."
             ) from error
 
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """No other job writes this output meanwhile. Whatever is not committed by the end is removed."""
+        with self._writing(), self._workspace.held():
+            self._require_free()
+            yield
+
+    def holds(self, sizes: Mapping[str, int]) -> bool:
+        """Whether a killed job has left files of these sizes."""
+        paths = {self.staging / name: size for name, size in sizes.items()}
+        return self.staging.is_dir() and all(p.is_file() and p.stat().st_size == size for p, size in paths.items())
+
     def begin(self, sizes: Mapping[str, int]) -> None:
         with self._writing():
-            self._made = [parent for parent in self.out.parents if not parent.exists()]
-            self.staging.mkdir(parents=True)
+            shutil.rmtree(self.staging, ignore_errors=True)
+            self.staging.mkdir()
             needed, free = sum(sizes.values()), shutil.disk_usage(self.staging).free
             if needed > free:
                 raise CkptlabError(
@@ -104,7 +117,7 @@ class LocalSink:
                 os.link(self.staging / to, self.staging / name)
             except OSError:
                 (self.staging / name).touch()
-                return False
+                return (self.staging / name).samefile(self.staging / to)  # a killed job may have linked it
         return True
 
     @contextlib.contextmanager
@@ -131,53 +144,28 @@ class LocalSink:
         for at in range(done, count, COPY_STEP):
             self.put(name, offset + at, source.read(start + at, min(COPY_STEP, count - at)))
 
-    def commit(self, only: str | None = None) -> None:
-        """Move the folder into place; or, with `only`, that one file of it."""
-        with self._writing():
-            if self._sync:
-                for path in (*self.staging.rglob("*"), self.staging):
-                    kernel.sync(path)
-            self._require_free()
-            _replace(self.staging / only if only else self.staging, self.out)
-            if only:
-                self.staging.rmdir()
-            if self._sync:
-                kernel.sync(self.out.parent)
+    def flush(self, names: Iterable[str] | None = None) -> None:
+        """Wait until these files, or all, are on the disk; unless the sink does not sync."""
+        if self.syncs:
+            with self._writing():
+                for path in (*self.staging.rglob("*"), self.staging) if names is None else names:
+                    kernel.sync(self.staging / path)
 
-    def abort(self) -> None:
-        shutil.rmtree(self.staging, ignore_errors=True)
-        for parent in self._made:
-            with contextlib.suppress(OSError):
-                parent.rmdir()
+    def commit(self, only: str | None = None) -> None:
+        """Move the flushed folder into place; or, with `only`, that one file of it."""
+        with self._writing():
+            self._require_free()
+            self._workspace.publish(self.staging / only if only else self.staging)
+            if self.syncs:
+                kernel.sync(self.out.parent)
 
     @contextlib.contextmanager
     def building(self, sizes: Mapping[str, int], only: str | None = None) -> Iterator[None]:
-        try:
+        with self.claimed():
             self.begin(sizes)
             yield
+            self.flush()
             self.commit(only)
-        except BaseException:
-            self.abort()
-            raise
-
-
-def _replace(new: Path, out: Path) -> None:
-    """What stood at `out` is deleted only once `new` has taken its place."""
-    if out.exists() and new.is_dir() != out.is_dir():
-        raise CkptlabError(
-            f"{out} is a {'folder' if out.is_dir() else 'file'}, unlike the output. Choose another name."
-        )
-    if not out.is_dir():
-        os.replace(new, out)
-        return
-    old = new.with_suffix(".replaced")
-    os.rename(out, old)
-    try:
-        os.rename(new, out)
-    except BaseException:
-        os.rename(old, out)
-        raise
-    shutil.rmtree(old, ignore_errors=True)
 
 
 def write_output(
