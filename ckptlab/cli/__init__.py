@@ -1,0 +1,52 @@
+"""The command line. Exit 0; 1 for an error among the findings; 2 with one line for bad input."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import math
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+from ckptlab.checkpoint import Checkpoint, open
+from ckptlab.cli.arguments import parser
+from ckptlab.cli.printing import say
+from ckptlab.display import printable
+from ckptlab.errors import CkptlabError, CkptlabWarning, HintError
+from ckptlab.units import format_bytes
+
+BAD_INPUT, INTERRUPTED = 2, 130
+
+
+@contextlib.contextmanager
+def _as_a_command() -> Iterator[None]:
+    """Warnings take one line, and a scheduler's SIGTERM cleans up as Ctrl-C does."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", CkptlabWarning)
+            warnings.showwarning = lambda message, *_, **__: say("warning", message)
+            yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        args = parser().parse_args(argv)
+        with _as_a_command():
+            return args.run(args)
+    except CkptlabError as error:
+        say("error", error)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        print("ckptlab: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:  # as in `ckptlab inspect ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0

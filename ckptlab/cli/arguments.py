@@ -1,0 +1,63 @@
+"""The options of each command."""
+
+from __future__ import annotations
+
+import argparse
+from typing import NoReturn
+
+from ckptlab.cli import commands
+from ckptlab.errors import CkptlabError
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise CkptlabError(f"{message}. See `{self.prog} --help`.")
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(number) for number in text.split(",")]
+
+
+def parser() -> Parser:
+    top = Parser(prog="ckptlab", description="Explore and merge distributed training checkpoints.")
+    verbs = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    source = Parser(add_help=False)
+    source.add_argument("source", metavar="SRC", help="a run's folder, a step's folder or a file")
+    source.add_argument("--tag", help="which step of a run; by default the one that `latest` names")
+    source.add_argument(
+        "--hint", action="append", default=[], metavar="KEY=VALUE", help="what the files do not say; VALUE may be JSON"
+    )
+    source.add_argument("--json", action="store_true", help="print the result as JSON")
+
+    verb = verbs.add_parser("lab", help="open the explorer in JupyterLab")
+    verb.add_argument("path", nargs="?", metavar="PATH", help="the checkpoint to show; by default a sample")
+    verb.add_argument("--port", type=int, help="the port on 127.0.0.1")
+    verb.add_argument("--no-browser", action="store_true", help="only print the address")
+    verb.set_defaults(run=commands.lab)
+
+    verb = verbs.add_parser("inspect", parents=[source], help="print a summary and tables")
+    verb.add_argument(
+        "--show", action="append", choices=commands.TABLES, help="a table, in full; by default layers and ranks"
+    )
+    verb.set_defaults(run=commands.inspect)
+
+    job = Parser(add_help=False)
+    job.add_argument("--device", default="auto", help="where casts run: auto, cpu, cuda or cuda:N")
+    job.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
+    job.add_argument("--no-sync", action="store_true", help="do not wait for the output to reach the disk")
+
+    verb = verbs.add_parser("merge", parents=[source, job], help="write the whole weights to OUT/model.safetensors")
+    verb.add_argument("out", metavar="OUT", help="a new folder")
+    verb.add_argument("--dtype", help="bf16, fp16, fp32 or fp64; by default each tensor's most precise copy")
+    verb.set_defaults(run=commands.merge)
+
+    verb = verbs.add_parser("reshape", parents=[source, job], help="preview another layout, or write it to OUT")
+    verb.add_argument("out", nargs="?", metavar="OUT", help="a new folder; without it, a preview")
+    for degree in ("tp", "pp", "dp", "ep", "zero-stage"):
+        verb.add_argument(f"--{degree}", type=int, metavar="N", help="by default the source's")
+    verb.add_argument("--stage-bounds", type=_numbers, metavar="0,N,...", help="where each stage starts, and the end")
+    verb.add_argument("--format", help="deepspeed, universal, dcp or megatron[-legacy|-dist]; by default the source's")
+    verb.add_argument("--dry-run", action="store_true", help="list the files and the format's problems")
+    verb.add_argument("--verify", action="store_true", help="compare every byte of the output with the source")
+    verb.set_defaults(run=commands.reshape)
+    return top

@@ -1,0 +1,60 @@
+"""What the commands print: tables for people, and JSON for programs."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from ckptlab.display import printable
+from ckptlab.units import format_bytes
+
+JSON_VERSION = 1
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no infinity, and DeepSpeed's settings do."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _print_json(**content: Any) -> None:
+    print(json.dumps(_strict({"version": JSON_VERSION, **content}), indent=1, default=str))
+
+
+def _table(frame: Any, most: int | None) -> str:
+    import pandas as pd
+
+    def cell(column: str, value: Any) -> str:
+        if not isinstance(value, tuple) and pd.isna(value):
+            return "-"
+        if column.endswith("bytes"):
+            return format_bytes(value)
+        return f"{value:,}" if column in ("parameters", "numel") else printable(str(value))
+
+    if frame.empty:
+        return "none"
+    shown = frame.head(most) if most else frame
+    cells = {printable(column): [cell(column, value) for value in shown[column]] for column in shown}
+    rest = f"\n... and {len(frame) - len(shown):,} more rows; --json prints them all" * (len(shown) < len(frame))
+    return pd.DataFrame(cells).to_string(index=False) + rest
+
+
+def show(args: argparse.Namespace, subject: object, tables: Mapping[str, Any], in_full: bool, **facts: Any) -> None:
+    if args.json:
+        _print_json(**facts, **{name: json.loads(frame.to_json(orient="records")) for name, frame in tables.items()})
+        return
+    print(subject)
+    for name, frame in tables.items():
+        if name != "problems":  # the subject prints them
+            print(f"\n{name.capitalize()}\n{_table(frame, None if in_full else 40)}")
+
+
+def say(kind: str, message: object) -> None:
+    print(f"ckptlab: {kind}: {printable(str(message))}", file=sys.stderr)
