@@ -12,7 +12,13 @@ def _folder(name: str) -> Path:
 
 def samples() -> dict[str, Path]:
     """The folder of each sample checkpoint, by name."""
-    return {path.name: path for path in sorted(_folder("sample_ckpts").glob("[!.]*")) if path.is_dir()}
+    folders = sorted(_folder("sample_ckpts").glob("[!.]*"))
+    return {path.name: path for path in folders if path.is_dir() and path != programs()}
+
+
+def programs() -> Path:
+    """A sample of Paddle's static sharding programs, which is no checkpoint."""
+    return _folder("sample_ckpts") / "programs"
 
 
 def notebook(name: str) -> Path:

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
+from pathlib import PurePosixPath
 from typing import Any
 
 Kind = Callable[[Any], Any]
@@ -91,7 +92,7 @@ def interval(least: float = -math.inf) -> Kind:
 def path(value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
         raise ValueError("a path")
-    return str(os.fspath(value))
+    return str(PurePosixPath(value))
 
 
 def names(value: Any) -> list[str]:
@@ -99,6 +100,10 @@ def names(value: Any) -> list[str]:
     if not isinstance(listed, list | tuple | set) or not all(isinstance(name, str) for name in listed):
         raise ValueError("a name or a list of names")
     return list(dict.fromkeys(listed))
+
+
+def mapping_or_empty(value: Any) -> dict[str, Any]:
+    return {} if value is None else mapping(value)
 
 
 def mapping(value: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import hjson
 
@@ -14,13 +14,23 @@ from ckptlab.storage.files import File
 from ckptlab.storage.folders import PathLike, locate
 from ckptlab.units import some
 
-ConfigLike = Mapping[str, Any] | PathLike
+
+@runtime_checkable
+class HasDict(Protocol):
+    """Such as a `ZeroConfig`, or transformers' configs and TrainingArguments."""
+
+    def to_dict(self) -> Mapping[str, Any]: ...
+
+
+ConfigLike = Mapping[str, Any] | PathLike | HasDict
 
 
 def load_config(dict_or_path: ConfigLike) -> dict[str, Any]:
     """A copy of the config, as plain dicts."""
     if isinstance(dict_or_path, Mapping):
         return _copy(dict_or_path)
+    if isinstance(dict_or_path, HasDict):
+        return _copy(dict_or_path.to_dict())
     if not isinstance(dict_or_path, str | os.PathLike) or not os.fspath(dict_or_path):
         raise CkptlabError(f"{dict_or_path!r} is not a config. Give a dict, or the path of a JSON file.")
     try:
@@ -45,6 +55,8 @@ def _parse(file: File) -> dict[str, Any]:
     text = file.text().replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise CkptlabError(f"{file} is empty. Give a config file.")
+    if text.lstrip().startswith("```"):
+        raise CkptlabError(f"{file} is wrapped in Markdown's ``` lines, which DeepSpeed cannot read. Remove them.")
     try:
         config = hjson.loads(text, object_pairs_hook=without_repeats)
     except hjson.HjsonDecodeError as error:

@@ -10,6 +10,7 @@ from ckptlab.analysis.zero_config.kinds import (
     flag,
     interval,
     mapping,
+    mapping_or_empty,
     names,
     one_of,
     optional,
@@ -131,7 +132,7 @@ SETTINGS = (
     _stage3("module_granularity_threshold", whole(), 0, "Modules with fewer elements per part are gathered as one."),
     _stage3("use_all_reduce_for_fetch_params", flag, False, "Assemble weights by all-reduce, not all-gather."),
     _stage3("allgather_sequential", flag, False, "Gather one parameter a call, which needs no joint buffer."),
-    Setting("leaf_module", mapping, {}, THIRD, "Modules gathered with all of their children at once.", LEAF_MODULE),
+    Setting("leaf_module", mapping_or_empty, {}, THIRD, "Modules gathered with their children at once.", LEAF_MODULE),
     Setting("sub_group_size", COUNT, 10**9, THIRD, "Elements that the optimizer updates at a time."),
     Setting("memory_efficient_linear", flag, True, THIRD, "Use a linear layer that lets go of its gathered weight."),
     Setting("override_module_apply", flag, True, THIRD, "Make Module.apply see whole weights, for initialisation."),
@@ -162,7 +163,7 @@ SETTINGS = (
     Setting("cpu_offload_use_pin_memory", SWITCH, None, NEVER, "Gave way to pin_memory in the offload sections."),
     Setting("stage3_gather_fp16_weights_on_model_save", flag, False, ANY, "The old name of the 16-bit setting."),
     Setting("load_from_fp32_weights", flag, True, NEVER, "Once chose whether a load restores the masters."),
-    Setting("legacy_stage1", flag, False, NEVER, "Once chose the first implementation of stage 1."),
+    Setting("legacy_stage1", flag, False, SHARDED, "Asks for the first stage 1, which is gone: true stops a run."),
 )
 REPLACEMENTS = {
     "cpu_offload": "offload_optimizer",

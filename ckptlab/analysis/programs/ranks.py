@@ -1,0 +1,102 @@
+"""Finding each rank's program, and keeping what we need of it. Only one whole program is in memory at a time."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from ckptlab.analysis.programs import collectives as comm
+from ckptlab.analysis.programs.collectives import Collective, Tensor
+from ckptlab.analysis.programs.ordering import ordering_faults
+from ckptlab.errors import CkptlabError, UnsupportedError
+from ckptlab.findings import Finding
+from ckptlab.layout.topology import MAX_RANKS
+from ckptlab.storage import paddle_dump, paddle_program
+from ckptlab.storage.files import File
+from ckptlab.storage.folders import Folder
+from ckptlab.storage.paddle_program import Program
+from ckptlab.storage.unpickling import parsing
+
+BINARY = re.compile(r"(?!start).*?([0-9]+)\.pdmodel")
+DUMP = re.compile(r"main_sharding_([0-9]+)(?:\.txt)?")
+SILENT = ("c_sync_comm_stream", "c_identity", "c_split", "c_wait_comm", "c_wait_compute")  # a ring, and no traffic
+
+
+@dataclass(frozen=True)
+class RankProgram:
+    rank: int
+    file: str
+    collectives: tuple[Collective, ...]
+    live_blocks: frozenset[int]  # gradient merge leaves a block behind that nothing runs
+    owned: tuple[Tensor, ...]  # the parameters that its optimizer writes, and their 16-bit casts
+    merges_gradients: bool
+    tp: int | None  # where an op records it
+    uncounted: frozenset[str]  # types of ops that communicate inside their kernels
+    faults: tuple[Finding, ...]
+
+    @property
+    def live(self) -> list[Collective]:
+        return [one for one in self.collectives if one.block in self.live_blocks]
+
+    def place_on(self, axis: str) -> int | None:
+        """Its index on a ring: the root of what it owns. By vote, as one root may be the very fault."""
+        own = {tensor.name for tensor in self.owned}
+        rooted = (one for one in self.live if one.axis == axis and one.root is not None)
+        votes = Counter(one.root for one in rooted if comm.parameter_of(one.names[0]) in own)
+        return votes.most_common(1)[0][0] if votes else None
+
+
+def program_files(folder: Folder, only: File | None) -> dict[int, File]:
+    """By rank. A `.pdmodel` is taken before the text dump of the same rank."""
+    files: dict[int, File] = {}
+    for pattern in (DUMP, BINARY):
+        found: dict[int, File] = {}
+        for match, file in folder.matching(pattern):
+            if only is None or file.name == only.name:
+                if int(match[1]) >= MAX_RANKS or int(match[1]) in found:
+                    raise CkptlabError(f"{file} does not name a rank of its own. Keep one job's programs in a folder.")
+                found[int(match[1])] = file
+        files |= found
+    if not files:
+        raise CkptlabError(
+            f"{only or folder} holds no rank's program. Give a folder of files that are named "
+            "main_sharding_<rank> or rank_<rank>.pdmodel."
+        )
+    return dict(sorted(files.items()))
+
+
+def read_rank(rank: int, file: File) -> RankProgram:
+    program = (paddle_dump if DUMP.fullmatch(file.name) else paddle_program).load(file)
+    if not program.blocks[0].ops:
+        raise UnsupportedError(f"{file} has no ops that ckptlab reads. Save the program with FLAGS_enable_pir_api=0.")
+    with parsing(file, "a whole Paddle program"):
+        collectives, live = tuple(comm.collectives(program)), _live_blocks(program)
+        ops = [op for index in live for op in program.blocks[index].ops]
+        updated = {name for op in ops if "ParamOut" in op.outputs for name in op.inputs.get("Param", ())}
+        owned = [name for name in program.blocks[0].variables if "@" not in name and comm.parameter_of(name) in updated]
+        ringed = [op for op in ops if "ring_id" in op.attrs]
+        faults = ordering_faults(program, live, collectives, updated)
+        return RankProgram(
+            rank,
+            file.name,
+            collectives,
+            frozenset(live),
+            tuple(comm.tensor(program, name, 0) for name in owned),
+            merges_gradients="gradient_merge_cond" in program.blocks[0].variables,
+            tp=next((n for op in ringed if op.attrs["ring_id"] == 0 and (n := op.attrs.get("nranks", 0)) > 1), None),
+            uncounted=frozenset(op.type for op in ringed if op.attrs["ring_id"] >= 0) - {*comm.OP_OF_TYPE, *SILENT},
+            faults=tuple(fault._replace(rank=rank, file=file.name) for fault in faults),
+        )
+
+
+def _live_blocks(program: Program) -> list[int]:
+    """A file that is cut between two blocks still parses, and shows only here."""
+    live = [0]
+    for index in live:
+        for called in (op.attrs["sub_block"] for op in program.blocks[index].ops if "sub_block" in op.attrs):
+            if not 0 <= called < len(program.blocks):
+                raise ValueError(f"it ends before block {called}")
+            if called not in live:
+                live.append(called)
+    return live
