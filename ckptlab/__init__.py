@@ -4,14 +4,28 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from ckptlab.averaging import average
 from ckptlab.checkpoint import Checkpoint, open
 from ckptlab.errors import CkptlabError, CkptlabWarning
+from ckptlab.programs import open_programs
+from ckptlab.running import background
+from ckptlab.zero import zero_config
 
 if TYPE_CHECKING:
     from ckptlab.storage.folders import PathLike
 
 __version__ = "0.1.0"
-__all__ = ["Checkpoint", "CkptlabError", "CkptlabWarning", "explore", "open"]
+__all__ = [
+    "Checkpoint",
+    "CkptlabError",
+    "CkptlabWarning",
+    "average",
+    "background",
+    "explore",
+    "open",
+    "open_programs",
+    "zero_config",
+]
 
 
 def explore(path_or_checkpoint: PathLike | Checkpoint | None = None) -> Any:

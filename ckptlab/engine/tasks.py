@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
+from ckptlab.engine.blends import unblended
 from ckptlab.engine.buffers import SLICE_BYTES, filled
 from ckptlab.engine.compute import Compute, cast, computes, spans
 from ckptlab.engine.devices import Device
@@ -154,6 +155,8 @@ def _placed(contents: Iterable[Content], offset: int, checksum: Checksum | None)
 
 
 def _split(snapshot: Snapshot, segment: bytes | Values | Computed | Zeros | Raw, limit: int) -> Iterator[Content]:
+    if isinstance(segment, Values | Computed):
+        segment = unblended(snapshot, segment)
     if isinstance(segment, Computed):
         return computes(snapshot, segment, limit)
     if isinstance(segment, Values):

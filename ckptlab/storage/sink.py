@@ -43,7 +43,7 @@ class Protected:
 
 
 class LocalSink:
-    """A folder of output: once `claimed`, `begin`, then `put` and `copy` in any order from any thread, then `commit`."""
+    """A folder of output: `claimed`, `begin`, `put` and `copy` in any order from any thread, `flush`, `commit`."""
 
     def __init__(
         self, out: str | os.PathLike[str], protect: Protected, *, overwrite: bool = False, sync: bool = True

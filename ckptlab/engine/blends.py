@@ -1,0 +1,83 @@
+"""A blend is a checkpoint whose values are the means of several others. It is written as any checkpoint is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+from ckptlab.formats.output import Computed, Input, Values
+from ckptlab.formats.snapshot import Snapshot
+
+
+class Term(NamedTuple):
+    snapshot: Snapshot
+    tensor: int
+    weight: float
+
+
+@dataclass(frozen=True)
+class Blend(Snapshot):
+    """Its table gives the names and shapes. A job reads the `terms` of a tensor in place of its pieces."""
+
+    terms: Callable[[int], list[Term]]
+
+
+@dataclass(frozen=True)
+class OfMeans:
+    """`function` of arguments that are each a weighted sum of the next few tensors; with none, the only sum."""
+
+    weights: tuple[tuple[float, ...], ...]
+    function: Callable[..., Any] | None = None
+    dtypes: tuple[str, ...] = ()  # that `function` takes
+
+    def __call__(self, *tensors: Any) -> Any:
+        import torch
+
+        rest = iter(tensors)
+        means = [_sum(list(islice(rest, len(weights))), weights) for weights in self.weights]
+        if self.function is None:
+            return means[0]
+        # Floats stay wide, so that they are rounded once, and where an overflow is caught.
+        wide = [
+            torch.promote_types(mean.dtype, getattr(torch, name)) for mean, name in zip(means, self.dtypes, strict=True)
+        ]
+        return self.function(*(mean.to(dtype) for mean, dtype in zip(means, wide, strict=True)))
+
+
+def _sum(tensors: list[Any], weights: tuple[float, ...]) -> Any:
+    """Each product is rounded before it is added, so that every device gives the same bits."""
+    if weights == (1.0,):
+        return tensors[0]
+    total = tensors[0] * weights[0]
+    for tensor, weight in zip(tensors[1:], weights[1:], strict=True):
+        total += tensor * weight
+    return total
+
+
+def unblended(snapshot: Snapshot, segment: Values | Computed) -> Values | Computed:
+    """`segment`, reading from the checkpoints that a blend is made of."""
+    inputs = segment.inputs if isinstance(segment, Computed) else (Input(segment),)
+    if not any(isinstance(one.snapshot or snapshot, Blend) for one in inputs):
+        return segment
+    groups = [_terms(one.snapshot or snapshot, one) for one in inputs]
+    sources = tuple(source for group in groups for source, _ in group)
+    weights = tuple(tuple(weight for _, weight in group) for group in groups)
+    if isinstance(segment, Computed):
+        function = OfMeans(weights, segment.function, tuple(one.values.dtype for one in inputs))
+        return segment._replace(function=function, inputs=sources)
+    name = snapshot.table.tensors[segment.tensor].name
+    return Computed(name, OfMeans(weights), sources, segment.dtype, segment.stop - segment.start)
+
+
+def _terms(snapshot: Snapshot, source: Input) -> list[tuple[Input, float]]:
+    if not isinstance(snapshot, Blend):
+        return [(source, 1.0)]
+    terms = snapshot.terms(source.values.tensor)
+    stored = [term.snapshot.table.tensors[term.tensor].dtype for term in terms]
+    dtype = stored[0] if len(terms) == 1 else "float64" if "float64" in stored else "float32"
+    return [
+        (Input(source.values._replace(tensor=term.tensor, dtype=dtype), term.snapshot, source.by), term.weight)
+        for term in terms
+    ]
