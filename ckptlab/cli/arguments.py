@@ -18,16 +18,21 @@ def _numbers(text: str) -> list[int]:
     return [int(number) for number in text.split(",")]
 
 
+def _fractions(text: str) -> list[float]:
+    return [float(number) for number in text.split(",")]
+
+
 def parser() -> Parser:
     top = Parser(prog="ckptlab", description="Explore and merge distributed training checkpoints.")
     verbs = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    source = Parser(add_help=False)
-    source.add_argument("source", metavar="SRC", help="a run's folder, a step's folder or a file")
-    source.add_argument("--tag", help="which step of a run; by default the one that `latest` names")
-    source.add_argument(
+    opening = Parser(add_help=False)
+    opening.add_argument("--tag", help="which step of a run; by default the one that `latest` names")
+    opening.add_argument(
         "--hint", action="append", default=[], metavar="KEY=VALUE", help="what the files do not say; VALUE may be JSON"
     )
-    source.add_argument("--json", action="store_true", help="print the result as JSON")
+    opening.add_argument("--json", action="store_true", help="print the result as JSON")
+    source = Parser(add_help=False, parents=[opening])
+    source.add_argument("source", metavar="SRC", help="a run's folder, a step's folder or a file")
 
     verb = verbs.add_parser("lab", help="open the explorer in JupyterLab")
     verb.add_argument("path", nargs="?", metavar="PATH", help="the checkpoint to show; by default a sample")
@@ -42,14 +47,21 @@ def parser() -> Parser:
     verb.set_defaults(run=commands.inspect)
 
     job = Parser(add_help=False)
-    job.add_argument("--device", default="auto", help="where casts run: auto, cpu, cuda or cuda:N")
+    job.add_argument("--device", default="auto", help="where arithmetic runs: auto, cpu, cuda, cuda:N or cuda:0,cuda:1")
     job.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
     job.add_argument("--no-sync", action="store_true", help="do not wait for the output to reach the disk")
 
-    verb = verbs.add_parser("merge", parents=[source, job], help="write the whole weights to OUT/model.safetensors")
+    verb = verbs.add_parser("merge", parents=[source, job], help="write the whole weights to the folder OUT")
     verb.add_argument("out", metavar="OUT", help="a new folder")
     verb.add_argument("--dtype", help="bf16, fp16, fp32 or fp64; by default each tensor's most precise copy")
     verb.set_defaults(run=commands.merge)
+
+    verb = verbs.add_parser("average", parents=[opening, job], help="write the mean of several checkpoints to OUT")
+    verb.add_argument("source", nargs="+", metavar="SRC", help="checkpoints of one model, in any layouts and formats")
+    verb.add_argument("out", metavar="OUT", help="a new folder")
+    verb.add_argument("--weights", type=_fractions, metavar="W,W,...", help="one for each SRC; by default equal")
+    verb.add_argument("--dtype", help="as for merge")
+    verb.set_defaults(run=commands.average)
 
     verb = verbs.add_parser("reshape", parents=[source, job], help="preview another layout, or write it to OUT")
     verb.add_argument("out", nargs="?", metavar="OUT", help="a new folder; without it, a preview")

@@ -8,6 +8,7 @@ import json
 import sys
 from typing import Any
 
+from ckptlab import averaging
 from ckptlab.checkpoint import Checkpoint, open
 from ckptlab.cli.printing import show
 from ckptlab.errors import HintError
@@ -16,7 +17,7 @@ FOUND_FAULT = 1
 TABLES = ("layers", "ranks", "tensors", "files", "shards")
 
 
-def _open(args: argparse.Namespace) -> Checkpoint:
+def _open(args: argparse.Namespace, source: str | None = None) -> Checkpoint:
     hints = {}
     for hint in args.hint:
         key, equals, text = hint.partition("=")
@@ -25,7 +26,7 @@ def _open(args: argparse.Namespace) -> Checkpoint:
         hints[key] = {"True": True, "False": False}.get(text, text)
         with contextlib.suppress(ValueError):
             hints[key] = json.loads(text)
-    return open(args.source, args.tag, hints)
+    return open(args.source if source is None else source, args.tag, hints)
 
 
 def lab(args: argparse.Namespace) -> int:
@@ -53,6 +54,13 @@ def _job_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def merge(args: argparse.Namespace) -> int:
     result = _open(args).merge(args.out, args.dtype, **_job_options(args))
+    show(args, result, {}, True, **vars(result))
+    return 0
+
+
+def average(args: argparse.Namespace) -> int:
+    checkpoints = [_open(args, source) for source in args.source]
+    result = averaging.average(checkpoints, args.out, args.weights, args.dtype, **_job_options(args))
     show(args, result, {}, True, **vars(result))
     return 0
 
