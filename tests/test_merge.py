@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import ckptlab
 from ckptlab import CkptlabError
 from ckptlab.engine import tasks
-from ckptlab.engine.merge import merged_files
+from ckptlab.engine.merge import MergeOptions, lay_out_merge
 from ckptlab.errors import CancelledError
 from ckptlab.formats import detect
 
@@ -148,7 +148,7 @@ def test_the_folder_that_a_linked_source_points_into_is_never_replaced(tmp_path)
 
 def test_tasks_are_bounded_plain_data():
     snapshot = detect.read(SOURCE.path)
-    (file,) = merged_files(snapshot, None, "safetensors")
+    (file,) = lay_out_merge(snapshot, MergeOptions()).files
     made = list(tasks.tasks_of(snapshot, file, 4000))
     assert sum(task.nbytes for task in made) == file.nbytes
     assert max(task.nbytes for task in made) <= 4000

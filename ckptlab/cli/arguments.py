@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import argparse
-from typing import NoReturn
+import json
+from typing import Any, NoReturn
 
 from ckptlab.cli import commands
 from ckptlab.errors import CkptlabError
@@ -20,6 +21,24 @@ def _numbers(text: str) -> list[int]:
 
 def _fractions(text: str) -> list[float]:
     return [float(number) for number in text.split(",")]
+
+
+def _json_or_path(text: str) -> Any:
+    return json.loads(text) if text.lstrip().startswith("{") else text
+
+
+def _add_merge_options(verb: Parser) -> None:
+    add = verb.add_argument
+    add("--format", default="safetensors", help="safetensors, torch, or hf for a folder that from_pretrained loads")
+    add("--max-shard-size", metavar="SIZE", help="such as 5GB; by default one file")
+    add("--include", action="append", metavar="GLOB", help="only these names; repeatable")
+    add("--exclude", action="append", metavar="GLOB", help="not these names; repeatable")
+    add("--state", action="append", dest="states", metavar="STATE", help="such as weight or exp_avg; repeatable")
+    add("--trim-vocab", nargs="?", type=int, const=True, default=False, metavar="N", help="cut the padding rows")
+    add("--config", type=_json_or_path, metavar="JSON", help="keys for config.json, or a file of them")
+    add("--lora", choices=("fold", "extract"), help="fold adapters into their base, or write them alone for PEFT")
+    add("--base", metavar="PATH", help="the model to fold them into; by default the checkpoint's own")
+    add("--adapter-config", type=_json_or_path, metavar="JSON", help="keys for adapter_config.json, or a file of them")
 
 
 def parser() -> Parser:
@@ -54,6 +73,7 @@ def parser() -> Parser:
     verb = verbs.add_parser("merge", parents=[source, job], help="write the whole weights to the folder OUT")
     verb.add_argument("out", metavar="OUT", help="a new folder")
     verb.add_argument("--dtype", help="bf16, fp16, fp32 or fp64; by default each tensor's most precise copy")
+    _add_merge_options(verb)
     verb.set_defaults(run=commands.merge)
 
     verb = verbs.add_parser("average", parents=[opening, job], help="write the mean of several checkpoints to OUT")

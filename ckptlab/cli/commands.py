@@ -53,7 +53,9 @@ def _job_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def merge(args: argparse.Namespace) -> int:
-    result = _open(args).merge(args.out, args.dtype, **_job_options(args))
+    keys = ("max_shard_size", "include", "exclude", "states", "trim_vocab", "config", "lora", "base", "adapter_config")
+    chosen = {key: getattr(args, key) for key in keys}
+    result = _open(args).merge(args.out, args.dtype, args.format, **chosen, **_job_options(args))
     show(args, result, {}, True, **vars(result))
     return 0
 

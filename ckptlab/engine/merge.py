@@ -1,24 +1,115 @@
-"""A merge: every weight, whole, in one safetensors file."""
+"""A merge's options, and the files that they ask for."""
 
 from __future__ import annotations
 
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
 from ckptlab.errors import CkptlabError
-from ckptlab.formats.output import OutputFile, Values
+from ckptlab.formats.export.folder import as_hugging_face, companion_files, folder_files
+from ckptlab.formats.export.folding import folded
+from ckptlab.formats.export.lora import adapter_files, adapter_in
+from ckptlab.formats.export.model import Model
+from ckptlab.formats.export.selection import Words, selected, trimmed, words
+from ckptlab.formats.export.weights import FILE_NAMES, weight_files
+from ckptlab.formats.output import OutputFile
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.storage import safetensors
-from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
+from ckptlab.layout.table import MASTER, WEIGHT
+from ckptlab.storage.folders import PathLike
+from ckptlab.storage.sink import Protected
+
+FORMATS = (*FILE_NAMES, "hf")
+Config = Mapping[str, Any] | PathLike | None
 
 
-def merged_files(snapshot: Snapshot, dtype: str | None, format: str) -> list[OutputFile]:
-    """Each name's most precise copy, a tied weight under each of its names. Only floats are cast."""
-    if format != "safetensors":
-        raise CkptlabError(f"Cannot merge {snapshot.path} to format {format!r}. Use 'safetensors'.")
-    values = {}
-    for name, tensor in snapshot.table.select().items():
-        is_float = snapshot.table.tensors[tensor].dtype in TRAINING_FLOATS
-        values[name] = Values.of(snapshot, tensor, dtype=dtype if is_float else None)
-    if not values:
-        raise CkptlabError(f"{snapshot.path} has no weights to merge. Open the file or folder that has them.")
-    names = sorted(values, key=lambda name: -itemsize(values[name].dtype))  # widest first keeps every tensor aligned
-    header = safetensors.header([(n, values[n].dtype, values[n].shard.shape) for n in names], {"format": "pt"})
-    return [OutputFile("model.safetensors", [header, *(values[name] for name in names)])]
+@dataclass(frozen=True)
+class MergeOptions:
+    """As `Checkpoint.merge` takes them."""
+
+    dtype: str | None = None
+    format: str = "safetensors"
+    max_shard_size: int | str | None = None
+    include: Words = None
+    exclude: Words = None
+    states: Words = None
+    trim_vocab: bool | int = False
+    config: Config = None
+    lora: str | None = None
+    base: Snapshot | None = None
+    adapter_config: Config = None
+
+    @property
+    def takes_weights(self) -> bool:
+        """Whether it takes one copy of the weights, and no other state."""
+        return words("states", self.states) in ([], [WEIGHT], [MASTER])
+
+    def objections(self) -> dict[str, bool]:
+        extracts = self.lora == "extract"
+        return {
+            f"the format {self.format!r} is unknown. Use one of {', '.join(FORMATS)}": self.format not in FORMATS,
+            f"lora={self.lora!r} is unknown. Use 'fold' or 'extract'": self.lora not in (None, "fold", "extract"),
+            "base is what adapters are folded into. Add lora='fold'": self.base is not None and self.lora != "fold",
+            "adapter_config is for adapters. Add the option lora": self.adapter_config is not None and not self.lora,
+            "config is for a model's folder. Use format='hf', without lora='extract'": (
+                self.config is not None and (self.format != "hf" or extracts)
+            ),
+            "format='hf' and lora take weights alone. Let states be 'weight' or 'master', or drop it": (
+                (self.format == "hf" or bool(self.lora)) and not self.takes_weights
+            ),
+            "lora='extract' writes one safetensors file. Drop format='torch', max_shard_size and trim_vocab": (
+                extracts and (self.format == "torch" or self.max_shard_size is not None or bool(self.trim_vocab))
+            ),
+        }
+
+
+class Merge(NamedTuple):
+    snapshot: Snapshot  # the job's own: the base, where one is named
+    files: list[OutputFile]
+    assumptions: list[str]
+    protected: Protected
+
+
+def lay_out_merge(snapshot: Snapshot, options: MergeOptions) -> Merge:
+    """Reads no tensor data."""
+    for objection, holds in options.objections().items():
+        if holds:
+            raise CkptlabError(f"Cannot merge {snapshot.path}: {objection}.")
+    sources = [snapshot] if options.base is None else [snapshot, options.base]
+    model, files = _laid_out(selected(snapshot, options.states, options.include, options.exclude), options, sources)
+    assumed = [one for source in sources for one in source.assumptions]
+    assumptions = [one.text for one in assumed if not (one.optimizer_only and options.takes_weights)]
+    protected = Protected(
+        tuple(folder for source in sources for folder in source.protected.folders),
+        tuple(file for source in sources for file in source.protected.files),
+    )
+    return Merge(model.snapshot, files, [*assumptions, *model.assumptions], protected)
+
+
+def _laid_out(model: Model, options: MergeOptions, sources: Sequence[Snapshot]) -> tuple[Model, list[OutputFile]]:
+    if options.lora:
+        adapter = adapter_in(model, _settings("adapter_config", options.adapter_config))
+        if options.lora == "extract":
+            files = [*adapter_files(model, adapter, options.dtype), *companion_files(model.snapshot).values()]
+            return Model(model.snapshot, {}, assumptions=adapter.assumptions), files
+        model = folded(model, adapter, None if options.base is None else selected(options.base))
+    if options.trim_vocab not in (False, None):
+        model = trimmed(model, options.trim_vocab)
+    if options.format != "hf":
+        return model, weight_files(model.tensors(options.dtype), options.format, options.max_shard_size)
+    model = as_hugging_face(model, _settings("config", options.config))
+    return model, folder_files(model, options.dtype, options.max_shard_size, sources)
+
+
+def _settings(option: str, given: Config) -> dict[str, Any]:
+    """A dict as JSON would hold it, or the one in a JSON file."""
+    try:
+        text = Path(given).expanduser().read_bytes() if isinstance(given, str | os.PathLike) else None
+        return {**json.loads(json.dumps({**(given or {})}) if text is None else text)}  # type: ignore[dict-item]
+    except (OSError, TypeError, ValueError) as error:
+        raise CkptlabError(
+            f"The option {option} is {given!r:.200} ({error}). Give a dict of plain values, or a JSON file's path."
+        ) from None

@@ -1,0 +1,119 @@
+"""A folder that `from_pretrained` loads: weights under Hugging Face's names, config.json, and the tokenizer."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ckptlab.errors import CkptlabError, UnsupportedError
+from ckptlab.formats.export.lora import has_adapters
+from ckptlab.formats.export.mapping import mapped, places
+from ckptlab.formats.export.model import Model
+from ckptlab.formats.export.parts import lacking, naming_of, no_place
+from ckptlab.formats.export.weights import json_file, weight_files
+from ckptlab.formats.output import NewTensor, OutputFile, copy_of, size_of
+from ckptlab.formats.settings import first_whole
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.layout.families import tied_names
+from ckptlab.layout.hub import DERIVED, HUB_FAMILIES
+from ckptlab.storage.dtypes import TRAINING_FLOATS
+
+COMPANIONS = re.compile(
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|generation_config|chat_template)\.json"
+    r"|(pre|video_pre)?processor_config\.json|(tokenizer|spiece|sentencepiece\.bpe)\.model|(merges|vocab)\.txt"
+    r"|chat_template\.jinja|[^/]+\.tiktoken"
+)
+
+
+def as_hugging_face(model: Model, given: Mapping[str, Any]) -> Model:
+    """With the Hub's names and a whole config. `given` has the user's keys for it."""
+    snapshot = model.snapshot
+    if has_adapters(model.weights):
+        raise CkptlabError(f"{snapshot.path} has LoRA adapters. Give lora='fold' for a model, or lora='extract'.")
+    if (naming := naming_of(model.weights)) is None:
+        return _passed_through(model, given)
+    joined_by_deepspeed = snapshot.format == "deepspeed-universal" and (snapshot.topology.tp or 1) > 1
+    if joined_by_deepspeed and snapshot.model.qkv_layout == "blocks":
+        raise UnsupportedError(
+            f"{snapshot.path} may hold each rank's Q, K and V in turn, as ds_to_universal joins them. Export the "
+            "checkpoint that it was made from."
+        )
+    return mapped(model, naming, given)
+
+
+def _passed_through(model: Model, given: Mapping[str, Any]) -> Model:
+    saved = model.snapshot.metadata.get("config")
+    config = {**(saved if isinstance(saved, Mapping) else {}), **given, **model.config}
+    if "model_type" not in config:
+        raise UnsupportedError(
+            f"{model.snapshot.path} has no config.json, and its names are not Megatron's or Meta's. If they are a "
+            "Hugging Face model's, give its config, as in config='path/to/config.json'."
+        )
+    if "vocab_size" in model.config and isinstance(config.get("text_config"), Mapping):
+        config["text_config"] = {**config["text_config"], "vocab_size": model.config["vocab_size"]}
+    listed = config.get("architectures")
+    architecture = str(listed[0]) if isinstance(listed, list) and listed else ""
+    ties = tied_names(architecture, model.weights) if config.get("tie_word_embeddings") is True else {}
+    weights = {name: one for name, one in model.weights.items() if one is not model.weights.get(ties.get(name, ""))}
+    passed = replace(model, weights=weights, config=config)
+    _check_names(passed, architecture)
+    return passed
+
+
+def _check_names(model: Model, architecture: str) -> None:
+    """from_pretrained would drop a stray tensor, and fill a missing one at random."""
+    config = model.config
+    for family in HUB_FAMILIES if not (config.get("auto_map") or config.get("quantization_config")) else ():
+        fits = architecture == family.architecture if architecture else config["model_type"] == family.model_type
+        layers = first_whole([config], [key for key, setting in family.config.items() if setting == "layers"])
+        if not fits or layers is None or config.get("add_cross_attention"):
+            continue
+        short = re.compile(r"^(model|transformer)\.")  # from_pretrained takes names with this or without
+        expected = {short.sub("", name): name for name, *_ in places(family, config, layers)}
+        held = {short.sub("", name): name for name in model.weights if not re.fullmatch(DERIVED, name)}
+        if stray := [name for key, name in held.items() if key not in expected]:
+            raise no_place(model, stray, family.architecture)
+        tied = config.get("tie_word_embeddings", family.positions != "rotary") or not architecture
+        if missing := [name for key, name in expected.items() if key not in held and not (tied and "lm_head" in key)]:
+            raise lacking(model, missing, family.architecture)
+
+
+def folder_files(
+    model: Model, dtype: str | None, max_shard_size: int | str | None, sources: Sequence[Snapshot]
+) -> list[OutputFile]:
+    """The tokenizer is that of the first of `sources` to have one."""
+    tensors, config = model.tensors(dtype), dict(model.config)
+    if main := _main_dtype(tensors):  # from_pretrained would round fp32 masters to the dtype that the run had
+        config |= {"dtype": main, "torch_dtype": main}
+    companions: dict[str, OutputFile] = {}
+    for source in sources:
+        found = companion_files(source)
+        has_tokenizer = companions.keys() - {"generation_config.json"}
+        companions = {name: f for name, f in found.items() if not has_tokenizer or "config" in name} | companions
+    return [
+        *weight_files(tensors, "safetensors", max_shard_size),
+        json_file("config.json", config),
+        *companions.values(),
+    ]
+
+
+def companion_files(snapshot: Snapshot) -> dict[str, OutputFile]:
+    """The tokenizer's files and the like, from beside the weights or else from the run's folder."""
+    homes = {"", *(posixpath.dirname(entry.label) for entry in snapshot.files if "weights" in entry.role)}
+    entries = sorted(snapshot.files, key=lambda entry: len(entry.label))
+    return {
+        entry.file.name: copy_of(entry.file.name, entry.file)
+        for entry in entries
+        if posixpath.dirname(entry.label) in homes and COMPANIONS.fullmatch(entry.file.name)
+    }
+
+
+def _main_dtype(tensors: Mapping[str, NewTensor]) -> str | None:
+    sizes = Counter[str]()
+    for tensor in tensors.values():
+        sizes[tensor.dtype] += size_of([tensor.content])
+    return next((dtype for dtype, _ in sizes.most_common() if dtype in TRAINING_FLOATS), None)

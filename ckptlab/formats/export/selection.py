@@ -1,0 +1,90 @@
+"""Which tensors a merge takes: by state, by name, and without the vocabulary's padding."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ckptlab.errors import CkptlabError, HintError, UnknownNameError
+from ckptlab.formats.export.model import Model, Weight
+from ckptlab.formats.hints import is_whole
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.layout.families import NO_FAMILY, Family, family_of
+from ckptlab.layout.model import is_vocabulary
+
+Words = str | Sequence[str] | None
+STATE_MARK = "::"
+
+
+def words(option: str, given: Words) -> list[str]:
+    listed = [given] if isinstance(given, str) else [] if given is None else given
+    if not (isinstance(listed, list | tuple) and all(isinstance(word, str) for word in listed)):
+        raise CkptlabError(f"The option {option} is {given!r:.80}. Give a string, or a list of them.")
+    return list(dict.fromkeys(listed))
+
+
+def selected(snapshot: Snapshot, states: Words = None, include: Words = None, exclude: Words = None) -> Model:
+    """With several states, a tensor is called `name::state`."""
+    table, wanted = snapshot.table, words("states", states)
+    if unknown := [state for state in wanted if state not in table.states]:
+        raise UnknownNameError(f"{snapshot.path} has no state {unknown[0]!r}. Use one of {table.states}.")
+    kept = set(table.by_name) if include is None else _matching(snapshot, "include", include)
+    kept -= _matching(snapshot, "exclude", exclude)
+    tensors = {
+        f"{name}{STATE_MARK}{state}" if len(wanted) > 1 else name: tensor
+        for name in table.by_name
+        for state in wanted or (None,)
+        if name in kept and (tensor := table.pick(name, state)) is not None
+    }
+    if not tensors:
+        narrowed = wanted or len(kept) < len(table.by_name)
+        advice = "Check states, include and exclude." if narrowed else "Open the file or folder that has them."
+        raise CkptlabError(f"{snapshot.path} has no weights to merge. {advice}")
+    return Model.of(snapshot, tensors)
+
+
+def _matching(snapshot: Snapshot, option: str, patterns: Words) -> set[str]:
+    found: set[str] = set()
+    for pattern in words(option, patterns):
+        names = {name for name in snapshot.table.by_name if name == pattern or fnmatch.fnmatchcase(name, pattern)}
+        if not names:
+            raise UnknownNameError(
+                f"No name in {snapshot.path} matches {option}={pattern!r}. A pattern covers a whole name, as "
+                "'*.mlp.*' does."
+            )
+        found |= names
+    return found
+
+
+def trimmed(model: Model, size: bool | int) -> Model:
+    """Cut to `size` tokens; if that is True, to the size that the source records."""
+    snapshot = model.snapshot
+    tokens = snapshot.model.vocab_size if size is True else size
+    if tokens is None:
+        raise HintError(f"{snapshot.path} does not record its vocabulary's size. Give it, as in trim_vocab=32000.")
+    if not is_whole(tokens, 1):
+        raise CkptlabError(f"The option trim_vocab is {size!r:.80}. Give True, or a number of tokens.")
+    axes = _vocabulary_axes(model, snapshot.model.family or family_of(snapshot.table.by_name))
+    if not axes:
+        raise CkptlabError(f"No tensor to be merged from {snapshot.path} is known as a vocabulary. Drop trim_vocab.")
+    for weight, axis in axes.items():
+        if weight.shape[axis] < tokens:
+            raise CkptlabError(
+                f"{snapshot.path} has {weight.shape[axis]:,} tokens in {weight.info.name!r}, so it cannot be trimmed "
+                f"to {tokens:,}. Give trim_vocab the tokenizer's size."
+            )
+    cut = {weight: weight.first(int(tokens), axis) for weight, axis in axes.items()}
+    weights = {name: cut.get(weight, weight) for name, weight in model.weights.items()}
+    return replace(model, weights=weights, config={**model.config, "vocab_size": int(tokens)})
+
+
+def _vocabulary_axes(model: Model, family: Family) -> dict[Weight, int]:
+    axes = {}
+    for key, weight in model.weights.items():
+        name = key.partition(STATE_MARK)[0]
+        if weight.shape and is_vocabulary(name, family):
+            axes[weight] = 0
+        elif weight.shape and is_vocabulary(name, NO_FAMILY):  # a head that this family holds as any linear layer
+            axes.setdefault(weight, min(family.output_axis, len(weight.shape) - 1))
+    return axes
