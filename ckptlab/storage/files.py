@@ -1,4 +1,7 @@
-"""One file of a checkpoint, on any fsspec file system. Sources are only ever opened for reading."""
+"""One file of a checkpoint, on any fsspec file system. Sources are only ever opened for reading.
+
+The local disk has no file system object: importing fsspec would add a tenth to the time of a small merge.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +11,12 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
-
-from fsspec import AbstractFileSystem
-from fsspec.implementations.local import LocalFileSystem
+from typing import TYPE_CHECKING, Any
 
 from ckptlab.errors import CkptlabError, DamagedError
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 MAX_TEXT_BYTES = 256 * 2**20
 
@@ -36,15 +39,15 @@ def reading_errors(path: str) -> Iterator[None]:
 class File:
     """A file as it was when listed. Offsets read from its header hold only while it stays so."""
 
-    fs: AbstractFileSystem = field(compare=False, repr=False)
+    fs: AbstractFileSystem | None = field(compare=False, repr=False)
     path: str
     size: int
     modified: int | None = None  # nanoseconds
     inode: tuple[int, int] | None = None  # equal for links to the same bytes
 
     @classmethod
-    def local(cls, fs: AbstractFileSystem, path: str, stat: os.stat_result) -> File:
-        return cls(fs, path, stat.st_size, stat.st_mtime_ns, (stat.st_dev, stat.st_ino))
+    def local(cls, path: str, stat: os.stat_result) -> File:
+        return cls(None, path, stat.st_size, stat.st_mtime_ns, (stat.st_dev, stat.st_ino))
 
     @property
     def name(self) -> str:
@@ -52,10 +55,10 @@ class File:
 
     @property
     def is_local(self) -> bool:
-        return isinstance(self.fs, LocalFileSystem)
+        return self.fs is None
 
     def __str__(self) -> str:
-        return self.path if self.is_local else self.fs.unstrip_protocol(self.path)
+        return self.path if self.fs is None else self.fs.unstrip_protocol(self.path)
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Handle]:
@@ -123,6 +126,7 @@ class Handle:
     def _read_some(self, offset: int, buffer: memoryview) -> int:
         if self.descriptor is not None:
             return os.preadv(self.descriptor, [buffer], offset)
+        assert self.file.fs is not None
         data = self.file.fs.cat_file(self.file.path, offset, offset + len(buffer))
         buffer[: len(data)] = data
         return len(data)

@@ -7,14 +7,13 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
-
-import fsspec
-from fsspec import AbstractFileSystem
-from fsspec.implementations.local import LocalFileSystem
+from typing import TYPE_CHECKING, Any
 
 from ckptlab.errors import CkptlabError, DamagedError, PathNotFoundError
 from ckptlab.storage.files import File, reading_errors
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 PathLike = str | os.PathLike[str]
 LITTER = re.compile(r"\._.*|\.DS_Store|Thumbs\.db|desktop\.ini|__MACOSX|__pycache__|\.ipynb_checkpoints|\.git|\.cache")
@@ -26,7 +25,7 @@ def natural_key(name: str) -> list[tuple[str, int]]:
 
 
 class Folder:
-    def __init__(self, fs: AbstractFileSystem, paths: Sequence[str]) -> None:
+    def __init__(self, fs: AbstractFileSystem | None, paths: Sequence[str]) -> None:
         self.fs, self.paths = fs, tuple(paths)
 
     @property
@@ -35,7 +34,7 @@ class Folder:
 
     @property
     def is_local(self) -> bool:
-        return isinstance(self.fs, LocalFileSystem)
+        return self.fs is None
 
     @cached_property
     def parent(self) -> Folder:
@@ -58,7 +57,7 @@ class Folder:
             return {}
 
     def __str__(self) -> str:
-        return self.paths[0] if self.is_local else self.fs.unstrip_protocol(self.paths[0])
+        return self.paths[0] if self.fs is None else self.fs.unstrip_protocol(self.paths[0])
 
     def matching(self, pattern: re.Pattern[str]) -> list[tuple[re.Match[str], File]]:
         return [(match, file) for name, file in self.files.items() if (match := pattern.fullmatch(name))]
@@ -108,21 +107,20 @@ class Folder:
         )
 
 
-def _entries(fs: AbstractFileSystem, path: str) -> Iterator[tuple[str, File | None]]:
+def _entries(fs: AbstractFileSystem | None, path: str) -> Iterator[tuple[str, File | None]]:
     """Each child's path, with its file unless it is a folder."""
-    if not isinstance(fs, LocalFileSystem):
+    if fs is not None:
         for info in fs.ls(path, detail=True):
             child = info["name"].rstrip("/")
             if child != path:
                 yield child, None if info["type"] == "directory" else File(fs, child, info["size"])
         return
-    # fsspec's own listing does not follow links, and rounds times.
     with os.scandir(path) as entries:
         for entry in entries:
             if entry.is_dir():
                 yield entry.path, None
             elif entry.is_file():
-                yield entry.path, File.local(fs, entry.path, entry.stat())
+                yield entry.path, File.local(entry.path, entry.stat())
 
 
 def locate(
@@ -135,22 +133,23 @@ def locate(
     found = [_resolve(os.fspath(one), storage_options or {}) for one in paths]  # type: ignore[arg-type]
     fs, first = found[0]
     with reading_errors(first):
-        if len(found) == 1 and not fs.isdir(first):
-            folder = Folder(fs, [posixpath.dirname(first)])
-            local = isinstance(fs, LocalFileSystem)
-            return folder, File.local(fs, first, os.stat(first)) if local else File(fs, first, fs.size(first))
+        if len(found) == 1 and not (fs or os.path).isdir(first):
+            file = File(fs, first, fs.size(first)) if fs else File.local(first, os.stat(first))
+            return Folder(fs, [posixpath.dirname(first)]), file
     return Folder(fs, [one for _, one in found]), None
 
 
-def _resolve(path: str, options: Mapping[str, Any]) -> tuple[AbstractFileSystem, str]:
-    if "://" not in path:
-        fs, plain = LocalFileSystem(), os.path.abspath(os.path.expanduser(path))
+def _resolve(path: str, options: Mapping[str, Any]) -> tuple[AbstractFileSystem | None, str]:
+    if "://" not in path.removeprefix("file://"):
+        fs, plain = None, os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
     else:
+        import fsspec
+
         try:
             fs, plain = fsspec.core.url_to_fs(path, **options)
         except (ImportError, ValueError) as error:
             raise CkptlabError(f"{path} cannot be opened: {error}. Install its fsspec driver.") from error
     with reading_errors(path):
-        if not fs.exists(plain):
+        if not (fs or os.path).exists(plain):
             raise PathNotFoundError(f"{path} does not exist. Give a checkpoint's folder or one of its files.")
     return fs, plain.rstrip("/") or "/"
