@@ -1,0 +1,97 @@
+"""Folding and extracting LoRA adapters. tests/peers/test_export.py has PEFT judge both."""
+
+import json
+
+import pytest
+import torch
+from cases import assert_same, case, fingerprint
+from safetensors.torch import load_file, save_file
+
+import ckptlab
+from ckptlab import CkptlabError
+from ckptlab.cli import main
+from ckptlab.engine import tasks
+from ckptlab.errors import CkptlabWarning
+
+RUN, ADAPTER, BASE = case("ds-zero3-lora-dp3"), case("hf-peft-lora"), case("hf-sharded-safetensors")
+SCALE = {"lora_alpha": 6, "use_rslora": False}
+PREFIX, QUIET = "base_model.model.", {"progress": False, "sync": False}
+LIVE = {"x.base_layer.weight": (4, 3), "x.lora_A.default.weight": (2, 3), "x.lora_B.default.weight": (4, 2)}
+
+
+def test_folding_into_the_checkpoints_own_base(tmp_path, monkeypatch):
+    monkeypatch.setattr(tasks, "TASK_BYTES", 1000)
+    RUN.open().merge(tmp_path / "out", "fp32", lora="fold", adapter_config=SCALE, **QUIET)
+    truth = {name.removeprefix(PREFIX): tensor.float() for name, tensor in RUN.weights().items()}
+    want = {name.replace(".base_layer", ""): tensor for name, tensor in truth.items() if ".lora_" not in name}
+    for module in ("transformer.h.0.attn.c_attn", "transformer.h.1.attn.c_attn"):
+        a, b = (truth[f"{module}.lora_{letter}.default.weight"] for letter in "AB")
+        want[f"{module}.weight"] += 2 * (b @ a).T
+    torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), want)
+
+
+def test_folding_into_a_named_base(tmp_path):
+    assert main(["merge", str(ADAPTER.path), str(tmp_path / "out"), "--lora", "fold", "--base", str(BASE.path)]) == 0
+    want, adapter = BASE.weights(), ADAPTER.weights()
+    for name in (name for name in adapter if "lora_A" in name):
+        target = name.removeprefix(PREFIX).replace(".lora_A", "")
+        update = 2 * adapter[name.replace("lora_A", "lora_B")] @ adapter[name]
+        want[target] = (want[target].float() + update).to(want[target].dtype)
+    torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), want)
+
+
+def test_the_base_is_protected_as_a_source(tmp_path):
+    base = BASE.copy(tmp_path)
+    before = fingerprint(base.path)
+    with pytest.raises(CkptlabError, match="the source"):
+        ADAPTER.open().merge(base.path, lora="fold", base=base.open(), overwrite=True, **QUIET)
+    assert fingerprint(base.path) == before
+
+
+def test_extracting_keeps_only_the_adapters(tmp_path):
+    with pytest.warns(CkptlabWarning, match="use_rslora"):
+        RUN.open().merge(tmp_path / "out", lora="extract", adapter_config={"lora_alpha": 6}, **QUIET)
+    want = {name.replace(".default", ""): tensor for name, tensor in RUN.weights().items() if ".lora_" in name}
+    assert_same(load_file(tmp_path / "out/adapter_model.safetensors"), want)
+    config = json.loads((tmp_path / "out/adapter_config.json").read_text())
+    assert (config["r"], config["lora_alpha"], len(config["target_modules"])) == (3, 6, 2)
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        (RUN, {"lora": "fold"}, "lora_alpha"),
+        (RUN, {"format": "hf"}, "Give lora='fold'"),
+        (RUN, {"lora": "fold", "adapter_config": SCALE, "base": BASE.path}, "lacks transformer.h.0.attn.c_attn"),
+        (BASE, {"lora": "fold"}, "no LoRA adapters"),
+        (ADAPTER, {"lora": "merge"}, "'fold' or 'extract'"),
+        (ADAPTER, {"lora": "fold"}, "Give its path as base"),
+        (ADAPTER, {"base": BASE.path}, "Add lora='fold'"),
+        (ADAPTER, {"lora": "extract", "max_shard_size": 9}, "one safetensors file"),
+        (ADAPTER, {"lora": "extract", "exclude": "*.0.*q_proj.lora_B*"}, "only one of"),
+        (ADAPTER, {"lora": "extract", "adapter_config": {"use_dora": True}}, "DoRA"),
+        (ADAPTER, {"lora": "extract", "adapter_config": {"peft_type": "IA3"}}, "IA3"),
+        (ADAPTER, {"lora": "extract", "adapter_config": {"newer_config": {"a": 1}}}, "newer_config"),
+        (ADAPTER, {"lora": "fold", "base": BASE.path, "adapter_config": {"init_lora_weights": "pissa"}}, "pissa"),
+    ],
+)
+def test_refusals_name_their_cause(tmp_path, source, options, message):
+    with pytest.raises(CkptlabError, match=message):
+        source.open().merge(tmp_path / "out", **options, **QUIET)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x.lora_magnitude_vector.default.weight": torch.ones(4)}, "DoRA"),
+        ({"x.lora_A.other.weight": torch.ones(2, 3)}, "several adapters: default, other"),
+        ({"x.lora_A.default.weight": torch.ones(2, 3, 1, 1)}, "convolution"),
+        ({"x.base_layer.weight": torch.ones(6, 1, dtype=torch.uint8)}, "quantized"),
+        ({"x.base_layer.weight": torch.ones(5, 3)}, r"has \(5, 3\)"),
+    ],
+)
+def test_variants_are_known_by_their_tensors(tmp_path, changes, message):
+    save_file({name: torch.ones(shape) for name, shape in LIVE.items()} | changes, tmp_path / "live.safetensors")
+    with pytest.raises(CkptlabError, match=message):
+        ckptlab.open(tmp_path / "live.safetensors").merge(tmp_path / "out", lora="fold", adapter_config=SCALE, **QUIET)
