@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
-BENCHMARKS ?= merge opening reshape
+BENCHMARKS ?= merge opening reshape advisor
 
 .PHONY: lab test test-peers fuzz lint benchmarks
 

@@ -13,14 +13,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ckptlab.costs import CostPlots, Costs
 from ckptlab.display import Described, Description
 from ckptlab.engine.devices import parse_dtype
 from ckptlab.engine.jobs import JobOptions, JobResult, run_job
-from ckptlab.engine.merge import merged_files
+from ckptlab.engine.merge import Config, MergeOptions, lay_out_merge
 from ckptlab.engine.tensors import LazyTensors, read_tensor, unknown_name
 from ckptlab.errors import CkptlabError, CkptlabWarning, DamagedError, UnknownNameError
 from ckptlab.formats import detect
-from ckptlab.formats.hints import is_whole
 from ckptlab.formats.output import Values
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.topology import Topology
@@ -29,6 +29,7 @@ from ckptlab.progress import Progress
 from ckptlab.storage.folders import PathLike
 from ckptlab.storage.sink import LocalSink
 from ckptlab.units import format_bytes, format_count, plural
+from ckptlab.zero import ZeroConfig, zero_config
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,7 +54,7 @@ def open(
     return Checkpoint(snapshot)
 
 
-class Checkpoint(Described):
+class Checkpoint(Costs, Described):
     """One saved step of a training run. Made by `ckptlab.open`."""
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -145,23 +146,51 @@ class Checkpoint(Described):
         format: str = "safetensors",
         device: Any = "auto",
         *,
+        max_shard_size: int | str | None = None,
+        include: str | Sequence[str] | None = None,
+        exclude: str | Sequence[str] | None = None,
+        states: str | Sequence[str] | None = None,
+        trim_vocab: bool | int = False,
+        config: Config = None,
+        lora: str | None = None,
+        base: Checkpoint | PathLike | None = None,
+        adapter_config: Config = None,
         overwrite: bool = False,
         sync: bool = True,
         progress: bool | Progress = True,
         cancel: threading.Event | None = None,
     ) -> JobResult:
-        """Write every weight, whole, to `out/model.safetensors`. A merge that fails leaves no output.
+        """Write every weight, whole, to the new folder `out`. A merge that fails leaves no output.
+
+        `format` is "safetensors", "torch", or "hf" for a folder that `from_pretrained` loads, whose config.json takes
+        the keys of `config`. `max_shard_size` is bytes, or such as "5GB". `include` and `exclude` are glob patterns.
+        `states` chooses among "weight", "master", "exp_avg" and so on. `trim_vocab` cuts the vocabulary's padding.
+        `lora` is "fold", into the checkpoint's own base or into `base`, or "extract"; `adapter_config` says what its
+        files do not.
 
         `dtype` casts the floats, on `device`; without it each keeps its most precise copy. `sync=False` does not
         wait for the disk. `progress` is a bar, or a function of the bytes done and in all. Setting `cancel` stops
         the job with a `CancelledError`.
         """
-        files = merged_files(self._snapshot, parse_dtype(dtype), format)
-        sink = LocalSink(out, self._snapshot.protected, overwrite=overwrite, sync=sync)
-        assumptions = [one.text for one in self._snapshot.assumptions if not one.optimizer_only]
+        named = base if base is None or isinstance(base, Checkpoint) else open(base)
+        chosen = MergeOptions(
+            parse_dtype(dtype),
+            format,
+            max_shard_size=max_shard_size,
+            include=include,
+            exclude=exclude,
+            states=states,
+            trim_vocab=trim_vocab,
+            config=config,
+            lora=lora,
+            base=None if named is None else named._snapshot,
+            adapter_config=adapter_config,
+        )
+        snapshot, files, assumptions, protected = lay_out_merge(self._snapshot, chosen)
+        sink = LocalSink(out, protected, overwrite=overwrite, sync=sync)
         for text in assumptions:
             warnings.warn(f"This merge rests on an assumption: {text}", CkptlabWarning, stacklevel=2)
-        return run_job("Merging", self._snapshot, files, sink, JobOptions(device, progress, cancel), assumptions)
+        return run_job("Merging", snapshot, files, sink, JobOptions(device, progress, cancel), assumptions)
 
     def reshape(
         self,
@@ -179,19 +208,28 @@ class Checkpoint(Described):
         """
         return Plan(self._snapshot, Topology(tp, pp, dp, ep, zero_stage), stage_bounds)
 
-    def traffic(
-        self, micro_batch: int | None = None, seq_len: int | None = None, accumulation: int | None = None
+    def layouts(
+        self, gpus: int, gpu_memory: float | str | None = None, *, illegal: bool = False, **settings: Any
     ) -> pd.DataFrame:
-        """A row per rank, axis and op, for one optimizer step. `attrs["notes"]` says what is not modelled.
+        """A row per layout on that many GPUs, the best first, all at one global batch.
 
-        `accumulation` defaults to the run's own. ZeRO's traffic does not depend on `micro_batch` or `seq_len`.
+        `gpu_memory` is bytes, or text such as "80GB". `illegal` adds those that cannot run, each with its `reason`.
+        The `settings` are those of `traffic`; a figure that has to be assumed gives a warning.
         """
-        from ckptlab.analysis import schemes, traffic
+        from ckptlab.analysis import layouts
+        from ckptlab.analysis.workload import workload_of
 
-        for key, value in {"micro_batch": micro_batch, "seq_len": seq_len, "accumulation": accumulation}.items():
-            if value is not None and not is_whole(value, 1):
-                raise CkptlabError(f"The traffic of {self.path} was asked for {key}={value!r}. Give a number from 1.")
-        return traffic.traffic(self._snapshot, schemes.scheme_for(self._snapshot, self.topology), accumulation)
+        saved, limit = workload_of(self._snapshot, **settings), layouts.memory_limit(gpu_memory)
+        workload = layouts.for_comparison(self._snapshot, saved, gpus, bool(settings.get("accumulation")))
+        for note in workload.notes:
+            warnings.warn(note, CkptlabWarning, stacklevel=2)
+        return layouts.Advisor(self._snapshot, workload).layouts(int(gpus), limit, illegal)
+
+    def zero_config(self) -> ZeroConfig:
+        """The ZeRO settings that the run saved, as `ckptlab.zero_config` gives them."""
+        if not isinstance(config := self.metadata.get("ds_config"), Mapping):
+            raise CkptlabError(f"{self.path} holds no DeepSpeed config. Give the run's file to ckptlab.zero_config.")
+        return zero_config(config)
 
     @property
     def plot(self) -> CheckpointPlots:
@@ -202,7 +240,7 @@ class Checkpoint(Described):
         from ckptlab.report import Contents, write_report
 
         frames = {name: getattr(self, name) for name in ("tensors", "layers", "shards", "ranks", "files")}
-        contents = Contents(self.path, self.summary, self.assumptions, frames | {"traffic": self.traffic()})
+        contents = Contents(self.path, self.summary, self.assumptions, frames | {"traffic": self.traffic(partial=True)})
         return write_report(path, contents, protect=self._snapshot.protected, overwrite=overwrite)
 
     def _description(self) -> Description:
@@ -221,23 +259,24 @@ def _find(snapshot: Snapshot, name: str, state: str | None) -> int:
     return found
 
 
-class CheckpointPlots:
+class CheckpointPlots(CostPlots):
     """Each method returns a plotly Figure."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
         self._checkpoint = checkpoint
 
-    def rank_sizes(self) -> Figure:
-        """The bytes that each rank saved, stacked by state."""
+    def rank_sizes(self, held: bool = False) -> Figure:
+        """The bytes that each rank saved, stacked by state; or those that it held in training."""
         from ckptlab import plots
 
-        return plots.rank_sizes(self._checkpoint.ranks)
+        return self.memory() if held else plots.rank_sizes(self._checkpoint.ranks)
 
-    def traffic(self, *args: Any, **settings: Any) -> Figure:
-        """The bytes that each rank sends in a step, stacked by op. Takes the arguments of `Checkpoint.traffic`."""
+    def layouts(self, *args: Any, **settings: Any) -> Figure:
+        """Each layout's memory against its traffic. Takes the arguments of `Checkpoint.layouts`."""
         from ckptlab import plots
 
-        return plots.traffic(self._checkpoint.traffic(*args, **settings))
+        return plots.layouts(self._checkpoint.layouts(*args, **settings))
 
     def __repr__(self) -> str:
-        return "Plots of a checkpoint: rank_sizes(), traffic()"
+        return "Plots of a checkpoint: rank_sizes(), traffic(), traffic_matrix(), memory(), layouts()"

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckptlab.analysis.problems import problems
 from ckptlab.analysis.schemes import scheme_for
+from ckptlab.costs import CostPlots, Costs
 from ckptlab.display import Described, Description
 from ckptlab.engine.jobs import JobOptions, JobResult
 from ckptlab.engine.tensors import LazyTensors
@@ -50,13 +51,13 @@ def _target(snapshot: Snapshot, wanted: Topology) -> Topology:
     return Topology(tp, pp, dp, ep, None if stage is None else int(stage))
 
 
-class Plan(Described):
+class Plan(Costs, Described):
     """What each rank of another layout would own. Made by `Checkpoint.reshape`; only `write` touches the disk."""
 
     def __init__(self, snapshot: Snapshot, wanted: Topology, stage_bounds: Sequence[int] | None = None) -> None:
         if wanted.pp is None and isinstance(stage_bounds, list | tuple) and len(stage_bounds) > 1:
             wanted = replace(wanted, pp=len(stage_bounds) - 1)
-        self._snapshot = snapshot
+        self._snapshot, self._stage_bounds = snapshot, stage_bounds
         self.source_topology = snapshot.topology
         self.topology = _target(snapshot, wanted)
         self._grid = Grid.of(self.topology)
@@ -176,16 +177,19 @@ class Plan(Described):
         return f"Reshape of {self._snapshot.path}", facts, notes
 
 
-class PlanPlots:
+class PlanPlots(CostPlots):
     """Each method returns a plotly Figure."""
 
     def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
         self._plan = plan
 
-    def rank_sizes(self) -> Figure:
-        """The bytes that each new rank would own, stacked by state."""
+    def rank_sizes(self, held: bool = False) -> Figure:
+        """The bytes that each new rank would own, stacked by state; or those that it would hold in training."""
         from ckptlab import plots
 
+        if held:
+            return self.memory()
         return plots.rank_sizes(self._plan.ranks, title=f"Size per rank at {self._plan.topology}")
 
     def before_after(self) -> Figure:
@@ -210,4 +214,5 @@ class PlanPlots:
         return plots.transfers(self._plan.transfers)
 
     def __repr__(self) -> str:
-        return "Plots of a plan: rank_sizes(), before_after(), layers(), transfers()"
+        names = "rank_sizes(), before_after(), layers(), transfers(), traffic(), traffic_matrix(), memory()"
+        return f"Plots of a plan: {names}"

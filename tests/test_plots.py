@@ -106,3 +106,26 @@ def test_layers_stack_on_their_stages_in_model_order():
     bars = {bar.name: list(zip(bar.x, bar.base, strict=True)) for bar in figure.data}
     assert bars == {"embedding": [("0", 0)], "block": [("0", 5), ("0", 7), ("1", 0)], "head": [("1", 2)]}
     assert [note.text for note in figure.layout.annotations] == ["0 to 1", "2"]
+
+
+def test_traffic_stacks_by_axis_too():
+    frame = traffic_frame([(0, "send", 9, 5), (0, "all_reduce", 9, 2), (0, "all_gather", 9, 1)])
+    assert heights(plots.traffic(frame.assign(axis=["pp", "dp", "dp"]), by="axis")) == {"dp": [3], "pp": [5]}
+
+
+def test_only_what_stays_on_the_gpu_counts_against_its_limit():
+    frame = ranks_frame([0, 1], weight=[2e9, 2e9], moment=[8e9, 8e9]).assign(offloaded_bytes=[8e9, 0])
+    figure = plots.memory(frame, 5 * 10**9)
+    assert [bar.name for bar in figure.data if bar.type == "bar"] == ["weight", "moment"]
+    assert heights(figure)["on the GPU, after offload"] == [2, 10]
+    assert figure.layout.shapes[0].y0 == 5
+    assert "1 over the limit" in figure.layout.title.subtitle.text
+
+
+def test_layouts_that_do_not_fit_are_hollow_and_the_first_is_named():
+    degrees = {"tp": [2, 1], "pp": 1, "dp": [1, 2], "ep": 1, "zero_stage": 1, "bubble": 0.0}
+    frame = pd.DataFrame(degrees | {"memory_bytes": [4000, 9000], "traffic_bytes": [7, 3]})
+    frame.attrs["gpu_memory"] = 5000
+    figure = plots.layouts(frame)
+    assert figure.data[0].marker.symbol == ("square", "square-open")
+    assert figure.layout.title.subtitle.text.endswith("tp=2 pp=1 dp=1 ZeRO-1")

@@ -22,8 +22,13 @@ from ckptlab.layout.topology import Grid, Topology
 from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
 
 
-def scheme_for(snapshot: Snapshot, topology: Topology, stage_bounds: Sequence[int] | None = None) -> Scheme:
-    """The general rules, and then the habits of the source's framework."""
+def scheme_for(
+    snapshot: Snapshot,
+    topology: Topology,
+    stage_bounds: Sequence[int] | None = None,
+    cuts: Mapping[str, Cut] | None = None,
+) -> Scheme:
+    """The general rules, and then the habits of the source's framework. `cuts` from another scheme save time."""
     grid, training, shapes = Grid.of(topology), snapshot.training, whole_shapes(snapshot)
     padded, dtype = _padded_vocabularies(snapshot, shapes, grid.tp), training.dtype or "float32"
     tied = {owner for owner in snapshot.table.ties.values() if snapshot.layers.of[owner] == EMBEDDING}
@@ -32,7 +37,7 @@ def scheme_for(snapshot: Snapshot, topology: Topology, stage_bounds: Sequence[in
         zero_stage=topology.zero_stage,
         partition=_partition(snapshot, topology.zero_stage),
         shapes=shapes | padded,
-        cuts=_cuts(snapshot, shapes),
+        cuts=_cuts(snapshot, shapes) if cuts is None else cuts,
         stages=_stages(snapshot, shapes, grid.pp, stage_bounds),
         shared=training.pipeline_shared or frozenset(tied),
         groups=_groups(snapshot, shapes),

@@ -1,4 +1,4 @@
-"""A stacked bar for each rank: its size by state, and its traffic by op."""
+"""A stacked bar for each rank: its size by state, its memory by kind, and its traffic."""
 
 from collections.abc import Mapping, Sequence
 from itertools import cycle, product
@@ -6,6 +6,7 @@ from itertools import cycle, product
 import pandas as pd
 import plotly.graph_objects as go
 
+from ckptlab.errors import CkptlabError
 from ckptlab.plots import style
 from ckptlab.units import format_bytes, plural
 
@@ -25,6 +26,18 @@ OP_COLOURS = {
     "all_to_all": style.PURPLE,
     "send": style.YELLOW,
     "recv": style.GREY,
+}
+TRAFFIC_COLOURS = {
+    "op": OP_COLOURS,
+    "axis": {"dp": style.BLUE, "tp": style.ORANGE, "pp": style.GREEN, "ep": style.PURPLE},
+    "what": {"gradients": style.GREEN, "weights": style.BLUE, "activations": style.ORANGE},
+}
+KIND_COLOURS = {
+    "weight": style.BLUE,
+    "gradient": style.PURPLE,
+    "master": style.ORANGE,
+    "moment": style.GREEN,
+    "activation": style.SKY,
 }
 COORDINATES = ("tp", "pp", "dp", "ep")
 MOST_SPACED_BARS = 64  # beyond this, gaps between bars show as moiré
@@ -60,14 +73,41 @@ def _by_state(ranks: pd.DataFrame) -> pd.DataFrame:
     return ranks.set_index("rank")[list(states)].rename(columns=states).fillna(0)
 
 
-def traffic(traffic: pd.DataFrame) -> go.Figure:
-    """The bytes that each rank sends in one optimizer step, stacked by op, above notes on what is not modelled."""
+def memory(memory: pd.DataFrame, gpu_memory: int | None = None) -> go.Figure:
+    """What each rank holds, stacked by kind. Where some is offloaded, a line shows what stays on the GPU."""
+    title, sizes = "Bytes held by each rank in training", _by_state(memory).drop(columns="offloaded")
+    if not sizes.to_numpy().any():
+        return style.empty_figure(title, "No rank has any tensor.")
+    figure = _stacked(sizes, KIND_COLOURS, title, "Held", _places(memory))
+    unit, on_gpu = style.unit_for(sizes.sum(axis=1).max())[0], memory["bytes"] - memory["offloaded_bytes"]
+    if memory["offloaded_bytes"].any():
+        figure.add_scatter(
+            name="on the GPU, after offload",
+            x=figure.data[0].x,
+            y=(on_gpu / unit).tolist(),
+            mode="lines+markers" if len(memory) <= MOST_SPACED_BARS else "lines",
+            line={"color": style.VERMILION, "shape": "hvh"},
+            marker={"size": 9, "line": {"color": style.SEAM, "width": 1}},
+            hovertext=[f"On the GPU: {format_bytes(size)}" for size in on_gpu],
+            hoverinfo="text",
+        )
+    if gpu_memory:
+        over = int((on_gpu > gpu_memory).sum())
+        figure.layout.title.subtitle.text += f"; {over:,} over the limit" if over else "; all fit"
+        style.add_limit(figure, gpu_memory, unit)
+    return style.add_notes(figure, memory.attrs.get("notes", ()))
+
+
+def traffic(traffic: pd.DataFrame, by: str = "op") -> go.Figure:
+    """The bytes that each rank sends in one optimizer step, stacked by a column, above the frame's notes."""
     title = "Bytes sent by each rank in one optimizer step"
+    if by not in list(TRAFFIC_COLOURS):
+        raise CkptlabError(f"Traffic cannot be stacked by={by!r}. Give 'op', 'axis' or 'what'.")
     if traffic.empty or not traffic["wire_bytes"].any():
         figure = style.empty_figure(title, "There is no modelled traffic to draw.")
     else:
-        sent = traffic.groupby(["rank", "op"], observed=True)["wire_bytes"].sum().unstack(fill_value=0)
-        figure = _stacked(sent, OP_COLOURS, title, "Sent", [""] * len(sent))
+        sent = traffic.groupby(["rank", by], observed=True)["wire_bytes"].sum().unstack(fill_value=0)
+        figure = _stacked(sent, TRAFFIC_COLOURS[by], title, "Sent", [""] * len(sent))
     return style.add_notes(figure, traffic.attrs.get("notes", ()))
 
 

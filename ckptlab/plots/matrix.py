@@ -20,6 +20,20 @@ def transfers(transfers: pd.DataFrame) -> go.Figure:
     title = "Bytes from each old rank to each new rank"
     if transfers.empty or not transfers["bytes"].any():
         return style.empty_figure(title, "There is nothing to transfer.")
+    return _matrix(transfers, title, "old", "new")
+
+
+def traffic_matrix(pairs: pd.DataFrame) -> go.Figure:
+    """What each rank sends to each other in a step. The columns are those of `transfers`."""
+    title = "Bytes from rank to rank in one optimizer step"
+    if pairs.empty or not pairs["bytes"].any():
+        figure = style.empty_figure(title, "There is no modelled traffic to draw.")
+    else:
+        figure = _matrix(pairs, title, "sending", "receiving")
+    return style.add_notes(figure, pairs.attrs.get("notes", ()))
+
+
+def _matrix(transfers: pd.DataFrame, title: str, source: str, target: str) -> go.Figure:
     rows, sources, source_group = _cells(transfers["source_rank"])
     columns, targets, target_group = _cells(transfers["target_rank"])
     moved = np.bincount(
@@ -28,7 +42,7 @@ def transfers(transfers: pd.DataFrame) -> go.Figure:
     unit, unit_name = style.unit_for(moved.max())
     subtitle = f"{format_bytes(moved.sum())} in all"
     if source_group * target_group > 1:
-        subtitle += f"; a cell sums {source_group} old by {target_group} new ranks"
+        subtitle += f"; a cell sums {source_group} {source} by {target_group} {target} ranks"
     gap = 1 if max(moved.shape) <= MOST_CELLS // 2 else 0
     figure = style.new_figure(title, subtitle).add_heatmap(
         x=targets,
@@ -41,11 +55,12 @@ def transfers(transfers: pd.DataFrame) -> go.Figure:
         colorscale=FADE,
         colorbar={"title": {"text": unit_name, "side": "right"}, "thickness": 10, "outlinewidth": 0},
         hoverongaps=False,
-        hovertemplate=f"Old rank %{{y}} to new rank %{{x}}<br>%{{z:.3~r}} {unit_name}<extra></extra>",
+        hovertemplate=f"Rank %{{y}} to rank %{{x}}<br>%{{z:.3~r}} {unit_name}<extra></extra>",
     )
     return figure.update_layout(
-        xaxis=_axis("New rank", targets),
-        yaxis=_axis("Old rank", sources) | {"autorange": "reversed", "showgrid": False, "showline": True},
+        xaxis=_axis(f"{target.capitalize()} rank", targets),
+        yaxis=_axis(f"{source.capitalize()} rank", sources)
+        | {"autorange": "reversed", "showgrid": False, "showline": True},
     )
 
 

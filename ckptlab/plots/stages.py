@@ -7,7 +7,7 @@ from ckptlab.plots import style
 from ckptlab.units import format_bytes, format_count, plural
 
 COLOURS = {"embedding": style.ORANGE, "block": style.BLUE, "other": style.GREY, "head": style.GREEN}
-MOST_LABELLED_STAGES = 16
+MOST_LEVEL_LABELS, MOST_LABELLED_STAGES = 8, 32
 
 
 def layers(layers: pd.DataFrame) -> go.Figure:
@@ -41,7 +41,8 @@ def layers(layers: pd.DataFrame) -> go.Figure:
         for stage, blocks in staged[kinds == "block"].groupby("pp_rank")["name"]:
             text = " to ".join(dict.fromkeys((blocks.iloc[0], blocks.iloc[-1])))
             place = {"x": totals.index.get_loc(stage), "y": totals[stage] / unit, "yanchor": "bottom"}
-            figure.add_annotation(text=text, showarrow=False, font_size=11, **place)
+            angle = 0 if len(totals) <= MOST_LEVEL_LABELS else -90
+            figure.add_annotation(text=text, showarrow=False, font_size=11, textangle=angle, **place)
     return figure.update_layout(
         barmode="overlay",
         showlegend=True,

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from ckptlab.units import scale_of
+from ckptlab.units import format_bytes, scale_of
 
 # Okabe and Ito's palette, which stays distinct without colour vision.
 BLUE, ORANGE, GREEN, SKY = "#0072B2", "#E69F00", "#009E73", "#56B4E9"
@@ -92,6 +92,14 @@ def empty_figure(title: str, reason: str) -> go.Figure:
     """A heading that says why there is nothing to draw, in place of bare axes."""
     hidden = {"visible": False}
     return new_figure(title, reason).update_layout(xaxis=hidden, yaxis=hidden, height=90, margin={"b": 8})
+
+
+def add_limit(figure: go.Figure, limit: int, unit: int) -> go.Figure:
+    """A dashed line at the GPU's memory. An unseen point keeps it in view."""
+    name, line = f"GPU limit, {format_bytes(limit)}", {"color": VERMILION, "dash": "dash", "width": 2}
+    figure.add_hline(y=limit / unit, line=line, name=name, showlegend=True)
+    unseen = {"mode": "markers", "marker": {"opacity": 0}, "showlegend": False, "hoverinfo": "skip"}
+    return figure.add_scatter(x=figure.data[0].x[:1], y=[limit / unit], **unseen)
 
 
 def add_notes(figure: go.Figure, notes: Sequence[str]) -> go.Figure:

@@ -13,7 +13,7 @@ def test_the_report_draws_both_plots_offline(page, tmp_path):
     for figure in (sizes, traffic):
         expect(figure.locator(".bars").first.locator(".point path")).to_have_count(8)
         expect(figure.locator(".point path").first).to_be_visible()
-    expect(traffic.locator(".annotation")).to_contain_text(checkpoint.traffic().attrs["notes"][0][:40])
+    expect(traffic.locator(".legend")).to_contain_text("send")
 
 
 def test_a_tensor_named_in_html_stays_text(page, tmp_path):

@@ -34,7 +34,7 @@ class TrafficTab(Tab):
         super().__init__(self.chart, self.table)
 
     def fill(self, checkpoint: Checkpoint) -> None:
-        traffic = checkpoint.traffic()
+        traffic = checkpoint.traffic(partial=True)
         self.chart.show(checkpoint.plot.traffic())
         self.table.show(traffic)
         set_visible(self.table, not traffic.empty)

@@ -1,0 +1,149 @@
+"""Every way to lay a model on a number of GPUs, with what each would cost."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import astuple, replace
+from numbers import Real
+from typing import Any
+
+import pandas as pd
+
+from ckptlab.analysis import memory
+from ckptlab.analysis.problems import problems
+from ckptlab.analysis.runs import Model, Run
+from ckptlab.analysis.schemes import scheme_for
+from ckptlab.analysis.traffic import pipeline, step_of
+from ckptlab.analysis.workload import Workload
+from ckptlab.errors import CkptlabError
+from ckptlab.formats.hints import is_whole
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.layout.placement import Scheme, target_states
+from ckptlab.layout.table import UNNAMED
+from ckptlab.layout.topology import AXES, MAX_RANKS, Grid, Topology
+
+DEGREES = [*AXES, "zero_stage"]
+COSTS = ["accumulation", "memory_bytes", "traffic_bytes", "bubble", "reshape_bytes"]
+USUAL_NODE, TOLERABLE_BUBBLE = 8, 0.2
+USUAL_FIGURES = {"micro_batch": 1, "seq_len": 2048}
+SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?)\s*([kmgt]?)(i?)b\s*", re.IGNORECASE)
+
+
+def memory_limit(gpu_memory: Any) -> int | None:
+    """From bytes, or from text such as "80GB" or "80 GiB"."""
+    if isinstance(gpu_memory, str) and (match := SIZE.fullmatch(gpu_memory)):
+        gpu_memory = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2].lower() or " ")
+    if gpu_memory is not None and not (isinstance(gpu_memory, Real) and 1000 <= float(gpu_memory) < math.inf):
+        raise CkptlabError(f'gpu_memory={gpu_memory!r} is not the size of a GPU. Give bytes, such as 80e9, or "80GB".')
+    return None if gpu_memory is None else int(float(gpu_memory))
+
+
+def for_comparison(snapshot: Snapshot, workload: Workload, gpus: Any, accumulation_given: bool) -> Workload:
+    """With every figure filled in. `accumulation` becomes that of plain data parallelism on these GPUs."""
+    if not is_whole(gpus, 1) or gpus > MAX_RANKS:
+        raise CkptlabError(f"Cannot lay {snapshot.path} on gpus={gpus!r}. Give a whole number from 1 to {MAX_RANKS:,}.")
+    has_experts = any("experts." in name for name in snapshot.table.by_name)
+    workload = workload.assuming(**USUAL_FIGURES, **({"top_k": 2} if has_experts else {}))
+    steps = workload.accumulation or 1
+    return replace(
+        workload,
+        accumulation=steps if accumulation_given else -(-steps * (snapshot.topology.dp or 1) // int(gpus)),
+        gpus_per_node=workload.gpus_per_node or USUAL_NODE,
+    )
+
+
+class Advisor:
+    def __init__(self, snapshot: Snapshot, workload: Workload) -> None:
+        self._snapshot, self._workload, self._model = snapshot, workload, Model(snapshot, workload)
+        self._cuts = scheme_for(snapshot, snapshot.topology).cuts
+        self._reasons: dict[Topology, str | None] = {}
+        self._written: dict[tuple[int, int | None], int] = {}
+
+    def layouts(self, gpus: int, limit: int | None, illegal: bool) -> pd.DataFrame:
+        rows, notes = [], dict.fromkeys(self._workload.notes)
+        for topology in self._candidates(gpus):
+            row = dict(zip(DEGREES, astuple(topology), strict=True))
+            if (reason := self._reason(topology)) is None:
+                rows.append(row | self._costs(topology, notes))
+            elif illegal:
+                rows.append(row | {"reason": reason})
+        frame = pd.DataFrame(rows, columns=[*DEGREES, *COSTS, "reason"])
+        counts = dict.fromkeys(COSTS, "Int64" if illegal else "int64") | {"zero_stage": "Int64", "bubble": "float64"}
+        frame = frame.astype(dict.fromkeys(AXES, "int64") | counts)
+        if limit is not None:
+            frame.insert(len(frame.columns) - 1, "fits", frame["memory_bytes"] <= limit)
+        frame = _ranked(frame, limit, self._workload.gpus_per_node or USUAL_NODE)
+        frame.attrs = {"notes": list(notes), "gpu_memory": limit}
+        return frame if illegal else frame.drop(columns="reason")
+
+    def _candidates(self, gpus: int) -> Iterator[Topology]:
+        divisors = [degree for degree in range(1, gpus + 1) if not gpus % degree]
+        stages = [None] * (self._snapshot.training.framework == "fsdp" and not self._workload.what_if) + [0, 1, 2, 3]
+        for tp, pp in itertools.product(divisors, divisors):
+            if not gpus % (tp * pp):
+                dp = gpus // (tp * pp)
+                eps = [ep for ep in divisors if not dp % ep] if self._model.experts else [1]
+                yield from (Topology(tp, pp, dp, ep, stage) for ep in eps for stage in stages)
+
+    def _scheme(self, topology: Topology) -> Scheme:
+        return scheme_for(self._snapshot, topology, cuts=self._cuts)
+
+    def _reason(self, topology: Topology) -> str | None:
+        """Each axis is illegal whatever the others are, so each degree is tried once."""
+        tp, pp, _, ep, stage = astuple(topology)
+        for alone in (Topology(tp=tp), Topology(pp=pp, zero_stage=stage), Topology(dp=ep, ep=ep)):
+            if alone not in self._reasons:
+                self._reasons[alone] = next(self._errors(self._scheme(alone)), None)
+            if self._reasons[alone]:
+                return self._reasons[alone]
+        if stage == 3 and ep > 1:
+            return "DeepSpeed's expert parallelism does not run with ZeRO stage 3. Choose stage 0 to 2, or ep=1."
+        return None
+
+    def _errors(self, scheme: Scheme) -> Iterator[str]:
+        yield from (one.message for one in problems(self._snapshot, scheme) if one.severity == "error")
+        if scheme.grid.tp > 1 and all(cut.axis is None for cut in scheme.cuts.values()):
+            yield "Nothing says how to cut the tensors. Give the hint 'split_axis'."
+
+    def _costs(self, topology: Topology, notes: dict[str, None]) -> dict[str, Any]:
+        scheme = self._scheme(topology)
+        steps = (self._workload.accumulation or 1) * scheme.grid.tp * scheme.grid.pp  # the same global batch
+        run = Run(self._model, scheme, replace(self._workload, accumulation=steps))
+        step = step_of(run)
+        notes |= dict.fromkeys([*step.notes, *memory.notes(run)])
+        if scheme.grid.tp > 1 and not self._snapshot.model.heads:
+            notes["The number of heads is not saved, so some tp may cut through one. Give the hint 'heads'."] = None
+        return {
+            "accumulation": steps,
+            "memory_bytes": max(memory.holding(run, part).on_gpu for part in run.parts),
+            "traffic_bytes": max(sum(call.wire_bytes for call in calls) for _, calls in step.calls),
+            "bubble": pipeline.bubble(run),
+            "reshape_bytes": self._reshape_bytes(scheme),
+        }
+
+    def _reshape_bytes(self, scheme: Scheme) -> int:
+        """Each element of each state that the new checkpoint would have, once."""
+        table, saved = self._snapshot.table, self._snapshot.topology
+        if saved.dp and scheme.grid == Grid.of(saved) and scheme.zero_stage == saved.zero_stage:
+            return 0
+        if (key := (scheme.grid.tp, scheme.zero_stage)) not in self._written:
+            trained = {name for group in scheme.groups for name in group}
+            states = (info for name in scheme.shapes for info, _ in target_states(table, scheme, name, name in trained))
+            unnamed = (info for info in table.tensors if info.state == UNNAMED)
+            self._written[key] = sum(info.nbytes for info in itertools.chain(states, unnamed))
+        return self._written[key]
+
+
+def _ranked(frame: pd.DataFrame, limit: int | None, node: int) -> pd.DataFrame:
+    keys = {
+        "illegal": frame["reason"].notna(),
+        "excess": (frame["memory_bytes"] - (math.inf if limit is None else limit)).clip(lower=0),
+        "spans nodes": frame["tp"] > node,
+        "bubble": frame["bubble"].clip(lower=TOLERABLE_BUBBLE),
+        "traffic": frame["traffic_bytes"],
+        "memory": frame["memory_bytes"],
+    }
+    return frame.loc[pd.DataFrame(keys).sort_values(list(keys)).index].reset_index(drop=True)

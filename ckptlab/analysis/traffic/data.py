@@ -1,0 +1,73 @@
+"""The data axis outside DeepSpeed: DDP, FSDP2 and HSDP, Megatron's distributed optimizer, and Paddle's sharding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from ckptlab.analysis.runs import Held, Part, Run, padded
+from ckptlab.analysis.traffic import zero
+from ckptlab.analysis.traffic.collectives import Collective, Ring
+
+DDP_BUCKET_BYTES = 25 * 2**20
+PADDLE_ALIGNMENT_BYTES = 256
+
+
+def collectives(run: Run, part: Part) -> Iterator[Collective]:
+    model = {"deepspeed": zero.collectives, "fsdp": _fsdp, "megatron": _megatron, "paddle": _paddle, "ddp": _ddp}
+    for copies in sorted({one.copies for one in part.held} - {1}, reverse=True):
+        share = part._replace(held=[one for one in part.held if one.copies == copies])
+        for call in model[run.style](run, share, Ring.data(run.scheme.grid, copies)):
+            yield call if copies == run.scheme.grid.dp else call._replace(what=f"experts' {call.what}")
+
+
+def _bytes(held: Sequence[Held]) -> int:
+    return sum(one.numel * one.size for one in held)
+
+
+def _ddp(run: Run, part: Part, ring: Ring) -> Iterator[Collective]:
+    """Under `no_sync`, so once in a step."""
+    gradients, buffers = _bytes(part.trained), [one for one in part.held if one.is_buffer]
+    yield Collective(ring, "all_reduce", "gradients", -(-gradients // DDP_BUCKET_BYTES), gradients)
+    yield Collective(ring, "broadcast", "buffers", len({one.size for one in buffers}), _bytes(buffers), paper=0)
+
+
+def _fsdp(run: Run, part: Part, ring: Ring) -> Iterator[Collective]:
+    """Each block is a unit, and the rest is the root, which stays whole from forward to backward."""
+    (steps,), shards = run.need("accumulation"), run.shards(ring.size)
+
+    def call(op: str, what: str, held: Sequence[Held], paper: Sequence[Held]) -> Collective:
+        units = {one.layer if one.layer in run.model.blocks else None for one in held}
+        size = sum(padded((one.shape or (1,))[0], shards) * math.prod(one.shape[1:]) * one.size for one in held)
+        return Collective(ring.inner(shards), op, what, len(units), size, _bytes(paper)).times(steps)
+
+    weights = part.parameters
+    yield call("all_gather", "weights, forward", weights, weights)
+    yield call("all_gather", "weights, backward", [one for one in weights if one.layer in run.model.blocks], weights)
+    yield (scattered := call("reduce_scatter", "gradients", part.trained, part.trained))
+    yield Collective(ring.outer(shards), "all_reduce", "gradients", scattered.calls, scattered.payload_bytes // shards)
+
+
+def _megatron(run: Run, part: Part, ring: Ring) -> Iterator[Collective]:
+    elements = sum(one.numel for one in part.trained)
+    if not run.stage:
+        yield Collective(ring, "all_reduce", "gradients", 1, elements * run.gradient_size)
+        return
+    flat = padded(elements, math.lcm(ring.size, 128))
+    yield Collective(ring, "reduce_scatter", "gradients", 1, flat * run.gradient_size, elements * run.size)
+    yield Collective(ring, "all_gather", "weights", 1, flat * run.size, elements * run.size)
+
+
+def _paddle(run: Run, part: Part, ring: Ring) -> Iterator[Collective]:
+    """A parameter has one owner, unless `split_param` cuts a joint buffer."""
+    trained, size = part.trained, _bytes(part.trained)
+    if not run.stage:
+        yield Collective(ring, "all_reduce", "gradients", 1, size)
+    elif run.workload.config.get("split_param"):
+        flat = sum(padded(one.numel * one.size, ring.size * PADDLE_ALIGNMENT_BYTES) for one in trained)
+        yield Collective(ring, "reduce_scatter", "gradients", 1, flat, size)
+        yield Collective(ring, "all_gather", "weights", 1, flat, size)
+    else:
+        steps = run.need("accumulation")[0] if run.stage == 2 else 1
+        yield Collective(ring, "reduce", "gradients", len(trained), size).times(steps)
+        yield Collective(ring, "broadcast", "weights", len(trained), size)

@@ -1,0 +1,155 @@
+"""The settings of a training step: those given, over those of a what-if config, over those that the run saved."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ckptlab.analysis.zero_config import load_config, zero_settings
+from ckptlab.errors import CkptlabError
+from ckptlab.formats.hints import is_whole
+from ckptlab.formats.settings import first_whole
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.storage.dtypes import SHORT_NAMES, TRAINING_FLOATS
+
+ZERO, ACCUMULATION, BATCH = "zero_optimization", "gradient_accumulation_steps", "train_batch_size"
+FIRST_WITH_BUCKET_ALL_REDUCE = (0, 12, 4)
+COUNTS = {
+    "micro_batch": ("train_micro_batch_size_per_gpu", "micro_batch_size", "per_device_train_batch_size"),
+    "seq_len": ("seq_length", "seq_len"),
+    "accumulation": (ACCUMULATION,),
+    "interleave": ("virtual_pipeline_model_parallel_size",),
+    "top_k": ("moe_router_topk", "num_experts_per_tok", "topk"),
+    "gpus_per_node": (),
+}
+SWITCHES = {
+    "sequence_parallel": ("sequence_parallel",),
+    "recompute": ("checkpoint_activations", "gradient_checkpointing", "recompute_method"),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A figure is None if it is neither saved nor given."""
+
+    dtype: str  # that the model computes in
+    config: Mapping[str, Any]  # the framework's
+    zero: Mapping[str, Any]
+    what_if: bool = False
+    casts: bool = False  # the what-if config names a dtype
+    stage: int | None = None  # that the what-if config names
+    micro_batch: int | None = None
+    seq_len: int | None = None
+    accumulation: int | None = None
+    interleave: int | None = None
+    top_k: int | None = None
+    gpus_per_node: int | None = None
+    sequence_parallel: bool = False
+    recompute: bool = False
+    notes: tuple[str, ...] = ()
+
+    def assuming(self, **figures: int) -> Workload:
+        """With these in place of the figures that are unknown, and a note that says so."""
+        used: dict[str, Any] = {name: value for name, value in figures.items() if getattr(self, name) is None}
+        listed = " and ".join(f"{name}={value}" for name, value in used.items())
+        note = f"This assumes {listed}, which the files do not say. Give {' and '.join(used)}."
+        return replace(self, **used, notes=(*self.notes, note)) if used else self
+
+    def section(self, name: str) -> Mapping[str, Any]:
+        return _section(self.config, name)
+
+
+def workload_of(snapshot: Snapshot, config: Any = None, **given: Any) -> Workload:
+    _check(snapshot, given)
+    changes = {} if config is None else load_config(config)
+    merged = _overlaid(snapshot.training.config, changes)
+    sources = [merged, *(one for one in snapshot.metadata.values() if isinstance(one, Mapping))]
+    saved: dict[str, Any] = {name: first_whole(sources, keys, 1) for name, keys in COUNTS.items()}
+    saved |= {name: any(one.get(key) for one in sources for key in keys) for name, keys in SWITCHES.items()}
+    saved |= _batch_sizes(snapshot, sources, saved["micro_batch"], saved["accumulation"])
+    saved |= {name: one if name in SWITCHES else int(one) for name, one in given.items() if one is not None}
+    zero, notes = _zero(snapshot, merged, changes)
+    names_stage = isinstance(changes.get(ZERO), bool) or "stage" in _section(changes, ZERO)
+    dtype = _dtype_of(changes, _saved_dtype(snapshot))
+    return Workload(
+        dtype=dtype,
+        config=merged,
+        zero=zero,
+        what_if=config is not None,
+        casts=dtype != _saved_dtype(snapshot),
+        stage=zero["stage"] if names_stage else None,
+        notes=notes,
+        **saved,
+    )
+
+
+def _check(snapshot: Snapshot, given: Mapping[str, Any]) -> None:
+    for name, value in given.items():
+        asked = f"{snapshot.path} was asked for {name}={value!r}."
+        if name not in COUNTS | SWITCHES:
+            raise CkptlabError(f"{asked} The settings are config, {', '.join(COUNTS | SWITCHES)}.")
+        if value is not None and name in COUNTS and not is_whole(value, 1):
+            raise CkptlabError(f"{asked} Give a whole number from 1.")
+        if value is not None and name in SWITCHES and not isinstance(value, bool):
+            raise CkptlabError(f"{asked} Give True or False.")
+
+
+def _section(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    section = config.get(name)
+    return section if isinstance(section, Mapping) else {}
+
+
+def _overlaid(saved: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A ZeRO section that names its stage is complete. Any other changes only the settings that it has."""
+    merged = {key: value for key, value in saved.items() if key != ACCUMULATION or BATCH not in changes} | {**changes}
+    if isinstance(new := changes.get(ZERO), Mapping) and "stage" not in new:
+        changed = {str(key).removeprefix("stage3_") for key in new}
+        old = _section(saved, ZERO)
+        merged[ZERO] = {key: old[key] for key in old if str(key).removeprefix("stage3_") not in changed} | {**new}
+    return merged
+
+
+def _batch_sizes(snapshot: Snapshot, sources: list[Any], micro: int | None, steps: int | None) -> dict[str, Any]:
+    """Either of the two follows from the other and the global batch. DeepSpeed takes one step by default."""
+    batch, dp = first_whole(sources, (BATCH, "global_batch_size"), 1), snapshot.topology.dp
+    if batch and dp and micro and not steps:
+        steps = max(batch // (micro * dp), 1)
+    if snapshot.training.framework == "deepspeed" and snapshot.training.config:
+        steps = steps or 1
+    if batch and dp and steps and not micro:
+        micro = max(batch // (steps * dp), 1)
+    return {"micro_batch": micro, "accumulation": steps}
+
+
+def _zero(
+    snapshot: Snapshot, config: Mapping[str, Any], changes: Mapping[str, Any]
+) -> tuple[dict[str, Any], tuple[str, ...]]:
+    notes: tuple[str, ...] = ()
+    try:
+        zero = dict(zero_settings(config if changes else {ZERO: config.get(ZERO, {})}))
+    except CkptlabError as error:
+        if ZERO in changes:
+            raise
+        zero, notes = dict(zero_settings({})), (f"ZeRO's defaults stand in for the saved settings. {error}",)
+    release = tuple(map(int, re.findall("[0-9]+", str(snapshot.training.version))[:3]))
+    if release and release < FIRST_WITH_BUCKET_ALL_REDUCE:
+        key = "use_multi_rank_bucket_allreduce"
+        zero[key] = zero[key] and key in _section(changes, ZERO)
+    return zero, notes
+
+
+def _saved_dtype(snapshot: Snapshot) -> str:
+    elements = Counter[str]()
+    for index in () if snapshot.training.dtype else snapshot.table.select("weight").values():
+        if (info := snapshot.table.tensors[index]).dtype in TRAINING_FLOATS:
+            elements[info.dtype] += info.numel
+    return snapshot.training.dtype or max(elements, key=elements.__getitem__, default="float32")
+
+
+def _dtype_of(changes: Mapping[str, Any], saved: str) -> str:
+    enabled = {SHORT_NAMES[key]: _section(changes, key).get("enabled") for key in ("bf16", "fp16")}
+    kept = "float32" if enabled.get(saved) is False else saved
+    return next((dtype for dtype, flag in enabled.items() if flag is True), kept)

@@ -1,0 +1,112 @@
+"""What training costs on a layout. A checkpoint and a plan answer alike; pandas and plotly are imported late."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ckptlab.analysis.schemes import scheme_for
+from ckptlab.errors import CkptlabError
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.layout.topology import Topology
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    import pandas as pd
+    from plotly.graph_objects import Figure
+
+    from ckptlab.analysis.runs import Run
+
+
+class Costs:
+    _snapshot: Snapshot
+    topology: Topology
+    _stage_bounds: Sequence[int] | None = None
+
+    def traffic(
+        self,
+        micro_batch: int | None = None,
+        seq_len: int | None = None,
+        accumulation: int | None = None,
+        *,
+        paper: bool = False,
+        bandwidth: float | tuple[float, float] | None = None,
+        partial: bool = False,
+        **settings: Any,
+    ) -> pd.DataFrame:
+        """A row per rank, axis and op, for one optimizer step. `attrs["notes"]` says what is assumed or left out.
+
+        What is not given is as the run saved it. A figure that is needed and unknown is an error; or with `partial`,
+        a note. `paper` adds the published figure, and `bandwidth`, in bytes a second, a lower bound on seconds.
+        The `settings` are `config` (DeepSpeed's, as a dict or a path), `gpus_per_node`, `sequence_parallel`,
+        `interleave`, `recompute` and `top_k`.
+        """
+        from ckptlab.analysis import traffic
+
+        run = self._run(micro_batch=micro_batch, seq_len=seq_len, accumulation=accumulation, **settings)
+        return traffic.by_rank(traffic.step_of(run, partial), paper, bandwidth)
+
+    def memory(
+        self,
+        micro_batch: int | None = None,
+        seq_len: int | None = None,
+        accumulation: int | None = None,
+        **settings: Any,
+    ) -> pd.DataFrame:
+        """A row per rank, with the bytes that it holds in training. The `settings` are those of `traffic`."""
+        from ckptlab.analysis.memory import memory
+
+        run = self._run(micro_batch=micro_batch, seq_len=seq_len, accumulation=accumulation, **settings)
+        if (micro_batch or seq_len) and not (run.workload.micro_batch and run.workload.seq_len):
+            missing = "seq_len" if micro_batch else "micro_batch"
+            raise CkptlabError(f"Activations need {missing}, which {self._snapshot.path} does not say. Give it too.")
+        return memory(run)
+
+    def _run(self, **settings: Any) -> Run:
+        from ckptlab.analysis.runs import Model, Run
+        from ckptlab.analysis.workload import workload_of
+
+        snapshot, topology = self._snapshot, self.topology
+        workload, notes = workload_of(snapshot, **settings), []
+        if workload.stage is not None:
+            topology = replace(topology, zero_stage=workload.stage)
+        if topology.dp is None:
+            notes.append("The files do not say how many data ranks trained. Name a layout: ck.reshape(dp=...).")
+        if topology.zero_stage is None and (workload.what_if or snapshot.training.framework != "fsdp"):
+            topology = replace(topology, zero_stage=0)
+            if (topology.dp or 1) > 1:
+                notes.append("No ZeRO stage is saved, so this is plain data parallelism. Name one with ck.reshape.")
+        if (topology.pp or 1) > 1 and (topology.zero_stage or 0) > 1:
+            notes.append(f"DeepSpeed's pipeline does not run with ZeRO stage {topology.zero_stage}.")
+        if (topology.dp or 1) % (topology.ep or 1) and topology.dp:
+            raise CkptlabError(f"{snapshot.path} cannot train at {topology}. Choose an ep that divides dp.")
+        topology = topology if topology.dp else replace(topology, dp=topology.ep)
+        workload = replace(workload, notes=(*notes, *workload.notes))
+        return Run(Model(snapshot, workload), scheme_for(snapshot, topology, self._stage_bounds), workload)
+
+
+class CostPlots:
+    def __init__(self, costs: Costs) -> None:
+        self._costs = costs
+
+    def traffic(self, *args: Any, by: str = "op", **settings: Any) -> Figure:
+        """The bytes that each rank sends in a step, by "op", "axis" or "what". The rest is as for `traffic`."""
+        from ckptlab import plots
+
+        return plots.traffic(self._costs.traffic(*args, **{"partial": True} | settings), by)
+
+    def traffic_matrix(self, micro_batch: int | None = None, seq_len: int | None = None, **settings: Any) -> Figure:
+        """The bytes that each rank sends to each other in a step."""
+        from ckptlab import plots
+        from ckptlab.analysis import traffic
+
+        run = self._costs._run(micro_batch=micro_batch, seq_len=seq_len, **settings)
+        return plots.traffic_matrix(traffic.by_pair(traffic.step_of(run, partial=True)))
+
+    def memory(self, *args: Any, gpu_memory: float | str | None = None, **settings: Any) -> Figure:
+        """The bytes that each rank holds in training, against the GPU's limit. The rest is as for `memory`."""
+        from ckptlab import plots
+        from ckptlab.analysis.layouts import memory_limit
+
+        return plots.memory(self._costs.memory(*args, **settings), memory_limit(gpu_memory))
