@@ -17,7 +17,7 @@ class Term(NamedTuple):
     weight: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Blend(Snapshot):
     """Its table gives the names and shapes. A job reads the `terms` of a tensor in place of its pieces."""
 
