@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckptlab.errors import CkptlabError, DamagedError, PathNotFoundError
@@ -17,7 +18,7 @@ from ckptlab.formats.hints import parse_hints
 from ckptlab.formats.megatron import legacy, torch_dist
 from ckptlab.formats.paddle import reader as paddle
 from ckptlab.formats.reading import Format, Place, Reading
-from ckptlab.formats.snapshot import Snapshot
+from ckptlab.formats.snapshot import Fault, FaultsError, Pointer, Snapshot
 from ckptlab.storage import containers
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder, PathLike, locate
@@ -49,35 +50,66 @@ MAX_DEPTH = 3  # a Trainer's output holds checkpoints, which hold DeepSpeed's ta
 Reader = Callable[[Reading], Snapshot]
 
 
+class BadPointerError(FaultsError, PathNotFoundError):
+    """A pointer names no folder."""
+
+
+@dataclass
+class _Trail:
+    """What was met on the way to the step."""
+
+    notes: list[str] = field(default_factory=list)
+    pointer: Pointer | None = None
+
+
 def read(
     path: PathLike | Sequence[PathLike],
     tag: str | None = None,
     hints: Mapping[str, Any] | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Snapshot:
-    """The checkpoint at `path`, with whatever faults its reader met."""
-    folder, file = locate(path, storage_options)
-    parsed, notes = parse_hints(hints, file or folder), list[str]()
-    place, reader = _from_file(folder, file, tag) if file else _from_folder(folder, tag, notes)
+    """The checkpoint at `path`, with whatever faults its reader met. If they stopped it, a `FaultsError` has them."""
+    return read_at(*locate(path, storage_options), tag, hints)
+
+
+def read_at(folder: Folder, file: File | None, tag: str | None, hints: Mapping[str, Any] | None) -> Snapshot:
+    parsed, trail = parse_hints(hints, file or folder), _Trail()
+    place, reader = _from_file(folder, file, tag, trail) if file else _from_folder(folder, tag, trail)
     reading = Reading(place, parsed)
-    for note in notes:
+    for note in trail.notes:
         reading.assume(note)
     try:
-        return reader(reading)
+        return replace(reader(reading), pointer=trail.pointer)
     except CkptlabError as error:
-        if reading.faults:  # the likelier cause
-            raise DamagedError(reading.faults[0].message) from error
         if str(reading.run) not in str(error):
             error.args = (f"{reading}: {error}",)
-        raise
+        if not (reading.faults or isinstance(error, DamagedError)):
+            raise
+        raise _stopped(reading, str(error), trail) from error
     except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         # A pickle can hold anything where a reader expects a dict or a number.
-        cause = reading.faults[0].message if reading.faults else None
-        raise DamagedError(
-            cause
-            or f"{reading} is not laid out as its framework writes ({type(error).__name__}: {str(error)[:200]}). "
+        message = (
+            f"{reading} is not laid out as its framework writes ({type(error).__name__}: {str(error)[:200]}). "
             "Check that its files are whole and of one save."
-        ) from error
+        )
+        raise _stopped(reading, message, trail) from error
+
+
+def _stopped(reading: Reading, message: str, trail: _Trail) -> FaultsError:
+    """An earlier fault is the likelier cause."""
+    if not reading.faults:
+        file = reading.named_in(message)
+        reading.fault("damaged-file" if file else "unreadable", message, file, reading.rank_of(file) if file else None)
+    return FaultsError(reading.faults, trail.pointer)
+
+
+def is_step(folder: Folder) -> bool:
+    return _claimant(folder) is not None
+
+
+def is_rank_file(name: str) -> bool:
+    """Whether it is named like one of the files that make up a save."""
+    return any(format.member and format.member.fullmatch(name) for format in FORMATS)
 
 
 def _claimant(folder: Folder) -> Format | None:
@@ -91,9 +123,9 @@ def _step(folder: Folder, format: Format) -> tuple[Place, Reader]:
     return Place(folder, folder.parent if in_run else folder), format.read
 
 
-def _from_file(folder: Folder, file: File, tag: str | None) -> tuple[Place, Reader]:
+def _from_file(folder: Folder, file: File, tag: str | None, trail: _Trail) -> tuple[Place, Reader]:
     if file.name in POINTERS:
-        return _from_folder(folder, tag or _pointed(folder, file), [])
+        return _from_folder(folder if tag else _follow(folder, file, trail), tag, trail)
     if tag is not None:
         raise CkptlabError(f"{file} is a file, so it has no tag {tag!r}. Give the run's folder, or no tag.")
     for format in (one for one in FORMATS if one.member and one.member.fullmatch(file.name)):
@@ -119,20 +151,19 @@ def _pointed(folder: Folder, file: File) -> str:
     return max(names, key=lambda name: (name in folder.folders, name.rstrip("0123456789") in stems))
 
 
-def _from_folder(folder: Folder, tag: str | None, notes: list[str]) -> tuple[Place, Reader]:
+def _from_folder(folder: Folder, tag: str | None, trail: _Trail) -> tuple[Place, Reader]:
     for _ in range(MAX_DEPTH + 1):
         format = _claimant(folder)
         if tag is not None and (tag != folder.name or tag in folder.folders):
-            folder = _child(folder, str(tag), f"{folder} has no tag {tag!r}")
+            folder = _child(folder, str(tag))
         elif pointer := next((folder.files[name] for name in POINTERS if name in folder.files), None):
-            named = _pointed(folder, pointer)
-            folder = _child(folder, named, f"{pointer} names {named!r:.100}, which is not there")
+            folder = _follow(folder, pointer, trail)
         elif format and (format.pointers or not _tags(folder)):  # a tag has more than the model exported beside it
             return _step(folder, format)
         elif steps := _tags(folder) or _steps(folder):
-            folder = folder.folders[_newest(folder, steps, notes)]
+            folder = folder.folders[_newest(folder, steps, trail.notes)]
         else:
-            return _lone_file(folder, notes)
+            return _lone_file(folder, trail)
         tag = None
     raise CkptlabError(f"{folder} is not a checkpoint. Give the folder of one step.")
 
@@ -155,14 +186,39 @@ def _subfolders(folder: Folder, accepts: Callable[[Folder], bool]) -> list[str]:
     return names
 
 
-def _child(folder: Folder, name: str, complaint: str) -> Folder:
-    if child := folder.folders.get(name.rstrip("/")):
+def _child(folder: Folder, tag: str) -> Folder:
+    if child := folder.folders.get(tag.rstrip("/")):
         return child
+    raise PathNotFoundError(_with_choices(folder, f"{folder} has no tag {tag!r}"))
+
+
+def _follow(folder: Folder, pointer: File, trail: _Trail) -> Folder:
+    named = _pointed(folder, pointer).rstrip("/")
+    trail.pointer = Pointer(str(pointer), stale=named not in folder.folders)
+    if child := folder.folders.get(named) or _renamed(folder, named):
+        return child
+    message = _with_choices(folder, f"{pointer} names {named!r:.100}, which is not there")
+    raise BadPointerError([Fault("bad-latest", message, str(pointer))])
+
+
+def _renamed(folder: Folder, old_name: str) -> Folder | None:
+    """The one folder, outside the numbered series, whose files record the step that `old_name` ends with."""
+    stem, found = old_name.rstrip("0123456789"), []
+    digits = old_name[len(stem) :][:30]
+    for name in _steps(folder) if digits else ():
+        child = folder.folders[name]
+        with contextlib.suppress(CkptlabError):
+            if name.rstrip("0123456789") != stem and read_at(child, None, None, None).step == int(digits):
+                found.append(child)
+    return found[0] if len(found) == 1 else None
+
+
+def _with_choices(folder: Folder, complaint: str) -> str:
     if steps := _steps(folder):
-        raise PathNotFoundError(f"{complaint}. Open one of {some(steps[::-1], 8)}, or pass it as the tag.")
+        return f"{complaint}. Open one of {some(steps[::-1], 8)}, or pass it as the tag."
     exported = [name for name in huggingface.ENTRIES if name in folder.files]
     advice = f"open {folder}/{exported[0]} for the weights alone" if exported else "open another checkpoint"
-    raise PathNotFoundError(f"{complaint}, and no other step is. Restore that folder, or {advice}.")
+    return f"{complaint}, and no other step is. Restore that folder, or {advice}."
 
 
 def _newest(folder: Folder, names: list[str], notes: list[str]) -> str:
@@ -176,12 +232,14 @@ def _newest(folder: Folder, names: list[str], notes: list[str]) -> str:
     return names[-1]
 
 
-def _lone_file(folder: Folder, notes: list[str]) -> tuple[Place, Reader]:
-    if names := [name for name, file in folder.files.items() if _file_reader(file)]:
-        return _from_file(folder, folder.files[_newest(folder, names, notes)], None)  # it may be one rank's
+def _lone_file(folder: Folder, trail: _Trail) -> tuple[Place, Reader]:
+    names = [name for name, file in folder.files.items() if _file_reader(file) or containers.evident_damage(file)]
+    if names:
+        return _from_file(folder, folder.files[_newest(folder, names, trail.notes)], None, trail)  # maybe one rank's
     contents = [*(f"{name}/" for name in folder.folders), *folder.files]
     found = f"holds {plural(len(contents), 'item')} ({some(contents, 6)})" if contents else "is empty"
     sought = "; ".join([*(format.looks_for for format in FORMATS), "a single file of tensors"])
-    raise CkptlabError(
-        f"{folder} is not a checkpoint: it {found}. Looked for: {sought}. Give the folder of a run or of one step."
-    )
+    message = f"{folder} is not a checkpoint: it {found}. Looked for: {sought}. Give the folder of a run or of one step."
+    if trail.pointer or any(name in folder.files for name in RUN_MARKS):  # it was one
+        raise FaultsError([Fault("unreadable", message)], trail.pointer)
+    raise CkptlabError(message)

@@ -131,7 +131,7 @@ class GlobalTable:
 class _Unpickler(pickle._Unpickler):
     """Python's own, not the C one: that allocates as many memo slots as a file asks for, and cannot watch tuples."""
 
-    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)  # type: ignore[assignment]
+    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
     stack: list[Any]
     read: Callable[[int], bytes]
 
