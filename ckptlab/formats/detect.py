@@ -47,6 +47,7 @@ RUN_MARKS = (
     "configuration.json",
 )  # of a step's parent that is its run
 MAX_DEPTH = 3  # a Trainer's output holds checkpoints, which hold DeepSpeed's tags
+SERIES_OF_STEPS = re.compile(r"(?!.*(rank|shard|part|node|-of-|[_.-][tpm]p\b)).*(step|iter|epoch|checkpoint|ckpt).*")
 Reader = Callable[[Reading], Snapshot]
 
 
@@ -226,7 +227,7 @@ def _newest(folder: Folder, names: list[str], notes: list[str]) -> str:
     if len(names) == 1:
         return names[0]
     stems = {re.sub("[0-9]+", "", name) for name in names}
-    if len(stems) > 1 or not re.search("step|iter|epoch|checkpoint|ckpt", stems.pop().lower()):
+    if len(stems) > 1 or not SERIES_OF_STEPS.fullmatch(stems.pop().lower()):
         raise CkptlabError(f"{folder} holds {len(names)} checkpoints. Open one of {some(names, 8)}.")
     notes.append(f"{folder} holds {len(names)} steps and does not name the newest; {names[-1]} was opened.")
     return names[-1]
