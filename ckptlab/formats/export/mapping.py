@@ -149,9 +149,17 @@ def _made(
 def _shape(part: Part, settings: Settings, gated: bool) -> tuple[int, ...]:
     hidden, ffn, vocab = settings["hidden"], settings["ffn"], settings["vocab"]
     q, kv = (settings[heads] * settings["head_dim"] for heads in ("heads", "kv_heads"))
-    rows = {"q": q, "k": kv, "v": kv, "qkv": q + 2 * kv, "gate": ffn, "up": ffn, "mlp_in": ffn * (1 + gated)}
+    rows: dict[str, int] = {
+        "q": q,
+        "k": kv,
+        "v": kv,
+        "qkv": q + 2 * kv,
+        "gate": ffn,
+        "up": ffn,
+        "mlp_in": ffn * (1 + gated),
+    }
     rows |= {"embedding": vocab, "head": vocab, "positions": settings.get("position_rows", 0)}
-    columns = {"attention_out": q, "mlp_out": ffn}
+    columns: dict[str, int] = {"attention_out": q, "mlp_out": ffn}
     shape = rows.get(part.name, hidden), columns.get(part.name, hidden)
     return shape[:1] if part.kind == "bias" or part.name.endswith("norm") else shape
 
