@@ -147,7 +147,7 @@ def _made(
 
 
 def _shape(part: Part, settings: Settings, gated: bool) -> tuple[int, ...]:
-    hidden, ffn, vocab = settings["hidden"], settings["ffn"], settings["vocab"]
+    hidden, ffn, vocab = (int(settings[size]) for size in ("hidden", "ffn", "vocab"))
     q, kv = (settings[heads] * settings["head_dim"] for heads in ("heads", "kv_heads"))
     rows: dict[str, int] = {
         "q": q,
