@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import argparse
+import atexit
 import contextlib
-import json
-import math
+import gc
 import os
 import signal
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterator, Sequence
 
-from ckptlab.checkpoint import Checkpoint, open
 from ckptlab.cli.arguments import parser
 from ckptlab.cli.printing import say
-from ckptlab.display import printable
-from ckptlab.errors import CkptlabError, CkptlabWarning, HintError
-from ckptlab.units import format_bytes
+from ckptlab.errors import CkptlabError, CkptlabWarning
 
 BAD_INPUT, INTERRUPTED = 2, 130
 
@@ -37,6 +32,7 @@ def _as_a_command() -> Iterator[None]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    atexit.register(gc.freeze)  # or leaving spends a quarter of a second collecting torch's objects
     try:
         args = parser().parse_args(argv)
         with _as_a_command():

@@ -24,6 +24,8 @@ from ckptlab.storage.files import File
 from ckptlab.storage.sink import LocalSink
 from ckptlab.units import format_bytes, plural
 
+__all__ = ["JobOptions", "JobResult", "run_job"]
+
 
 @dataclass(frozen=True, repr=False)
 class JobResult:

@@ -58,7 +58,7 @@ class Lane:
             host = room[: operand.gather.nbytes]
             operand.gather.fill(host.numpy())
             stored = host.view(getattr(torch, operand.gather.dtype)).view(operand.shape)
-            tensors.append(self.upload(stored).to(getattr(torch, operand.dtype)))
+            tensors.append(_cast(operand.gather.name, self.upload(stored), operand.dtype))
         return tensors
 
     def _buffer(self, role: str, nbytes: int) -> torch.Tensor:
@@ -71,18 +71,25 @@ class Lane:
 
 
 def _in_dtype(compute: Compute, values: torch.Tensor) -> torch.Tensor:
-    """A finite value never becomes infinite."""
     if compute.dtype is None:
         return values
     if values.numel() != (wanted := (compute.stop - compute.start) * compute.width):
         raise ValueError(f"the function of {compute.name!r} gave {values.numel()} elements, not {wanted}")
-    result = values.to(getattr(torch, compute.dtype))
-    if not _is_narrower(result, values) or all(bound.isfinite() for bound in torch.aminmax(result)):
+    return _cast(compute.name, values, compute.dtype)
+
+
+def _cast(name: str, values: torch.Tensor, dtype: str) -> torch.Tensor:
+    """A finite value never becomes infinite."""
+    result = values.to(getattr(torch, dtype))
+    if (
+        not values.numel()
+        or not _is_narrower(result, values)
+        or all(bound.isfinite() for bound in torch.aminmax(result))
+    ):
         return result
     if (lost := result.isinf() & values.isfinite()).any():
         raise CkptlabError(
-            f"{compute.name!r} holds {values[lost].abs().max().item():.4g}, which overflows {compute.dtype}. "
-            "Use a wider dtype."
+            f"{name!r} holds {values[lost].abs().max().item():.4g}, which overflows {dtype}. Use a wider dtype."
         )
     return result
 

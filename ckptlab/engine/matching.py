@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import fields
+from typing import Any
 
 import numpy as np
 
@@ -85,7 +86,7 @@ class Matching:
     def blend(self, options: JobOptions) -> Blend:
         places = [one.protected for one in self._snapshots]
         assumptions = dict.fromkeys(assumption for one in self._snapshots for assumption in one.assumptions)
-        changed = {
+        changed: dict[str, Any] = {
             "protected": Protected(sum((p.folders for p in places), ()), sum((p.files for p in places), ())),
             "assumptions": [*assumptions, *self._counters(options)],
         }
