@@ -5,10 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ckptlab.averaging import average
+from ckptlab.checking import check
 from ckptlab.checkpoint import Checkpoint, open
+from ckptlab.comparing import diff
 from ckptlab.errors import CkptlabError, CkptlabWarning
 from ckptlab.programs import open_programs
 from ckptlab.running import background
+from ckptlab.scanning import scan
 from ckptlab.zero import zero_config
 
 if TYPE_CHECKING:
@@ -21,9 +24,12 @@ __all__ = [
     "CkptlabWarning",
     "average",
     "background",
+    "check",
+    "diff",
     "explore",
     "open",
     "open_programs",
+    "scan",
     "zero_config",
 ]
 

@@ -13,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ckptlab.analysis import checks
 from ckptlab.costs import CostPlots, Costs
 from ckptlab.display import Described, Description
 from ckptlab.engine.devices import parse_dtype
@@ -22,7 +23,8 @@ from ckptlab.engine.tensors import LazyTensors, read_tensor, unknown_name
 from ckptlab.errors import CkptlabError, CkptlabWarning, DamagedError, UnknownNameError
 from ckptlab.formats import detect
 from ckptlab.formats.output import Values
-from ckptlab.formats.snapshot import Snapshot
+from ckptlab.formats.rescue import rescue_note, rescued
+from ckptlab.formats.snapshot import FaultsError, Loss, Snapshot
 from ckptlab.layout.topology import Topology
 from ckptlab.plan import Plan
 from ckptlab.progress import Progress
@@ -42,15 +44,20 @@ def open(
     tag: str | None = None,
     hints: Mapping[str, Any] | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    *,
+    rescue: bool = False,
 ) -> Checkpoint:
     """Open a checkpoint from its headers. No code in it is run, and nothing is written.
 
     `path` is a run's folder, a step's folder, one file, or a list of per-node folders. `tag` picks a step of a
     run; by default the one that `latest` names. `hints` say what the files do not, such as `{"heads": 32}`.
+    A damaged checkpoint is refused; with `rescue` it opens with the tensors that are whole, and `lost` lists the rest.
     """
     snapshot = detect.read(path, tag, hints, storage_options)
-    if faults := snapshot.faults:
-        raise DamagedError(faults[0].message + f" ({plural(len(faults) - 1, 'more fault')} found.)" * (len(faults) > 1))
+    if rescue:
+        return Checkpoint(rescued(checks.with_all_faults(snapshot)))
+    if snapshot.faults:
+        raise FaultsError(snapshot.faults)
     return Checkpoint(snapshot)
 
 
@@ -109,6 +116,21 @@ class Checkpoint(Costs, Described):
 
         return optimizer_groups(self._snapshot)
 
+    @cached_property
+    def lost(self) -> pd.DataFrame:
+        """A row per tensor and state that a rescue left out, or took from a replica."""
+        import pandas as pd
+
+        return pd.DataFrame(self._snapshot.losses, columns=list(Loss._fields))
+
+    def check(
+        self, deep: bool = False, *, progress: bool | Progress = True, cancel: threading.Event | None = None
+    ) -> pd.DataFrame:
+        """A row per finding, the gravest first. `deep` also reads every byte; the rest is as for `merge`."""
+        from ckptlab.analysis import frames
+
+        return frames.findings(checks.findings(self._snapshot, deep, JobOptions("cpu", progress, cancel)))
+
     @property
     def summary(self) -> dict[str, str]:
         """The main facts in words, for display."""
@@ -138,6 +160,24 @@ class Checkpoint(Costs, Described):
             raise UnknownNameError(f"{self.path} has no state {state!r}. Use one of {self._snapshot.table.states}.")
         values = {name: Values.of(self._snapshot, index) for name, index in self._snapshot.table.select(state).items()}
         return LazyTensors(self._snapshot, values, state or "the most precise weights")
+
+    def stats(
+        self,
+        names: str | Sequence[str] | None = None,
+        state: str | None = None,
+        by: str = "tensor",
+        *,
+        device: Any = "auto",
+        progress: bool | Progress = True,
+        cancel: threading.Event | None = None,
+    ) -> pd.DataFrame:
+        """A row of statistics per tensor and state; or, `by="rank"`, per rank and state, of all that the rank saved.
+
+        Only `names` and `state` are read; by default, all. NaN and infinities are counted, and left out of the rest.
+        """
+        from ckptlab.analysis.stats import stats
+
+        return stats(self._snapshot, names, state, by, JobOptions(device, progress, cancel))
 
     def merge(
         self,
@@ -186,7 +226,10 @@ class Checkpoint(Costs, Described):
             base=None if named is None else named._snapshot,
             adapter_config=adapter_config,
         )
+        for source in filter(None, (self._snapshot, chosen.base)):
+            checks.require_sound(source)
         snapshot, files, assumptions, protected = lay_out_merge(self._snapshot, chosen)
+        files = [*files, *rescue_note(self._snapshot)]
         sink = LocalSink(out, protected, overwrite=overwrite, sync=sync)
         for text in assumptions:
             warnings.warn(f"This merge rests on an assumption: {text}", CkptlabWarning, stacklevel=2)
@@ -236,12 +279,10 @@ class Checkpoint(Costs, Described):
         return CheckpointPlots(self)
 
     def report(self, path: PathLike, *, overwrite: bool = False) -> Path:
-        """Write one offline `.html` file; or, for a path with no extension, a folder of CSV."""
-        from ckptlab.report import Contents, write_report
-
-        frames = {name: getattr(self, name) for name in ("tensors", "layers", "shards", "ranks", "files")}
-        contents = Contents(self.path, self.summary, self.assumptions, frames | {"traffic": self.traffic(partial=True)})
-        return write_report(path, contents, protect=self._snapshot.protected, overwrite=overwrite)
+        """Write an `.html`, `.xlsx`, `.md` or `.json` file, or a `.csv` or `.parquet` folder, by the extension."""
+        names = ("layers", "optimizer_groups", "tensors", "ranks", "files", "shards")
+        frames = {"findings": self.check()} | {name: getattr(self, name) for name in names}
+        return self._report(path, overwrite, "checkpoint", self.summary, frames)
 
     def _description(self) -> Description:
         return f"Checkpoint {self.path}", self.summary, [f"Assumed: {text}" for text in self.assumptions]
@@ -272,11 +313,34 @@ class CheckpointPlots(CostPlots):
 
         return self.memory() if held else plots.rank_sizes(self._checkpoint.ranks)
 
+    def disk(self) -> Figure:
+        """Where the bytes of the files went: to each state, to replicas, to padding and to the rest."""
+        from ckptlab import plots
+
+        return plots.disk(self._checkpoint.files, self._checkpoint.tensors)
+
     def layouts(self, *args: Any, **settings: Any) -> Figure:
         """Each layout's memory against its traffic. Takes the arguments of `Checkpoint.layouts`."""
         from ckptlab import plots
 
         return plots.layouts(self._checkpoint.layouts(*args, **settings))
 
+    def stats(self, statistic: str = "std", state: str | None = None, **job: Any) -> Figure:
+        """A column of `Checkpoint.stats` as a heat map by layer. `job` is its `device`, `progress` and `cancel`."""
+        from ckptlab.analysis.stats import stats_of_state
+        from ckptlab.plots import by_layer
+
+        by_layer.statistic_name(statistic)  # refuses a wrong one before any data is read
+        return by_layer.stats_by_layer(stats_of_state(self._checkpoint._snapshot, state, JobOptions(**job)), statistic)
+
+    def histogram(self, name: str, state: str | None = None, bins: int = 64, **job: Any) -> Figure:
+        """The values of one tensor. `job` is as for `stats`."""
+        from ckptlab import plots
+        from ckptlab.analysis.stats import histogram
+
+        snapshot = self._checkpoint._snapshot
+        return plots.value_histogram(histogram(snapshot, _find(snapshot, name, state), bins, JobOptions(**job)))
+
     def __repr__(self) -> str:
-        return "Plots of a checkpoint: rank_sizes(), traffic(), traffic_matrix(), memory(), layouts()"
+        plots = "rank_sizes(), disk(), traffic(), traffic_matrix(), memory(), layouts(), stats(), histogram()"
+        return f"Plots of a checkpoint: {plots}"

@@ -44,12 +44,16 @@ def _add_merge_options(verb: Parser) -> None:
 def parser() -> Parser:
     top = Parser(prog="ckptlab", description="Explore and merge distributed training checkpoints.")
     verbs = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    opening = Parser(add_help=False)
-    opening.add_argument("--tag", help="which step of a run; by default the one that `latest` names")
-    opening.add_argument(
+    common = Parser(add_help=False)
+    common.add_argument(
         "--hint", action="append", default=[], metavar="KEY=VALUE", help="what the files do not say; VALUE may be JSON"
     )
-    opening.add_argument("--json", action="store_true", help="print the result as JSON")
+    common.add_argument("--json", action="store_true", help="print the result as JSON")
+    opening = Parser(add_help=False, parents=[common])
+    opening.add_argument("--tag", help="which step of a run; by default the one that `latest` names")
+    rescue, deep = Parser(add_help=False), Parser(add_help=False)
+    rescue.add_argument("--rescue", action="store_true", help="use what is whole of a damaged checkpoint")
+    deep.add_argument("--deep", action="store_true", help="also read every byte: checksums, NaN, replicas, masters")
     source = Parser(add_help=False, parents=[opening])
     source.add_argument("source", metavar="SRC", help="a run's folder, a step's folder or a file")
 
@@ -59,18 +63,25 @@ def parser() -> Parser:
     verb.add_argument("--no-browser", action="store_true", help="only print the address")
     verb.set_defaults(run=commands.lab)
 
-    verb = verbs.add_parser("inspect", parents=[source], help="print a summary and tables")
+    verb = verbs.add_parser("inspect", parents=[source, rescue], help="print a summary and tables")
     verb.add_argument(
         "--show", action="append", choices=commands.TABLES, help="a table, in full; by default layers and ranks"
     )
     verb.set_defaults(run=commands.inspect)
+
+    verb = verbs.add_parser("check", parents=[source, deep], help="say whether a checkpoint is sound, and if not, why")
+    verb.set_defaults(run=commands.check)
+
+    verb = verbs.add_parser("scan", parents=[common, deep], help="list and check every checkpoint under a folder")
+    verb.add_argument("source", metavar="FOLDER")
+    verb.set_defaults(run=commands.scan)
 
     job = Parser(add_help=False)
     job.add_argument("--device", default="auto", help="where arithmetic runs: auto, cpu, cuda, cuda:N or cuda:0,cuda:1")
     job.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
     job.add_argument("--no-sync", action="store_true", help="do not wait for the output to reach the disk")
 
-    verb = verbs.add_parser("merge", parents=[source, job], help="write the whole weights to the folder OUT")
+    verb = verbs.add_parser("merge", parents=[source, job, rescue], help="write the whole weights to the folder OUT")
     verb.add_argument("out", metavar="OUT", help="a new folder")
     verb.add_argument("--dtype", help="bf16, fp16, fp32 or fp64; by default each tensor's most precise copy")
     _add_merge_options(verb)
@@ -92,4 +103,17 @@ def parser() -> Parser:
     verb.add_argument("--dry-run", action="store_true", help="list the files and the format's problems")
     verb.add_argument("--verify", action="store_true", help="compare every byte of the output with the source")
     verb.set_defaults(run=commands.reshape)
+
+    verb = verbs.add_parser("diff", parents=[opening], help="say how two checkpoints differ; exit 1 if they do")
+    verb.add_argument("source", nargs=2, metavar="SRC", help="two checkpoints, in any layouts and formats")
+    verb.add_argument("--state", help="such as weight or exp_avg; by default each side's most precise weights")
+    verb.add_argument("--device", default="auto", help="as for merge")
+    verb.set_defaults(run=commands.diff)
+
+    verb = verbs.add_parser("report", parents=[source], help="write a report of SRC, or of a reshape of it, to OUT")
+    verb.add_argument("out", metavar="OUT", help="a file ending .html, .xlsx, .md or .json; a folder .csv or .parquet")
+    for degree in ("tp", "pp", "dp", "ep", "zero-stage"):
+        verb.add_argument(f"--{degree}", type=int, metavar="N", help="report on a reshape to this")
+    verb.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
+    verb.set_defaults(run=commands.report)
     return top

@@ -8,16 +8,17 @@ import json
 import sys
 from typing import Any
 
-from ckptlab import averaging
+from ckptlab import averaging, checking, comparing, scanning
 from ckptlab.checkpoint import Checkpoint, open
-from ckptlab.cli.printing import show
+from ckptlab.cli.printing import findings_text, scan_text, show
 from ckptlab.errors import HintError
+from ckptlab.units import plural
 
 FOUND_FAULT = 1
-TABLES = ("layers", "ranks", "tensors", "files", "shards")
+TABLES = ("layers", "ranks", "tensors", "files", "shards", "lost")
 
 
-def _open(args: argparse.Namespace, source: str | None = None) -> Checkpoint:
+def _hints(args: argparse.Namespace) -> dict[str, Any]:
     hints = {}
     for hint in args.hint:
         key, equals, text = hint.partition("=")
@@ -26,7 +27,12 @@ def _open(args: argparse.Namespace, source: str | None = None) -> Checkpoint:
         hints[key] = {"True": True, "False": False}.get(text, text)
         with contextlib.suppress(ValueError):
             hints[key] = json.loads(text)
-    return open(args.source if source is None else source, args.tag, hints)
+    return hints
+
+
+def _open(args: argparse.Namespace, source: str | None = None) -> Checkpoint:
+    path = args.source if source is None else source
+    return open(path, args.tag, _hints(args), rescue=getattr(args, "rescue", False))
 
 
 def lab(args: argparse.Namespace) -> int:
@@ -38,9 +44,22 @@ def lab(args: argparse.Namespace) -> int:
 def inspect(args: argparse.Namespace) -> int:
     ck = _open(args)
     facts = {key: getattr(ck, key) for key in ("path", "format", "step", "assumptions", "metadata")}
-    tables = {name: getattr(ck, name) for name in args.show or TABLES[:2]}
+    tables = {name: getattr(ck, name) for name in args.show or (*TABLES[:2], *["lost"] * args.rescue)}
     show(args, ck, tables, bool(args.show), topology=vars(ck.topology), **facts)
     return 0
+
+
+def check(args: argparse.Namespace) -> int:
+    found = checking.check(args.source, args.deep, tag=args.tag, hints=_hints(args), progress=sys.stderr.isatty())
+    text = findings_text(args.source, found, args.deep)
+    show(args, text, {"findings": found} if args.json else {}, True, path=args.source, deep=args.deep)
+    return FOUND_FAULT if "error" in set(found["severity"]) else 0
+
+
+def scan(args: argparse.Namespace) -> int:
+    rows = scanning.scan(args.source, args.deep, hints=_hints(args), progress=sys.stderr.isatty())
+    show(args, scan_text(args.source, rows), {"checkpoints": rows} if args.json else {}, True, path=args.source)
+    return FOUND_FAULT if "error" in set(rows["verdict"]) else 0
 
 
 def _job_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -77,3 +96,26 @@ def reshape(args: argparse.Namespace) -> int:
     tables = {name: getattr(subject, name) for name in ("ranks" if subject is plan else "files", "problems")}
     show(args, subject, tables, False, topology=vars(plan.topology))
     return FOUND_FAULT if "error" in set(subject.problems["severity"]) else 0
+
+
+def diff(args: argparse.Namespace) -> int:
+    a, b = (_open(args, source) for source in args.source)
+    frame = comparing.diff(a, b, args.state, device=args.device, progress=sys.stderr.isatty())
+    kinds, different = frame["kind"].value_counts().to_dict(), frame[frame["kind"] != "equal"]
+    shown = different[["name", "kind", "detail"]].assign(
+        **{size: different[size].map("{:.3g}".format, "ignore") for size in ("max_abs_diff", "relative_diff")}
+    )
+    summary = "Tensors: " + ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
+    rows = frame.astype(object).where(frame.notna(), None).to_dict("records")  # to_json would round small sizes to 0
+    tables = {} if args.json or different.empty else {"differences": shown}
+    show(args, summary, tables, False, a=a.path, b=b.path, kinds=kinds, tensors=rows)
+    return FOUND_FAULT if len(different) else 0
+
+
+def report(args: argparse.Namespace) -> int:
+    ck, degrees = _open(args), (args.tp, args.pp, args.dp, args.ep, args.zero_stage)
+    plan = ck.reshape(*degrees) if any(degree is not None for degree in degrees) else None
+    path = (plan or ck).report(args.out, overwrite=args.overwrite)
+    errors = int(((plan.problems if plan else ck.check())["severity"] == "error").sum())
+    show(args, f"Wrote {path}" + f", with {plural(errors, 'error')}" * bool(errors), {}, True, path=path, errors=errors)
+    return FOUND_FAULT if errors else 0

@@ -1,8 +1,24 @@
 """Dataframes in, plain plotly figures out."""
 
 from ckptlab.plots.bars import before_after, memory, rank_sizes, traffic
+from ckptlab.plots.by_layer import diff_by_layer, stats_by_layer
+from ckptlab.plots.disk import disk
 from ckptlab.plots.matrix import traffic_matrix, transfers
 from ckptlab.plots.scatter import layouts
 from ckptlab.plots.stages import layers
+from ckptlab.plots.values import value_histogram
 
-__all__ = ["before_after", "layers", "layouts", "memory", "rank_sizes", "traffic", "traffic_matrix", "transfers"]
+__all__ = [
+    "before_after",
+    "diff_by_layer",
+    "disk",
+    "layers",
+    "layouts",
+    "memory",
+    "rank_sizes",
+    "stats_by_layer",
+    "traffic",
+    "traffic_matrix",
+    "transfers",
+    "value_histogram",
+]

@@ -1,0 +1,77 @@
+"""A state dict in memory as a table of pieces, so that it is read like any checkpoint. Nothing is copied whole."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from fsspec.implementations.memory import MemoryFileSystem
+
+from ckptlab.errors import CkptlabError, UnsupportedError
+from ckptlab.formats.hints import Hints
+from ckptlab.formats.reading import Place, Reading
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.formats.state_dicts import place_whole, tensors_in, unwrapped
+from ckptlab.storage.dtypes import DTYPES
+from ckptlab.storage.files import File, Handle
+from ckptlab.storage.plain import MAX_DEPTH
+from ckptlab.storage.records import Record
+from ckptlab.storage.tensors import StoredTensor, span
+
+WHAT = "The state dict"
+
+
+@dataclass(frozen=True, slots=True)
+class _HeldRecord(Record):
+    """`start` is an address, so two names of one tensor have equal records."""
+
+    view: tuple[object, ...]  # what else tells two tensors at one address apart
+    flat: Any = field(compare=False)
+
+    def locate(self, handle: Handle) -> None:
+        return None
+
+    def decode(self, handle: Handle, offset: int, buffer: memoryview) -> None:
+        import torch
+
+        size = self.flat.itemsize
+        part = self.flat[offset // size : (offset + len(buffer)) // size]
+        buffer[:] = part.cpu().resolve_conj().resolve_neg().view(torch.uint8).numpy().data
+
+
+class _Nowhere:
+    """In place of a folder."""
+
+    def relative(self, file: File) -> None:
+        return None
+
+
+def held_snapshot(state_dict: Mapping[Any, Any]) -> Snapshot:
+    file, folder = File(MemoryFileSystem(), "state dict", 0), _Nowhere()
+    tensors = unwrapped(tensors_in(_stored(state_dict, file, ()), WHAT))
+    if not tensors:
+        raise CkptlabError(f"{WHAT} holds no tensors. Give a mapping from names to tensors.")
+    reading = Reading(Place(folder, folder, file), Hints())  # type: ignore[arg-type]
+    place_whole(reading, tensors)
+    return reading.finish("state dict")
+
+
+def _stored(value: Any, file: File, keys: tuple[str, ...]) -> Any:
+    import torch
+
+    if isinstance(value, Mapping | list | tuple) and len(keys) < MAX_DEPTH:
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        return {key: _stored(item, file, (*keys, str(key))) for key, item in items}
+    if not isinstance(value, torch.Tensor | np.ndarray):
+        return None
+    dtype = str(value.dtype).removeprefix("torch.")
+    if isinstance(value, np.ndarray) and dtype in DTYPES:
+        value = torch.from_numpy(np.require(value, requirements="CW"))
+    plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided and not value.is_meta
+    if not plain or dtype not in DTYPES:
+        raise UnsupportedError(f"{WHAT} holds {'.'.join(keys)!r} as a kind of tensor that is not read. Make it dense.")
+    flat = value.detach().as_strided((span(value.shape, value.stride()),), (1,))
+    record = _HeldRecord(file, flat.data_ptr(), flat.nbytes, (flat.device, flat.is_neg(), flat.is_conj()), flat)
+    return StoredTensor(record, dtype, value.shape, 0, value.stride())

@@ -1,0 +1,73 @@
+"""The dataframe of a diff."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import pandas as pd
+
+from ckptlab.analysis.diff.chunks import Gap
+from ckptlab.analysis.diff.kinds import Verdict, Vocabulary, judge
+from ckptlab.analysis.diff.questions import Inquiry, pursue
+from ckptlab.analysis.diff.sides import Side, matches
+from ckptlab.analysis.frames import nullable
+from ckptlab.engine.pool import JobOptions
+
+SIZES = ["differing", "max_abs_diff", "diff_norm", "relative_diff"]
+COLUMNS = ["name", "layer", "kind", "detail", *SIZES]
+COLUMNS += [f"{fact}_{side}" for side in "ab" for fact in ("name", "state", "shape", "dtype")]
+
+
+def diff(a: Side, b: Side, options: JobOptions) -> pd.DataFrame:
+    matched = list(matches(a, b))
+    inquiries: dict[tuple[int, int], Inquiry[Verdict]] = {}  # a tie's names share one
+    for _, ours, theirs in matched:
+        if ours is not None and theirs is not None:
+            vocabulary = _vocabulary(a, ours, b, theirs)
+            inquiries[a.numbers[ours], b.numbers[theirs]] = judge(a.tensor(ours), b.tensor(theirs), vocabulary)
+    verdicts = dict(zip(inquiries, pursue(list(inquiries.values()), a.snapshot, options), strict=True))
+    rows, layers = [], {**b.snapshot.layers.of, **a.snapshot.layers.of}
+    for name, ours, theirs in matched:
+        if ours is None or theirs is None:
+            verdict = Verdict("only_b" if ours is None else "only_a")
+        else:
+            verdict = verdicts[a.numbers[ours], b.numbers[theirs]]
+        facts = *_facts(a, ours), *_facts(b, theirs)
+        rows.append((name, layers[name], verdict.kind, verdict.detail, *_sizes(verdict.gap), *facts))
+    frame = pd.DataFrame(rows, columns=COLUMNS)
+    frame["differing"] = nullable([row[COLUMNS.index("differing")] for row in rows])
+    frame["layer"] = pd.Categorical(frame["layer"], _layer_order(a, b), ordered=True)
+    return frame.sort_values("layer", kind="stable", ignore_index=True)
+
+
+def _vocabulary(a: Side, ours: str, b: Side, theirs: str) -> Vocabulary | None:
+    if not (a.has_vocabulary(ours) or b.has_vocabulary(theirs)):
+        return None
+    return Vocabulary(0, frozenset(filter(None, (side.snapshot.model.vocab_size for side in (a, b)))))
+
+
+def _layer_order(a: Side, b: Side) -> list[str]:
+    """A layer that only `b` has follows the one that it follows there."""
+    labels, at = list(a.snapshot.layers.labels), 0
+    for label in b.snapshot.layers.labels:
+        if label not in labels:
+            labels.insert(at, label)
+        at = labels.index(label) + 1
+    return labels
+
+
+def _sizes(gap: Gap | None) -> tuple[Any, ...]:
+    if gap is None:
+        return None, math.nan, math.nan, math.nan
+    if gap.broken:  # it must never look small
+        return int(gap.differing), math.inf, math.inf, math.inf
+    relative = gap.norm / gap.norm_a if gap.norm_a else math.inf if gap.norm else 0.0
+    return int(gap.differing), float(gap.largest), float(gap.norm), relative
+
+
+def _facts(side: Side, name: str | None) -> tuple[Any, ...]:
+    if name is None:
+        return (None,) * 4
+    info = side.tensor(name).info
+    return name, info.state, info.shape, info.dtype

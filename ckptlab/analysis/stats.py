@@ -1,0 +1,149 @@
+"""Statistics of tensors, streamed: by tensor, by the rank that saved them, and as a histogram."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from ckptlab.analysis.frames import nullable
+from ckptlab.analysis.stats_moments import Binning, Moments, moments
+from ckptlab.engine.pool import JobOptions
+from ckptlab.engine.scan import Scan, run_scans
+from ckptlab.engine.tensors import unknown_name
+from ckptlab.errors import CkptlabError, CkptlabWarning, UnknownNameError
+from ckptlab.formats.hints import is_whole
+from ckptlab.formats.output import Input, Values
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.layout.regions import Ints
+from ckptlab.layout.table import MASTER, NO_RANK, WEIGHT, Boxes, Role, state_order
+
+MEASURES = {"numel": "int64"} | dict.fromkeys(("min", "max", "mean", "std", "norm"), "float64")
+MEASURES |= dict.fromkeys(("zeros", "nans", "infs"), "int64")
+MOST_BINS = 10_000
+
+
+def stats(
+    snapshot: Snapshot, names: str | Iterable[str] | None, state: str | None, by: str, options: JobOptions
+) -> pd.DataFrame:
+    if by not in ("tensor", "rank"):
+        raise CkptlabError(f"The statistics of {snapshot.path} cannot be by {by!r}. Give 'tensor' or 'rank'.")
+    chosen = _chosen(snapshot, names, state)
+    warn_of_assumptions(snapshot, {state for _, state in chosen})
+    return (_by_tensor if by == "tensor" else _by_rank)(snapshot, chosen, options)
+
+
+def stats_of_state(snapshot: Snapshot, state: str | None, options: JobOptions) -> pd.DataFrame:
+    """A row per name. No state means the most precise copy of the weight."""
+    picked = set(snapshot.table.select(state).values())
+    chosen = {key: index for key, index in _chosen(snapshot, None, state).items() if index in picked}
+    warn_of_assumptions(snapshot, {state for _, state in chosen})
+    return _by_tensor(snapshot, chosen, options)
+
+
+def require_state(snapshot: Snapshot, state: str | None) -> None:
+    if state is not None and state not in snapshot.table.states:
+        raise UnknownNameError(f"{snapshot.path} has no state {state!r}. Use one of {snapshot.table.states}.")
+
+
+def warn_of_assumptions(snapshot: Snapshot, states: set[str]) -> None:
+    for assumption in snapshot.assumptions:
+        if not assumption.optimizer_only or states - {WEIGHT, MASTER}:
+            warnings.warn(f"This result rests on an assumption: {assumption.text}", CkptlabWarning, stacklevel=4)
+
+
+def _chosen(snapshot: Snapshot, names: str | Iterable[str] | None, state: str | None) -> dict[tuple[str, str], int]:
+    """Tensors by name and state, in model order. Unless it is asked for, an alias is left to its owner."""
+    table, layers = snapshot.table, snapshot.layers
+    require_state(snapshot, state)
+    if names is None:
+        order = {label: position for position, label in enumerate(layers.labels)}
+        wanted = sorted((n for n in table.by_name if n not in table.ties), key=lambda name: order[layers.of[name]])
+    else:
+        wanted = [names] if isinstance(names, str) else list(names)
+    if unknown := [name for name in wanted if name not in table.by_name]:
+        raise unknown_name(snapshot.path, unknown[0], table.by_name)
+    return {(n, held): index for n in wanted for held, index in table.by_name[n].items() if state in (None, held)}
+
+
+def _measured(snapshot: Snapshot, parts: Sequence[Values], options: JobOptions) -> list[Moments]:
+    found = [Moments()] * len(parts)
+    for chunk in run_scans("Measuring", snapshot, [Scan(moments, (Input(part),)) for part in parts], options):
+        found[chunk.scan] = found[chunk.scan].merged(Moments(*chunk.result.tolist()))
+    return found
+
+
+def _by_tensor(snapshot: Snapshot, chosen: dict[tuple[str, str], int], options: JobOptions) -> pd.DataFrame:
+    found = _measured(snapshot, [Values.of(snapshot, index) for index in chosen.values()], options)
+    rows = [
+        (name, state, snapshot.layers.of[name], snapshot.table.tensors[index].dtype, *measured.cells())
+        for ((name, state), index), measured in zip(chosen.items(), found, strict=True)
+    ]
+    frame = pd.DataFrame(rows, columns=["name", "state", "layer", "dtype", *MEASURES]).astype(MEASURES)
+    return frame.assign(layer=pd.Categorical(frame["layer"], snapshot.layers.labels, ordered=True))
+
+
+def _by_rank(snapshot: Snapshot, chosen: dict[tuple[str, str], int], options: JobOptions) -> pd.DataFrame:
+    rows = np.flatnonzero(np.isin(snapshot.table.tensor, list(chosen.values())))
+    apart = _pieces_apart(snapshot, rows)
+    table, totals = apart.table, dict[tuple[int, str], Moments]()
+    spans = enumerate(zip(table.start.tolist(), table.stop.tolist(), strict=True))
+    parts = [Values.of(apart, piece)._replace(start=start, stop=stop) for piece, (start, stop) in spans]
+    for rank, info, found in zip(table.rank.tolist(), table.tensors, _measured(apart, parts, options), strict=True):
+        totals[rank, info.state] = totals.get((rank, info.state), Moments()).merged(found)
+    keys = sorted(totals, key=lambda key: (key[0] == NO_RANK, key[0], state_order(key[1])))
+    frame = pd.DataFrame([(*key, *totals[key].cells()) for key in keys], columns=["rank", "state", *MEASURES])
+    return frame.astype(MEASURES).assign(rank=nullable([rank for rank, _ in keys]))
+
+
+def _pieces_apart(snapshot: Snapshot, rows: Ints) -> Snapshot:
+    """Each of these pieces as a tensor in the shape of its box, so that a replica is read from its own bytes."""
+    table = snapshot.table
+    box, numbers = table.box[rows], np.arange(len(rows))
+    owners = (table.tensors[tensor] for tensor in table.boxes.tensor.tolist())
+    infos = [replace(i, shape=tuple(s[: len(i.shape)])) for i, s in zip(owners, table.boxes.size.tolist(), strict=True)]
+    pieces = replace(
+        table,
+        tensors=[infos[one] for one in box.tolist()],
+        ties={},
+        boxes=Boxes(numbers, np.zeros_like(table.boxes.offset[box]), table.boxes.size[box], table.boxes.strides[box]),
+        box=numbers.astype(np.int32),
+        role=np.full(len(rows), Role.PRIMARY, np.int8),
+        **{column: getattr(table, column)[rows] for column in ("start", "stop", "rank", "record", "origin")},
+    )
+    apart = replace(snapshot, table=pieces)
+    apart.found_whole.update(range(len(rows)))  # a piece may not fill its box, but only its own range is read
+    return apart
+
+
+def histogram(snapshot: Snapshot, tensor: int, bins: int, options: JobOptions) -> pd.DataFrame:
+    """A row per bin: left, right and count. `attrs` has the tensor's name, state and statistics."""
+    if not is_whole(bins, 1) or bins > MOST_BINS:
+        raise CkptlabError(f"A histogram of {snapshot.path} cannot have {bins!r} bins. Give from 1 to {MOST_BINS:,}.")
+    info, values = snapshot.table.tensors[tensor], Values.of(snapshot, tensor)
+    warn_of_assumptions(snapshot, {info.state})
+    (found,) = _measured(snapshot, [values], options)
+    edges = _edges(found, bins, whole="int" in info.dtype or info.dtype == "bool")
+    counts = np.zeros(len(edges[1:]), np.int64)
+    scans = [Scan(Binning(tuple(edges)), (Input(values),))] if found.finite else []
+    for chunk in run_scans("Counting", snapshot, scans, options):
+        counts += chunk.result.numpy()
+    frame = pd.DataFrame({"left": edges[:-1], "right": edges[1:], "count": counts})
+    frame.attrs = {"name": info.name, "state": info.state, **dict(zip(MEASURES, found.cells(), strict=True))}
+    return frame
+
+
+def _edges(found: Moments, bins: int, whole: bool) -> list[float]:
+    if not found.finite:
+        return []
+    if found.low == found.high and not whole:
+        margin = abs(found.low) / 100 or 0.5
+        return [found.low - margin, found.high + margin]
+    if whole:  # every bin spans equally many integers
+        width = math.ceil((found.high - found.low + 1) / bins)
+        return [found.low - 0.5 + width * step for step in range(int((found.high - found.low) // width) + 2)]
+    return sorted({found.low * (1 - step / bins) + found.high * (step / bins) for step in range(bins + 1)})
