@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from ckptlab.analysis.schemes import scheme_for
 from ckptlab.errors import CkptlabError
@@ -12,11 +12,13 @@ from ckptlab.layout.topology import Topology
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
+    from pathlib import Path
 
     import pandas as pd
     from plotly.graph_objects import Figure
 
     from ckptlab.analysis.runs import Run
+    from ckptlab.storage.folders import PathLike
 
 
 class Costs:
@@ -62,6 +64,29 @@ class Costs:
             missing = "seq_len" if micro_batch else "micro_batch"
             raise CkptlabError(f"Activations need {missing}, which {self._snapshot.path} does not say. Give it too.")
         return memory(run)
+
+    def _report(
+        self,
+        path: PathLike,
+        overwrite: bool,
+        kind: Literal["checkpoint", "plan"],
+        summary: dict[str, str],
+        frames: dict[str, pd.DataFrame],
+    ) -> Path:
+        """Report `frames` and the costs. A layout that cannot train has none, and the report says why."""
+        from ckptlab.report import Contents, write_report
+
+        snapshot, left_out = self._snapshot, {}
+        for name, estimate in (("memory", self.memory), ("traffic", lambda: self.traffic(partial=True))):
+            try:
+                frames[name] = estimate()
+            except CkptlabError as error:
+                left_out[name] = str(error)
+        facts: dict[str, Any] = {"path": snapshot.path, "format": snapshot.format, "step": snapshot.step}
+        facts |= {"topology": vars(self.topology), "source_topology": vars(snapshot.topology)}
+        assumptions = [assumption.text for assumption in snapshot.assumptions]
+        contents = Contents(kind, snapshot.path, summary, facts, assumptions, frames, left_out)
+        return write_report(path, contents, protect=snapshot.protected, overwrite=overwrite)
 
     def _run(self, **settings: Any) -> Run:
         from ckptlab.analysis.runs import Model, Run

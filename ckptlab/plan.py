@@ -6,6 +6,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckptlab.analysis.problems import problems
@@ -166,6 +167,15 @@ class Plan(Costs, Described):
     @property
     def plot(self) -> PlanPlots:
         return PlanPlots(self)
+
+    def report(self, path: PathLike, *, overwrite: bool = False) -> Path:
+        """Write this preview as a report, in any format of `Checkpoint.report`."""
+        from ckptlab.analysis.frames import ranks
+
+        before = ranks(self._snapshot.table, self._snapshot.coordinates)
+        frames = {"findings": self.problems, "layers": self.layers, "source_ranks": before, "ranks": self.ranks}
+        frames |= {"transfers": self.transfers, "shards": self.shards}
+        return self._report(path, overwrite, "plan", self._description()[1], frames)
 
     def _description(self) -> Description:
         facts = {

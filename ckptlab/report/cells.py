@@ -4,7 +4,7 @@ from typing import Any, TypedDict
 
 import pandas as pd
 
-from ckptlab.units import format_bytes
+from ckptlab.units import format_bytes, some
 
 
 class Column(TypedDict):
@@ -37,5 +37,9 @@ def _text(column: str, value: Any) -> str:
         if column == "shape":
             return " \N{MULTIPLICATION SIGN} ".join(map(str, value)) or "scalar"
         return f"({', '.join(map(str, value))})"
+    if isinstance(value, list):
+        return some([str(item) for item in value])
+    if isinstance(value, float):
+        return f"{value:.6g}"
     is_count = pd.api.types.is_integer(value) and not column.endswith("rank")
     return f"{value:,}" if is_count else str(value)

@@ -1,23 +1,99 @@
 """What a report holds, whatever its format."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import pandas as pd
 
+from ckptlab.findings import SEVERITIES
+from ckptlab.units import plural
+
+VERSION = 1  # of the JSON report and of a folder's manifest
 CAPTIONS = {
+    "findings": "A row for each finding, the gravest first.",
     "tensors": "A row for each whole tensor and state.",
     "layers": "A row for each layer, in model order.",
     "shards": "A row for each saved piece of a tensor.",
     "ranks": "A row for each rank, with the bytes that it saved.",
     "files": "A row for each file, and where its bytes went.",
+    "optimizer_groups": "A row for each parameter group of the optimizer.",
+    "memory": "A row for each rank, with the bytes that it holds in training.",
     "traffic": "A row for each rank, axis and op of one optimizer step.",
+}
+PLAN_CAPTIONS = CAPTIONS | {
+    "layers": "A row for each layer, with its new stage.",
+    "shards": "A row for each piece that a new rank would own.",
+    "ranks": "A row for each new rank, with the bytes that it would save.",
+    "source_ranks": "A row for each old rank, with the bytes that it saved.",
+    "transfers": "A row for each old and new rank that have bytes in common.",
+}
+SCOPES = {
+    "checkpoint": "These come from the quick check. The deep one, ckptlab check --deep, also reads every value.",
+    "plan": "These concern the layout. A dry run of the write adds those of its format.",
 }
 
 
 @dataclass(frozen=True)
 class Contents:
+    kind: Literal["checkpoint", "plan"]
     title: str
-    summary: Mapping[str, str]
+    summary: Mapping[str, str]  # for people
+    facts: Mapping[str, Any]  # for programs
     assumptions: Sequence[str]
-    frames: Mapping[str, pd.DataFrame]
+    frames: Mapping[str, pd.DataFrame]  # "findings" is always one
+    left_out: Mapping[str, str] = field(default_factory=dict)  # why a table could not be worked out
+
+    @property
+    def heading(self) -> str:
+        return "Checkpoint report" if self.kind == "checkpoint" else "Reshape report"
+
+    @property
+    def scope(self) -> str:
+        """What the findings cover, so that none is not taken for more than it is."""
+        return SCOPES[self.kind]
+
+    @property
+    def verdict(self) -> str:
+        counts = self.frames["findings"]["severity"].value_counts()
+        found = [plural(counts[severity], severity) for severity in SEVERITIES[:2] if counts.get(severity)]
+        return ", ".join(found) or "No errors or warnings"
+
+    @property
+    def gaps(self) -> list[str]:
+        return [f"The {name} table is left out. {reason}" for name, reason in self.left_out.items()]
+
+    def caption(self, name: str) -> str:
+        return (CAPTIONS if self.kind == "checkpoint" else PLAN_CAPTIONS)[name]
+
+    def notes(self, name: str, shown: int | None = None) -> list[str]:
+        """What to know when reading a table, of which only `shown` rows may be there."""
+        frame = self.frames[name]
+        notes = list(frame.attrs.get("notes", ()))
+        if shown is None or shown >= len(frame):
+            return notes
+        cut = f"These are the first {shown:,} of {len(frame):,} rows. A .parquet, .csv or .json report holds them all."
+        return [cut, *notes]
+
+    def manifest(self, extension: str | None = None) -> dict[str, Any]:
+        """All but the rows. With an `extension`, each table names its file."""
+        tables = {
+            name: {"rows": len(frame), "columns": list(frame.columns), "notes": self.notes(name)}
+            | ({"file": name + extension} if extension else {})
+            for name, frame in self.frames.items()
+        }
+        return {
+            "format": "ckptlab-report",
+            "version": VERSION,
+            "kind": self.kind,
+            "title": self.title,
+            "summary": dict(self.summary),
+            "facts": dict(self.facts),
+            "assumptions": list(self.assumptions),
+            "left_out": dict(self.left_out),
+            "tables": tables,
+        }
+
+
+def label(name: str) -> str:
+    return name.replace("_", " ").capitalize()

@@ -1,13 +1,19 @@
 """A report as one HTML file that needs no network."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import jinja2
+from plotly.graph_objects import Figure
 
 from ckptlab import plots
+from ckptlab.findings import SEVERITIES
 from ckptlab.plots.browser import draw_script, plotly_script
 from ckptlab.report.cells import columns_of
-from ckptlab.report.contents import CAPTIONS, Contents
+from ckptlab.report.contents import Contents, label
 
 MOST_ROWS = 4_000  # of a table: every tensor of a 70B model, in a page still small enough to send
+MOST_LISTED = 12  # findings at the top of the page; their table has the rest
 
 
 def html_page(contents: Contents) -> bytes:
@@ -19,24 +25,48 @@ def html_page(contents: Contents) -> bytes:
         lstrip_blocks=True,
     )
     environment.filters["thousands"] = "{:,}".format
-    frames = contents.frames
-    figures = [plots.rank_sizes(frames["ranks"]), plots.traffic(frames["traffic"])]
-    tables = [
-        {
-            "name": name,
-            "caption": CAPTIONS.get(name, ""),
-            "notes": frame.attrs.get("notes", ()),
-            "rows": len(frame),
-            "shown": min(len(frame), MOST_ROWS),
-            "columns": columns_of(frame.head(MOST_ROWS)),
-        }
-        for name, frame in frames.items()
-    ]
+    findings = contents.frames["findings"]
     page = environment.get_template("report.html").render(
         contents=contents,
-        figures=[figure.to_json() for figure in figures],
-        tables=tables,
+        gravest=next((severity for severity in SEVERITIES[:2] if severity in set(findings["severity"])), "fine"),
+        findings=findings.head(MOST_LISTED).to_dict("records"),
+        unlisted=max(len(findings) - MOST_LISTED, 0),
+        sections={
+            "Size": [figure.to_json() for figure in _sizes(contents)],
+            "Training": [figure.to_json() for figure in _costs(contents)],
+        },
+        tables=[_table(contents, name) for name in contents.frames],
         plotly_script=plotly_script().decode(),
         draw_script=draw_script(),
     )
     return page.encode(errors="backslashreplace")
+
+
+def _sizes(contents: Contents) -> Iterator[Figure]:
+    frames = contents.frames
+    if contents.kind == "plan":
+        yield plots.before_after(frames["source_ranks"], frames["ranks"])
+        yield plots.transfers(frames["transfers"])
+    else:
+        yield plots.rank_sizes(frames["ranks"])
+    if frames["layers"]["pp_rank"].nunique() > 1:
+        yield plots.layers(frames["layers"])
+
+
+def _costs(contents: Contents) -> Iterator[Figure]:
+    for name, plot in (("memory", plots.memory), ("traffic", plots.traffic)):
+        if name in contents.frames:
+            yield plot(contents.frames[name])
+
+
+def _table(contents: Contents, name: str) -> dict[str, Any]:
+    frame = contents.frames[name]
+    return {
+        "name": name,
+        "label": label(name),
+        "caption": contents.caption(name),
+        "notes": contents.notes(name, MOST_ROWS),
+        "rows": len(frame),
+        "shown": min(len(frame), MOST_ROWS),
+        "columns": columns_of(frame.head(MOST_ROWS)),
+    }

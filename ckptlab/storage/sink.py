@@ -170,15 +170,15 @@ class LocalSink:
 
 def write_output(
     path: str | os.PathLike[str],
-    content: bytes | Mapping[str, bytes | Iterable[bytes]],
+    content: bytes | Iterable[bytes] | Mapping[str, bytes | Iterable[bytes]],
     *,
     protect: Protected,
     overwrite: bool,
 ) -> Path:
     """Write one file, or a folder of named files, with a job's safety."""
-    files = {"file": content} if isinstance(content, bytes) else content
+    files = content if isinstance(content, Mapping) else {"file": content}
     sink = LocalSink(path, protect, overwrite=overwrite)
-    with sink.building(dict.fromkeys(files, 0), only="file" if isinstance(content, bytes) else None):
+    with sink.building(dict.fromkeys(files, 0), only=None if isinstance(content, Mapping) else "file"):
         for name, chunks in files.items():
             offset = 0
             for chunk in [chunks] if isinstance(chunks, bytes) else chunks:

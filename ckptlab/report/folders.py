@@ -1,0 +1,82 @@
+"""A report as a folder: every row of each frame as CSV or Parquet, and a manifest for the rest."""
+
+import csv
+import io
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import pandas as pd
+
+from ckptlab.report.contents import Contents
+from ckptlab.report.values import as_json, batches, converted, plain, scalar
+
+# A spreadsheet runs text that starts with one of these. The quote is here too, so that guarding can be undone.
+GUARDED_STARTS = ("=", "+", "-", "@", "'")
+
+Files = dict[str, bytes | Iterable[bytes]]
+
+
+def csv_files(contents: Contents) -> Files:
+    return _folder(contents, ".csv", _csv)
+
+
+def parquet_files(contents: Contents) -> Files:
+    return _folder(contents, ".parquet", _parquet)
+
+
+def _folder(contents: Contents, extension: str, encode: Callable[[pd.DataFrame], Iterator[bytes]]) -> Files:
+    manifest = as_json(contents.manifest(extension), indent=2) + "\n"
+    tables = {name + extension: encode(frame) for name, frame in contents.frames.items()}
+    return {"manifest.json": manifest.encode(), **tables}
+
+
+def _csv(frame: pd.DataFrame) -> Iterator[bytes]:
+    yield _lines([map(_field, frame.columns)])
+    for rows in batches(frame):
+        yield _lines(zip(*(converted(values, _field) for _, values in rows.items()), strict=True))
+
+
+def _lines(rows: Iterable[Iterable[Any]]) -> bytes:
+    text = io.StringIO()
+    # With this line end, a lone carriage return in a name is quoted too, and so cannot start a new row.
+    csv.writer(text, lineterminator="\r\n").writerows(rows)
+    return text.getvalue().encode()
+
+
+def _field(value: Any) -> Any:
+    field = scalar(value)
+    return f"'{field}" if isinstance(value, str) and field.lstrip().startswith(GUARDED_STARTS) else field
+
+
+def _parquet(frame: pd.DataFrame) -> Iterator[bytes]:
+    columns = {plain(name): _typed(values) for name, values in frame.items()}
+    yield pd.DataFrame(columns).to_parquet(index=False, compression="zstd")
+
+
+def _typed(values: pd.Series) -> pd.Series:
+    """A Parquet column has one type. Saved settings may have several, and then each becomes JSON."""
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        return values.cat.rename_categories(plain)
+    if values.dtype != object:
+        return values
+    kinds = set().union(*set(converted(values, _kinds)))
+    uniform = len(kinds) <= 1 or (len(kinds) == 2 and "list" in kinds and all("list" in kind for kind in kinds))
+    convert = plain if uniform and not any("other" in kind for kind in kinds) else _json_or_none
+    return pd.Series(converted(values, convert), index=values.index, dtype=object)
+
+
+def _kinds(value: Any) -> frozenset[str]:
+    """Such as {"int"}, or {"list", "list of int"}. A missing value has none."""
+    value = plain(value)
+    if isinstance(value, list):
+        return frozenset(["list", *(f"list of {_kind(item)}" for item in value)])
+    return frozenset([] if value is None else [_kind(value)])
+
+
+def _kind(value: Any) -> str:
+    fits = isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 2**63)
+    return type(value).__name__ if fits else "other"
+
+
+def _json_or_none(value: Any) -> str | None:
+    return None if value is None else as_json(value)
