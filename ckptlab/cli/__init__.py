@@ -6,7 +6,6 @@ import atexit
 import contextlib
 import gc
 import os
-import signal
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -20,15 +19,11 @@ BAD_INPUT, INTERRUPTED = 2, 130
 
 @contextlib.contextmanager
 def _as_a_command() -> Iterator[None]:
-    """Warnings take one line, and a scheduler's SIGTERM cleans up as Ctrl-C does."""
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("always", CkptlabWarning)
-            warnings.showwarning = lambda message, *_, **__: say("warning", message)
-            yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    """Warnings take one line."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", CkptlabWarning)
+        warnings.showwarning = lambda message, *_, **__: say("warning", message)
+        yield
 
 
 def main(argv: Sequence[str] | None = None) -> int:
