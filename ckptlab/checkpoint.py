@@ -20,7 +20,7 @@ from ckptlab.engine.devices import parse_dtype
 from ckptlab.engine.jobs import JobOptions, JobResult, run_job
 from ckptlab.engine.merge import Config, MergeOptions, lay_out_merge
 from ckptlab.engine.tensors import LazyTensors, read_tensor, unknown_name
-from ckptlab.errors import CkptlabError, CkptlabWarning, DamagedError, UnknownNameError
+from ckptlab.errors import CkptlabError, CkptlabWarning, UnknownNameError
 from ckptlab.formats import detect
 from ckptlab.formats.output import Values
 from ckptlab.formats.rescue import rescue_note, rescued
@@ -30,7 +30,7 @@ from ckptlab.plan import Plan
 from ckptlab.progress import Progress
 from ckptlab.storage.folders import PathLike
 from ckptlab.storage.sink import LocalSink
-from ckptlab.units import format_bytes, format_count, plural
+from ckptlab.units import format_bytes, format_count
 from ckptlab.zero import ZeroConfig, zero_config
 
 if TYPE_CHECKING:

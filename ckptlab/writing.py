@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ckptlab.analysis.checks.headers import as_error, with_all_faults
 from ckptlab.analysis.problems import problems
 from ckptlab.analysis.schemes import vocabularies, whole_shapes
 from ckptlab.display import Described, Description
 from ckptlab.engine import pool, tasks
-from ckptlab.engine.gather import require_whole
 from ckptlab.engine.jobs import JobOptions, JobResult, run_job
 from ckptlab.engine.verify import verify
 from ckptlab.errors import CkptlabError, CkptlabWarning
 from ckptlab.formats import detect
-from ckptlab.formats.snapshot import Snapshot
+from ckptlab.formats.snapshot import FaultsError, Snapshot
 from ckptlab.formats.writers import writer_for
 from ckptlab.layout.placement import Scheme
 from ckptlab.storage.sink import LocalSink
@@ -51,7 +51,8 @@ class Writing:
     def __init__(self, snapshot: Snapshot, scheme: Scheme, format: str | None) -> None:
         self._snapshot, self._scheme = snapshot, scheme
         self._format, writer = writer_for(snapshot, format)
-        self._findings = list(problems(snapshot, scheme))
+        self._faults = with_all_faults(snapshot).faults
+        self._findings = [*map(as_error, self._faults), *problems(snapshot, scheme)]
         if not self._errors():
             self._findings += writer.problems(snapshot, scheme)
         self._files = [] if self._errors() else list(writer.files(snapshot, scheme))
@@ -72,11 +73,11 @@ class Writing:
 
     def run(self, sink: LocalSink, options: JobOptions, deep: bool) -> JobResult:
         snapshot = self._snapshot
+        if self._faults:
+            raise FaultsError(self._faults)
         if errors := self._errors():
             more = f" ({plural(len(errors) - 1, 'more error')}; dry_run=True lists all.)" * (len(errors) > 1)
             raise CkptlabError(f"Cannot write {snapshot.path} as {self._format}: {errors[0]}{more}")
-        for tensor in range(len(snapshot.table.tensors)):
-            require_whole(snapshot, tensor)
         cautions = [finding.message for finding in self._findings if finding.severity == "warning"]
         for text in cautions:
             warnings.warn(text, CkptlabWarning, stacklevel=3)

@@ -10,9 +10,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptlab.display import printable
-from ckptlab.units import format_bytes
+from ckptlab.units import format_bytes, plural
 
 JSON_VERSION = 1
+MOST_OF_A_CODE = 10
 
 
 def _strict(value: Any) -> Any:
@@ -54,6 +55,28 @@ def show(args: argparse.Namespace, subject: object, tables: Mapping[str, Any], i
     for name, frame in tables.items():
         if name != "problems":  # the subject prints them
             print(f"\n{name.capitalize()}\n{_table(frame, None if in_full else 40)}")
+
+
+def findings_text(path: str, findings: Any, deep: bool) -> str:
+    counts = [plural(int((findings["severity"] == severity).sum()), severity) for severity in ("error", "warning")]
+    lines = [
+        f"{path}: {' and '.join(counts)}, " + ("from every byte" if deep else "from headers; --deep reads the rest")
+    ]
+    for (severity, code), messages in findings.groupby(["severity", "code"], sort=False)["message"]:
+        lines += ["", f"{severity}: {code}", *(f"  {message}" for message in messages[:MOST_OF_A_CODE])]
+        if len(messages) > MOST_OF_A_CODE:
+            lines.append(f"  ... and {len(messages) - MOST_OF_A_CODE:,} more; --json prints them all")
+    return "\n".join(map(printable, lines))
+
+
+def scan_text(folder: str, rows: Any) -> str:
+    lines = [printable(f"{folder}: {plural(len(rows), 'checkpoint')}")]
+    for run, steps in rows.groupby("run", sort=False):
+        shown = steps.drop(columns=["run", "reason"]).dropna(axis=1, how="all")
+        shown["path"] = [path.removeprefix(f"{run.partition('/*/')[0]}/") for path in steps["path"]]
+        shown["newest_good"] = ["*" * newest for newest in steps["newest_good"]]
+        lines += ["", printable(run), _table(shown, None), *(f"  {printable(why)}" for why in steps["reason"].dropna())]
+    return "\n".join(lines)
 
 
 def say(kind: str, message: object) -> None:

@@ -240,7 +240,9 @@ def _lone_file(folder: Folder, trail: _Trail) -> tuple[Place, Reader]:
     contents = [*(f"{name}/" for name in folder.folders), *folder.files]
     found = f"holds {plural(len(contents), 'item')} ({some(contents, 6)})" if contents else "is empty"
     sought = "; ".join([*(format.looks_for for format in FORMATS), "a single file of tensors"])
-    message = f"{folder} is not a checkpoint: it {found}. Looked for: {sought}. Give the folder of a run or of one step."
+    message = (
+        f"{folder} is not a checkpoint: it {found}. Looked for: {sought}. Give the folder of a run or of one step."
+    )
     if trail.pointer or any(name in folder.files for name in RUN_MARKS):  # it was one
         raise FaultsError([Fault("unreadable", message)], trail.pointer)
     raise CkptlabError(message)

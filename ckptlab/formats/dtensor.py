@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptlab.errors import DamagedError, UnsupportedError
+from ckptlab.formats.agreement import require_agreement, step_count
 from ckptlab.formats.dcp.degrees import infer_degrees
 from ckptlab.formats.dcp.mesh import DTensor, is_dtensor, parse_dtensor, recorded_degrees
 from ckptlab.formats.dcp.metadata import Chunk, Entry
@@ -143,6 +144,7 @@ def _place_optimizer(
 ) -> list[Group]:
     if not by_rank:
         return []
+    require_agreement(reading, "a step count of", {file: _step_count(saved) for file, saved in by_rank.values()})
     held = {rank: _held(_states(saved), file) for rank, (file, saved) in by_rank.items() if is_optimizer(saved)}
     if not any(isinstance(tensor, DTensor) for own in held.values() for tensor in own.values()) and len(by_rank) > 1:
         for rank, (_, saved) in by_rank.items():  # FSDP 1 keeps flat buffers, each rank its own
@@ -154,6 +156,11 @@ def _place_optimizer(
     return place_optimizer(
         reading, prefix, _entries(reading, held), groups, weights if held else {}, True, states
     ).groups
+
+
+def _step_count(optimizer: Any) -> int | None:
+    states = fields(fields(optimizer).get("state")).values()
+    return step_count(fields(next(iter(states), None)).get("step"))
 
 
 def _states(optimizer: Any) -> dict[str, Any]:

@@ -10,15 +10,16 @@ from ckptlab.errors import DamagedError
 from ckptlab.formats.positional import is_optimizer, place_optimizer
 from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.settings import first_whole, model_facts
-from ckptlab.formats.single_file import tie_dropped_names
-from ckptlab.formats.snapshot import Snapshot, Training
+from ckptlab.formats.single_file import note_placeholders, tie_dropped_names
+from ckptlab.formats.snapshot import Loss, Snapshot, Training
 from ckptlab.formats.state_dicts import Tensors, place_whole, tensors_in, unwrapped
 from ckptlab.layout.families import tied_names
+from ckptlab.layout.table import WEIGHT
 from ckptlab.storage import safetensors
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.plain import plain
-from ckptlab.units import plural, some
+from ckptlab.units import some
 
 # In the order in which from_pretrained looks for them.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
@@ -46,8 +47,9 @@ def read(reading: Reading) -> Snapshot:
             tie_dropped_names(reading, saved)
         if saved is not None:
             weights |= _checked(reading, file, tensors_in(saved, file), weights, listed)
+    reading.losses += [Loss(name, WEIGHT) for name in listed if name not in weights]
     weights = unwrapped(weights)
-    _refuse_placeholders(reading, entry, weights)
+    note_placeholders(reading, entry, weights)
     owners = place_whole(reading, weights)
     _tie_by_config(reading, metadata.get("config", {}), weights)
 
@@ -90,6 +92,7 @@ def _weight_files(reading: Reading, entry: File) -> tuple[list[File], dict[str, 
     for name in names:
         if name not in found:
             reading.missing(name)
+            reading.losses += [Loss(tensor, WEIGHT) for tensor, home in weight_map.items() if home == name]
     return list(found.values()), {tensor: found[name] for tensor, name in weight_map.items() if name in found}
 
 
@@ -103,19 +106,6 @@ def _checked(reading: Reading, file: File, tensors: Tensors, earlier: Tensors, l
         message = f"{file} holds {some(twice)}, as another shard does. Remove the shards of other saves."
         reading.fault("foreign-file", message, file, name=twice[0])
     return kept
-
-
-def _refuse_placeholders(reading: Reading, entry: File, weights: Tensors) -> None:
-    """A ZeRO-3 model that is saved without gathering has shape [0] for its parameters. One alone is no sign."""
-    empty = [name for name, tensor in weights.items() if tensor.shape == (0,) and name.endswith("weight")]
-    if len(empty) > 1:
-        reading.fault(
-            "placeholders",
-            f"{entry} has {plural(len(empty), 'empty weight')} ({some(empty, 2)}): ZeRO-3's placeholders were saved "
-            "in place of the model. Open the DeepSpeed checkpoint of this step instead.",
-            entry,
-            name=empty[0],
-        )
 
 
 def _tie_by_config(reading: Reading, config: Mapping[str, Any], weights: Tensors) -> None:

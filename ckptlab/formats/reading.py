@@ -11,7 +11,7 @@ import numpy as np
 
 from ckptlab.errors import DamagedError, HintError
 from ckptlab.formats.hints import Hints
-from ckptlab.formats.snapshot import Assumption, Fault, FileEntry, Origin, Snapshot, Training
+from ckptlab.formats.snapshot import Assumption, Fault, FileEntry, Loss, Origin, Snapshot, Training
 from ckptlab.layout.builder import TableBuilder
 from ckptlab.layout.model import ModelFacts
 from ckptlab.layout.regions import Column, Ints
@@ -67,6 +67,7 @@ class Reading:
         self.cuts: dict[str, Cut] = {}
         self.shards: dict[str, list[Shard]] = {}
         self.faults: list[Fault] = []
+        self.losses: list[Loss] = []
         self._assumptions: dict[Assumption, None] = {}
         self._records: dict[Record, int] = {}
         listed = [self.file] if self.file else [*self.folder.files.values(), *self.run.files.values()]
@@ -89,6 +90,12 @@ class Reading:
 
     def note(self, file: File, role: str, rank: int | None = None) -> None:
         self._files[file] = role, rank
+
+    def rank_of(self, file: File) -> int | None:
+        return self._files[file][1]
+
+    def named_in(self, message: str) -> File | None:
+        return max((file for file in self._files if str(file) in message), key=lambda f: len(f.path), default=None)
 
     def load(self, file: File, role: str, rank: int | None = None, parse: Callable[[File], Any] | None = None) -> Any:
         """The object in `file`; or None and a fault, if it is damaged."""
@@ -194,6 +201,7 @@ class Reading:
             training=training or Training(),
             assumptions=list(self._assumptions),
             faults=self.faults,
+            losses=self.losses,
             hints=self.hints,
             origin=origin or Origin(),
         )

@@ -16,10 +16,14 @@ from ckptlab.storage.files import File
 from ckptlab.storage.plain import nested, plain
 from ckptlab.storage.tensors import StoredTensor
 from ckptlab.storage.unpickling import fields
-from ckptlab.units import some
+from ckptlab.units import plural, some
 
 WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "module", "model_state", "net", "weights")
 STEP_KEYS = ("global_step", "global_steps", "step", "iteration", "iter_num", "iter")
+
+
+class NoTensorsError(CkptlabError):
+    """A sound file that is no checkpoint."""
 
 
 def read(reading: Reading) -> Snapshot:
@@ -29,6 +33,7 @@ def read(reading: Reading) -> Snapshot:
     if reading.faults:
         return reading.finish("torch")
     if isinstance(saved, safetensors.TensorDict):
+        note_placeholders(reading, file, saved)
         place_whole(reading, unwrapped(saved))
         tie_dropped_names(reading, saved)
         return reading.finish("safetensors", metadata=dict(saved.metadata), model=model_facts(reading.hints))
@@ -38,7 +43,8 @@ def read(reading: Reading) -> Snapshot:
     rest: Mapping[Any, Any] = {key: value for key, value in fields(saved).items() if key not in taken}
     weights, rest = split_weights(reading, file, rest if taken else saved) if () not in optimizers else ({}, {})
     if not weights and not optimizers:
-        raise CkptlabError(f"{file} holds no tensors. Open the file or folder that has the weights.")
+        raise NoTensorsError(f"{file} holds no tensors. Open the file or folder that has the weights.")
+    note_placeholders(reading, file, weights)
     owners, groups = place_whole(reading, weights), []
     for path, optimizer in optimizers.items():
         reading.note(file, "weights and optimizer" if weights else "optimizer", 0)
@@ -52,6 +58,19 @@ def read(reading: Reading) -> Snapshot:
         model=model_facts(reading.hints, metadata, *metadata.values()),
         training=Training(groups=groups),
     )
+
+
+def note_placeholders(reading: Reading, entry: File, weights: Tensors) -> None:
+    """A ZeRO-3 model that is saved without gathering has shape [0] for its parameters. One alone is no sign."""
+    empty = [name for name, tensor in weights.items() if tensor.shape == (0,) and name.endswith("weight")]
+    if len(empty) > 1:
+        reading.fault(
+            "placeholders",
+            f"{entry} has {plural(len(empty), 'empty weight')} ({some(empty, 2)}): ZeRO-3's placeholders were saved "
+            "in place of the model. Open the DeepSpeed checkpoint of this step instead.",
+            entry,
+            name=empty[0],
+        )
 
 
 def tie_dropped_names(reading: Reading, saved: safetensors.TensorDict) -> None:

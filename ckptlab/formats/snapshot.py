@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from ckptlab.errors import DamagedError
 from ckptlab.formats.hints import Hints
 from ckptlab.layout.layers import Layers, layers_of
 from ckptlab.layout.model import ModelFacts
@@ -18,6 +19,7 @@ from ckptlab.layout.topology import Topology
 from ckptlab.storage.files import File
 from ckptlab.storage.records import Record
 from ckptlab.storage.sink import Protected
+from ckptlab.units import plural
 
 
 class Fault(NamedTuple):
@@ -28,6 +30,32 @@ class Fault(NamedTuple):
     file: str | None = None
     rank: int | None = None
     name: str | None = None
+
+
+class Pointer(NamedTuple):
+    """A file such as `latest`, by which the step was found."""
+
+    file: str
+    stale: bool = False  # the step's folder has been renamed since
+
+
+class FaultsError(DamagedError):
+    """Says the first fault, and holds them all."""
+
+    def __init__(self, faults: Sequence[Fault], pointer: Pointer | None = None) -> None:
+        super().__init__(faults[0].message + f" ({plural(len(faults) - 1, 'more fault')} found.)" * (len(faults) > 1))
+        self.faults, self.pointer = faults, pointer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.faults, self.pointer)
+
+
+class Loss(NamedTuple):
+    """A tensor that damage has reached."""
+
+    name: str
+    state: str
+    outcome: str = "gone"
 
 
 class Assumption(NamedTuple):
@@ -93,6 +121,10 @@ class Snapshot:
     faults: Sequence[Fault]
     hints: Hints
     origin: Origin
+    _: KW_ONLY
+    pointer: Pointer | None = None
+    losses: Sequence[Loss] = ()  # with those that the table cannot list, as only their names are known
+    is_rescued: bool = False  # the table has only whole tensors, in spite of the faults
     found_whole: set[int] = field(default_factory=set, init=False, repr=False)  # the tensors whose cover is checked
 
     @cached_property

@@ -8,10 +8,12 @@ from typing import Any
 from ckptlab.errors import DamagedError
 from ckptlab.storage import safetensors, torch_save
 from ckptlab.storage.files import File
+from ckptlab.storage.records import ZIP_MAGIC
 
 HEAD_BYTES = 64
 ZIP_END, ZIP_END_BYTES = b"PK\x05\x06", 22
 LFS_POINTER = b"version https://git-lfs"
+TENSOR_SUFFIXES = (".pt", ".pth", ".safetensors", ".ckpt", ".pdparams")
 CONTAINERS: dict[str, tuple[Callable[[bytes], bool], Callable[[File], Any]]] = {
     # safetensors comes first: its header's length can begin like a pickle.
     "safetensors": (safetensors.is_safetensors, safetensors.load),
@@ -32,6 +34,19 @@ def load(file: File) -> Any:
         raise DamagedError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     cause = "is neither a torch.save nor a safetensors file" if file.size else "is empty"
     raise DamagedError(f"{file} {cause}. Copy it again from its origin, or use an earlier save.")
+
+
+def evident_damage(file: File) -> str | None:
+    """Of a file that is not parsed: why it is plainly not whole, if its name promises tensors."""
+    if not file.name.endswith(TENSOR_SUFFIXES):
+        return None
+    try:
+        head = file.head(HEAD_BYTES)
+        if not head or head.startswith((LFS_POINTER, ZIP_MAGIC)):
+            require_whole(file)
+    except DamagedError as error:
+        return str(error)
+    return None
 
 
 def require_whole(file: File) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import struct
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,6 +64,16 @@ def load_zip(handle: Handle, start: int = 0, size: int | None = None) -> Any:
         return Storage(record, _storage_dtype(key[1]))
 
     return unpickle(io.BytesIO(_contents(handle, records["data.pkl"])), file, TENSOR_GLOBALS, storage)
+
+
+def zip_records(handle: Handle) -> Iterator[tuple[str, ZipRecord]]:
+    """Every member of the zips that lie end to end in a file, the last zip first; none if it begins otherwise."""
+    end = handle.file.size if handle.file.head(len(ZIP_MAGIC)) == ZIP_MAGIC else 0
+    while end:
+        with parsing(handle.file, f"made of whole zips up to byte {end:,}"):
+            members = zipfile.ZipFile(handle.stream(0, end)).infolist()
+            end = min(member.header_offset for member in members)
+        yield from ((member.filename.partition("/")[2], _zip_record(handle, 0, member)) for member in members)
 
 
 def _zip_record(handle: Handle, start: int, member: zipfile.ZipInfo) -> ZipRecord:

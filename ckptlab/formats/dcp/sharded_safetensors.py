@@ -36,6 +36,8 @@ def read(reading: Reading) -> Snapshot:
     }
     metadata = Metadata(tensors=_entries(parts), ranks=max(rank for rank, _ in files) + 1)
     _report_missing(reading, parts, metadata, counts.pop())
+    if reading.faults:  # a rescue would take tensors that look shorter for whole
+        raise DamagedError(f"{reading} has lost a file, and the others do not record whole shapes.")
     return _with_last_rank_checked(reading, read_chunks(reading, "dcp-safetensors", metadata)[0])
 
 

@@ -61,6 +61,7 @@ class Job:
     parts: list[Part]  # by model-parallel rank
     metadata: dict[str, Any]
     partitions_weights: bool  # stage 3
+    optimizer_files: dict[File, Mapping[str, Any]] = field(default_factory=dict)  # all that each ZeRO file holds
 
     @property
     def config(self) -> Mapping[str, Any]:
@@ -159,6 +160,7 @@ def read_optimizers(reading: Reading, job: Job) -> None:
                 reading.missing(names.optimizer_states(prefix, model, data), job.rank(part, data))
     loaded = reading.load_all([(file, job.rank(part, data)) for part, data, file in wanted], "optimizer")
     for (part, data, file), saved in zip(wanted, loaded, strict=True):
+        job.optimizer_files[file] = fields(saved)
         part.optimizers[data] = fields(fields(saved).get("optimizer_state_dict"))
         if saved is not None and not part.optimizers[data]:
             message = f"{file} holds no optimizer state. Restore it from a copy."

@@ -21,6 +21,7 @@ from ckptlab.formats.deepspeed.partitions import (
     zero_stage,
 )
 from ckptlab.formats.deepspeed.recorded_cuts import recorded_cuts
+from ckptlab.formats.deepspeed.strangers import note_strangers
 from ckptlab.formats.deepspeed.weights import Weights, module_of, read_modules
 from ckptlab.formats.huggingface import trainer_state
 from ckptlab.formats.reading import Format, Reading
@@ -44,6 +45,7 @@ def read(
     """A trainer that builds on DeepSpeed gives its own name, metadata and kind of origin, and tp if it saved that."""
     job = read_job(reading, least_tp=tp or 1)
     read_optimizers(reading, job)
+    note_strangers(reading, job)
     job.metadata |= reading.side_files() | trainer_state(reading) | dict(metadata or {})
     experts = read_experts(reading, job)
     if all(part.engine.get("module") is None for part in job.parts):

@@ -1,0 +1,17 @@
+"""Whether a checkpoint is sound: from its headers, and on request from every byte. It needs only numpy."""
+
+from __future__ import annotations
+
+from ckptlab.analysis.checks.deep import deep_findings
+from ckptlab.analysis.checks.headers import header_findings, require_sound, with_all_faults
+from ckptlab.engine.pool import JobOptions
+from ckptlab.findings import Finding
+from ckptlab.formats.snapshot import Snapshot
+
+__all__ = ["findings", "require_sound", "with_all_faults"]
+
+
+def findings(snapshot: Snapshot, deep: bool, options: JobOptions) -> list[Finding]:
+    """Those of one code stand together."""
+    found = [*header_findings(snapshot), *(deep_findings(snapshot, options) if deep else ())]
+    return sorted(dict.fromkeys(found), key=lambda finding: finding.code)

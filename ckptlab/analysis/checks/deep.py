@@ -1,0 +1,125 @@
+"""The deep check. After the sweep it reads again only what looked wrong, and what has a twin to be compared with."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ckptlab.analysis.checks import floats
+from ckptlab.analysis.checks.pieces import Piece, cover_fault, masters_of_weights
+from ckptlab.analysis.checks.steps import WHAT, Runner, Step
+from ckptlab.analysis.checks.sweep import Sweep, files_to_sweep, is_never_negative
+from ckptlab.engine.gather import Gather
+from ckptlab.engine.pool import JobOptions
+from ckptlab.findings import Finding
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.layout.table import WEIGHT, Role
+from ckptlab.progress import reporting
+from ckptlab.units import plural, some
+
+EARLIER = "Use an earlier save."
+
+
+def deep_findings(snapshot: Snapshot, options: JobOptions) -> Iterator[Finding]:
+    table, twins = snapshot.table, _twins(snapshot)
+    total = sum(entry.file.size for entry in files_to_sweep(snapshot))
+    for row, twin in twins:
+        total += int(table.nbytes[row] + (table.stop[row] - table.start[row]) * table.tensors[twin].itemsize)
+    with reporting(options.progress, WHAT, total) as report:
+        runner = Runner(options, report, total, {entry.file: entry.rank for entry in snapshot.files})
+        sweep = Sweep(snapshot, runner)
+        yield from sweep.findings()
+        yield from _wrong_values(snapshot, runner, sweep.suspects)
+        yield from _differences(snapshot, runner, twins)
+        yield from runner.damage.values()
+        report(total, total)
+
+
+def _wrong_values(snapshot: Snapshot, runner: Runner, records: Sequence[int]) -> Iterator[Finding]:
+    pieces = (Piece(snapshot, int(row)) for row in np.flatnonzero(np.isin(snapshot.table.record, records)))
+    steps = (Step(piece, _census, (piece.own(),)) for piece in pieces if piece.info.dtype in floats.LAYOUTS)
+    totals: dict[object, tuple[Piece, Any]] = {}
+    for piece, counts in runner.results(steps):
+        if (found := np.sum(counts, axis=0) * [1, 1, is_never_negative(piece.info)]).any():
+            first, before = totals.get((piece.tensor, piece.file), (piece, 0))
+            totals[piece.tensor, piece.file] = first, before + found
+    for piece, (nan, infinite, negative) in totals.values():
+        if nan or infinite:
+            is_mask = not nan and piece.info.state == WEIGHT and piece.info.name in snapshot.training.buffers
+            held = " and ".join(f"{n:,} {word}" for n, word in ((nan, "NaN"), (infinite, "infinite")) if n)
+            advice = "That is right for a mask." if is_mask else f"The run diverged, or the file is damaged. {EARLIER}"
+            message = f"{piece.file} has {held} among the elements of {piece}. {advice}"
+            yield piece.finding("warning" if is_mask else "error", "not-finite", message)
+        if negative:
+            message = f"{piece.file} has {plural(negative, 'negative value')} in {piece}, which is a mean of squares."
+            yield piece.finding("error", "negative-moment", f"{message} The next step would give NaN. {EARLIER}")
+
+
+def _census(gathers: Sequence[Gather], data: floats.Bytes) -> Any:
+    return floats.census(data, gathers[0].dtype)
+
+
+def _twins(snapshot: Snapshot) -> list[tuple[int, int]]:
+    """Each row that should equal part of a whole tensor, and that tensor: a replica's own, or a weight's master."""
+    table = snapshot.table
+    replicas = ((int(row), int(table.tensor[row])) for row in np.flatnonzero(table.role == Role.REPLICA))
+    return [
+        *((row, tensor) for row, tensor in replicas if not cover_fault(snapshot, tensor)),
+        *(
+            (int(row), master)
+            for weight, master in masters_of_weights(snapshot).items()
+            for row in table.primaries(weight)
+        ),
+    ]
+
+
+@dataclass
+class Difference:
+    count: int = 0
+    largest: float = 0.0
+    beyond_rounding: bool = False
+    files: dict[str, None] = field(default_factory=dict)  # of the twin, where it differs
+
+    def add(self, other: Difference) -> None:
+        self.count, self.largest = self.count + other.count, max(self.largest, other.largest)
+        self.beyond_rounding |= other.beyond_rounding
+        self.files |= other.files
+
+
+def _difference(gathers: Sequence[Gather], ours: floats.Bytes, theirs: floats.Bytes) -> Difference | None:
+    dtype, twin = gathers[0].dtype, gathers[1]
+    theirs = floats.narrowed(theirs, twin.dtype, dtype)
+    if np.array_equal(ours, theirs):
+        return None
+    a, b = floats.numbers(ours, dtype), floats.numbers(theirs, dtype)
+    with np.errstate(all="ignore"):
+        differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
+        sizes = np.abs(a[differs].astype(np.result_type(a, np.float64)) - b[differs])
+    if not len(sizes):
+        return None
+    far = dtype not in floats.LAYOUTS or bool(floats.far_apart(ours, theirs, dtype).any())
+    moves = (m for m in twin.moves if np.ndarray(m.shape, bool, differs, m.target, m.target_strides).any())
+    largest = float(np.where(np.isnan(sizes), np.inf, sizes).max())
+    return Difference(len(sizes), largest, far, dict.fromkeys(str(move.record.file) for move in moves))
+
+
+def _differences(snapshot: Snapshot, runner: Runner, twins: Sequence[tuple[int, int]]) -> Iterator[Finding]:
+    pieces = ((Piece(snapshot, row), twin) for row, twin in twins)
+    steps = (Step((piece, twin), _difference, (piece.own(), piece.region_of(twin))) for piece, twin in pieces)
+    totals: dict[object, tuple[Piece, bool, Difference]] = {}
+    for (piece, twin), found in runner.results(steps):
+        for one in filter(None, found):
+            totals.setdefault((piece.tensor, twin, piece.file), (piece, twin == piece.tensor, Difference()))[2].add(one)
+    for piece, is_replica, total in totals.values():
+        size = f"in {some(list(total.files))} in {plural(total.count, 'element')}, by up to {total.largest:.3g}"
+        if is_replica:
+            message = f"{piece.file} has a replica of {piece} that differs from the one {size}. Reads use the latter."
+            yield piece.finding("warning", "replicas-differ", f"{message} See that the ranks keep it in step.")
+            continue
+        advice = "One of them is damaged or of another save. Restore it, or use an earlier save."
+        severity, advice = ("error", advice) if total.beyond_rounding else ("warning", "It may be rounded another way.")
+        message = f"{piece.file} has a weight {piece.info.name!r} that differs from its rounded master {size}. {advice}"
+        yield piece.finding(severity, "weight-not-master", message)

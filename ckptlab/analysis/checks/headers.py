@@ -1,0 +1,127 @@
+"""What shows without a pass over the bytes: the reader's faults, the table's cover, and a few probes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from ckptlab.analysis.checks import floats
+from ckptlab.analysis.checks.pieces import Piece, cover_fault, masters_of_weights
+from ckptlab.errors import DamagedError
+from ckptlab.findings import Finding
+from ckptlab.formats import detect
+from ckptlab.formats.snapshot import Fault, FaultsError, Snapshot
+from ckptlab.storage import containers
+from ckptlab.storage.files import File
+from ckptlab.storage.probes import PROBE_ELEMENTS
+from ckptlab.units import plural, some
+
+FEWEST_PROBED = 8  # fewer elements could be flipped bits, which is for the deep check to say
+
+
+def as_error(fault: Fault) -> Finding:
+    return Finding("error", fault.code, fault.message, fault.name, fault.rank, fault.file)
+
+
+def header_findings(snapshot: Snapshot) -> Iterator[Finding]:
+    yield from map(as_error, with_all_faults(snapshot).faults)
+    yield from _unread_files(snapshot)
+    if (pointer := snapshot.pointer) and pointer.stale:
+        message = f"{pointer.file} names a folder that has been renamed, so a resume will not find it. Correct it."
+        yield Finding("warning", "bad-latest", message, file=pointer.file)
+    for assumption in snapshot.assumptions:
+        yield Finding("info", "assumption", assumption.text)
+
+
+def with_all_faults(snapshot: Snapshot) -> Snapshot:
+    """With the faults that only the finished table shows."""
+    if snapshot.is_rescued:
+        return snapshot
+    return replace(snapshot, faults=[*snapshot.faults, *_mixed_saves(snapshot), *_cover(snapshot)])
+
+
+def require_sound(snapshot: Snapshot) -> None:
+    """Or rescued: its user has asked for what survives."""
+    if not snapshot.is_rescued and (faults := with_all_faults(snapshot).faults):
+        raise FaultsError(faults)
+
+
+def _cover(snapshot: Snapshot) -> Iterator[Fault]:
+    table, explained = snapshot.table, []
+    for tensor, info in enumerate(table.tensors):
+        if not (fault := cover_fault(snapshot, tensor)):
+            continue
+        code = "overlap" if "overlap" in fault else "gap"
+        if code == "gap" and snapshot.faults:
+            explained.append(info.name)
+            continue
+        records = np.unique(table.record[table.primaries(tensor)]).tolist()
+        files = list(dict.fromkeys(snapshot.records[record].file.name for record in records))
+        message = (
+            f"{snapshot.path}: the {info.state} of {info.name!r} cannot be read, as {fault}"
+            f"{f' (in {some(files)})' * bool(files)}. A file is missing or of another save; restore it, or use an "
+            "earlier save."
+        )
+        yield Fault(code, message, name=info.name)
+    if names := list(dict.fromkeys(explained)):
+        message = f"{snapshot.path} lacks part of {plural(len(names), 'tensor')} ({some(names)})."
+        yield Fault("gap", f"{message} Restore the files named, or rescue the rest.", name=names[0])
+
+
+def _mixed_saves(snapshot: Snapshot) -> Iterator[Fault]:
+    """Of two files whose weights and masters are unlike, the stranger is the one that is unlike more files."""
+    pairs = list(dict.fromkeys(_unlike_files(snapshot)))
+    quarrels = Counter(file for pair in pairs for file in pair)
+    blamed: dict[File, list[str]] = {}
+    for one, other in (*pairs, *(pair[::-1] for pair in pairs)):
+        if quarrels[one] >= quarrels[other]:
+            blamed.setdefault(one, []).append(other.name)
+    ranks, known = {entry.file: entry.rank for entry in snapshot.files}, {fault.file for fault in snapshot.faults}
+    for file, others in blamed.items():
+        message = (
+            f"{file} does not go with {some(others)}: the weights are not their masters, rounded. They are of "
+            "different steps or runs. Restore the files of one save."
+        )
+        if str(file) not in known:
+            yield Fault("foreign-file", message, str(file), ranks[file])
+
+
+def _unlike_files(snapshot: Snapshot) -> Iterator[tuple[File, File]]:
+    for master, weight in _probes(snapshot):
+        count = min(PROBE_ELEMENTS, master.span[1] - master.span[0])
+        ours, theirs = master.region_of(weight).part(0, count), master.own().part(0, count)
+        holders = {move.record.file for move in ours.moves} - {master.file}
+        with contextlib.suppress(DamagedError):  # the deep check says what is wrong there
+            if count >= FEWEST_PROBED and holders:
+                rounded = floats.narrowed(theirs.read(), theirs.dtype, ours.dtype)
+                if floats.far_apart(ours.read(), rounded, ours.dtype).mean() > 0.5:
+                    yield from ((master.file, file) for file in sorted(holders, key=str))
+
+
+def _probes(snapshot: Snapshot) -> Iterator[tuple[Piece, int]]:
+    """For each file of masters and file of their weights, the largest piece of a master, and its weight."""
+    table, best = snapshot.table, dict[tuple[File, File], tuple[int, int, int]]()
+    for weight, master in masters_of_weights(snapshot).items():
+        rows = table.primaries(master)
+        for row in rows.tolist():
+            key = Piece(snapshot, row).file, Piece(snapshot, int(table.bounds[weight])).file
+            best[key] = max(best.get(key, (0, 0, 0)), (int(table.stop[row] - table.start[row]), row, weight))
+    return ((Piece(snapshot, row), weight) for _, row, weight in best.values())
+
+
+def _unread_files(snapshot: Snapshot) -> Iterator[Finding]:
+    """The files that no tensor needs, though a resume may."""
+    known = {fault.file for fault in snapshot.faults}
+    holders = {record.file for record in snapshot.records}
+    for file, _, role, rank in snapshot.files:
+        if file in holders or str(file) in known:
+            continue
+        if role == "other" and file.size and not known and detect.is_rank_file(file.name):
+            message = f"{file} is no part of this save; an earlier one may have left it. Move it away."
+            yield Finding("warning", "leftover-file", message, file=str(file))
+        elif damage := containers.evident_damage(file):
+            yield Finding("warning", "damaged-side-file", f"{damage} No tensor needs it.", None, rank, str(file))

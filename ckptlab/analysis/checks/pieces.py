@@ -1,0 +1,86 @@
+"""One piece of the table: where it is, and how to read it or what should equal it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from ckptlab.engine.gather import Gather, Move, gather
+from ckptlab.findings import Finding
+from ckptlab.formats.output import Values
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.layout.overlap import coverage_fault
+from ckptlab.layout.regions import Shape, dense_strides
+from ckptlab.layout.shards import Shard
+from ckptlab.layout.table import MASTER, NO_RANK, WEIGHT, TensorInfo
+from ckptlab.storage.dtypes import TRAINING_FLOATS
+from ckptlab.storage.files import File
+
+
+@dataclass(frozen=True)
+class Piece:
+    snapshot: Snapshot
+    row: int
+
+    @property
+    def tensor(self) -> int:
+        return int(self.snapshot.table.tensor[self.row])
+
+    @property
+    def info(self) -> TensorInfo:
+        return self.snapshot.table.tensors[self.tensor]
+
+    @property
+    def file(self) -> File:
+        return self.snapshot.records[self.snapshot.table.record[self.row]].file
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return int(self.snapshot.table.start[self.row]), int(self.snapshot.table.stop[self.row])
+
+    def __str__(self) -> str:
+        return f"the {self.info.state} of {self.info.name!r}"
+
+    def own(self) -> Gather:
+        """Its elements, whatever its role."""
+        table, info = self.snapshot.table, self.info
+        size, strides = self._of_box(table.boxes.size), self._of_box(table.boxes.strides)
+        record = self.snapshot.records[table.record[self.row]]
+        move = Move(record, size, int(table.origin[self.row]), strides, 0, dense_strides(size))
+        return Gather(info.name, info.dtype, info.itemsize, math.prod(size), (move,)).part(*self.span)
+
+    def region_of(self, tensor: int) -> Gather:
+        """The same elements, from the primaries of a whole tensor of the same shape."""
+        table, axes = self.snapshot.table, len(self.info.shape)
+        offset, size = self._of_box(table.boxes.offset)[:axes], self._of_box(table.boxes.size)[:axes]
+        shard = Shard.box(self.info.shape, offset, size)
+        return gather(self.snapshot, Values(tensor, shard, *self.span, table.tensors[tensor].dtype))
+
+    def finding(self, severity: Any, code: str, message: str) -> Finding:
+        rank = int(self.snapshot.table.rank[self.row])
+        return Finding(severity, code, message, self.info.name, None if rank == NO_RANK else rank, str(self.file))
+
+    def _of_box(self, column: Any) -> Shape:
+        return tuple(column[self.snapshot.table.box[self.row]].tolist())
+
+
+def cover_fault(snapshot: Snapshot, tensor: int) -> str | None:
+    """`coverage_fault`, remembering the tensors that have none."""
+    if tensor in snapshot.found_whole:
+        return None
+    if (fault := coverage_fault(snapshot.table, tensor)) is None:
+        snapshot.found_whole.add(tensor)
+    return fault
+
+
+def masters_of_weights(snapshot: Snapshot) -> dict[int, int]:
+    """For each whole weight that should be a whole master rounded, that master."""
+    table, pairs = snapshot.table, {}
+    for states in table.by_name.values():
+        if WEIGHT in states and MASTER in states:
+            weight, master = both = states[WEIGHT], states[MASTER]
+            usable = all(table.tensors[t].dtype in TRAINING_FLOATS and not cover_fault(snapshot, t) for t in both)
+            if usable and table.tensors[weight].shape == table.tensors[master].shape:
+                pairs[weight] = master
+    return pairs

@@ -1,0 +1,32 @@
+"""Finding the file of another save, among files that each record the same fact."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from ckptlab.formats.reading import Reading
+from ckptlab.storage import probes
+from ckptlab.storage.files import File
+from ckptlab.storage.tensors import StoredTensor
+
+
+def step_count(value: Any) -> int | None:
+    """Adam's `step`, which is a number or a tensor of one."""
+    if isinstance(value, StoredTensor) and value.numel == 1:
+        value = probes.values(value)[0].item()
+    return int(value) if isinstance(value, int | float) and abs(value) < 2**63 else None
+
+
+def require_agreement(reading: Reading, what: str, values: Mapping[File, Any], expected: Any = None) -> Any:
+    """The value of most files, or on a tie `expected`. The others get a fault; None is no value."""
+    votes = Counter(value for value in values.values() if value is not None)
+    usual = max(votes, key=lambda value: (votes[value], value == expected), default=None)
+    known = {fault.file for fault in reading.faults}
+    for file, value in values.items():
+        if value not in (None, usual) and str(file) not in known:
+            witness = next(other for other in values if values[other] == usual)
+            message = f"{file} has {what} {value}, where {witness} has {usual}. Restore the files of one save."
+            reading.fault("foreign-file", message, file, reading.rank_of(file))
+    return usual

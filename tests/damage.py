@@ -1,0 +1,131 @@
+"""Seeded ways to damage a copy of a checkpoint, and what a check and a rescue must then say."""
+
+import contextlib
+import os
+import random
+from pathlib import Path
+
+import numpy as np
+
+import ckptlab
+from ckptlab.analysis.checks.floats import LAYOUTS
+from ckptlab.analysis.checks.pieces import Piece
+from ckptlab.engine.gather import gather
+from ckptlab.formats.output import Values
+
+LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
+OF_FILES = {
+    "missing": lambda data, rng: None,
+    "empty": lambda data, rng: b"",
+    "cut": lambda data, rng: data[: rng.randrange(1, max(2, len(data.rstrip()) - 1))],
+    "lfs": lambda data, rng: LFS,
+}
+
+
+@contextlib.contextmanager
+def replaced(path, data):
+    """None takes the file away."""
+    before, stat = path.read_bytes(), path.stat()
+    path.unlink() if data is None else path.write_bytes(data)
+    try:
+        yield
+    finally:
+        path.write_bytes(before)
+        os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+
+
+def contents(ck):
+    """The shape and bytes of every name and state."""
+    snapshot, table = ck._snapshot, ck._snapshot.table
+    return {
+        (name, state): (table.tensors[t].shape, gather(snapshot, Values.of(snapshot, t)).read().tobytes())
+        for name, states in table.by_name.items()
+        for state, t in states.items()
+        if state != "unnamed"
+    }
+
+
+def element(ck, rng, wanted=lambda piece: True):
+    """A float piece that lies plainly in its file, and the byte at which one of its runs starts."""
+    pieces = [Piece(ck._snapshot, row) for row in range(len(ck._snapshot.table))]
+    rng.shuffle(pieces)
+    for piece in (piece for piece in pieces if piece.info.dtype in LAYOUTS and wanted(piece)):
+        move = rng.choice(piece.own().moves)
+        with piece.file.open() as handle:
+            if (start := move.record.locate(handle)) is not None:
+                return piece, start + move.source * piece.info.itemsize
+    return None, None
+
+
+def with_bits(piece, at, change):
+    """The piece's file, with `change` applied to the bits of one element."""
+    data, layout = bytearray(Path(piece.file.path).read_bytes()), LAYOUTS[piece.info.dtype]
+    bits = np.frombuffer(data, f"u{layout.size}", 1, at)
+    bits[0] = change(int(bits[0]), layout)
+    return bytes(data)
+
+
+def naming(findings, path, severities=("error", "warning")):
+    rows = findings[findings["severity"].isin(severities)]
+    return rows[(rows["file"] == str(path)) | rows["message"].str.contains(str(path), regex=False)]
+
+
+def file_trials(case, per_kind):
+    """Damage whole files. Yields a complaint wherever a check or a rescue falls short."""
+    ck, rng = case.open(), random.Random(case.name)
+    clean = contents(ck)
+    holders = {record.file for record in ck._snapshot.records}
+    files = [entry.file for entry in ck._snapshot.files if entry.role != "other" and entry.file.size]
+    for kind, change in OF_FILES.items():
+        for file in rng.sample(files, min(per_kind, len(files))):
+            path = Path(file.path)
+            with replaced(path, change(path.read_bytes(), rng)):
+                if complaint := _judge(case, path, clean, file in holders, kind) or _judge_rescue(case, clean):
+                    yield f"{kind} {path.name}: {complaint}"
+
+
+def _judge(case, path, clean, holds_pieces, kind):
+    try:
+        findings = ckptlab.check(case.path, hints=case.hints)
+    except ckptlab.CkptlabError as error:
+        return None if kind == "missing" and path == case.path else f"raised {error}"
+    if len(naming(findings, path)):
+        return None
+    if errors := list(findings["message"][findings["severity"] == "error"]):
+        return f"unnamed: {errors[0]}"
+    if holds_pieces or contents(case.open()) != clean:
+        return "unseen"
+    return None
+
+
+def _judge_rescue(case, clean):
+    try:
+        survivors = contents(case.open(rescue=True))
+    except ckptlab.CkptlabError:
+        return None
+    wrong = [key for key, value in survivors.items() if clean.get(key) != value]
+    return f"rescued wrongly: {wrong[:2]}" if wrong else None
+
+
+def value_trials(case):
+    """Damage single elements, for the deep check."""
+    ck, rng = case.open(), random.Random(case.name)
+    table, buffers = ck._snapshot.table, ck._snapshot.training.buffers
+    trials = {
+        "not-finite": (lambda p: p.info.name not in buffers, lambda _, f: rng.choice([f.first_nan, f.first_special])),
+        "negative-moment": (lambda p: p.info.state == "exp_avg_sq", lambda bits, f: bits | f.sign | 1),
+        "replicas-differ": (lambda p: table.role[p.row] == 1, lambda bits, f: bits ^ 1),
+        "weight-not-master": (
+            lambda p: p.info.state == "weight" and not table.role[p.row] and "master" in table.by_name[p.info.name],
+            lambda bits, f: bits ^ 64,
+        ),
+        "bad-checksum": (lambda p: p.file.head(2) == b"PK", lambda bits, f: bits ^ 1),
+    }
+    for code, (wanted, change) in trials.items():
+        piece, at = element(ck, rng, wanted)
+        if piece:
+            with replaced(Path(piece.file.path), with_bits(piece, at, change)):
+                findings = ckptlab.check(case.path, True, hints=case.hints, progress=False)
+            rows = findings[(findings["code"] == code) & (findings["file"] == piece.file.path)]
+            if not (len(rows) if code == "bad-checksum" else piece.info.name in set(rows["name"])):
+                yield f"{code} in {piece.file.name}, {piece}: found {sorted(set(findings['code']))}"
