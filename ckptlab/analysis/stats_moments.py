@@ -53,8 +53,10 @@ class Moments(NamedTuple):
 
 def as_real(values: torch.Tensor) -> torch.Tensor:
     """In fp32 if that holds them, and otherwise in fp64. A complex number counts as its magnitude."""
+    import torch
+
     if values.is_complex():
-        return values.cdouble().abs()
+        return values.to(torch.complex128).abs()
     return values.float() if values.is_floating_point() and values.itemsize <= 4 else values.double()
 
 

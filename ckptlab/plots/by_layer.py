@@ -54,9 +54,10 @@ def diff_by_layer(diff: pd.DataFrame) -> go.Figure:
         for kind, detail, size in zip(diff["kind"], diff["detail"], sizes, strict=True)
     ]
     marked = ~diff["kind"].isin(["equal", "rounding", "padding", "changed"]) | ~np.isfinite(sizes)
+    marked |= (diff["kind"] == "changed") & (diff["shape_a"] != diff["shape_b"])
     cells = diff[["name", "layer"]].assign(value=sizes, hover=hover, marked=marked)
     figure = style.new_figure(title, ", ".join(f"{count:,} {kind}" for kind, count in kinds.items()))
-    mark = "is moved, scaled, zeroed or on one side only, or its change has no finite size; point at it to see which"
+    mark = "is moved, scaled, zeroed, resized or on one side only, or differs in NaN or infinity"
     return _heat_map(figure, cells, "|b - a| / |a|", mark)
 
 
@@ -108,7 +109,7 @@ def _colours(values: Any, unit: str) -> tuple[list[float | None], dict[str, Any]
     """Each value's place on the colour scale, and that scale."""
     drawn = np.isfinite(values) & (values != 0)
     bar: dict[str, Any] = {"title": {"text": unit, "side": "right"}, "thickness": 10, "outlinewidth": 0}
-    scale = {"colorscale": FADE, "colorbar": bar, "zmin": 0, "zmax": values[drawn].max(initial=0) or 1}
+    scale: dict[str, Any] = {"colorscale": FADE, "colorbar": bar, "zmin": 0, "zmax": values[drawn].max(initial=0) or 1}
     bar["tickformat"] = ".3~g"
     if not drawn.any():
         scale["showscale"] = False

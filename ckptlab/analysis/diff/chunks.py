@@ -39,7 +39,9 @@ def same_bytes(a: NDArray[np.uint8], b: NDArray[np.uint8]) -> bool:
 
 
 def _wide(values: Tensor) -> Tensor:
-    return values.cdouble() if values.is_complex() else values.double()
+    import torch
+
+    return values.to(torch.complex128 if values.is_complex() else torch.float64)
 
 
 def _is_whole(values: Tensor) -> bool:
@@ -76,7 +78,8 @@ def gap(a: Tensor, b: Tensor) -> Tensor:
     distance = (y - x).abs()
     differing = int((~_same(a, b)).sum()) if _is_whole(a) or _is_whole(b) else int(distance.count_nonzero()) + broken
     largest = float(distance.max()) if len(distance) else 0
-    return torch.tensor(Gap(largest, *map(_norm, (distance, x, y)), differing, not_finite, broken), dtype=torch.float64)
+    found = Gap(largest, _norm(distance), _norm(x), _norm(y), differing, not_finite, broken)
+    return torch.tensor(found, dtype=torch.float64)
 
 
 def all_same(a: Tensor, b: Tensor) -> Tensor:

@@ -68,7 +68,7 @@ def _stored(value: Any, file: File, keys: tuple[str, ...]) -> Any:
         return None
     dtype = str(value.dtype).removeprefix("torch.")
     if isinstance(value, np.ndarray) and dtype in DTYPES:
-        value = torch.from_numpy(np.require(value, requirements="CW"))
+        value = torch.from_numpy(np.require(value, requirements=["C", "W"]))
     plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided and not value.is_meta
     if not plain or dtype not in DTYPES:
         raise UnsupportedError(f"{WHAT} holds {'.'.join(keys)!r} as a kind of tensor that is not read. Make it dense.")
