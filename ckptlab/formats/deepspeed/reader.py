@@ -21,7 +21,7 @@ from ckptlab.formats.deepspeed.partitions import (
     zero_stage,
 )
 from ckptlab.formats.deepspeed.recorded_cuts import recorded_cuts
-from ckptlab.formats.deepspeed.strangers import note_strangers
+from ckptlab.formats.deepspeed.strangers import note_strangers, note_swapped
 from ckptlab.formats.deepspeed.weights import Weights, module_of, read_modules
 from ckptlab.formats.huggingface import trainer_state
 from ckptlab.formats.reading import Format, Reading
@@ -56,6 +56,7 @@ def read(
     assembly = assemble(reading, job, weights, groups)
     for part, flat in zip(job.parts, groups, strict=True):
         for group in flat:
+            note_swapped(reading, job, part, group)
             assembly.place_flat_group(part, group)
         if not part.optimizers and FLAT_MASTERS not in fields(part.engine.get("optimizer")):
             assembly.place_plain_optimizers(part)

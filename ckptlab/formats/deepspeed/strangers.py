@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptlab.formats.agreement import require_agreement, step_count
-from ckptlab.formats.deepspeed.job import Job
-from ckptlab.formats.deepspeed.partitions import states_of
+from ckptlab.formats.deepspeed.job import Job, Part
+from ckptlab.formats.deepspeed.origin import zero_section
+from ckptlab.formats.deepspeed.partitions import FlatGroup, states_of
 from ckptlab.formats.reading import Reading
+from ckptlab.layout.table import MASTER
 from ckptlab.storage.plain import plain
 from ckptlab.storage.unpickling import fields
 
@@ -36,6 +38,25 @@ def note_strangers(reading: Reading, job: Job) -> None:
     lost = {id(one) for file, one in saved.items() if str(file) in strangers}
     for part in job.parts:
         part.optimizers = [{} if id(one) in lost else one for one in part.optimizers]
+
+
+def note_swapped(reading: Reading, job: Job, part: Part, group: FlatGroup) -> None:
+    """At stages 1 and 2 a file lists the slices that it holds. Those of another rank mean that it has been misnamed."""
+    if group.per_parameter or len(group.ranks) != job.grid.dp or zero_section(job.config).get("round_robin_gradients"):
+        return
+    expected: list[set[tuple[str, int]]] = [set() for _ in group.ranks]
+    for name, spread in zip(group.shapes, group.partitions.spreads, strict=True):
+        for at, count in zip(spread.part.tolist(), (spread.stop - spread.start).tolist(), strict=True):
+            expected[at].add((name, count))
+    for rank, saved, states, own in zip(group.ranks, part.optimizers, group.states, expected, strict=True):
+        slices = dict(enumerate(saved.get("param_slice_mappings") or ())).get(group.index, {})
+        listed = {(name, fields(address).get("numel")) for name, address in slices.items()}
+        if listed and listed != own and listed in expected:
+            file, other = states[MASTER].record.file, group.ranks[expected.index(listed)]
+            message = (
+                f"{file} holds the partition of rank {other}, not of rank {rank}. Give each file its own name back."
+            )
+            reading.fault("foreign-file", message, file, rank)
 
 
 def _partitions(saved: Mapping[str, Any]) -> int | None:
