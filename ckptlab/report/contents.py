@@ -29,8 +29,8 @@ PLAN_CAPTIONS = CAPTIONS | {
     "transfers": "A row for each old and new rank that have bytes in common.",
 }
 SCOPES = {
-    "checkpoint": "These come from the quick check. The deep one, ckptlab check --deep, also reads every value.",
-    "plan": "These concern the layout. A dry run of the write adds those of its format.",
+    "checkpoint": "The quick check was run, which cannot see a damaged value. A deep check reads every byte.",
+    "plan": "Only the layout was checked. A dry run of the write also checks its format.",
 }
 
 

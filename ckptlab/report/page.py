@@ -12,7 +12,7 @@ from ckptlab.plots.browser import draw_script, plotly_script
 from ckptlab.report.cells import columns_of
 from ckptlab.report.contents import Contents, label
 
-MOST_ROWS = 4_000  # of a table: every tensor of a 70B model, in a page still small enough to send
+MOST_ROWS = 5_000  # of a table: every tensor of a 70B model and the traffic of 1,024 ranks, in a page fit to send
 MOST_LISTED = 12  # findings at the top of the page; their table has the rest
 
 
@@ -26,14 +26,15 @@ def html_page(contents: Contents) -> bytes:
     )
     environment.filters["thousands"] = "{:,}".format
     findings = contents.frames["findings"]
+    listed = findings[(findings["severity"] != "info") | ~findings["message"].isin(contents.assumptions)]
     page = environment.get_template("report.html").render(
         contents=contents,
         gravest=next((severity for severity in SEVERITIES[:2] if severity in set(findings["severity"])), "fine"),
-        findings=findings.head(MOST_LISTED).to_dict("records"),
-        unlisted=max(len(findings) - MOST_LISTED, 0),
+        findings=listed.head(MOST_LISTED).to_dict("records"),
+        unlisted=max(len(listed) - MOST_LISTED, 0),
         sections={
             "Size": [figure.to_json() for figure in _sizes(contents)],
-            "Training": [figure.to_json() for figure in _costs(contents)],
+            "Estimates for training": [figure.to_json() for figure in _costs(contents)],
         },
         tables=[_table(contents, name) for name in contents.frames],
         plotly_script=plotly_script().decode(),

@@ -6,11 +6,11 @@ import ckptlab
 from ckptlab import bundled
 
 
-def test_the_report_draws_both_plots_offline(page, tmp_path):
+def test_the_report_draws_its_plots_offline(page, tmp_path):
     checkpoint = ckptlab.open(bundled.samples()["deepspeed-3d-gpt"])
     page.goto(checkpoint.report(tmp_path / "report.html").as_uri())
-    sizes, traffic = page.locator("figure").all()
-    for figure in (sizes, traffic):
+    sizes, _, memory, traffic = page.locator("figure").all()
+    for figure in (sizes, memory, traffic):
         expect(figure.locator(".bars").first.locator(".point path")).to_have_count(8)
         expect(figure.locator(".point path").first).to_be_visible()
     expect(traffic.locator(".legend")).to_contain_text("send")
