@@ -41,6 +41,7 @@ def check(
 
 def examine(read: Callable[[], Snapshot], deep: bool, options: JobOptions) -> tuple[Snapshot | None, list[Finding]]:
     """What `read` gives, unless it is too damaged, and the findings."""
+    snapshot: Snapshot | None
     try:
         snapshot = read()
     except FaultsError as error:

@@ -313,6 +313,20 @@ class CheckpointPlots(CostPlots):
 
         return self.memory() if held else plots.rank_sizes(self._checkpoint.ranks)
 
+    def treemap(self) -> Figure:
+        """The model's bytes as areas, by layer and state."""
+        from ckptlab import plots
+
+        return plots.treemap(self._checkpoint.layers)
+
+    def cut(self, name: str, state: str | None = None) -> Figure:
+        """A picture of one tensor, coloured by the rank that saved each part."""
+        from ckptlab import plots
+
+        snapshot, shards = self._checkpoint._snapshot, self._checkpoint.shards
+        info = snapshot.table.tensors[_find(snapshot, name, state)]
+        return plots.cut(shards[(shards["name"] == info.name) & (shards["state"] == info.state)], info.shape)
+
     def disk(self) -> Figure:
         """Where the bytes of the files went: to each state, to replicas, to padding and to the rest."""
         from ckptlab import plots
@@ -343,4 +357,4 @@ class CheckpointPlots(CostPlots):
 
     def __repr__(self) -> str:
         plots = "rank_sizes(), disk(), traffic(), traffic_matrix(), memory(), layouts(), stats(), histogram()"
-        return f"Plots of a checkpoint: {plots}"
+        return f"Plots of a checkpoint: treemap(), cut(), {plots}"

@@ -91,6 +91,8 @@ def _judge(case, path, clean, holds_pieces, kind):
         return None if kind == "missing" and path == case.path else f"raised {error}"
     if len(naming(findings, path)):
         return None
+    if kind == "missing" and _is_accounted_for(findings, path):
+        return None
     if errors := list(findings["message"][findings["severity"] == "error"]):
         return f"unnamed: {errors[0]}"
     if holds_pieces or contents(case.open()) != clean:
@@ -98,12 +100,22 @@ def _judge(case, path, clean, holds_pieces, kind):
     return None
 
 
+def _is_accounted_for(findings, path):
+    """An optional file is only remarked on; and nothing knows the name of a folder's only file of tensors."""
+    emptied = findings[(findings["code"] == "unreadable") & (findings["file"] == str(path.parent))]
+    return len(naming(findings, path, ["info"])) or len(emptied)
+
+
 def _judge_rescue(case, clean):
     try:
-        survivors = contents(case.open(rescue=True))
+        survivors = contents(ck := case.open(rescue=True))
     except ckptlab.CkptlabError:
         return None
     wrong = [key for key, value in survivors.items() if clean.get(key) != value]
+    if wrong:  # a replica that had drifted is the only excuse, and it must be listed
+        findings = ck.lost[ck.lost["outcome"] == "from a replica"]
+        listed = set(zip(findings["name"], findings["state"], strict=True))
+        wrong = [key for key in wrong if not (key in listed and "drift" in case.name)]
     return f"rescued wrongly: {wrong[:2]}" if wrong else None
 
 

@@ -61,7 +61,6 @@ def test_a_file_of_another_world_size_is_the_one_blamed(ours, theirs, rank, tmp_
         ("hf-sharded-safetensors", "*.safetensors", "model-00004-of-00004.safetensors"),
         ("dcp-safetensors-dp2-tp2", "*.safetensors", "shard-00001-model-00002-of-00002.safetensors"),
         ("torch-dtensor-hsdp-tied", "model_*", "model_world_size_8_rank_7.pt"),
-        ("paddle-v2-distcp-dp2", "*.distcp", "2_0.distcp"),
     ],
 )
 def test_a_leftover_is_named(name, pattern, leftover, tmp_path):

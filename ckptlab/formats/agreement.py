@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from ckptlab.errors import DamagedError
 from ckptlab.formats.reading import Reading
 from ckptlab.storage import probes
 from ckptlab.storage.files import File
@@ -17,6 +18,17 @@ def step_count(value: Any) -> int | None:
     if isinstance(value, StoredTensor) and value.numel == 1:
         value = probes.values(value)[0].item()
     return int(value) if isinstance(value, int | float) and abs(value) < 2**63 else None
+
+
+def require_one_series(reading: Reading, what: str, numbers: Mapping[File, int]) -> None:
+    """Stop, naming the files whose names give another number than most do."""
+    usual = Counter(numbers.values()).most_common(1)[0][0]
+    strays = [file for file, number in numbers.items() if number != usual]
+    for file in strays:
+        message = f"{reading} has files of {what} {sorted({*numbers.values()})}, such as {file}."
+        reading.fault("stray-file", f"{message} Keep those of one save, and move the rest.", file)
+    if strays:
+        raise DamagedError(f"{reading} holds the files of several saves.")
 
 
 def require_agreement(reading: Reading, what: str, values: Mapping[File, Any], expected: Any = None) -> Any:

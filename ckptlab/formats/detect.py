@@ -98,6 +98,8 @@ def read_at(folder: Folder, file: File | None, tag: str | None, hints: Mapping[s
 
 def _stopped(reading: Reading, message: str, trail: _Trail) -> FaultsError:
     """An earlier fault is the likelier cause."""
+    if not (reading.faults or reading.named_in(message)):
+        reading.note_altered_pickles()
     if not reading.faults:
         file = reading.named_in(message)
         reading.fault("damaged-file" if file else "unreadable", message, file, reading.rank_of(file) if file else None)
@@ -243,6 +245,8 @@ def _lone_file(folder: Folder, trail: _Trail) -> tuple[Place, Reader]:
     message = (
         f"{folder} is not a checkpoint: it {found}. Looked for: {sought}. Give the folder of a run or of one step."
     )
-    if trail.pointer or any(name in folder.files for name in RUN_MARKS):  # it was one
-        raise FaultsError([Fault("unreadable", message)], trail.pointer)
+    if trail.pointer or any(
+        name in folder.files for name in (*RUN_MARKS, "adapter_config.json", "params.json")
+    ):  # it was one
+        raise FaultsError([Fault("unreadable", message, str(folder))], trail.pointer)
     raise CkptlabError(message)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptlab.errors import DamagedError, UnsupportedError
-from ckptlab.formats.agreement import require_agreement, step_count
+from ckptlab.formats.agreement import require_agreement, require_one_series, step_count
 from ckptlab.formats.dcp.degrees import infer_degrees
 from ckptlab.formats.dcp.mesh import DTensor, is_dtensor, parse_dtensor, recorded_degrees
 from ckptlab.formats.dcp.metadata import Chunk, Entry
@@ -62,10 +62,11 @@ def read(reading: Reading) -> Snapshot:
 
 
 def _world(reading: Reading) -> int:
-    worlds = sorted({int(match[2]) for match, _ in reading.folder.matching(RANK_FILE)})
-    if len(worlds) > 1 or not 0 < worlds[0] <= MAX_RANKS:
-        raise DamagedError(f"{reading} has files of world sizes {worlds}. Keep those of one save, and move the rest.")
-    return worlds[0]
+    worlds = {file: int(match[2]) for match, file in reading.folder.matching(RANK_FILE)}
+    require_one_series(reading, "world sizes", worlds)
+    if not 0 < (world := max(worlds.values())) <= MAX_RANKS:
+        raise DamagedError(f"{reading} has files of world size {world}, which no job has. Restore their names.")
+    return world
 
 
 def _load(reading: Reading, part: str, world: int) -> dict[int, tuple[File, Any]]:

@@ -60,6 +60,11 @@ def read(reading: Reading) -> Snapshot:
             groups = place_optimizer(reading, "optimizer", saved, owners, ordered=ordered)
         else:
             reading.place_unnamed("optimizer", saved)
+    elif "scheduler" in metadata:  # the Trainer saves both or neither
+        text = (
+            f"{reading}/optimizer.pt is not there, so this is read as weights alone. A resume starts a new optimizer."
+        )
+        reading.assume(text, optimizer_only=True)
     return reading.finish(
         "peft" if entry.name.startswith("adapter_") else "huggingface",
         step=first_whole([metadata.get("trainer_state")], ["global_step"]),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckptlab.errors import DamagedError, HintError
+from ckptlab.errors import CkptlabError, DamagedError, HintError
 from ckptlab.formats.hints import Hints
 from ckptlab.formats.snapshot import Assumption, Fault, FileEntry, Loss, Origin, Snapshot, Training
 from ckptlab.layout.builder import TableBuilder
@@ -28,6 +29,7 @@ from ckptlab.storage.plain import nested
 from ckptlab.storage.records import Record
 from ckptlab.storage.sink import Protected
 from ckptlab.storage.tensors import StoredTensor
+from ckptlab.storage.torch_save import has_altered_pickle
 
 SIDE_FILES = ("config", "adapter_config", "trainer_state")  # JSON that any trainer may leave beside a checkpoint
 
@@ -96,6 +98,14 @@ class Reading:
 
     def named_in(self, message: str) -> File | None:
         return max((file for file in self._files if str(file) in message), key=lambda f: len(f.path), default=None)
+
+    def note_altered_pickles(self) -> None:
+        """A changed byte can stop a reader far from the file that has it."""
+        for file, (role, rank) in self._files.items():
+            with contextlib.suppress(CkptlabError):
+                if role != "other" and has_altered_pickle(file):
+                    message = f"{file} has changed since it was saved: its data.pkl fails its CRC. Copy it again."
+                    self.fault("bad-checksum", message, file, rank)
 
     def load(self, file: File, role: str, rank: int | None = None, parse: Callable[[File], Any] | None = None) -> Any:
         """The object in `file`; or None and a fault, if it is damaged."""

@@ -2,14 +2,17 @@
 
 from ckptlab.plots.bars import before_after, memory, rank_sizes, traffic
 from ckptlab.plots.by_layer import diff_by_layer, stats_by_layer
+from ckptlab.plots.cut import cut
 from ckptlab.plots.disk import disk
 from ckptlab.plots.matrix import traffic_matrix, transfers
 from ckptlab.plots.scatter import layouts
 from ckptlab.plots.stages import layers
+from ckptlab.plots.treemap import treemap
 from ckptlab.plots.values import value_histogram
 
 __all__ = [
     "before_after",
+    "cut",
     "diff_by_layer",
     "disk",
     "layers",
@@ -20,5 +23,6 @@ __all__ = [
     "traffic",
     "traffic_matrix",
     "transfers",
+    "treemap",
     "value_histogram",
 ]

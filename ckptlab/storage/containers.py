@@ -13,7 +13,7 @@ from ckptlab.storage.records import ZIP_MAGIC
 HEAD_BYTES = 64
 ZIP_END, ZIP_END_BYTES = b"PK\x05\x06", 22
 LFS_POINTER = b"version https://git-lfs"
-TENSOR_SUFFIXES = (".pt", ".pth", ".safetensors", ".ckpt", ".pdparams")
+TENSOR_SUFFIXES = (".pt", ".pth", ".safetensors", ".ckpt", ".pdparams", ".pdiparams")
 CONTAINERS: dict[str, tuple[Callable[[bytes], bool], Callable[[File], Any]]] = {
     # safetensors comes first: its header's length can begin like a pickle.
     "safetensors": (safetensors.is_safetensors, safetensors.load),

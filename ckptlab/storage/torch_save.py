@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import struct
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -74,6 +75,12 @@ def zip_records(handle: Handle) -> Iterator[tuple[str, ZipRecord]]:
             members = zipfile.ZipFile(handle.stream(0, end)).infolist()
             end = min(member.header_offset for member in members)
         yield from ((member.filename.partition("/")[2], _zip_record(handle, 0, member)) for member in members)
+
+
+def has_altered_pickle(file: File) -> bool:
+    with file.open() as handle:
+        pickles = (record for name, record in zip_records(handle) if name == "data.pkl" and record.crc)
+        return any(zlib.crc32(_contents(handle, record)) != record.crc for record in pickles)
 
 
 def _zip_record(handle: Handle, start: int, member: zipfile.ZipInfo) -> ZipRecord:

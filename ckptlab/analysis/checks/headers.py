@@ -120,7 +120,8 @@ def _unread_files(snapshot: Snapshot) -> Iterator[Finding]:
     for file, _, role, rank in snapshot.files:
         if file in holders or str(file) in known:
             continue
-        if role == "other" and file.size and not known and detect.is_rank_file(file.name):
+        is_spare = role == "other" and file.size and str(file).startswith(f"{snapshot.path}/")
+        if is_spare and not known and detect.is_rank_file(file.name):
             message = f"{file} is no part of this save; an earlier one may have left it. Move it away."
             yield Finding("warning", "leftover-file", message, file=str(file))
         elif damage := containers.evident_damage(file):

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ckptlab.errors import DamagedError
+from ckptlab.formats.agreement import require_one_series
 from ckptlab.formats.dcp.metadata import Chunk, Entry, Metadata
 from ckptlab.formats.dcp.reader import read_chunks
 from ckptlab.formats.reading import Format, Reading
@@ -25,9 +26,7 @@ Parts = Mapping[tuple[int, int], Mapping[str, Chunk]]  # by rank and file number
 
 def read(reading: Reading) -> Snapshot:
     found = reading.folder.matching(SHARD)
-    counts = {int(match[3]) for match, _ in found}
-    if len(counts) > 1:
-        raise DamagedError(f"{reading} holds the shards of {len(counts)} saves. Move all but one elsewhere.")
+    require_one_series(reading, "saves whose shard counts are", {file: int(match[3]) for match, file in found})
     files = {(int(match[1]) - 1, int(match[2])): file for match, file in found}
     loaded = reading.load_all([(file, rank) for (rank, _), file in files.items()], "weights", _chunks)
     parts = {
@@ -35,7 +34,7 @@ def read(reading: Reading) -> Snapshot:
         for (rank, number), chunks in zip(files, loaded, strict=True)
     }
     metadata = Metadata(tensors=_entries(parts), ranks=max(rank for rank, _ in files) + 1)
-    _report_missing(reading, parts, metadata, counts.pop())
+    _report_missing(reading, parts, metadata, int(found[0][0][3]))
     if reading.faults:  # a rescue would take tensors that look shorter for whole
         raise DamagedError(f"{reading} has lost a file, and the others do not record whole shapes.")
     return _with_last_rank_checked(reading, read_chunks(reading, "dcp-safetensors", metadata)[0])

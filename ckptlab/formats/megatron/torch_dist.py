@@ -38,6 +38,8 @@ def read(reading: Reading) -> Snapshot:
     if not stored.attributes:
         raise DamagedError("its .metadata cannot be read.")
     common = _common_state(reading, stored)
+    if reading.faults and not common:
+        raise DamagedError("its args are lost, and the names of its tensors depend on them.")
     job = _job(reading, saved_state(common), stored)
     keys = weight_keys(stored)
     if key := next(filter(IN_PARTS.fullmatch, keys), None):
@@ -155,8 +157,14 @@ def _is_tied(reading: Reading, job: Job) -> bool:
 def _claims(folder: Folder) -> bool:
     backend = folder.files.get(names.BACKEND_FILE)
     return bool(backend and b"sharded_backend" in backend.head(256)) or (
-        names.COMMON_FILE in folder.files and is_dcp(folder)
+        is_dcp(folder) and (names.COMMON_FILE in folder.files or _lists_common_state(folder))
     )
+
+
+def _lists_common_state(folder: Folder) -> bool:
+    """Later releases have no common.pt, so a save that lost its metadata.json would pass for plain DCP."""
+    file = folder.files.get(".metadata")
+    return bool(file and folder.name.startswith("iter_") and COMMON_KEY.encode() in file.head(file.size))
 
 
 FORMAT = Format(
