@@ -101,9 +101,10 @@ def _judge(case, path, clean, holds_pieces, kind):
 
 
 def _is_accounted_for(findings, path):
-    """An optional file is only remarked on; and nothing knows the name of a folder's only file of tensors."""
+    """An optional file is only remarked on. Nothing records the name of a folder's only file, or of some layers'."""
     emptied = findings[(findings["code"] == "unreadable") & (findings["file"] == str(path.parent))]
-    return len(naming(findings, path, ["info"])) or len(emptied)
+    a_layer = path.name.startswith("layer_") and len(naming(findings, path.with_name("layer_*-model_states.pt")))
+    return len(naming(findings, path, ["info"])) or len(emptied) or a_layer
 
 
 def _judge_rescue(case, clean):

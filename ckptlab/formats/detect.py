@@ -17,6 +17,8 @@ from ckptlab.formats.deepspeed import universal
 from ckptlab.formats.hints import parse_hints
 from ckptlab.formats.megatron import legacy, torch_dist
 from ckptlab.formats.paddle import reader as paddle
+from ckptlab.formats.paddle.combined
+ckptlab.storage.paddle_program import is_program
 from ckptlab.formats.reading import Format, Place, Reading
 from ckptlab.formats.snapshot import Fault, FaultsError, Pointer, Snapshot
 from ckptlab.storage import containers
@@ -235,6 +237,12 @@ def _newest(folder: Folder, names: list[str], notes: list[str]) -> str:
     return names[-1]
 
 
+def _was_a_step(folder: Folder) -> bool:
+    """It has what is saved beside tensors."""
+    marks = (*RUN_MARKS, "adapter_config.json", "params.json")
+    return any(name in marks or is_program(file) for name, file in folder.files.items())
+
+
 def _lone_file(folder: Folder, trail: _Trail) -> tuple[Place, Reader]:
     names = [name for name, file in folder.files.items() if _file_reader(file) or containers.evident_damage(file)]
     if names:
@@ -245,8 +253,6 @@ def _lone_file(folder: Folder, trail: _Trail) -> tuple[Place, Reader]:
     message = (
         f"{folder} is not a checkpoint: it {found}. Looked for: {sought}. Give the folder of a run or of one step."
     )
-    if trail.pointer or any(
-        name in folder.files for name in (*RUN_MARKS, "adapter_config.json", "params.json")
-    ):  # it was one
+    if trail.pointer or _was_a_step(folder):
         raise FaultsError([Fault("unreadable", message, str(folder))], trail.pointer)
     raise CkptlabError(message)

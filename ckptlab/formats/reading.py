@@ -69,6 +69,7 @@ class Reading:
         self.cuts: dict[str, Cut] = {}
         self.shards: dict[str, list[Shard]] = {}
         self.faults: list[Fault] = []
+        self.no_rescue: str | None = None
         self.losses: list[Loss] = []
         self._assumptions: dict[Assumption, None] = {}
         self._records: dict[Record, int] = {}
@@ -212,6 +213,7 @@ class Reading:
             assumptions=list(self._assumptions),
             faults=self.faults,
             losses=self.losses,
+            no_rescue=self.no_rescue,
             hints=self.hints,
             origin=origin or Origin(),
         )

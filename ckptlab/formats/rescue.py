@@ -25,6 +25,8 @@ def rescued(snapshot: Snapshot) -> Snapshot:
     """Nothing is filled in: a tensor with a gap is left out, and listed among the losses."""
     if not snapshot.faults:
         return snapshot
+    if snapshot.no_rescue:
+        raise DamagedError(f"Nothing can be rescued, as {snapshot.no_rescue}. {snapshot.faults[0].message}")
     strangers = {fault.file for fault in snapshot.faults if fault.code == "foreign-file"}
     if None in strangers:
         cause = next(f.message for f in snapshot.faults if f.code == "foreign-file" and f.file is None)

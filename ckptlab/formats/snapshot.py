@@ -124,6 +124,7 @@ class Snapshot:
     _: KW_ONLY
     pointer: Pointer | None = None
     losses: Sequence[Loss] = ()  # with those that the table cannot list, as only their names are known
+    no_rescue: str | None = None  # why, given its faults, even the tensors that look whole cannot be trusted
     is_rescued: bool = False  # the table has only whole tensors, in spite of the faults
     found_whole: set[int] = field(default_factory=set, init=False, repr=False)  # the tensors whose cover is checked
 

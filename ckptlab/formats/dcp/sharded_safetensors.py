@@ -8,7 +8,6 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ckptlab.errors import DamagedError
 from ckptlab.formats.agreement import require_one_series
 from ckptlab.formats.dcp.metadata import Chunk, Entry, Metadata
 from ckptlab.formats.dcp.reader import read_chunks
@@ -35,8 +34,7 @@ def read(reading: Reading) -> Snapshot:
     }
     metadata = Metadata(tensors=_entries(parts), ranks=max(rank for rank, _ in files) + 1)
     _report_missing(reading, parts, metadata, int(found[0][0][3]))
-    if reading.faults:  # a rescue would take tensors that look shorter for whole
-        raise DamagedError(f"{reading} has lost a file, and the others do not record whole shapes.")
+    reading.no_rescue = "the files do not record whole shapes"
     return _with_last_rank_checked(reading, read_chunks(reading, "dcp-safetensors", metadata)[0])
 
 

@@ -38,8 +38,8 @@ def read(reading: Reading) -> Snapshot:
     if not stored.attributes:
         raise DamagedError("its .metadata cannot be read.")
     common = _common_state(reading, stored)
-    if reading.faults and not common:
-        raise DamagedError("its args are lost, and the names of its tensors depend on them.")
+    if not common:
+        reading.no_rescue = "the names of its tensors depend on args that are lost"
     job = _job(reading, saved_state(common), stored)
     keys = weight_keys(stored)
     if key := next(filter(IN_PARTS.fullmatch, keys), None):

@@ -48,6 +48,13 @@ def name_variables(reading: Reading, file: File, tensors: Sequence[StoredTensor]
     sources = [other for other in others if other.name.rpartition(".")[0] == stem and is_program(other)]
     sources = sources or list(filter(is_program, others))
     if not sources:
+        usual = (f"{stem}.json", f"{stem}.pdmodel")
+        for other in (other for other in others if other.name in usual):
+            reading.fault("damaged-file", f"{other} is not a Paddle program. Restore it from a copy.", other)
+        if not reading.faults:
+            paths = " nor ".join(f"{reading.folder}/{name}" for name in usual)
+            message = f"{file} has no names, and no program is beside it: neither {paths}. Restore the one it had."
+            reading.fault("missing-file", message)
         raise DamagedError(
             f"{file} holds {plural(len(tensors), 'variable')} with no names, and no program is beside it. Put the "
             ".pdmodel or .json that it was saved from in its folder."
