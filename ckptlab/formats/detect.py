@@ -17,8 +17,7 @@ from ckptlab.formats.deepspeed import universal
 from ckptlab.formats.hints import parse_hints
 from ckptlab.formats.megatron import legacy, torch_dist
 from ckptlab.formats.paddle import reader as paddle
-from ckptlab.formats.paddle.combined
-ckptlab.storage.paddle_program import is_program
+from ckptlab.formats.paddle.combined import is_program
 from ckptlab.formats.reading import Format, Place, Reading
 from ckptlab.formats.snapshot import Fault, FaultsError, Pointer, Snapshot
 from ckptlab.storage import containers
