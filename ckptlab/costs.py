@@ -11,7 +11,7 @@ from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.topology import Topology
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Mapping, Sequence
     from pathlib import Path
 
     import pandas as pd
@@ -70,7 +70,7 @@ class Costs:
         path: PathLike,
         overwrite: bool,
         kind: Literal["checkpoint", "plan"],
-        summary: dict[str, str],
+        summary: Mapping[str, str],
         frames: dict[str, pd.DataFrame],
     ) -> Path:
         """Report `frames` and the costs. A layout that cannot train has none, and the report says why."""

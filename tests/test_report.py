@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+import shutil
 from dataclasses import replace
 
 import openpyxl
@@ -107,6 +108,15 @@ def test_a_layout_that_cannot_train_still_has_a_report(tmp_path):
     report = strict_json(plan.report(tmp_path / "plan.json"))
     assert "ep that divides dp" in report["left_out"]["traffic"]
     assert "error" in {row["severity"] for row in report["data"]["findings"]}
+
+
+def test_a_rescued_checkpoint_reports_its_damage(tmp_path):
+    run = shutil.copytree(SAMPLES["deepspeed-zero2"], tmp_path / "run")
+    lost = next(run.glob("*/*rank_2*optim_states.pt"))
+    lost.unlink()
+    text = ckptlab.open(run, rescue=True).report(tmp_path / "report.html").read_text()
+    assert '<span class="tag error">' in text
+    assert lost.name in text
 
 
 def test_the_page_holds_findings_exact_sizes_and_plotly_once(tmp_path):

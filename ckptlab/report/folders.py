@@ -44,6 +44,8 @@ def _lines(rows: Iterable[Iterable[Any]]) -> bytes:
 
 
 def _field(value: Any) -> Any:
+    if type(value) is int:  # most cells, and so worth a short cut
+        return value
     field = scalar(value)
     return f"'{field}" if isinstance(value, str) and field.lstrip().startswith(GUARDED_STARTS) else field
 
