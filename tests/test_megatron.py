@@ -115,6 +115,8 @@ def test_any_of_its_files_or_folders_opens_the_whole_step():
 def test_the_tracker_may_name_a_release_or_a_lost_step(tmp_path):
     run = case(UNEVEN).copy(tmp_path).path
     (run / STEP).rename(run / "release")
+    assert ckptlab.open(run).path == str(run / "release")  # it records the step that the tracker names
+    (run / names.TRACKER).write_text("4")
     with pytest.raises(ckptlab.CkptlabError, match=r"not there.*release"):
         ckptlab.open(run)
     (run / names.TRACKER).write_text("release\n")
