@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
-BENCHMARKS ?= merge opening reshape advisor
+BENCHMARKS ?= merge opening reshape advisor checks stats explorer
 
-.PHONY: lab test test-peers fuzz lint benchmarks
+.PHONY: lab test test-peers fuzz lint benchmarks screenshots
 
 lab: .venv/installed
 	$(BIN)/ckptlab lab $(ARGS)
@@ -27,6 +27,9 @@ lint: .venv/installed
 
 benchmarks: .venv/installed .venv-peers/installed
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py $(ARGS); done
+
+screenshots: .venv/installed
+	$(BIN)/python benchmarks/screenshots.py $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -49,7 +49,8 @@ def note_swapped(reading: Reading, job: Job, part: Part, group: FlatGroup) -> No
         for at, count in zip(spread.part.tolist(), (spread.stop - spread.start).tolist(), strict=True):
             expected[at].add((name, count))
     for rank, saved, states, own in zip(group.ranks, part.optimizers, group.states, expected, strict=True):
-        slices = dict(enumerate(saved.get("param_slice_mappings") or ())).get(group.index, {})
+        mappings = saved.get("param_slice_mappings") or ()
+        slices = mappings[group.index] if group.index < len(mappings) else {}
         listed = {(name, fields(address).get("numel")) for name, address in slices.items()}
         if listed and listed != own and listed in expected:
             file, other = states[MASTER].record.file, group.ranks[expected.index(listed)]
