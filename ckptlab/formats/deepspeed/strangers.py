@@ -44,7 +44,7 @@ def note_swapped(reading: Reading, job: Job, part: Part, group: FlatGroup) -> No
     """At stages 1 and 2 a file lists the slices that it holds. Those of another rank mean that it has been misnamed."""
     if group.per_parameter or len(group.ranks) != job.grid.dp or zero_section(job.config).get("round_robin_gradients"):
         return
-    expected: list[set[tuple[str, int]]] = [set() for _ in group.ranks]
+    expected: list[set[tuple[str, Any]]] = [set() for _ in group.ranks]
     for name, spread in zip(group.shapes, group.partitions.spreads, strict=True):
         for at, count in zip(spread.part.tolist(), (spread.stop - spread.start).tolist(), strict=True):
             expected[at].add((name, count))
