@@ -63,7 +63,8 @@ def before_after(before: pd.DataFrame, after: pd.DataFrame, old: str = "before",
     frame = figure.layout.xaxis.to_plotly_json()
     for side, (ranks, name, domain) in enumerate(((before, old, [0, 0.48]), (after, new, [0.52, 1]))):
         labels = _add_bars(figure, sizes[side], markers, unit, _places(ranks), f"x{side + 1}")
-        axis = style.bar_axis(f"Rank, {style.literal(name)}", labels) | {"domain": domain, "anchor": "y"}
+        words = f"Rank, {style.literal(name)}".replace(" (", "<br>(")  # on one line, the two would meet
+        axis = style.bar_axis(words, labels) | {"domain": domain, "anchor": "y"}
         figure.update_layout({f"xaxis{side + 1}": frame}).update_layout({f"xaxis{side + 1}": axis})
     return _as_stacks(figure, max(map(len, sizes)), f"Size, in {unit_name}")
 

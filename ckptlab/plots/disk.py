@@ -38,7 +38,7 @@ def disk(files: pd.DataFrame, tensors: pd.DataFrame) -> go.Figure:
         barmode="overlay",
         height=140 + ROW_HEIGHT * sum(map(len, uses.values())),
         legend={"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
-        xaxis={"title_text": f"Size, in {unit_name}", "showgrid": True, "range": [0, 1.25 * largest / unit]},
+        xaxis={"title_text": f"Size, in {unit_name}", "showgrid": True, "range": [0, 1.5 * largest / unit]},
         yaxis={"autorange": "reversed", "showgrid": False},
     )
 

@@ -110,7 +110,8 @@ def add_notes(figure: go.Figure, notes: Sequence[str]) -> go.Figure:
     if not lines:
         return figure
     margin, room = figure.layout.margin, NOTE_LINE_HEIGHT * len(lines) + 12
-    figure.add_annotation(
+    figure.update_layout(meta={"notes": list(notes), "room": room}).add_annotation(
+        name="notes",
         text="<br>".join(map(literal, lines)),
         showarrow=False,
         align="left",
@@ -124,3 +125,14 @@ def add_notes(figure: go.Figure, notes: Sequence[str]) -> go.Figure:
         yshift=-margin.b - 4,
     )
     return figure.update_layout(height=figure.layout.height + room, margin={"b": margin.b + room})
+
+
+def take_notes(figure: go.Figure) -> list[str]:
+    """Undo `add_notes`, for a page that sets the notes itself."""
+    layout = figure.layout
+    if not layout.meta:
+        return []
+    notes, room = layout.meta["notes"], layout.meta["room"]
+    layout.annotations = [one for one in layout.annotations if one.name != "notes"]
+    layout.meta, layout.height, layout.margin.b = None, layout.height - room, layout.margin.b - room
+    return list(notes)

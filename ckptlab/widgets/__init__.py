@@ -1,5 +1,16 @@
 """The explorer. Its widgets hold no logic: each control calls the public API and shows the answer."""
 
 from ckptlab.widgets.explorer import Explorer, explore
+from ckptlab.widgets.tabs import HealthTab, MergeTab, OverviewTab, RanksTab, ReshapeTab, TensorsTab, TrafficTab
 
-__all__ = ["Explorer", "explore"]
+__all__ = [
+    "Explorer",
+    "HealthTab",
+    "MergeTab",
+    "OverviewTab",
+    "RanksTab",
+    "ReshapeTab",
+    "TensorsTab",
+    "TrafficTab",
+    "explore",
+]

@@ -1,14 +1,13 @@
 """A plotly figure in a widget. Unlike FigureWidget it sends plotly.js once, fits its box and follows the theme."""
 
+from collections.abc import Callable
 from functools import cache
 
-import anywidget
 import ipywidgets
-import plotly.graph_objects as go
 import traitlets
 
 from ckptlab.plots.browser import draw_script, plotly_script
-from ckptlab.widgets.parts import static
+from ckptlab.widgets.parts import Listener, static
 
 
 @cache
@@ -17,8 +16,8 @@ def _library() -> ipywidgets.Image:
     return ipywidgets.Image(value=plotly_script())
 
 
-class Chart(anywidget.AnyWidget):
-    _esm = draw_script() + static("chart.js")
+class Chart(Listener):
+    _esm = draw_script() + static("listen.js") + static("chart.js")
 
     spec = traitlets.Unicode().tag(sync=True)
     library_id = traitlets.Unicode().tag(sync=True)
@@ -28,5 +27,7 @@ class Chart(anywidget.AnyWidget):
             _library.cache_clear()
         super().__init__(library_id=_library().model_id)
 
-    def show(self, figure: go.Figure) -> None:
-        self.spec = figure.to_json()
+    def on_click(self, callback: Callable[[str], object]) -> None:
+        """`callback` gets the label of the bar."""
+        self.add_class("ckptlab-clickable")
+        self.on_msg(lambda _, content, __: callback(str(content["label"])))

@@ -1,26 +1,42 @@
 """The explorer: a header, and tabs that are each computed when first shown."""
 
 import os
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-import anywidget
 import ipywidgets
 
 from ckptlab import bundled
 from ckptlab.checkpoint import Checkpoint
 from ckptlab.checkpoint import open as open_checkpoint
-from ckptlab.errors import HintError
+from ckptlab.plan import Plan
+from ckptlab.running import Job
+from ckptlab.widgets.code import hints_of
 from ckptlab.widgets.header import Header
-from ckptlab.widgets.parts import set_visible, static
-from ckptlab.widgets.tabs import Tab, make_tabs
-
-Source = str | os.PathLike[str] | Checkpoint
-
-HOW_TO_HINT = "To give a hint, run ckptlab.explore(ckptlab.open(path, hints={...})) in a cell."
+from ckptlab.widgets.panel import wait_for
+from ckptlab.widgets.parts import DRAWING, StyleSheet, box, set_visible
+from ckptlab.widgets.tabs import TABS, Source, Tab
 
 
-class StyleSheet(anywidget.AnyWidget):
-    _esm = 'export default { render({ el }) { el.style.display = "none"; } };'
-    _css = static("explorer.css")
+class Tabs(Mapping[str, Any]):
+    """Each is made when first asked for: hundreds of widgets at once would make the page slow to open."""
+
+    def __init__(self) -> None:
+        self.made: dict[str, Tab] = {}
+        self.slots = {title: box("stack") for title in TABS}
+
+    def __getitem__(self, title: str) -> Any:
+        with DRAWING:
+            if title not in self.made:
+                self.made[title] = TABS[title]()
+                self.slots[title].children = [self.made[title]]
+            return self.made[title]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(TABS)
+
+    def __len__(self) -> int:
+        return len(TABS)
 
 
 class Explorer(ipywidgets.VBox):
@@ -28,51 +44,66 @@ class Explorer(ipywidgets.VBox):
 
     def __init__(self, source: Source | None = None) -> None:
         self.checkpoint: Checkpoint | None = None
-        self.header = Header(self.load)
-        self.tabs: dict[str, Tab] = make_tabs()
-        self._deck = ipywidgets.Tab(list(self.tabs.values()), titles=list(self.tabs))
+        self.header, self.tabs = Header(self._choose), Tabs()
+        self._deck = ipywidgets.Tab(list(self.tabs.slots.values()), titles=list(self.tabs))
         self._deck.observe(lambda _: self._fill_current_tab(), "selected_index")
         super().__init__([StyleSheet(), self.header, self._deck])
-        self.add_class("ckptlab")
+        self.add_class("ckptlab").add_class("ckptlab-explorer")
         self._show(None)
         if source is not None:
             self.load(source)
 
-    def load(self, source: Source) -> None:
-        """Show another checkpoint. If it does not open, the header says why."""
-        path = source.path if isinstance(source, Checkpoint) else os.fspath(source)
-        self.header.show_path(path)
-        # The last checkpoint's numbers must never stand under this one's path.
-        self._show(None)
-        with self.header.notice.during(f"Opening {path}"):
-            self._show(source if isinstance(source, Checkpoint) else _open(path))
+    @property
+    def plan(self) -> Plan | None:
+        """The one that the Reshape tab shows."""
+        return self.tabs["Reshape"].plan
 
-    def select(self, title: str) -> Tab:
-        """Bring a tab to the front."""
+    @property
+    def job(self) -> Job[Any] | None:
+        """The merge, average or write that was started last."""
+        writers = [self.tabs[title].writer for title in ("Merge", "Reshape") if title in self.tabs.made]
+        return max(writers, key=lambda writer: writer.started).job if writers else None
+
+    def load(self, source: Source, hints: Mapping[str, Any] | None = None) -> None:
+        """Show another checkpoint, and return once it is drawn. If it does not open, the header says why."""
+        self._choose(source, hints or {})
+        self.wait()
+
+    def select(self, title: str) -> Any:
+        """Bring a tab to the front, and return it once it is drawn."""
+        tab = self.tabs[title]
         self._deck.selected_index = list(self.tabs).index(title)
-        return self.tabs[title]
+        return tab.wait()
+
+    def wait(self) -> None:
+        """Return once all that was asked for is drawn. Jobs go on."""
+        wait_for(self)
+
+    def _choose(self, source: Source, hints: Mapping[str, Any]) -> None:
+        def opened(_: object) -> Checkpoint:
+            return source if isinstance(source, Checkpoint) else open_checkpoint(source, hints=hints)
+
+        path, known = (source.path, hints_of(source)) if isinstance(source, Checkpoint) else (os.fspath(source), hints)
+        with DRAWING:
+            self._show(None)  # the last checkpoint's numbers must never stand under this one's path
+            self.header.show_choice(path, known)
+            self.header.opening.ask(opened, self._show, f"Opening {path}", self.header.show_failure)
 
     def _show(self, checkpoint: Checkpoint | None) -> None:
         self.checkpoint = checkpoint
-        self.header.show(checkpoint)
-        for tab in self.tabs.values():
+        for tab in self.tabs.made.values():
             tab.reset()
         set_visible(self._deck, checkpoint is not None)
         self._fill_current_tab()
+        self.header.show(checkpoint, first=self._deck)
 
     def _fill_current_tab(self) -> None:
-        if self.checkpoint is not None and self._deck.selected_index is not None:
-            self._deck.children[self._deck.selected_index].show(self.checkpoint)
+        with DRAWING:
+            if self.checkpoint is not None and self._deck.selected_index is not None:
+                self.tabs[list(self.tabs)[self._deck.selected_index]].show(self.checkpoint)
 
     def __repr__(self) -> str:
         return "<ckptlab explorer: run this cell in JupyterLab to see it live>"
-
-
-def _open(path: str) -> Checkpoint:
-    try:
-        return open_checkpoint(path)
-    except HintError as error:
-        raise HintError(f"{error}\n{HOW_TO_HINT}") from error
 
 
 def explore(path_or_checkpoint: Source | None = None) -> Explorer:

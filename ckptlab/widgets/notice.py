@@ -9,7 +9,7 @@ from typing import Literal
 import ipywidgets
 
 from ckptlab.errors import CkptlabError
-from ckptlab.widgets.parts import set_visible
+from ckptlab.widgets.parts import DRAWING, set_visible
 
 Kind = Literal["busy", "info", "success", "warning", "error"]
 
@@ -47,12 +47,11 @@ class Notice(ipywidgets.HTML):
         self.show_all([])
 
     @contextmanager
-    def during(self, activity: str) -> Iterator[None]:
-        """Show `activity` while the block runs. If the block fails, show why in place of raising."""
-        self.show("busy", activity)
-        try:
-            yield
-        except Exception as error:
-            self.show("error", explain(error))
-        else:
+    def catching(self) -> Iterator[None]:
+        """Run a control's callback. If it fails, show why in place of raising."""
+        with DRAWING:
             self.clear()
+            try:
+                yield
+            except Exception as error:
+                self.show("error", explain(error))

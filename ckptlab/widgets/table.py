@@ -1,23 +1,24 @@
 """A dataframe in a widget. It is searched, sorted and paged in the kernel, so the browser holds only one page."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
-import anywidget
 import numpy as np
 import numpy.typing as npt
 import pandas as pd
 import traitlets
 
-from ckptlab.report.cells import columns_of
+from ckptlab.report.cells import Column, columns_of
 from ckptlab.widgets.notice import explain
-from ckptlab.widgets.parts import static
+from ckptlab.widgets.parts import DRAWING, Listener, static
 
-PAGE_ROWS = 15
+PAGE_ROWS = 12
+LONGEST_CELL = 2000  # characters
 
 
-class Table(anywidget.AnyWidget):
-    _esm = static("table.js")
+class Table(Listener):
+    _esm = static("listen.js") + static("table.js")
 
     caption = traitlets.Unicode().tag(sync=True)
     query = traitlets.Unicode().tag(sync=True)
@@ -28,38 +29,67 @@ class Table(anywidget.AnyWidget):
 
     def __init__(self, caption: str = "") -> None:
         super().__init__(caption=caption)
+        self._on_pick: Callable[[pd.Series], object] | None = None
+        self._edition = 0
         self.show(pd.DataFrame())
 
     def show(self, frame: pd.DataFrame) -> None:
-        self._frame = frame
-        self._rows = np.arange(len(frame))
-        with self.hold_sync():
+        with DRAWING:
+            self.frame, self._rows, self._picked = frame, np.arange(len(frame)), -1
+            self._edition += 1
             self.sort_by, self.descending, self.query, self.page = "", False, "", 0
             self._send_page()
 
+    def on_pick(self, callback: Callable[[pd.Series], object]) -> None:
+        """Let rows be clicked. `callback` gets the row."""
+        self._on_pick = callback
+        self.on_msg(lambda _, content, __: self.pick(content["row"], content["edition"]))
+
+    def pick(self, row: int, edition: int | None = None) -> None:
+        """A click on a frame that has since been replaced is dropped."""
+        with DRAWING:
+            if self._on_pick is not None and edition in (None, self._edition):
+                self._picked = row
+                self._send_page()
+                self._on_pick(self.frame.iloc[row])
+
     @traitlets.observe("query", "sort_by", "descending")
     def _select(self, _change: object) -> None:
-        try:
-            rows = np.flatnonzero(_matches(self._frame, self.query))
-            if self.sort_by:
-                rows = rows[_order(self._frame[self.sort_by].iloc[rows], self.descending)]
-        except Exception as error:
-            self.view = {"columns": [], "status": explain(error), "page": 0, "pages": 1}
-            return
-        self._rows, self.page = rows, 0
-        self._send_page()
+        with DRAWING:
+            try:
+                rows = np.flatnonzero(_matches(self.frame, self.query))
+                if self.sort_by in self.frame:
+                    rows = rows[_order(self.frame[self.sort_by].iloc[rows], self.descending)]
+            except Exception as error:
+                self.view = {"columns": [], "status": explain(error), "page": 0, "pages": 1}
+                return
+            self._rows, self.page = rows, 0
+            self._send_page()
 
     @traitlets.observe("page")
     def _send_page(self, _change: object = None) -> None:
-        count, total = len(self._rows), len(self._frame)
-        pages = max(-(-count // PAGE_ROWS), 1)
-        page = min(max(self.page, 0), pages - 1)
-        first = page * PAGE_ROWS
-        rows = self._rows[first : first + PAGE_ROWS]
-        status = f"{first + 1:,} to {first + len(rows):,} of {count:,}" if count else "No rows"
-        if count < total:
-            status += f" (filtered from {total:,})"
-        self.view = {"columns": columns_of(self._frame.iloc[rows]), "status": status, "page": page, "pages": pages}
+        with DRAWING:
+            count, total = len(self._rows), len(self.frame)
+            pages = max(-(-count // PAGE_ROWS), 1)
+            page = min(max(self.page, 0), pages - 1)
+            first = page * PAGE_ROWS
+            rows = self._rows[first : first + PAGE_ROWS]
+            status = f"{first + 1:,} to {first + len(rows):,} of {count:,}" if count else "No rows"
+            if count < total:
+                status += f" (filtered from {total:,})"
+            view = {"columns": _columns(self.frame.iloc[rows]), "status": status, "page": page, "pages": pages}
+            picking = {"rows": rows.tolist(), "picked": self._picked, "edition": self._edition}
+            self.view = view | (picking if self._on_pick else {})
+
+
+def _columns(page: pd.DataFrame) -> list[Column]:
+    columns = columns_of(page)
+    for column, (_, values) in zip(columns, page.items(), strict=True):
+        if pd.api.types.is_float_dtype(values) and not any(column["exact"]):
+            column["exact"] = column["cells"]
+            column["cells"] = ["" if pd.isna(value) else f"{value:.4g}" for value in values]
+        column["cells"] = [cell[:LONGEST_CELL] + "…" * (len(cell) > LONGEST_CELL) for cell in column["cells"]]
+    return columns
 
 
 def _matches(frame: pd.DataFrame, query: str) -> npt.NDArray[np.bool_]:
@@ -86,7 +116,10 @@ def _holds_text(values: pd.Series) -> bool:
 def _order(values: pd.Series, descending: bool) -> npt.NDArray[np.intp]:
     """The positions of `values` in sorted order, with the missing ones last."""
     if not (pd.api.types.is_numeric_dtype(values) or getattr(values.dtype, "ordered", False)):
-        codes, distinct = pd.factorize(values)
+        try:
+            codes, distinct = pd.factorize(values)
+        except TypeError:  # lists
+            codes, distinct = pd.factorize(values.map(str))
         keys = [_natural(value) for value in distinct]
         places = np.argsort(sorted(range(len(keys)), key=keys.__getitem__))
         values = pd.Series(np.append(places, np.nan)[codes])

@@ -42,6 +42,19 @@ def browser():
 
 @pytest.fixture
 def page(browser):
+    with watched_page(browser) as page:
+        yield page
+
+
+@pytest.fixture(scope="module")
+def lasting_page(browser):
+    """For tests that share a notebook, which is slow to load."""
+    with watched_page(browser) as page:
+        yield page
+
+
+@contextmanager
+def watched_page(browser):
     """A page that fails its test on any script error, and on any request that would leave the machine."""
     faults = []
 

@@ -1,107 +1,258 @@
+"""One server and one page. Each test opens its own checkpoint, and waits only on what the kernel drew."""
+
+import json
 import re
+import shutil
 import signal
 import socket
+import struct
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 import pytest
 import torch
 from playwright.sync_api import expect
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import ckptlab
 from ckptlab import bundled
 
 SAMPLES = bundled.samples()
+# On a loaded machine anywidget's 2 s timer fires. The explorer recovers, but anywidget logs a page error.
+PATIENT_TIMERS = "{ const old = AbortSignal.timeout; AbortSignal.timeout = (ms) => old.call(AbortSignal, ms * 60) }"
 
 
-def show_tab(page, title):
-    page.locator(".ckptlab").get_by_role("tab", name=title).click()
+@pytest.fixture(scope="module")
+def lab(start_lab):
+    with start_lab(SAMPLES["deepspeed-zero3-lora"]) as lab:
+        yield lab
 
 
-def expect_bars(page, count):
-    """Of the first series in the first plot on show. They must have a height: a blank chart has its elements too."""
-    bars = page.locator(".js-plotly-plot:visible .bars").first.locator(".point path")
+@pytest.fixture(scope="module")
+def app(lab, lasting_page):
+    lasting_page.add_init_script(PATIENT_TIMERS)
+    lasting_page.goto(lab.url)
+    app = lasting_page.locator(".ckptlab-explorer")
+    expect(app.locator(".treemap .slice").first).to_be_visible()  # with no keystroke
+    expect(app.locator(".ckptlab-code:visible")).to_contain_text("deepspeed-zero3-lora")
+    return app
+
+
+def shown(app, selector):
+    return app.locator(f"{selector}:visible")
+
+
+def button(app, name):
+    return app.get_by_role("button", name=name, exact=True)
+
+
+def column(app, name):
+    return shown(app, f'td[data-column="{name}"]')
+
+
+def plot(app, title):
+    return shown(app, ".ckptlab-plot").filter(has=app.page.locator(".ckptlab-heading", has_text=title))
+
+
+def enter(app, label, text):
+    field = app.get_by_role("textbox", name=label, exact=True)
+    field.fill(str(text))
+    field.press("Enter")
+
+
+def show_tab(app, title, line):
+    """`line` is part of the tab's Python."""
+    app.get_by_role("tab", name=title).click()
+    expect(shown(app, ".ckptlab-tab .ckptlab-code")).to_contain_text(line)
+    expect(shown(app, ".ckptlab-stale")).to_have_count(0)
+
+
+@pytest.fixture
+def visit(app, tmp_path):
+    """Opens a copy, so that its path in the page proves that the page has caught up."""
+
+    def visit(source):
+        path = shutil.copytree(SAMPLES[source], tmp_path / source) if source in SAMPLES else source
+        enter(app, "Path", path)
+        expect(shown(app, ".ckptlab-tab .ckptlab-code")).to_contain_text(str(path))
+        expect(shown(app, ".ckptlab-header dd[data-mark]")).to_be_visible()
+        return ckptlab.open(path)
+
+    return visit
+
+
+def expect_bars(chart, count):
+    """Of the last series. They must have a height: a blank chart has its elements too."""
+    bars = chart.locator(".bars").last.locator(".point path")
     expect(bars).to_have_count(count)
     expect(bars.first).to_be_visible()
+    return bars
 
 
-def choose_from_menu(page, menu, *items):
-    page.get_by_role("menuitem", name=menu, exact=True).click()
-    for item in items:
-        page.locator(".lm-Menu").get_by_text(item, exact=True).click()
+def test_overview(app, visit):
+    visit("deepspeed-zero3")
+    expect(app.locator(".ckptlab-header")).to_contain_text("dp=4 ZeRO-3")
+    expect(app.locator(".ckptlab-header")).to_contain_text("no faults")
+    show_tab(app, "Overview", "ck.plot.treemap()")
+    expect(plot(app, "The model").locator("text.slicetext", has_text="embedding")).to_be_visible()
+    expect(plot(app, "Where the disk went").locator(".ytick", has_text="Masters")).to_be_visible()
+    expect(column(app, "setting").filter(has_text="global_steps")).to_be_visible()
+    button(app, "Optimizer groups").click()
+    expect(column(app, "lr").first).to_be_visible()
+    expect(shown(app, ".ckptlab-code")).to_contain_text("ck.optimizer_groups")
+    button(app, "Copy").click()
+    expect(button(app, "Copied")).to_be_visible()
 
 
-def test_the_notebook_runs_from_a_sample_to_a_merged_file(page, start_lab):
-    with start_lab() as lab:
-        page.goto(lab.url)
-        expect_bars(page, 8)
-        choose_from_menu(page, "Run", "Run All Cells")
-        expect(page.locator(".jp-InputPrompt").first).to_have_text("[2]:")
-        expect_bars(page, 8)
-
-        page.get_by_label("Sample").select_option(label="deepspeed-zero3")
-        expect(page.locator(".ckptlab-facts")).to_contain_text("ZeRO")
-        expect_bars(page, 4)
-        show_tab(page, "Traffic")
-        expect(page.locator(".legendtext:visible", has_text="reduce_scatter")).to_be_visible()
-        expect_bars(page, 4)
-
-        show_tab(page, "Tensors")
-        page.get_by_role("searchbox").fill("norm.weight master")
-        expect(page.locator(".ckptlab-rows:visible")).to_contain_text("filtered from")
-        page.get_by_role("button", name="name", exact=True).click()
-        expect(page.locator(".ckptlab td:visible").first).to_have_text("model.layers.0.input_layernorm.weight")
-
-        show_tab(page, "Reshape")
-        expect(page.locator(".hm image")).to_be_visible()
-        page.locator(".widget-slider", has_text="Data parallel").get_by_role("slider").press("ArrowRight")
-        expect_bars(page, 5)
-
-        show_tab(page, "Merge")
-        page.get_by_role("button", name="Merge").click()
-        out = lab.folder / "ckptlab-output" / "deepspeed-zero3-global_step3-merged"
-        expect(page.locator(".ckptlab-success")).to_contain_text(str(out))
-        source, merged = ckptlab.open(SAMPLES["deepspeed-zero3"]), load_file(out / "model.safetensors")
-        assert set(merged) == set(source.state_dict())
-        assert all(torch.equal(tensor, source.tensor(name)) for name, tensor in merged.items())
-
-        # These files give no ZeRO stage, so its slider gains a stop.
-        page.get_by_label("Sample").select_option(label="hf-sharded")
-        show_tab(page, "Reshape")
-        stage = page.locator(".widget-slider", has_text="ZeRO stage")
-        expect(stage).to_contain_text("unset")
-        stage.get_by_role("slider").press("End")
-        expect(stage.locator(".widget-readout")).to_have_text("3")
-
-        page.get_by_label("Path", exact=True).fill("no/such/<i>run")
-        page.get_by_label("Path", exact=True).press("Enter")
-        expect(page.locator(".ckptlab").get_by_role("alert")).to_contain_text("no/such/<i>run")
-        expect(page.locator(".ckptlab-facts")).to_have_count(0)
+def test_tensors(app, visit):
+    visit("deepspeed-zero3")
+    show_tab(app, "Tensors", "ck.tensors")
+    button(app, "Next page").click()
+    expect(shown(app, ".ckptlab-rows")).to_contain_text("13 to 24")
+    app.get_by_role("searchbox").fill("q_proj master")
+    expect(shown(app, ".ckptlab-rows")).to_contain_text("1 to 2 of 2 (filtered")
+    button(app, "name").click()
+    shown(app, 'th[aria-sort="ascending"] button').press("Enter")
+    expect(column(app, "name").first).to_have_text("model.layers.1.self_attn.q_proj.weight")
+    column(app, "name").first.click()
+    expect(plot(app, "is cut").locator(".bartext", has_text="rank 3")).to_be_visible()
+    expect(shown(shown(app, ".ckptlab-plot").filter(has_text="deviation"), ".point path").first).to_be_visible()
+    expect(column(app, "std")).to_have_text(re.compile(r"\d"))
 
 
-def test_lab_lands_live_on_its_path_behind_a_token_and_stops_cleanly(page, start_lab):
-    with start_lab(SAMPLES["deepspeed-zero3-lora"]) as lab:
-        page.goto(lab.url)
-        expect_bars(page, 3)
-        show_tab(page, "Files")  # only a live kernel can fill this tab
-        expect(page.get_by_role("cell", name=re.compile("optim_states")).first).to_be_visible()
+def test_ranks(app, visit):
+    visit("deepspeed-zero3")
+    show_tab(app, "Ranks", "ck.ranks")
+    bar = expect_bars(plot(app, "Bytes saved"), 4).nth(2)
+    bar.hover(force=True)
+    expect(shown(app, ".hovertext")).to_contain_text("Rank 2")
+    bar.click(force=True)
+    expect(column(app, "file").first).to_contain_text("rank_2_")
+    button(app, "Held in training").click()
+    expect(plot(app, "Bytes held").locator(".legendtext", has_text="gradient")).to_be_visible()
 
-        show_tab(page, "Ranks")
-        choose_from_menu(page, "Settings", "Theme", "JupyterLab Dark")
-        expect(page.locator(".gtitle:visible")).to_have_css("fill", "rgb(255, 255, 255)")
-        page.close()
 
-        address = urlsplit(lab.url)
-        assert address.hostname == "127.0.0.1"
-        assert f"ssh -N -L {address.port}:127.0.0.1:{address.port}" in lab.printed
-        without_token = HTTPConnection(address.hostname, address.port)
-        without_token.request("GET", "/api/contents")
-        assert without_token.getresponse().status == 403
-        without_token.close()
+def test_traffic(app, visit):
+    visit("deepspeed-zero3")
+    show_tab(app, "Traffic", "ck.traffic(")
+    expect(shown(app, ".legendtext").filter(has_text="reduce_scatter")).to_be_visible()
+    expect(plot(app, "rank to rank").locator(".hm image")).to_be_visible()
+    enter(app, "Data ranks", 6)
+    expect_bars(plot(app, "Bytes sent"), 6)
+    button(app, "Paddle programs").click()
+    button(app, "Read").click()
+    expect(plot(app, "message size").locator(".legendtext", has_text="broadcast")).to_be_visible()
 
-        lab.process.send_signal(signal.SIGTERM)
-        assert lab.process.wait() == 0
-        assert not list(lab.runtime.glob("*.json")), "a server or a kernel was left behind"
-        with pytest.raises(ConnectionRefusedError):
-            socket.create_connection((address.hostname, address.port))
+
+def test_reshape(app, visit, lab):
+    visit("deepspeed-zero3")
+    show_tab(app, "Reshape", "ck.reshape(")
+    expect(plot(app, "each old rank").locator(".hm image")).to_be_visible()
+    app.locator(".widget-slider", has_text="Data parallel").get_by_role("slider").press("ArrowRight")
+    expect_bars(plot(app, "before and after"), 5)
+    button(app, "Write").click()
+    out = lab.folder / "ckptlab-output" / "deepspeed-zero3-global_step3-reshaped"
+    expect(shown(app, ".ckptlab-success")).to_contain_text(str(out))
+    assert ckptlab.open(out).topology.dp == 5
+    enter(app, "GPUs", 7)
+    shown(app, ".ckptlab-pickable").first.click()
+    expect_bars(plot(app, "before and after"), 7)
+
+
+def test_merge_and_the_report(app, visit, lab):
+    source = visit("deepspeed-zero3")
+    show_tab(app, "Merge", "ck.merge(")
+    app.get_by_role("combobox", name="Data type").select_option(label="bfloat16")
+    expect(shown(app, ".ckptlab-code")).to_contain_text("dtype='bf16'")
+    button(app, "Merge").click()
+    out = lab.folder / "ckptlab-output" / "deepspeed-zero3-global_step3-merged"
+    expect(shown(app, ".ckptlab-success")).to_contain_text(str(out))
+    merged = load_file(out / "model.safetensors")
+    assert set(merged) == set(source.state_dict())
+    assert all(torch.equal(tensor, source.tensor(name).bfloat16()) for name, tensor in merged.items())
+    app.locator(".ckptlab-header button", has_text="Report").click()
+    button(app, "Export").click()
+    expect(shown(app, ".ckptlab-header .ckptlab-success")).to_contain_text("global_step3-report.html")
+
+
+def test_health_and_a_tensor_named_in_html(app, visit, tmp_path):
+    name = "<img src=x><b>bold</b>"
+    for file, last in (("bad", torch.nan), ("good", 2)):
+        save_file({name: torch.tensor([1.0, last])}, tmp_path / f"{file}.safetensors")
+    visit(tmp_path / "bad.safetensors")
+    show_tab(app, "Health", "ck.check()")
+    expect(app.get_by_text("No fault was found.")).to_be_visible()
+    button(app, "Deep check").click()
+    expect(column(app, "name").first).to_have_text(name)
+    enter(app, "Other checkpoint", tmp_path / "good.safetensors")
+    expect(column(app, "kind")).to_have_text("changed")
+    show_tab(app, "Tensors", "ck.tensors")
+    column(app, "name").click()
+    expect(plot(app, "is cut")).to_contain_text(name)
+    expect(shown(app, ".ckptlab-card .js-plotly-plot")).to_have_count(2)
+    expect(app.locator("img, b:text-is('bold')")).to_have_count(0)
+
+
+def test_a_cancelled_job(app, visit, tmp_path):
+    count, size = 100, 10**10  # a hole of a terabyte, which no check ends reading
+    entry = {"dtype": "F16", "shape": [size // 2]}
+    header = json.dumps({f"w{n}": entry | {"data_offsets": [n * size, (n + 1) * size]} for n in range(count)}).encode()
+    with (tmp_path / "hollow.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(header)) + header)
+        file.truncate(file.tell() + count * size)
+    visit(tmp_path / "hollow.safetensors")
+    show_tab(app, "Health", "ck.check()")
+    button(app, "Deep check").click()
+    expect(app.get_by_text("of 1 TB")).to_be_visible()
+    button(app, "Cancel").click()
+    expect(shown(app, ".ckptlab-info")).to_contain_text("Cancelled")
+    expect(button(app, "Deep check")).to_be_enabled()
+    (tmp_path / "hollow.safetensors").unlink()
+
+
+def test_a_wrong_path_a_damaged_checkpoint_and_the_folder_browser(app, tmp_path):
+    enter(app, "Path", "no/such/<i>run")
+    expect(app.get_by_role("alert")).to_contain_text("no/such/<i>run")
+    expect(shown(app, ".ckptlab-facts")).to_have_count(0)
+    expect(app.get_by_role("tab")).to_have_count(0)
+
+    shutil.copytree(SAMPLES["deepspeed-zero3"], tmp_path / "sound")
+    lost = next(shutil.copytree(SAMPLES["deepspeed-zero2"], tmp_path / "hurt").rglob("*pp_rank_1_*optim_states.pt"))
+    lost.unlink()
+    enter(app, "Path", tmp_path / "hurt")
+    expect(app.get_by_role("alert")).to_contain_text(lost.name)
+    expect(column(app, "severity").first).to_have_text("error")
+
+    app.locator(".ckptlab-header button", has_text="Browse").click()
+    expect(column(app, "verdict")).to_have_text(["error"])
+    button(app, "Up").click()
+    expect(column(app, "verdict")).to_have_text(["error", "good"])
+    column(app, "checkpoint").last.click()
+    expect(shown(app, ".ckptlab-facts").first).to_contain_text("ZeRO-3")
+
+
+def test_plots_follow_the_theme(app, visit):
+    visit("deepspeed-zero2")
+    show_tab(app, "Overview", "ck.plot.treemap()")
+    app.page.get_by_role("menuitem", name="Settings", exact=True).click()
+    for item in ("Theme", "JupyterLab Dark"):
+        app.page.locator(".lm-Menu").get_by_text(item, exact=True).click()
+    expect(shown(app, ".legendtext").first).to_have_css("fill", "rgb(255, 255, 255)")
+
+
+def test_the_server_is_behind_a_token_and_stops_cleanly(app, lab):
+    """Last, as it ends the server that the others use."""
+    app.page.close()
+    address = urlsplit(lab.url)
+    assert address.hostname == "127.0.0.1"
+    assert f"ssh -N -L {address.port}:127.0.0.1:{address.port}" in lab.printed
+    without_token = HTTPConnection(address.hostname, address.port)
+    without_token.request("GET", "/api/contents")
+    assert without_token.getresponse().status == 403
+    without_token.close()
+
+    lab.process.send_signal(signal.SIGTERM)
+    assert lab.process.wait() == 0
+    assert not list(lab.runtime.glob("*.json")), "a server or a kernel was left behind"
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection((address.hostname, address.port))

@@ -6,6 +6,7 @@ async function loadPlotly(model) {
 }
 
 async function render({ model, el }) {
+  keepListening(model);
   await (globalThis.ckptlabPlotly ??= loadPlotly(model));
   el.classList.add("ckptlab-chart");
   const div = el.appendChild(document.createElement("div"));
@@ -14,6 +15,7 @@ async function render({ model, el }) {
     if (!div.clientWidth || !model.get("spec")) return; // a hidden chart is drawn when it is shown
     const wanted = [div.clientWidth, getComputedStyle(div).color, model.get("spec")].join();
     if (wanted !== drawn) drawFigure(div, model.get("spec"));
+    if (!drawn) div.on("plotly_click", ({ points }) => model.send({ label: points[0].x ?? "" }));
     drawn = wanted;
   };
   const drawSoon = () => {

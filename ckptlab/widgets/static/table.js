@@ -1,6 +1,8 @@
 // Cells are filled through textContent only: a name from a checkpoint is never markup.
 
-const TYPING_PAUSE_MS = 200;
+const TYPING_PAUSE_MS = 120;
+const FEW_ROWS = 4; // these need no search box
+const MARKED_COLUMNS = ["severity", "verdict"];
 
 function element(tag, properties = {}, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
@@ -9,11 +11,12 @@ function element(tag, properties = {}, ...children) {
 }
 
 function render({ model, el }) {
+  keepListening(model);
   const change = (values) => {
     model.set(values);
     model.save_changes();
   };
-  const view = () => model.get("view");
+  const view = () => ({ columns: [], ...model.get("view") }); // empty until the first page comes
 
   let typing;
   const search = element("input", { type: "search", placeholder: "Search", ariaLabel: "Search the table" });
@@ -25,7 +28,7 @@ function render({ model, el }) {
     element("button", { textContent, ariaLabel, title: ariaLabel, onclick: () => change({ page: page() }) });
   const back = [pager("«", "First page", () => 0), pager("‹", "Previous page", () => view().page - 1)];
   const forth = [pager("›", "Next page", () => view().page + 1), pager("»", "Last page", () => view().pages - 1)];
-  const caption = element("span", { className: "ckptlab-caption", textContent: model.get("caption") });
+  const caption = element("span", { className: "ckptlab-caption" });
   const status = element("span", { className: "ckptlab-rows", role: "status" });
   const table = element("table");
   el.classList.add("ckptlab-table");
@@ -44,21 +47,43 @@ function render({ model, el }) {
     const ariaSort = sorted ? (descending ? "descending" : "ascending") : "none";
     return element("th", { className: alignment(column), scope: "col", ariaSort }, button);
   };
-  const cell = (column, row) =>
-    element("td", { className: alignment(column), textContent: column.cells[row], title: column.exact[row] });
+  const cell = (column, row) => {
+    const text = column.cells[row];
+    const td = element("td", { className: alignment(column), textContent: text, title: column.exact[row] || text });
+    td.dataset.column = column.name;
+    if (MARKED_COLUMNS.includes(column.name)) td.dataset.mark = text;
+    return td;
+  };
+  const line = (_, row) => {
+    const { columns, rows, picked, edition } = view();
+    const tr = element("tr", {}, ...columns.map((column) => cell(column, row)));
+    if (!rows) return tr;
+    tr.firstChild.replaceChildren(element("button", { textContent: columns[0].cells[row] || "unknown" })); // for the keyboard
+    return Object.assign(tr, {
+      className: "ckptlab-pickable",
+      ariaCurrent: String(rows[row] === picked),
+      onclick: () => model.send({ row: rows[row], edition }),
+    });
+  };
 
   const draw = () => {
     const { columns, page, pages } = view();
     const focused = [...table.querySelectorAll("button")].indexOf(document.activeElement);
-    const rows = (columns[0]?.cells ?? []).map((_, row) => element("tr", {}, ...columns.map((c) => cell(c, row))));
+    const rows = (columns[0]?.cells ?? []).map(line);
     table.replaceChildren(element("thead", {}, element("tr", {}, ...columns.map(heading))), element("tbody", {}, ...rows));
     table.querySelectorAll("button")[focused]?.focus();
     status.textContent = view().status;
+    caption.textContent = model.get("caption");
     for (const button of back) button.disabled = page === 0;
     for (const button of forth) button.disabled = page === pages - 1;
+    el.classList.toggle("ckptlab-short", pages === 1 && rows.length <= FEW_ROWS && !search.value);
+  };
+  const showQuery = () => {
     if (document.activeElement !== search) search.value = model.get("query");
   };
-  model.on("change:view change:sort_by change:descending change:query", draw);
+  model.on("change:query", showQuery);
+  showQuery();
+  model.on("change:view change:caption change:sort_by change:descending", draw);
   draw();
 }
 

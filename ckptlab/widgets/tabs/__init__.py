@@ -1,24 +1,35 @@
-"""The explorer's tabs."""
+"""The explorer's tabs. Each also works alone, given a checkpoint or a path."""
 
-from ckptlab.widgets.tabs.base import Tab
-from ckptlab.widgets.tabs.frames import FrameTab, RanksTab, TrafficTab
+from collections.abc import Callable
+
+from ckptlab.widgets.tabs.base import Source, Tab
+from ckptlab.widgets.tabs.health import HealthTab
 from ckptlab.widgets.tabs.merge import MergeTab
-from ckptlab.widgets.tabs.report import ReportTab
+from ckptlab.widgets.tabs.overview import OverviewTab
+from ckptlab.widgets.tabs.ranks import RanksTab
 from ckptlab.widgets.tabs.reshape import ReshapeTab
+from ckptlab.widgets.tabs.tensors import TensorsTab
+from ckptlab.widgets.tabs.traffic import TrafficTab
 
-__all__ = ["Tab", "make_tabs"]
+__all__ = [
+    "TABS",
+    "HealthTab",
+    "MergeTab",
+    "OverviewTab",
+    "RanksTab",
+    "ReshapeTab",
+    "Source",
+    "Tab",
+    "TensorsTab",
+    "TrafficTab",
+]
 
-
-def make_tabs() -> dict[str, Tab]:
-    """Every tab by its title, in the order shown."""
-    return {
-        "Ranks": RanksTab(),
-        "Layers": FrameTab("layers"),
-        "Tensors": FrameTab("tensors"),
-        "Shards": FrameTab("shards"),
-        "Files": FrameTab("files"),
-        "Traffic": TrafficTab(),
-        "Reshape": ReshapeTab(),
-        "Merge": MergeTab(),
-        "Report": ReportTab(),
-    }
+TABS: dict[str, Callable[[], Tab]] = {
+    "Overview": OverviewTab,
+    "Tensors": TensorsTab,
+    "Ranks": RanksTab,
+    "Traffic": TrafficTab,
+    "Reshape": ReshapeTab,
+    "Merge": MergeTab,
+    "Health": HealthTab,
+}

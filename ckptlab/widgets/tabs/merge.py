@@ -1,47 +1,76 @@
-"""The Merge tab: write the whole model as safetensors."""
+"""The Merge tab: write the whole model, alone or averaged with other steps."""
 
-import warnings
+from typing import Any
 
 import ipywidgets
 
-from ckptlab.checkpoint import Checkpoint
-from ckptlab.errors import CkptlabWarning
-from ckptlab.widgets.job import JobPanel, Outcome
-from ckptlab.widgets.parts import box, caption, path_field
-from ckptlab.widgets.tabs.base import Tab, suggested_output, typed_output
+from ckptlab.averaging import average
+from ckptlab.engine.jobs import JobResult
+from ckptlab.widgets.code import call
+from ckptlab.widgets.job import JobPanel
+from ckptlab.widgets.parts import box, caption, card, choice, given, path_field, tick, typed, typed_path
+from ckptlab.widgets.tabs.base import Tab, open_like, opening_like, suggested_output
 
-DTYPES = {"most precise saved": None, "float32": "float32", "bfloat16": "bfloat16", "float16": "float16"}
+FORMATS = {"safetensors": None, "Hugging Face folder": "hf", "torch.save": "torch"}
+DTYPES = {"most precise saved": None, "float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+DEVICES = {"automatic": None, "CPU": "cpu", "GPU": "cuda"}
+ADAPTERS = {"leave as saved": None, "fold into weights": "fold", "extract": "extract"}
 
 
 class MergeTab(Tab):
-    def __init__(self) -> None:
-        self.out = path_field("Folder")
-        self.dtype = ipywidgets.Dropdown(description="Data type", options=DTYPES)
-        self.overwrite = ipywidgets.Checkbox(description="Overwrite if it exists", indent=False)
-        self.job = JobPanel("Merge", cancellable=True)
-        self.job.button.on_click(lambda _: self._start())
-        super().__init__(
-            caption("Joins the shards into whole weights, and writes them as safetensors. The source is only read."),
-            box("form", box("row", self.out, self.overwrite), box("row", self.dtype)),
-            self.job,
+    def build(self) -> list[ipywidgets.Widget]:
+        self.format, self.dtype = choice("Format", FORMATS), choice("Data type", DTYPES)
+        self.device, self.lora = choice("Device", DEVICES), choice("LoRA adapters", ADAPTERS)
+        self.shard_size = ipywidgets.Text(description="Largest file", placeholder="e.g. 5GB")
+        self.out, self.overwrite = path_field("Folder"), tick("Overwrite if it exists")
+        self.others = ipywidgets.Textarea(description="Other steps", placeholder="A path on each line", rows=3)
+        self.weights = path_field("Their shares", placeholder="Equal; or such as 2, 1, 1, with this checkpoint first")
+        self.writer = JobPanel("Merge", self._start, self.overwrite)
+        fields = [self.format, self.dtype, self.device, self.shard_size, self.lora]
+        self.watch(*fields, self.out, self.overwrite, self.others, self.weights)
+        return [
+            caption("Joins the shards into whole weights, in a new folder. The source is only read."),
+            box("fields", *fields),
+            card("Average with other steps, if you wish", self.others, box("row", self.weights)),
+            box("row", self.out),
+            self.writer,
+        ]
+
+    def reset(self) -> None:
+        super().reset()
+        self.overwrite.value, self.others.value, self.weights.value, self.lora.index = False, "", "", 0
+        self.writer.forget()
+
+    def fill(self) -> None:
+        self.out.value = suggested_output(self.checkpoint, "merged")
+
+    def python(self) -> list[str]:
+        out, options = self.out.value.strip(), self._options()
+        if not (paths := self._paths()):
+            return [call("ck.merge", out, **options)]
+        steps = ", ".join(["ck", *(opening_like(self.checkpoint, path) for path in paths)])
+        return [f"steps = [{steps}]", call("ckptlab.average", out, **options).replace("(", "(steps, ", 1)]
+
+    def _paths(self) -> list[str]:
+        return [line.strip() for line in self.others.value.splitlines() if line.strip()]
+
+    def _options(self) -> dict[str, Any]:
+        return given(
+            weights=typed(self.weights) if self._paths() else None,
+            dtype=self.dtype.value,
+            format=self.format.value,
+            device=self.device.value,
+            max_shard_size=typed(self.shard_size),
+            lora=self.lora.value,
+            overwrite=self.overwrite.value,
         )
 
-    def fill(self, checkpoint: Checkpoint) -> None:
-        self.out.value = str(suggested_output(checkpoint, "merged"))
-        self.overwrite.value = False
-        self.job.forget()
-
     def _start(self) -> None:
-        with self.notice.during("Starting…"):
-            checkpoint, out, job = self.checkpoint, typed_output(self.out), self.job
-            dtype, overwrite = self.dtype.value, self.overwrite.value
+        checkpoint, out, paths, options = self.checkpoint, typed_path(self.out), self._paths(), self._options()
 
-            def merge() -> Outcome:
-                result = checkpoint.merge(out, dtype, overwrite=overwrite, progress=job.progress, cancel=job.cancelled)
-                outcome: Outcome = [("success", str(result))]
-                return outcome + [("warning", f"Assumed: {assumption}") for assumption in result.assumptions]
+        def work(**job: Any) -> JobResult:
+            if paths:
+                return average([checkpoint, *(open_like(checkpoint, path) for path in paths)], out, **options, **job)
+            return checkpoint.merge(out, **options, **job)
 
-            # The outcome shows the assumptions. This filter matches only warnings about the call above;
-            # catch_warnings on the job's thread would hide those of the user's own cells too.
-            warnings.filterwarnings("ignore", category=CkptlabWarning, module=__name__)
-            job.start(f"Merging {checkpoint.path}", merge)
+        self.writer.start(f"{'Averaging' if paths else 'Merging'} {checkpoint.path}", work)

@@ -1,78 +1,140 @@
-"""The Reshape tab: sliders for the degrees, and a preview of the layout that they give."""
+"""The Reshape tab: sliders for the degrees, a preview of the layout that they give, and writing it."""
 
 from html import escape
+from typing import Any
 
 import ipywidgets
+import pandas as pd
 
-from ckptlab.checkpoint import Checkpoint
+from ckptlab.formats.writers import WRITERS
 from ckptlab.plan import Plan
-from ckptlab.widgets.chart import Chart
+from ckptlab.widgets.code import call
+from ckptlab.widgets.job import JobPanel, Outcome
 from ckptlab.widgets.notice import Notice
-from ckptlab.widgets.parts import box, caption, set_visible
-from ckptlab.widgets.table import Table
-from ckptlab.widgets.tabs.base import Tab
+from ckptlab.widgets.panel import Panel, Plot, Rows, clear_panels
+from ckptlab.widgets.parts import box, caption, card, choice, given, path_field, set_visible, switch, tick, typed_path
+from ckptlab.widgets.tabs.advisor import Advisor
+from ckptlab.widgets.tabs.base import Tab, suggested_output
 
 # By the keyword of `reshape`: the slider's label and its stops. The saved degree is always a stop too.
 SLIDERS = {
     "tp": ("Tensor parallel", (1, 2, 3, 4, 6, 8, 16)),
     "pp": ("Pipeline parallel", (*range(1, 9), 10, 12, 16, 20, 24, 32)),
     "dp": ("Data parallel", (*range(1, 9), 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048)),
+    "ep": ("Expert parallel", (1, 2, 4, 8, 16, 32, 64)),
     "zero_stage": ("ZeRO stage", (0, 1, 2, 3)),
 }
 UNSET = "unset"
 MOST_PROBLEMS = 5
+DETAILS = {"Advisor": "", "New ranks": "plan.ranks", "Stages": "plan.plot.layers()", "All problems": "plan.problems"}
 
 
 class ReshapeTab(Tab):
     """`plan` is the one on show, or None."""
 
-    def __init__(self) -> None:
-        self.plan: Plan | None = None
+    def build(self) -> list[ipywidgets.Widget]:
         self.sliders: dict[str, ipywidgets.SelectionSlider] = {}
-        self.controls = box("sliders")
-        self.heading, self.status, self.problems = caption(""), Notice(), Notice()
-        self.sizes, self.transfers = Chart(), Chart()
-        self.table = Table("A row for each new rank, with the bytes that it would own.")
-        self.preview = box("stack", self.problems, box("pair", self.sizes, self.transfers), self.table)
-        super().__init__(self.controls, box("row", self.heading, self.status), self.preview)
+        self.controls, self.heading, self.problems = box("sliders"), caption(""), Notice()
+        self.sizes, self.transfers = Plot(), Plot()
+        self.preview = Panel(self.heading, self.problems, box("pair", self.sizes, self.transfers))
+        self.which, self.rows, self.stages = switch(*DETAILS), Rows(none="There is no problem."), Plot()
+        self.advisor = Advisor(self, self._adopt)
+        self.out = path_field("Folder")
+        self.format = choice("Format", {"as the source": None} | {name: name for name in WRITERS})
+        self.verify, self.overwrite = tick("Compare every byte afterwards"), tick("Overwrite if it exists")
+        self.writer = JobPanel("Write", self._write, self.verify, self.overwrite)
+        self.watch(self.which, then=self._show_details)
+        self.watch(self.out, self.format, self.verify, self.overwrite)
+        details = box("stack", self.which, self.advisor, self.rows, self.stages)
+        writing = card("Write this layout", box("row", self.format, self.out), self.writer)
+        return [self.controls, self.preview, details, writing]
 
-    def fill(self, checkpoint: Checkpoint) -> None:
-        # New sliders, because one that is already drawn keeps its old range when its stops change.
-        for slider in self.sliders.values():
-            slider.close()
-        self.sliders = {keyword: self._slider(keyword, getattr(checkpoint.topology, keyword)) for keyword in SLIDERS}
+    def reset(self) -> None:
+        super().reset()
+        self.plan: Plan | None = None
+        self.overwrite.value, self.format.index = False, 0
+        self.writer.forget()
+
+    def fill(self) -> None:
+        checkpoint = self.checkpoint
+        self._set_sliders({keyword: getattr(checkpoint.topology, keyword) for keyword in SLIDERS})
+        self.advisor.start_at(int(checkpoint.summary["Ranks"].replace(",", "")) or 1)
+        self.out.value = suggested_output(checkpoint, "reshaped")
+
+    def python(self) -> list[str]:
+        shown = [DETAILS[self.which.value]] if self.which.index else self.advisor.python()
+        lines = ["plan.problems", "plan.plot.before_after()", "plan.plot.transfers()", *shown]
+        writing = call("plan.write", self.out.value.strip(), **self._options())
+        return [f"plan = {call('ck.reshape', **self._degrees())}", *dict.fromkeys(lines), f"# {writing}"]
+
+    def _degrees(self) -> dict[str, Any]:
+        return {keyword: slider.value for keyword, slider in self.sliders.items() if slider.value != UNSET}
+
+    def _options(self) -> dict[str, Any]:
+        return given(format=self.format.value, verify=self.verify.value, overwrite=self.overwrite.value)
+
+    def _adopt(self, layout: pd.Series) -> None:
+        self._set_sliders({keyword: None if pd.isna(layout[keyword]) else int(layout[keyword]) for keyword in SLIDERS})
+
+    def _set_sliders(self, degrees: dict[str, int | None]) -> None:
+        """New ones, because a slider that is already drawn keeps its old range when its stops change."""
+        old, self.sliders = self.sliders, {keyword: self._slider(keyword, degrees[keyword]) for keyword in SLIDERS}
         self.controls.children = list(self.sliders.values())
-        self._redraw()
+        for slider in old.values():
+            slider.close()
+        self.watch(*self.sliders.values(), then=self._replan)
+        self._replan()
 
-    def _slider(self, keyword: str, saved: int | None) -> ipywidgets.SelectionSlider:
+    def _slider(self, keyword: str, degree: int | None) -> ipywidgets.SelectionSlider:
         label, stops = SLIDERS[keyword]
+        saved = getattr(self.checkpoint.topology, keyword)
         # Unknown is not 1: until such a slider moves, the plan is asked for no degree on its axis.
-        options, value = ([UNSET, *stops], UNSET) if saved is None else (sorted({*stops, saved}), saved)
-        slider = ipywidgets.SelectionSlider(description=label, options=options, value=value, continuous_update=False)
-        slider.observe(lambda _: self._redraw(), "value")
-        return slider
-
-    def _redraw(self) -> None:
-        degrees = {keyword: slider.value for keyword, slider in self.sliders.items() if slider.value != UNSET}
-        self.plan = None
-        self.preview.add_class("ckptlab-stale")
-        with self.status.during("Planning…"):
-            self._show_plan(self.checkpoint.reshape(**degrees))
-        self.preview.remove_class("ckptlab-stale")
-        set_visible(self.preview, self.plan is not None)
-        set_visible(self.heading, self.plan is not None)
-
-    def _show_plan(self, plan: Plan) -> None:
-        in_header = self.checkpoint.assumptions
-        problems = [(row.severity, row.message) for row in plan.problems.itertuples() if row.message not in in_header]
-        if (more := len(problems) - MOST_PROBLEMS) > 0:
-            problems[MOST_PROBLEMS:] = [("info", f"And {more:,} more, which ck.reshape(...).problems lists.")]
-        self.problems.show_all(problems)
-        before, after = escape(str(self.checkpoint.topology)), escape(str(plan.topology))
-        self.heading.value = (
-            f"Saved layout: <b>{before}</b>. New: <b>{after}</b>. This is a preview: nothing is written."
+        options = [UNSET] * (None in (saved, degree)) + sorted(
+            stop for stop in {*stops, saved, degree} if stop is not None
         )
-        self.sizes.show(plan.plot.rank_sizes())
-        self.transfers.show(plan.plot.transfers())
-        self.table.show(plan.ranks)
+        value = UNSET if degree is None else degree
+        return ipywidgets.SelectionSlider(description=label, options=options, value=value, continuous_update=False)
+
+    def _replan(self) -> None:
+        checkpoint, degrees = self.checkpoint, self._degrees()
+
+        def planned(_: object) -> tuple[Plan, pd.DataFrame]:
+            plan = checkpoint.reshape(**degrees)
+            return plan, plan.problems
+
+        self.plan = None
+        self.sizes.expire()
+        self.transfers.expire()
+        self._show_details()
+        self.preview.ask(planned, self._show_plan, "Planning…", failed=lambda _: clear_panels(self.preview.body))
+
+    def _show_plan(self, answer: tuple[Plan, pd.DataFrame]) -> None:
+        plan, problems = answer
         self.plan = plan
+        before, after = escape(str(plan.source_topology)), escape(str(plan.topology))
+        self.heading.value = f"From <b>{before}</b> to <b>{after}</b>. This is a preview: nothing is written."
+        self.problems.show_all(_messages(problems[~problems["message"].isin(self.checkpoint.assumptions)]))
+        self.sizes.draw(plan.plot.before_after)
+        self.transfers.draw(plan.plot.transfers)
+        self._show_details()
+
+    def _show_details(self) -> None:
+        plan, which = self.plan, self.which.value
+        set_visible(self.advisor, which == "Advisor")
+        self.rows.clear()
+        self.stages.clear()
+        if plan is not None and which == "Stages":
+            self.stages.draw(plan.plot.layers)
+        elif plan is not None and which != "Advisor":
+            self.rows.draw(lambda: plan.ranks if which == "New ranks" else plan.problems)
+
+    def _write(self) -> None:
+        """From the sliders as they stand, since the preview may lag behind them."""
+        checkpoint, degrees, out, options = self.checkpoint, self._degrees(), typed_path(self.out), self._options()
+        self.writer.start(f"Writing {out}", lambda **job: checkpoint.reshape(**degrees).write(out, **options, **job))
+
+
+def _messages(problems: pd.DataFrame) -> Outcome:
+    messages = [(row.severity, row.message) for row in problems.head(MOST_PROBLEMS).itertuples()]
+    more = len(problems) - len(messages)
+    return messages + [("info", f"And {more:,} more, under All problems.")] * bool(more)

@@ -1,0 +1,56 @@
+"""The Overview tab: the model, the disk, and what the run saved about itself."""
+
+from collections.abc import Iterator, Mapping
+
+import ipywidgets
+import pandas as pd
+
+from ckptlab.checkpoint import Checkpoint
+from ckptlab.report.contents import CAPTIONS
+from ckptlab.units import some
+from ckptlab.widgets.panel import Plot, Rows
+from ckptlab.widgets.parts import box, switch
+from ckptlab.widgets.tabs.base import Tab
+
+ATTRIBUTES = {
+    "Saved settings": "metadata",
+    "Optimizer groups": "optimizer_groups",
+    "Layers": "layers",
+    "Files": "files",
+}
+
+
+class OverviewTab(Tab):
+    def build(self) -> list[ipywidgets.Widget]:
+        self.treemap, self.disk = Plot(), Plot()
+        self.which, self.rows = switch(*ATTRIBUTES), Rows(none="The files hold none.")
+        self.watch(self.which, then=self._list)
+        return [box("pair", self.treemap, self.disk), self.which, self.rows]
+
+    def fill(self) -> None:
+        self.treemap.draw(self.checkpoint.plot.treemap)
+        self.disk.draw(self.checkpoint.plot.disk)
+        self._list()
+
+    def python(self) -> list[str]:
+        return ["ck.plot.treemap()", "ck.plot.disk()", f"ck.{ATTRIBUTES[self.which.value]}"]
+
+    def _list(self) -> None:
+        checkpoint, attribute = self.checkpoint, ATTRIBUTES[self.which.value]
+        self.rows.table.caption = CAPTIONS.get(attribute, "The arguments, configs and trainer state in the files.")
+        self.rows.draw(lambda: _frame(checkpoint, attribute))
+
+
+def _frame(checkpoint: Checkpoint, attribute: str) -> pd.DataFrame:
+    if attribute == "metadata":
+        return pd.DataFrame(_settings(checkpoint.metadata), columns=["setting", "value"])
+    frame = getattr(checkpoint, attribute)
+    return frame.assign(names=frame["names"].map(some)) if attribute == "optimizer_groups" else frame
+
+
+def _settings(values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping) and value:
+            yield from _settings(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", str(value)

@@ -1,0 +1,73 @@
+"""The Ranks tab: the size of each rank, and what one of them saved."""
+
+import ipywidgets
+import pandas as pd
+
+from ckptlab.plots.style import UNKNOWN, rank_label
+from ckptlab.widgets.panel import Panel, Plot, Rows, clear_panels
+from ckptlab.widgets.parts import box, caption, heading, set_visible, switch
+from ckptlab.widgets.tabs.base import Tab
+
+COORDINATES = ["rank", "tp_rank", "pp_rank", "dp_rank", "ep_rank"]
+
+
+class RanksTab(Tab):
+    """`rank` is the one that was clicked: a number, "unknown", or None."""
+
+    def build(self) -> list[ipywidgets.Widget]:
+        self.which, self.balance = switch("Saved", "Held in training"), caption("")
+        self.sizes, self.rows = Plot(), Rows("Click a rank, or its bar, for its pieces and files.")
+        self.imbalance, self.name = Panel(self.balance), heading("")
+        self.files = Rows(none="No file is its alone.")
+        self.pieces = Rows("The pieces that it saved.", "It saved no piece.")
+        self.detail = box("card", self.name, self.files, self.pieces).add_class("ckptlab-stack")
+        self.watch(self.which, then=self.fill)
+        self.sizes.chart.on_click(lambda label: self.act(self._inspect, label))
+        self.rows.table.on_pick(lambda row: self.act(self._inspect, rank_label(row["rank"])))
+        return [box("row", self.which, self.imbalance), self.sizes, self.detail, self.rows]
+
+    def reset(self) -> None:
+        super().reset()
+        self.rank: int | str | None = None
+        set_visible(self.detail, False)
+
+    def fill(self) -> None:
+        checkpoint, held = self.checkpoint, self._held
+
+        def ranks() -> pd.DataFrame:
+            return checkpoint.memory() if held else checkpoint.ranks
+
+        self.sizes.draw(lambda: checkpoint.plot.rank_sizes(held))
+        self.rows.draw(ranks)
+        self.imbalance.ask(lambda _: _imbalance(ranks()), lambda words: setattr(self.balance, "value", words))
+
+    def python(self) -> list[str]:
+        lines = ["ck.plot.memory()", "ck.memory()"] if self._held else ["ck.plot.rank_sizes()", "ck.ranks"]
+        test = ".isna()" if self.rank == UNKNOWN else f" == {self.rank}"
+        frames = () if self.rank is None else ("ck.files", "ck.shards")
+        return [*lines, *(f"{frame}[{frame}['rank']{test}]" for frame in frames)]
+
+    @property
+    def _held(self) -> bool:
+        return bool(self.which.value != "Saved")
+
+    def _inspect(self, label: str) -> None:
+        checkpoint = self.checkpoint
+        rank = self.rank = UNKNOWN if label == UNKNOWN else int(float(label))
+
+        def of_rank(frame: pd.DataFrame) -> pd.DataFrame:
+            mine = frame["rank"].isna() if rank == UNKNOWN else frame["rank"] == rank
+            return frame[mine].drop(columns=COORDINATES, errors="ignore")
+
+        self.name.value = f"Rank {rank}"
+        clear_panels(self.detail)
+        set_visible(self.detail, True)
+        self.files.draw(lambda: of_rank(checkpoint.files))
+        self.pieces.draw(lambda: of_rank(checkpoint.shards))
+
+
+def _imbalance(ranks: pd.DataFrame) -> str:
+    sizes = ranks["bytes"][ranks["rank"].notna()]
+    if len(sizes) < 2 or not sizes.any():
+        return ""
+    return f"Imbalance: the largest rank is <b>{sizes.max() / sizes.mean() - 1:.1%}</b> above the mean."
