@@ -35,13 +35,13 @@ class Camera:
         self.app.evaluate(RENAME, self.places)
         self.app.screenshot(path=self.out / f"{name}.png")
 
-    def tour(self, names: dict[str, str], use: bool = True) -> None:
+    def tour(self, names: dict[str, str], use: bool = True, key: str = "ArrowLeft") -> None:
         for title, name in names.items():
             show_tab(self.app, title)
             if use and title in ("Tensors", "Ranks"):
                 self.app.locator(".ckptlab-pickable:visible").nth(1).click()
             elif use and title == "Reshape":
-                slider(self.app, "Data parallel").press("ArrowLeft")
+                slider(self.app, "Data parallel").press(key)
             self.take(name)
 
     def theme(self, name: str) -> None:
@@ -84,7 +84,7 @@ def main() -> None:
         if args.all:
             everything(camera, args.large or hollow_70b(Path(scratch)))
         else:
-            camera.tour(MANUAL)
+            camera.tour(MANUAL, key="ArrowRight")
 
 
 if __name__ == "__main__":

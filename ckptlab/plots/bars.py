@@ -65,6 +65,8 @@ def before_after(before: pd.DataFrame, after: pd.DataFrame, old: str = "before",
         labels = _add_bars(figure, sizes[side], markers, unit, _places(ranks), f"x{side + 1}")
         words = f"Rank, {style.literal(name)}".replace(" (", "<br>(")  # on one line, the two would meet
         axis = style.bar_axis(words, labels) | {"domain": domain, "anchor": "y"}
+        if len(labels) > MOST_SPACED_BARS:  # half the width has no room for so many long numbers
+            axis["tickvals"] = axis["tickvals"][::2]
         figure.update_layout({f"xaxis{side + 1}": frame}).update_layout({f"xaxis{side + 1}": axis})
     return _as_stacks(figure, max(map(len, sizes)), f"Size, in {unit_name}")
 

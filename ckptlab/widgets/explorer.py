@@ -17,6 +17,8 @@ from ckptlab.widgets.panel import wait_for
 from ckptlab.widgets.parts import DRAWING, StyleSheet, box, set_visible
 from ckptlab.widgets.tabs import TABS, Source, Tab
 
+FIRST_SAMPLE = "deepspeed-3d-gpt"  # it has tensor, pipeline and data ranks to show
+
 
 class Tabs(Mapping[str, Any]):
     """Each is made when first asked for: hundreds of widgets at once would make the page slow to open."""
@@ -107,7 +109,7 @@ class Explorer(ipywidgets.VBox):
 
 
 def explore(path_or_checkpoint: Source | None = None) -> Explorer:
-    """The explorer, opened on a checkpoint or a path, or else on the first sample."""
+    """The explorer, opened on a checkpoint or a path, or else on a sample."""
     if path_or_checkpoint is None:
-        return Explorer(next(iter(bundled.samples().values()), None))
+        return Explorer(bundled.samples().get(FIRST_SAMPLE))
     return Explorer(path_or_checkpoint)

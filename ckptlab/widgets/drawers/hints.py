@@ -19,7 +19,7 @@ EXAMPLES = {
     "gated": "True or False",
     "split_axis": '{"*.fc1.weight": 0}',
     "optimizer_groups": '[["a.weight"], ["a.bias"]]',
-    "ties": '{"head.weight": "wte.weight"}',
+    "ties": '{"alias": "name"}',
     "weights_key": "ema",
 }
 

@@ -11,10 +11,10 @@ from ckptlab.widgets.job import JobPanel
 from ckptlab.widgets.parts import box, caption, card, choice, given, path_field, tick, typed, typed_path
 from ckptlab.widgets.tabs.base import Tab, open_like, opening_like, suggested_output
 
-FORMATS = {"safetensors": None, "Hugging Face folder": "hf", "torch.save": "torch"}
-DTYPES = {"most precise saved": None, "float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+FORMATS = {"safetensors": None, "Hugging Face": "hf", "torch.save": "torch"}
+DTYPES = {"most precise": None, "float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 DEVICES = {"automatic": None, "CPU": "cpu", "GPU": "cuda"}
-ADAPTERS = {"leave as saved": None, "fold into weights": "fold", "extract": "extract"}
+ADAPTERS = {"leave as saved": None, "fold in": "fold", "extract": "extract"}
 
 
 class MergeTab(Tab):
