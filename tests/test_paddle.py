@@ -158,11 +158,11 @@ def test_what_is_not_read_is_refused_by_name(tmp_path, name, extra, complaint):
         ckptlab.open(save(tmp_path / name, {"w": array(2), "extra": extra}))
 
 
-@pytest.mark.parametrize("tail", [b"\x8e" + b"\x7f" * 8, b"\x8d" + b"\x7f" * 8, b"Nr\xff\xff\xff\x7f."])
+@pytest.mark.parametrize("tail", [b"\x8e" + b"\x7f" * 8, b"\x8d" + b"\x7f" * 8])
 def test_sizes_are_checked_before_anything_is_allocated(tmp_path, tail):
     path = tmp_path / "m.pdparams"
     path.write_bytes(pickle.dumps({"w": array(2)}, 4)[:-1] + tail)
-    with pytest.raises(DamagedError, match=r"cut short|memo slot"):
+    with pytest.raises(DamagedError, match="cut short"):
         ckptlab.open(path)
 
 

@@ -16,7 +16,7 @@ from ckptlab.layout.regions import Shape
 from ckptlab.layout.table import MASTER
 from ckptlab.storage.dtypes import TRAINING_FLOATS
 from ckptlab.storage.plain import plain
-from ckptlab.storage.probes import probe, rounded
+from ckptlab.storage.probes import nearly_equal, probe, rounded
 from ckptlab.storage.tensors import StoredTensor
 from ckptlab.storage.unpickling import fields
 from ckptlab.units import some
@@ -216,7 +216,10 @@ def _matching(master: StoredTensor, free: Mapping[str, Any], weights: Tensors, f
     fitting = [n for n in free if (0 < weights[n].numel <= master.numel if flat else weights[n].shape == master.shape)]
     first = probe(master)
     matches = [name for name in fitting if rounds(first, free[name], name)]
-    if len(matches) < 2:
+    if not matches:
+        near = [n for n in fitting if nearly_equal(rounded(first[: len(free[n])], weights[n].dtype), free[n])]
+        return near if len(near) == 1 else []
+    if len(matches) == 1:
         return matches
     deep = probe(master, DEEP_PROBE_ELEMENTS)
     return [name for name in matches if rounds(deep, probe(weights[name], DEEP_PROBE_ELEMENTS), name)]

@@ -20,7 +20,14 @@ SPELLINGS = {
 def first_whole(settings: Iterable[Any], keys: Iterable[str], least: int = 0) -> int | None:
     """The first whole number under any of `keys`, the best key first, in any of the dicts among `settings`."""
     dicts = [one for one in settings if isinstance(one, Mapping)]
-    return next((int(one[key]) for key in keys for one in dicts if is_whole(one.get(key), least)), None)
+    found = (_as_whole(one.get(key)) for key in keys for one in dicts)
+    return next((int(value) for value in found if is_whole(value, least)), None)
+
+
+def _as_whole(value: Any) -> Any:
+    """People write 32.0 and "32" too."""
+    is_digits = isinstance(value, str) and value.isdecimal() and len(value) < 20
+    return int(value) if is_digits or (isinstance(value, float) and value.is_integer()) else value
 
 
 def model_facts(hints: Hints, *settings: Any) -> ModelFacts:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ckptlab.storage.tensors import StoredTensor
 
 PROBE_ELEMENTS = 256
+LEAST_VARIETY = 4
 
 
 def values(tensor: StoredTensor) -> NDArray[Any]:
@@ -42,7 +43,13 @@ def rounds_to(master: StoredTensor, weight: StoredTensor) -> bool:
     """Whether the first elements of `master`, rounded, are those of `weight`. Their shapes may differ."""
     ours, theirs = probe(master), probe(weight)
     count = min(len(ours), len(theirs))
-    return np.array_equal(rounded(ours[:count], weight.dtype), theirs[:count], equal_nan=True)
+    return nearly_equal(rounded(ours[:count], weight.dtype), theirs[:count])
+
+
+def nearly_equal(ours: NDArray[Any], theirs: NDArray[Any]) -> bool:
+    """Equal; or but for one element, among others too varied to agree by chance. That one is for a check to find."""
+    same = (ours == theirs) | ((ours != ours) & (theirs != theirs))
+    return bool(same.all() or (same.sum() == len(same) - 1 and len(np.unique(ours[same])) >= LEAST_VARIETY))
 
 
 def largest_difference(tensors: list[StoredTensor]) -> float:

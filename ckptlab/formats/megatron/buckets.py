@@ -12,12 +12,13 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ckptlab.formats.reading import Reading
 from ckptlab.layout.shards import Shard
 from ckptlab.layout.table import MASTER, Role, TensorInfo
 from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
-from ckptlab.storage.probes import PROBE_ELEMENTS, probe, rounded
+from ckptlab.storage.probes import PROBE_ELEMENTS, nearly_equal, probe, rounded
 from ckptlab.storage.tensors import StoredTensor
 from ckptlab.storage.unpickling import fields
 from ckptlab.units import some
@@ -124,8 +125,16 @@ def _match(masters: Sequence[Segment], start: int, length: int, free: Mapping[He
     parts = _overlaps(masters, start, start + PROBE_ELEMENTS)
     head = np.concatenate([probe(part.tensor.part(low - part.start, (high - low,))) for part, low, high in parts])
     as_weight = cache(lambda dtype: rounded(head, dtype).tobytes())
-    alike = (one for one, theirs in free.items() if as_weight(one.weight.dtype).startswith(theirs))
-    return next((one for one in alike if start + one.shard.numel <= length), None)
+    fitting = (one for one in free if start + one.shard.numel <= length)
+    return next((one for one in fitting if as_weight(one.weight.dtype).startswith(free[one])), None) or next(
+        (one for one in free if start + one.shard.numel <= length and _is_near(head, one, free[one])), None
+    )
+
+
+def _is_near(head: NDArray[Any], one: Held, probed: bytes) -> bool:
+    ours = rounded(head, one.weight.dtype)
+    theirs = np.frombuffer(probed, ours.dtype)
+    return len(ours) >= len(theirs) and nearly_equal(ours[: len(theirs)], theirs)
 
 
 def _overlaps(segments: Sequence[Segment], start: int, stop: int) -> Iterator[tuple[Segment, int, int]]:
