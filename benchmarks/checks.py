@@ -28,7 +28,7 @@ def main() -> None:
             source = synthetic_zero(Path(scratch, "source"), "--stage", stage, "--size", args.size)
             contenders = {
                 "ckptlab": ([*CKPTLAB, "check", source, "--deep"], None),
-                "its start-up": ([sys.executable, "-c", "import ckptlab.cli, pandas"], None),
+                "its start-up": ([sys.executable, "-c", "import ckptlab.cli.arguments, pandas"], None),
                 "crc32": ([sys.executable, "-c", CRC, source], None),
                 "crc32's start-up": ([sys.executable, "-c", "import pathlib, zlib"], None),
             }

@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from ckptlab.averaging import average
-from ckptlab.checking import check
-from ckptlab.checkpoint import Checkpoint, open
-from ckptlab.comparing import diff
 from ckptlab.errors import CkptlabError, CkptlabWarning
-from ckptlab.programs import open_programs
-from ckptlab.running import background
-from ckptlab.scanning import scan
-from ckptlab.zero import zero_config
 
 if TYPE_CHECKING:
-    from ckptlab.storage.folders import PathLike
+    from ckptlab.averaging import average
+    from ckptlab.checking import check
+    from ckptlab.checkpoint import Checkpoint, open
+    from ckptlab.comparing import diff
+    from ckptlab.programs import open_programs
+    from ckptlab.running import background
+    from ckptlab.scanning import scan
+    from ckptlab.widgets import explore
+    from ckptlab.zero import zero_config
+
+# Each is imported when first used: start-up is a large part of a small job's time.
+_MODULE_OF = {
+    "Checkpoint": "checkpoint",
+    "average": "averaging",
+    "background": "running",
+    "check": "checking",
+    "diff": "comparing",
+    "explore": "widgets",
+    "open": "checkpoint",
+    "open_programs": "programs",
+    "scan": "scanning",
+    "zero_config": "zero",
+}
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,8 +49,11 @@ __all__ = [
 ]
 
 
-def explore(path_or_checkpoint: PathLike | Checkpoint | None = None) -> Any:
-    """The explorer, as a notebook widget. With no argument it shows a sample."""
-    from ckptlab import widgets  # late, as ipywidgets is slow to import
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'ckptlab' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"ckptlab.{_MODULE_OF[name]}"), name)
 
-    return widgets.explore(path_or_checkpoint)
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -26,17 +26,18 @@ from ckptlab.formats.output import Values
 from ckptlab.formats.rescue import rescue_note, rescued
 from ckptlab.formats.snapshot import FaultsError, Loss, Snapshot
 from ckptlab.layout.topology import Topology
-from ckptlab.plan import Plan
 from ckptlab.progress import Progress
 from ckptlab.storage.folders import PathLike
 from ckptlab.storage.sink import LocalSink
 from ckptlab.units import format_bytes, format_count
-from ckptlab.zero import ZeroConfig, zero_config
 
 if TYPE_CHECKING:
     import pandas as pd
     import torch
     from plotly.graph_objects import Figure
+
+    from ckptlab.plan import Plan
+    from ckptlab.zero import ZeroConfig
 
 
 def open(
@@ -249,6 +250,8 @@ class Checkpoint(Costs, Described):
 
         `stage_bounds` has the layer number at which each pipeline stage starts, and then the end.
         """
+        from ckptlab.plan import Plan
+
         return Plan(self._snapshot, Topology(tp, pp, dp, ep, zero_stage), stage_bounds)
 
     def layouts(
@@ -270,6 +273,8 @@ class Checkpoint(Costs, Described):
 
     def zero_config(self) -> ZeroConfig:
         """The ZeRO settings that the run saved, as `ckptlab.zero_config` gives them."""
+        from ckptlab.zero import zero_config
+
         if not isinstance(config := self.metadata.get("ds_config"), Mapping):
             raise CkptlabError(f"{self.path} holds no DeepSpeed config. Give the run's file to ckptlab.zero_config.")
         return zero_config(config)

@@ -10,7 +10,7 @@ import torch
 
 import ckptlab
 from ckptlab import CkptlabError
-from ckptlab.storage.unpickling import unpickle
+from ckptlab.storage.unpickling import unpickle_bytes
 
 HUGE = (2**40).to_bytes(8, "little")
 
@@ -42,10 +42,10 @@ def test_a_pickle_that_asks_too_much(tmp_path, body):
         ckptlab.open(with_pickle(tmp_path, lambda _: b"\x80\x02" + body + b"."))
 
 
-def test_a_far_memo_slot_costs_nothing():
+def test_a_far_memo_slot_costs_nothing_even_the_second_time():
     tracemalloc.start()
     try:
-        assert unpickle(io.BytesIO(b"\x80\x02K\x07r\xff\xff\xff\x7f."), "memo") == 7
+        assert [unpickle_bytes(b"\x80\x02K\x07r\xff\xff\xff\x0f.", "memo", {}, str) for _ in range(2)] == [7, 7]
         assert tracemalloc.get_traced_memory()[1] < 10**6
     finally:
         tracemalloc.stop()

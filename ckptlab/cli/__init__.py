@@ -10,7 +10,6 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 
-from ckptlab.cli.arguments import parser
 from ckptlab.cli.printing import say
 from ckptlab.errors import CkptlabError, CkptlabWarning
 
@@ -26,9 +25,26 @@ def _as_a_command() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _starting_quickly() -> Iterator[None]:
+    """Imports leave no garbage to collect, and numpy's pool of BLAS threads, which we never use, spins as it starts."""
+    variable = "OPENBLAS_NUM_THREADS"
+    unset = variable not in os.environ
+    os.environ.setdefault(variable, "1")
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+        if unset:
+            del os.environ[variable]  # or `lab` would hand it to the user's kernels
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     atexit.register(gc.freeze)  # or leaving spends a quarter of a second collecting torch's objects
     try:
+        with _starting_quickly():
+            from ckptlab.cli.arguments import parser
         args = parser().parse_args(argv)
         with _as_a_command():
             return args.run(args)

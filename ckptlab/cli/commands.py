@@ -8,7 +8,6 @@ import json
 import sys
 from typing import Any
 
-from ckptlab import averaging, checking, comparing, scanning
 from ckptlab.checkpoint import Checkpoint, open
 from ckptlab.cli.printing import findings_text, scan_text, show
 from ckptlab.errors import HintError
@@ -50,6 +49,8 @@ def inspect(args: argparse.Namespace) -> int:
 
 
 def check(args: argparse.Namespace) -> int:
+    from ckptlab import checking
+
     found = checking.check(args.source, args.deep, tag=args.tag, hints=_hints(args), progress=sys.stderr.isatty())
     text = findings_text(args.source, found, args.deep)
     show(args, text, {"findings": found} if args.json else {}, True, path=args.source, deep=args.deep)
@@ -57,6 +58,8 @@ def check(args: argparse.Namespace) -> int:
 
 
 def scan(args: argparse.Namespace) -> int:
+    from ckptlab import scanning
+
     rows = scanning.scan(args.source, args.deep, hints=_hints(args), progress=sys.stderr.isatty())
     show(args, scan_text(args.source, rows), {"checkpoints": rows} if args.json else {}, True, path=args.source)
     return FOUND_FAULT if "error" in set(rows["verdict"]) else 0
@@ -80,6 +83,8 @@ def merge(args: argparse.Namespace) -> int:
 
 
 def average(args: argparse.Namespace) -> int:
+    from ckptlab import averaging
+
     checkpoints = [_open(args, source) for source in args.source]
     result = averaging.average(checkpoints, args.out, args.weights, args.dtype, **_job_options(args))
     show(args, result, {}, True, **vars(result))
@@ -99,6 +104,8 @@ def reshape(args: argparse.Namespace) -> int:
 
 
 def diff(args: argparse.Namespace) -> int:
+    from ckptlab import comparing
+
     a, b = (_open(args, source) for source in args.source)
     frame = comparing.diff(a, b, args.state, device=args.device, progress=sys.stderr.isatty())
     kinds, different = frame["kind"].value_counts().to_dict(), frame[frame["kind"] != "equal"]

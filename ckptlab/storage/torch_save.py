@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import struct
 import zipfile
 import zlib
@@ -15,7 +14,7 @@ from ckptlab.storage.dtypes import DTYPES, itemsize
 from ckptlab.storage.files import File, Handle
 from ckptlab.storage.records import ZIP_MAGIC, NegatedRecord, Record, ZipRecord
 from ckptlab.storage.tensors import StoredTensor
-from ckptlab.storage.unpickling import Globals, fields, global_name, parsing, stand_in_class, unpickle
+from ckptlab.storage.unpickling import Globals, fields, global_name, parsing, stand_in_class, unpickle, unpickle_bytes
 
 LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")  # after the pickle's protocol, and its frame if any
 MAX_PICKLE_BYTES = 2**28
@@ -64,7 +63,7 @@ def load_zip(handle: Handle, start: int = 0, size: int | None = None) -> Any:
             raise DamagedError(f"{file} lacks its record data/{key[2]}. Restore it from a copy.")
         return Storage(record, _storage_dtype(key[1]))
 
-    return unpickle(io.BytesIO(_contents(handle, records["data.pkl"])), file, TENSOR_GLOBALS, storage)
+    return unpickle_bytes(_contents(handle, records["data.pkl"]), file, TENSOR_GLOBALS, storage)
 
 
 def zip_records(handle: Handle) -> Iterator[tuple[str, ZipRecord]]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import io
 import pickle
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, Any, ClassVar
 
@@ -128,16 +130,34 @@ class GlobalTable:
         return self._stand_ins[key]
 
 
-class _Unpickler(pickle._Unpickler):
+class _Restricted:
+    def __init__(self, stream: IO[bytes], allowed: Globals, persistent: Callable[[Any], Any] | None) -> None:
+        super().__init__(stream, encoding="latin1")  # type: ignore[call-arg]
+        self._globals, self._persistent = GlobalTable(allowed), persistent
+
+    def find_class(self, module: str, name: str, /) -> Any:
+        return self._globals.find(module, name)
+
+    def persistent_load(self, key: Any, /) -> Any:
+        if self._persistent is None:
+            raise pickle.UnpicklingError("a persistent id outside torch.save")
+        return self._persistent(key)
+
+
+class _QuickUnpickler(_Restricted, pickle.Unpickler):
+    """Only for bytes that `_Unpickler` has found harmless."""
+
+
+class _Unpickler(_Restricted, pickle._Unpickler):
     """Python's own, not the C one: that allocates as many memo slots as a file asks for, and cannot watch tuples."""
 
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
     stack: list[Any]
+    memo: dict[int, Any]
     read: Callable[[int], bytes]
 
     def __init__(self, stream: IO[bytes], allowed: Globals, persistent: Callable[[Any], Any] | None) -> None:
-        super().__init__(stream, encoding="latin1")
-        self._globals, self._persistent = GlobalTable(allowed), persistent
+        super().__init__(stream, allowed, persistent)
         self._nests: dict[int, tuple[int, int, object]] = {}  # of tuples in tuples, by id: depth, items, the tuple
 
     def watch_tuple(self) -> None:
@@ -153,14 +173,6 @@ class _Unpickler(pickle._Unpickler):
 
     def load_bytearray8(self) -> None:
         self.stack.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))  # as long as is there
-
-    def find_class(self, module: str, name: str, /) -> Any:
-        return self._globals.find(module, name)
-
-    def persistent_load(self, key: Any, /) -> Any:
-        if self._persistent is None:
-            raise pickle.UnpicklingError("a persistent id outside torch.save")
-        return self._persistent(key)
 
 
 def _watching(load: Callable[[_Unpickler], None]) -> Callable[[_Unpickler], None]:
@@ -196,3 +208,19 @@ def unpickle(
     """The next pickle of `stream`. `allowed` gives our own functions for some globals; `source` is for errors."""
     with parsing(source, "a whole pickle"):
         return _Unpickler(stream, allowed or {}, persistent).load()
+
+
+_harmless: deque[bytes] = deque(maxlen=8)  # digests of the pickles last loaded
+
+
+def unpickle_bytes(data: bytes | bytearray, source: object, allowed: Globals, persistent: Callable[[Any], Any]) -> Any:
+    """`unpickle`, but quicker for bytes that it has just loaded: a thousand ranks often save the same pickle."""
+    digest = hashlib.sha256(data).digest()
+    with parsing(source, "a whole pickle"):
+        if digest in _harmless:
+            return _QuickUnpickler(io.BytesIO(data), allowed, persistent).load()
+        unpickler = _Unpickler(io.BytesIO(data), allowed, persistent)
+        value = unpickler.load()
+    if max(unpickler.memo, default=0) < len(data):
+        _harmless.append(digest)
+    return value
