@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from harness import arguments, machine
+from harness import CKPTLAB, arguments, machine, measure
 from live import choose, hollow_70b, live_explorer, settle, show_tab, slider, until
 from playwright.sync_api import Locator
 
@@ -77,6 +77,9 @@ def main() -> None:
         with live_explorer(Path(scratch)) as app:
             for _ in range(args.rounds):
                 one_round(app, large, times)
+        page = Path(scratch, "report.html")
+        seconds = measure([*CKPTLAB, "report", large, page]).seconds
+        times[f"HTML report of {page.stat().st_size / 1e6:.1f} MB (10 s, 15 MB)"].append(seconds)
     print(f"{'(target)':52}{'median s':>9}{'worst s':>9}")
     for name, seconds in times.items():
         print(f"{name:52}{statistics.median(seconds):9.2f}{max(seconds):9.2f}")

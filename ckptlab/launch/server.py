@@ -3,12 +3,13 @@
 import json
 import os
 import secrets
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -37,11 +38,14 @@ class Server:
         self._process, self._log = process, log
         self._runtime = Path(jupyter_runtime_dir())
         self.redirect_file = self._runtime / f"jpserver-{process.pid}-open.html"
-        self._wait_until_serving()
+        started = time.time()
+        # Jupyter writes this file last. An older one is from a killed server that had the same process id.
+        self._wait_until(lambda: self.redirect_file.exists() and self.redirect_file.stat().st_mtime > started - 60)
         info = json.loads((self._runtime / f"jpserver-{process.pid}.json").read_text())
         self.url: str = info["url"]
         self.port: int = info["port"]
         self.token: str = info["token"]
+        self._wait_until(self._is_listening)  # it writes its files a moment before it listens
 
     def address_of(self, notebook: Path) -> str:
         return f"{self.url}{_route(notebook)}?token={self.token}"
@@ -64,10 +68,13 @@ class Server:
         if self._process.wait() != 0:
             raise CkptlabError(f"JupyterLab stopped unexpectedly. {self._last_words()}")
 
-    def _wait_until_serving(self) -> None:
+    def _is_listening(self) -> bool:
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+    def _wait_until(self, ready: Callable[[], bool]) -> None:
         started = time.time()
-        # Jupyter writes this file last. An older one is from a killed server that had the same process id.
-        while not (self.redirect_file.exists() and self.redirect_file.stat().st_mtime > started - 60):
+        while not ready():
             if self._process.poll() is not None or time.time() - started > START_SECONDS:
                 raise CkptlabError(f"JupyterLab did not start. {self._last_words()}")
             time.sleep(0.1)
