@@ -73,10 +73,11 @@ def test_the_links_resolve(page):
 
 def public_names(thing):
     """Its attributes, and the arguments of those that are functions."""
+    lookup = getattr if inspect.ismodule(thing) else inspect.getattr_static  # the package loads its names on use
     for name in getattr(thing, "__all__", None) or dir(thing):
         if not name.startswith("_"):
             yield name
-            member = inspect.getattr_static(thing, name)
+            member = lookup(thing, name)
             if inspect.isfunction(member):
                 arguments = inspect.signature(member).parameters.values()
                 yield from (one.name for one in arguments if one.name != "self" and "*" not in str(one)[:1])
