@@ -6,6 +6,7 @@ import argparse
 import compileall
 import os
 import platform
+import random
 import shutil
 import statistics
 import subprocess
@@ -55,12 +56,15 @@ def measure(command: Command) -> Measure:
 def race(contenders: Mapping[str, tuple[Command, Path | None]], rounds: int) -> dict[str, Measure]:
     """Each contender is a command and the output that it writes. Gives median times and the highest peaks.
 
-    One untimed round warms the page cache. Dirty pages are flushed between runs, so that none pays for another's.
+    One untimed round warms the page cache. Dirty pages are flushed between runs, so that none pays for another's,
+    and the order changes with each round, so that none always follows the same one.
     """
     compileall.compile_dir(HERE.parent / "ckptlab", quiet=1)  # as pip does for an installed package, and for the peers
     results: dict[str, list[Measure]] = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
-        for name, (command, out) in contenders.items():
+    for number in range(rounds + 1):
+        order = random.Random(number).sample(list(contenders), len(contenders)) if number else contenders
+        for name in order:
+            command, out = contenders[name]
             os.sync()
             if out is not None:  # last, as a virtual machine gives idle memory back and is slow to regain it
                 shutil.rmtree(out, ignore_errors=True)

@@ -21,6 +21,7 @@ import torch
 
 # hidden, feed-forward, layers, heads, key/value heads, vocabulary
 SIZES = {
+    "10m": (256, 704, 4, 4, 2, 14000),
     "300m": (1024, 2816, 21, 16, 4, 32000),
     "1b": (2048, 5632, 22, 32, 4, 32000),
     "3b": (3072, 8192, 24, 24, 8, 128256),

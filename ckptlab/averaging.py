@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from ckptlab.checkpoint import Checkpoint, open
-from ckptlab.engine.jobs import JobOptions, JobResult
+from ckptlab.engine.jobs import JobResult
 from ckptlab.engine.matching import Matching
+from ckptlab.engine.options import JobOptions
 from ckptlab.errors import CkptlabError
 from ckptlab.storage.folders import PathLike
 
@@ -25,15 +26,17 @@ def average(
     """Write the weighted mean of several steps or runs of one model, in any mix of layouts and formats.
 
     Each is a path or an open checkpoint. `weights` are divided by their sum, and are equal by default. Sums are in
-    fp32. `dtype` and the other options are those of `Checkpoint.merge`.
+    fp32. `dtype` and the other options are those of `Checkpoint.merge`; `storage_options` serve every URL.
     """
     single = isinstance(checkpoints, str | os.PathLike) or not isinstance(checkpoints, Iterable)
     given = [] if single else list(checkpoints)
     if not given:
         raise CkptlabError(f"There is no list of checkpoints to average into {out}. Give their paths in a list.")
     shares = _shares(weights, len(given))
-    matching = Matching([(one if isinstance(one, Checkpoint) else open(one))._snapshot for one in given], shares)
-    blend = matching.blend(JobOptions(cancel=options.get("cancel")))
+    stored = options.get("storage_options")
+    opened = [one if isinstance(one, Checkpoint) else open(one, storage_options=stored) for one in given]
+    matching = Matching([one._snapshot for one in opened], shares)
+    blend = matching.blend(JobOptions(cancel=options.get("cancel"), executor=options.get("executor")))
     return Checkpoint(blend).merge(out, matching.common_dtype() if dtype is None else dtype, **options)
 
 

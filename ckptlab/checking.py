@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckptlab.analysis import checks
 from ckptlab.analysis.checks.headers import as_error
-from ckptlab.engine.pool import JobOptions
+from ckptlab.engine.options import JobOptions
 from ckptlab.findings import Finding
 from ckptlab.formats import detect
 from ckptlab.formats.snapshot import FaultsError, Snapshot
@@ -28,6 +28,7 @@ def check(
     storage_options: Mapping[str, Any] | None = None,
     progress: bool | Progress = True,
     cancel: threading.Event | None = None,
+    executor: Any = None,
 ) -> pd.DataFrame:
     """A row per finding, the gravest first. Damage is a finding; a path that means no one checkpoint is an error.
 
@@ -35,7 +36,7 @@ def check(
     """
     from ckptlab.analysis import frames
 
-    options = JobOptions("cpu", progress, cancel)
+    options = JobOptions("cpu", progress, cancel, executor)
     return frames.findings(examine(lambda: detect.read(path, tag, hints, storage_options), deep, options)[1])
 
 

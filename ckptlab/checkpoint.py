@@ -17,18 +17,19 @@ from ckptlab.analysis import checks
 from ckptlab.costs import CostPlots, Costs
 from ckptlab.display import Described, Description
 from ckptlab.engine.devices import parse_dtype
-from ckptlab.engine.jobs import JobOptions, JobResult, run_job
+from ckptlab.engine.jobs import JobResult, run_job
 from ckptlab.engine.merge import Config, MergeOptions, lay_out_merge
+from ckptlab.engine.options import JobOptions
 from ckptlab.engine.tensors import LazyTensors, read_tensor, unknown_name
 from ckptlab.errors import CkptlabError, CkptlabWarning, UnknownNameError
 from ckptlab.formats import detect
 from ckptlab.formats.output import Values
-from ckptlab.formats.rescue import rescue_note, rescued
+from ckptlab.formats.rescue import rescued
 from ckptlab.formats.snapshot import FaultsError, Loss, Snapshot
 from ckptlab.layout.topology import Topology
 from ckptlab.progress import Progress
 from ckptlab.storage.folders import PathLike
-from ckptlab.storage.sink import LocalSink
+from ckptlab.storage.sinks.outputs import Output
 from ckptlab.units import format_bytes, format_count
 
 if TYPE_CHECKING:
@@ -50,8 +51,9 @@ def open(
 ) -> Checkpoint:
     """Open a checkpoint from its headers. No code in it is run, and nothing is written.
 
-    `path` is a run's folder, a step's folder, one file, or a list of per-node folders. `tag` picks a step of a
-    run; by default the one that `latest` names. `hints` say what the files do not, such as `{"heads": 32}`.
+    `path` is a run's folder, a step's folder, one file, or a list of per-node folders: on a disk, or as an fsspec URL
+    whose driver takes `storage_options`. `tag` picks a step of a run; by default the one that `latest` names.
+    `hints` say what the files do not, such as `{"heads": 32}`.
     A damaged checkpoint is refused; with `rescue` it opens with the tensors that are whole, and `lost` lists the rest.
     """
     snapshot = detect.read(path, tag, hints, storage_options)
@@ -125,12 +127,17 @@ class Checkpoint(Costs, Described):
         return pd.DataFrame(self._snapshot.losses, columns=list(Loss._fields))
 
     def check(
-        self, deep: bool = False, *, progress: bool | Progress = True, cancel: threading.Event | None = None
+        self,
+        deep: bool = False,
+        *,
+        progress: bool | Progress = True,
+        cancel: threading.Event | None = None,
+        executor: Any = None,
     ) -> pd.DataFrame:
         """A row per finding, the gravest first. `deep` also reads every byte; the rest is as for `merge`."""
         from ckptlab.analysis import frames
 
-        return frames.findings(checks.findings(self._snapshot, deep, JobOptions("cpu", progress, cancel)))
+        return frames.findings(checks.findings(self._snapshot, deep, JobOptions("cpu", progress, cancel, executor)))
 
     @property
     def summary(self) -> dict[str, str]:
@@ -171,6 +178,7 @@ class Checkpoint(Costs, Described):
         device: Any = "auto",
         progress: bool | Progress = True,
         cancel: threading.Event | None = None,
+        executor: Any = None,
     ) -> pd.DataFrame:
         """A row of statistics per tensor and state; or, `by="rank"`, per rank and state, of all that the rank saved.
 
@@ -178,7 +186,7 @@ class Checkpoint(Costs, Described):
         """
         from ckptlab.analysis.stats import stats
 
-        return stats(self._snapshot, names, state, by, JobOptions(device, progress, cancel))
+        return stats(self._snapshot, names, state, by, JobOptions(device, progress, cancel, executor))
 
     def merge(
         self,
@@ -200,6 +208,8 @@ class Checkpoint(Costs, Described):
         sync: bool = True,
         progress: bool | Progress = True,
         cancel: threading.Event | None = None,
+        executor: Any = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> JobResult:
         """Write every weight, whole, to the new folder `out`. A merge that fails leaves no output.
 
@@ -211,9 +221,15 @@ class Checkpoint(Costs, Described):
 
         `dtype` casts the floats, on `device`; without it each keeps its most precise copy. `sync=False` does not
         wait for the disk. `progress` is a bar, or a function of the bytes done and in all. Setting `cancel` stops
-        the job with a `CancelledError`.
+        the job with a `CancelledError`. `executor` is a Dask client or a `concurrent.futures.Executor` to run it on.
+        `out` may be a URL, with `storage_options`; by default the source's, if their protocol is the same.
         """
-        named = base if base is None or isinstance(base, Checkpoint) else open(base)
+        output = Output(out, overwrite, sync, storage_options, self._snapshot.store)
+        named = (
+            base
+            if base is None or isinstance(base, Checkpoint)
+            else open(base, storage_options=output.options_for(base))
+        )
         chosen = MergeOptions(
             parse_dtype(dtype),
             format,
@@ -229,12 +245,11 @@ class Checkpoint(Costs, Described):
         )
         for source in filter(None, (self._snapshot, chosen.base)):
             checks.require_sound(source)
-        snapshot, files, assumptions, protected = lay_out_merge(self._snapshot, chosen)
-        files = [*files, *rescue_note(self._snapshot)]
-        sink = LocalSink(out, protected, overwrite=overwrite, sync=sync)
-        for text in assumptions:
+        order, protected = lay_out_merge(self._snapshot, chosen)
+        sink = output.sink(protected)
+        for text in order.assumptions:
             warnings.warn(f"This merge rests on an assumption: {text}", CkptlabWarning, stacklevel=2)
-        return run_job("Merging", snapshot, files, sink, JobOptions(device, progress, cancel), assumptions)
+        return run_job(order, sink, JobOptions(device, progress, cancel, executor))
 
     def reshape(
         self,
@@ -283,11 +298,14 @@ class Checkpoint(Costs, Described):
     def plot(self) -> CheckpointPlots:
         return CheckpointPlots(self)
 
-    def report(self, path: PathLike, *, overwrite: bool = False) -> Path:
+    def report(
+        self, path: PathLike, *, overwrite: bool = False, storage_options: Mapping[str, Any] | None = None
+    ) -> Path | str:
         """Write an `.html`, `.xlsx`, `.md` or `.json` file, or a `.csv` or `.parquet` folder, by the extension."""
         names = ("layers", "optimizer_groups", "tensors", "ranks", "files", "shards")
         frames = {"findings": self.check()} | {name: getattr(self, name) for name in names}
-        return self._report(path, overwrite, "checkpoint", self.summary, frames)
+        output = Output(path, overwrite, True, storage_options, self._snapshot.store)
+        return self._report(output, "checkpoint", self.summary, frames)
 
     def _description(self) -> Description:
         return f"Checkpoint {self.path}", self.summary, [f"Assumed: {text}" for text in self.assumptions]
@@ -345,7 +363,7 @@ class CheckpointPlots(CostPlots):
         return plots.layouts(self._checkpoint.layouts(*args, **settings))
 
     def stats(self, statistic: str = "std", state: str | None = None, **job: Any) -> Figure:
-        """A column of `Checkpoint.stats` as a heat map by layer. `job` is its `device`, `progress` and `cancel`."""
+        """A column of `Checkpoint.stats` as a heat map by layer. `job` is its options, such as `device`."""
         from ckptlab.analysis.stats import stats_of_state
         from ckptlab.plots import by_layer
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
     from ckptlab.analysis.runs import Run
-    from ckptlab.storage.folders import PathLike
+    from ckptlab.storage.sinks.outputs import Output
 
 
 class Costs:
@@ -67,12 +67,11 @@ class Costs:
 
     def _report(
         self,
-        path: PathLike,
-        overwrite: bool,
+        output: Output,
         kind: Literal["checkpoint", "plan"],
         summary: Mapping[str, str],
         frames: dict[str, pd.DataFrame],
-    ) -> Path:
+    ) -> Path | str:
         """Report `frames` and the costs. A layout that cannot train has none, and the report says why."""
         from ckptlab.report import Contents, write_report
 
@@ -86,7 +85,7 @@ class Costs:
         facts |= {"topology": vars(self.topology), "source_topology": vars(snapshot.topology)}
         assumptions = [assumption.text for assumption in snapshot.assumptions]
         contents = Contents(kind, snapshot.path, summary, facts, assumptions, frames, left_out)
-        return write_report(path, contents, protect=snapshot.protected, overwrite=overwrite)
+        return write_report(output, contents, snapshot.protected)
 
     def _run(self, **settings: Any) -> Run:
         from ckptlab.analysis.runs import Model, Run

@@ -1,5 +1,8 @@
 """What ckptlab raises, and warns of. A message names the file, the cause and what to do."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class CkptlabError(Exception):
     """Bad input, or a job that cannot be done. Nothing has been lost."""
@@ -27,9 +30,24 @@ class UnsupportedError(CkptlabError):
     """The files use a feature that ckptlab recognises and does not read."""
 
 
+class StoreError(CkptlabError):
+    """A remote store fails, or an object in it has changed. This says nothing of whether a checkpoint is sound."""
+
+
 class CancelledError(CkptlabError):
     """A job was cancelled, and has left no output."""
 
 
 class CkptlabWarning(UserWarning):
     """A result rests on an assumption, or leaves something out."""
+
+
+@contextlib.contextmanager
+def unless_unreadable() -> Iterator[None]:
+    """For a look at what may be no part of the checkpoint. A store that fails must not pass for "not there"."""
+    try:
+        yield
+    except StoreError:
+        raise
+    except CkptlabError:
+        pass

@@ -13,7 +13,8 @@ from ckptlab.analysis.problems import problems
 from ckptlab.analysis.schemes import scheme_for
 from ckptlab.costs import CostPlots, Costs
 from ckptlab.display import Described, Description
-from ckptlab.engine.jobs import JobOptions, JobResult
+from ckptlab.engine.jobs import JobResult
+from ckptlab.engine.options import JobOptions
 from ckptlab.engine.tensors import LazyTensors
 from ckptlab.errors import CkptlabError
 from ckptlab.formats.hints import is_whole
@@ -26,7 +27,7 @@ from ckptlab.layout.topology import AXES, MAX_RANKS, Grid, Topology
 from ckptlab.limits import MAX_PIECES
 from ckptlab.progress import Progress
 from ckptlab.storage.folders import PathLike
-from ckptlab.storage.sink import LocalSink
+from ckptlab.storage.sinks.outputs import Output
 from ckptlab.units import format_bytes
 from ckptlab.writing import DryRun, Writing
 
@@ -151,6 +152,8 @@ class Plan(Costs, Described):
         sync: bool = True,
         progress: bool | Progress = True,
         cancel: threading.Event | None = None,
+        executor: Any = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> JobResult | DryRun:
         """Write this layout, with all that a resume needs, to the new folder `out`; by default in the source's format.
 
@@ -161,21 +164,24 @@ class Plan(Costs, Described):
         writing = Writing(self._snapshot, self._scheme, format)
         if dry_run:
             return writing.dry_run()
-        sink = LocalSink(out or "", self._snapshot.protected, overwrite=overwrite, sync=sync)
-        return writing.run(sink, JobOptions(device, progress, cancel), verify)
+        sink = Output(out or "", overwrite, sync, storage_options, self._snapshot.store).sink(self._snapshot.protected)
+        return writing.run(sink, JobOptions(device, progress, cancel, executor), verify)
 
     @property
     def plot(self) -> PlanPlots:
         return PlanPlots(self)
 
-    def report(self, path: PathLike, *, overwrite: bool = False) -> Path:
+    def report(
+        self, path: PathLike, *, overwrite: bool = False, storage_options: Mapping[str, Any] | None = None
+    ) -> Path | str:
         """Write this preview as a report, in any format of `Checkpoint.report`."""
         from ckptlab.analysis.frames import ranks
 
         before = ranks(self._snapshot.table, self._snapshot.coordinates)
         frames = {"findings": self.problems, "layers": self.layers, "source_ranks": before, "ranks": self.ranks}
         frames |= {"transfers": self.transfers, "shards": self.shards}
-        return self._report(path, overwrite, "plan", self._description()[1], frames)
+        output = Output(path, overwrite, True, storage_options, self._snapshot.store)
+        return self._report(output, "plan", self._description()[1], frames)
 
     def _description(self) -> Description:
         facts = {

@@ -9,7 +9,7 @@ from concurrent.futures import wait
 from typing import Any, Generic, TypeVar
 
 from ckptlab.display import Described, Description
-from ckptlab.engine.pool import POLL_SECONDS, aside
+from ckptlab.engine.executors import POLL_SECONDS, aside
 from ckptlab.errors import CancelledError, CkptlabError
 from ckptlab.progress import Progress
 from ckptlab.units import format_bytes

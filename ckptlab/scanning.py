@@ -12,8 +12,8 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from ckptlab.checking import examine
-from ckptlab.engine.pool import JobOptions
-from ckptlab.errors import CancelledError, CkptlabError, HintError, UnsupportedError
+from ckptlab.engine.options import JobOptions
+from ckptlab.errors import CancelledError, CkptlabError, HintError, StoreError, UnsupportedError
 from ckptlab.findings import SEVERITIES
 from ckptlab.formats import detect
 from ckptlab.formats.hints import parse_hints
@@ -42,13 +42,14 @@ def scan(
     storage_options: Mapping[str, Any] | None = None,
     progress: bool | Progress = True,
     cancel: threading.Event | None = None,
+    executor: Any = None,
 ) -> pd.DataFrame:
     """A row per checkpoint under `folder`, by run and step. The options are those of `ckptlab.check`."""
     import pandas as pd
 
     top, file = locate(folder, storage_options)
     parse_hints(hints, top)
-    scanner = _Scanner(hints, deep, JobOptions("cpu", progress, cancel))
+    scanner = _Scanner(hints, deep, JobOptions("cpu", progress, cancel, executor))
     rows = [scanner.row(top, file)[0]] if file else list(scanner.rows(top))
     rows.sort(key=lambda row: (natural_key(row["run"]), _age(row), natural_key(row["path"])))
     newest = {row["run"]: row for row in rows if row["verdict"] in ("good", "warning")}
@@ -72,7 +73,7 @@ class _Scanner:
             seen.add(real)
             try:
                 rows, children = self._visit(folder)
-            except CancelledError:
+            except (CancelledError, StoreError):
                 raise
             except CkptlabError as error:  # it may not be listed
                 rows, children = [_place(str(folder)) | {"verdict": "unknown", "reason": str(error)}], []
@@ -108,7 +109,7 @@ class _Scanner:
             snapshot, found = examine(
                 lambda: detect.read_at(folder, file, None, self._hints), self._deep, self._options
             )
-        except (HintError, UnsupportedError) as error:
+        except (HintError, StoreError, UnsupportedError) as error:
             return row | {"verdict": "unknown", "reason": str(error)}, None
         worst = min(found, key=lambda one: (SEVERITIES.index(one.severity), one.code == "gap"), default=None)
         row |= (

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckptlab.analysis.checks.headers import as_error, with_all_faults
 from ckptlab.analysis.problems import problems
 from ckptlab.analysis.schemes import vocabularies, whole_shapes
 from ckptlab.display import Described, Description
-from ckptlab.engine import pool, tasks
-from ckptlab.engine.jobs import JobOptions, JobResult, run_job
+from ckptlab.engine import executors, tasks
+from ckptlab.engine.jobs import JobResult, Order, run_job
+from ckptlab.engine.options import JobOptions
 from ckptlab.engine.verify import verify
 from ckptlab.errors import CkptlabError, CkptlabWarning
 from ckptlab.formats import detect
 from ckptlab.formats.snapshot import FaultsError, Snapshot
 from ckptlab.formats.writers import writer_for
 from ckptlab.layout.placement import Scheme
-from ckptlab.storage.sink import LocalSink
+from ckptlab.storage.folders import Folder
+from ckptlab.storage.sinks.base import Sink
 from ckptlab.units import format_bytes, plural
 
 if TYPE_CHECKING:
@@ -68,10 +69,10 @@ class Writing:
         sizes = [(file.name, 0 if file.same_as else file.nbytes) for file in self._files]
         files = pd.DataFrame(sizes, columns=["file", "bytes"]).astype({"bytes": "int64"})
         total = int(files["bytes"].sum())
-        memory = min(total, pool.workers() * tasks.TASK_BYTES) * BUFFERS_PER_TASK
+        memory = min(total, executors.threads(self._snapshot.store is not None) * tasks.TASK_BYTES) * BUFFERS_PER_TASK
         return DryRun(self._format, files, total, memory, frames.findings(self._findings))
 
-    def run(self, sink: LocalSink, options: JobOptions, deep: bool) -> JobResult:
+    def run(self, sink: Sink, options: JobOptions, deep: bool) -> JobResult:
         snapshot = self._snapshot
         if self._faults:
             raise FaultsError(self._faults)
@@ -82,12 +83,12 @@ class Writing:
         for text in cautions:
             warnings.warn(text, CkptlabWarning, stacklevel=3)
 
-        def check(folder: Path) -> None:
-            written = detect.read(folder, hints=self._hints())
+        def check(folder: Folder) -> None:
+            written = detect.read_at(folder, None, None, self._hints())
             repadded = vocabularies(snapshot, whole_shapes(snapshot))
-            verify(snapshot, written, repadded, deep, lambda: options.stop_if_cancelled("Reshaping", sink))
+            verify(snapshot, written, repadded, deep, options)
 
-        return run_job("Reshaping", snapshot, self._files, sink, options, cautions, check)
+        return run_job(Order("Reshaping", snapshot, self._files, snapshot.sources, cautions, check), sink, options)
 
     def _hints(self) -> dict[str, Any]:
         """The source's, and the cuts that were made: most formats do not record them."""

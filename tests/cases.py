@@ -43,8 +43,9 @@ class Case:
             hints["optimizer_groups"] = [hints.pop("parameter_order")]
         return hints | ({"qkv_layout": "blocks"} if "qkv_layout" in hints else {})
 
-    def open(self, **options):
-        return ckptlab.open(self.path, **{"hints": self.hints} | options)
+    def open(self, path=None, **options):
+        """`path` is that of a copy."""
+        return ckptlab.open(path or self.path, **{"hints": self.hints} | options)
 
     def weights(self):
         return load_file(self.folder / "weights.safetensors")
@@ -81,6 +82,10 @@ def identical(a, b):
 def assert_same(got, want):
     assert set(got) == set(want)
     assert [name for name in want if not identical(got[name], want[name])] == []
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def fingerprint(folder):

@@ -14,11 +14,12 @@ import ckptlab
 from ckptlab import CkptlabError, CkptlabWarning
 from ckptlab.engine import devices, lanes, tasks
 from ckptlab.engine.gather import gather
-from ckptlab.engine.jobs import JobOptions, run_job
+from ckptlab.engine.jobs import Order, run_job
+from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scan import Scan, run_scans
 from ckptlab.formats import detect
 from ckptlab.formats.output import Computed, Input, OutputFile, Values
-from ckptlab.storage.sink import LocalSink
+from ckptlab.storage.sinks.local import LocalSink
 
 SOURCE = case("ds3d-autotp-llama-tp2-dp2-zero2")
 IN_BF16 = {name: value.bfloat16() for name, value in SOURCE.weights().items()}
@@ -112,7 +113,7 @@ def test_an_average_is_the_same_on_every_device(tmp_path, device):
 
 
 def test_several_gpus_share_the_work(tmp_path, late, monkeypatch):
-    monkeypatch.setattr("ckptlab.engine.pool.workers", lambda: 2)
+    monkeypatch.setattr("ckptlab.engine.executors.threads", lambda remote: 2)
     both = threading.Barrier(2)  # or one quick worker might do it all
 
     def start(lane, name):
@@ -173,7 +174,9 @@ def test_computed_segments_take_rows_columns_and_whole_inputs(tmp_path, device):
         Computed("w", torch.t, (Input(w, by="columns"),), "float16", 90 * 24, 24),
     ]
     sink = LocalSink(tmp_path / "out", snapshot.protected)
-    result = run_job("", snapshot, [OutputFile("data", segments)], sink, JobOptions(device, False))
+    result = run_job(
+        Order("", snapshot, [OutputFile("data", segments)], snapshot.sources), sink, JobOptions(device, False)
+    )
     want = torch.cat([raw(fold(**state).half()), raw(state["w"].T.half())])
     assert result.files[0].read_bytes() == want.numpy().tobytes()
 

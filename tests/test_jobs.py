@@ -10,13 +10,13 @@ import sys
 import threading
 
 import pytest
-from cases import case, fingerprint
+from cases import case, contents, fingerprint
 
 import ckptlab
 from ckptlab import CkptlabError
 from ckptlab.engine import journal, tasks
 from ckptlab.errors import CancelledError
-from ckptlab.storage import kernel
+from ckptlab.storage.sinks import kernel
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckptlab.CkptlabWarning")
 
@@ -53,10 +53,6 @@ def run(out, job=JOBS["merge"], source=SOURCE, **options):
     return eval(job, {"ckptlab": ckptlab, "ck": source.open(), "out": out, "options": options})
 
 
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
 @pytest.mark.parametrize(("job", "kills"), [("merge", 2), ("reshape", 3), ("average", 1)])
 def test_a_job_killed_at_seeded_points_resumes_to_the_same_bytes(tmp_path, job, kills):
     seeded = random.Random(job)
@@ -74,7 +70,7 @@ def test_a_job_killed_at_seeded_points_resumes_to_the_same_bytes(tmp_path, job, 
 def test_work_that_cannot_be_trusted_is_done_again(tmp_path, monkeypatch, change):
     source, left = SOURCE.copy(tmp_path), tmp_path / ".out.partial"
     kill(tmp_path / "out", 0.5, source=source)
-    (file,) = (left / "output").iterdir()
+    (file,) = left.glob("output*/*")
     file.write_bytes(bytes(file.stat().st_size - (change == "files")))
     if change == "source":
         os.utime(source.file("*pp_rank_2_*optim*"))
@@ -87,6 +83,14 @@ def test_work_that_cannot_be_trusted_is_done_again(tmp_path, monkeypatch, change
     options = {"source": source, "dtype": "bf16" if change == "options" else None}
     assert run(tmp_path / "out", **options).resumed_bytes == 0
     assert contents(tmp_path / "out") == contents(run(tmp_path / "unbroken", **options).path)
+
+
+def test_a_job_on_zips_within_files_resumes(tmp_path):
+    source = case("dcp-fsdp2-dp2-tp2")
+    kill(tmp_path / "out", 0.5, source=source)
+    result = run(tmp_path / "out", source=source)
+    assert result.resumed_bytes >= result.bytes / 2
+    assert contents(result.path) == contents(run(tmp_path / "unbroken", source=source).path)
 
 
 def test_other_weights_of_an_average_are_other_work(tmp_path):

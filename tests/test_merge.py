@@ -104,11 +104,6 @@ def test_too_little_disk_is_refused_before_starting(tmp_path, monkeypatch):
         merged(SOURCE.open(), tmp_path / "out")
 
 
-def test_a_kernel_that_declines_to_copy_changes_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "splice", failing(errno.EINVAL), raising=False)
-    assert_same(merged(SOURCE.open(), tmp_path / "out"), SOURCE.weights())
-
-
 def test_a_source_cut_after_opening_fails_the_merge(tmp_path):
     copy = SOURCE.copy(tmp_path)
     ck, file = copy.open(), copy.file("*pp_rank_1_*optim*")
@@ -146,10 +141,11 @@ def test_the_folder_that_a_linked_source_points_into_is_never_replaced(tmp_path)
         merged(ckptlab.open(tmp_path / "snapshot"), tmp_path / "blobs", overwrite=True)
 
 
-def test_tasks_are_bounded_plain_data():
+def test_tasks_are_bounded_plain_data(monkeypatch):
+    monkeypatch.setattr(tasks, "TASK_BYTES", 4000)
     snapshot = detect.read(SOURCE.path)
-    (file,) = lay_out_merge(snapshot, MergeOptions()).files
-    made = list(tasks.tasks_of(snapshot, file, 4000))
+    (file,) = lay_out_merge(snapshot, MergeOptions())[0].files
+    made = list(tasks.tasks_of(snapshot, file))
     assert sum(task.nbytes for task in made) == file.nbytes
     assert max(task.nbytes for task in made) <= 4000
     assert pickle.loads(pickle.dumps(made)) == made

@@ -14,7 +14,8 @@ from ckptlab import bundled
 from ckptlab.cli import main
 from ckptlab.errors import CkptlabError
 from ckptlab.report import Contents, markdown, page, values, workbook, write_report
-from ckptlab.storage.sink import Protected
+from ckptlab.storage.sinks.outputs import Output
+from ckptlab.storage.sinks.protected import Protected
 
 MARKUP = '</script><img src="x">'
 EXTENSIONS = [".html", ".xlsx", ".md", ".json", ".csv", ".parquet", ""]
@@ -33,7 +34,7 @@ def contents(names=("a.weight", "b.weight"), **more):
 
 
 def write(path, report=None, overwrite=False):
-    return write_report(path, report or contents(), protect=Protected(), overwrite=overwrite)
+    return write_report(Output(path, overwrite), report or contents(), Protected())
 
 
 def rows_of(path):
@@ -202,7 +203,7 @@ def test_a_report_replaces_a_file_only_when_asked(tmp_path):
 
 def test_a_report_is_never_written_into_its_source(tmp_path):
     with pytest.raises(CkptlabError, match="source"):
-        write_report(tmp_path / "report.html", contents(), protect=Protected((str(tmp_path),)), overwrite=True)
+        write_report(Output(tmp_path / "report.html", overwrite=True), contents(), Protected((str(tmp_path),)))
     assert not list(tmp_path.iterdir())
 
 

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import zipfile
 
-import fsspec
 import numpy as np
 import pytest
 import torch
@@ -175,10 +174,3 @@ def test_a_file_saved_over_after_opening_is_not_read_at_stale_offsets(tmp_path):
     shutil.move(tmp_path / "next.pt", tmp_path / "file.pt")
     with pytest.raises(CkptlabError, match="changed since"):
         ck.tensor("w")
-
-
-def test_any_fsspec_file_system_serves(tmp_path):
-    source, memory = case("ds-zero3-buffers-dp3"), fsspec.filesystem("memory")
-    memory.put(str(source.path), "/single-files-test", recursive=True)
-    result = ckptlab.open("memory://single-files-test").merge(tmp_path / "out", progress=False)
-    assert_same(load_file(result.files[0]), source.weights())

@@ -12,7 +12,7 @@ import pandas as pd
 
 from ckptlab.analysis.frames import nullable
 from ckptlab.analysis.stats_moments import Binning, Moments, moments
-from ckptlab.engine.pool import JobOptions
+from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scan import Scan, run_scans
 from ckptlab.engine.tensors import unknown_name
 from ckptlab.errors import CkptlabError, CkptlabWarning, UnknownNameError

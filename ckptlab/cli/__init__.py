@@ -40,13 +40,30 @@ def _starting_quickly() -> Iterator[None]:
             del os.environ[variable]  # or `lab` would hand it to the user's kernels
 
 
+@contextlib.contextmanager
+def _client(address: str | None) -> Iterator[object]:
+    if address is None:
+        yield None
+        return
+    try:
+        from distributed import Client
+    except ImportError:
+        raise CkptlabError("--scheduler needs Dask. Run `pip install 'ckptlab[dask]'`.") from None
+    try:
+        client = Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise CkptlabError(f"No Dask scheduler answers at {address} ({error}). Check the address.") from None
+    with client:
+        yield client
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     atexit.register(gc.freeze)  # or leaving spends a quarter of a second collecting torch's objects
     try:
         with _starting_quickly():
             from ckptlab.cli.arguments import parser
         args = parser().parse_args(argv)
-        with _as_a_command():
+        with _as_a_command(), _client(getattr(args, "scheduler", None)) as args.executor:
             return args.run(args)
     except CkptlabError as error:
         say("error", error)

@@ -44,20 +44,30 @@ def _add_merge_options(verb: Parser) -> None:
 def parser() -> Parser:
     top = Parser(prog="ckptlab", description="Explore and merge distributed training checkpoints.")
     verbs = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    common = Parser(add_help=False)
+    stored = Parser(add_help=False)
+    stored.add_argument(
+        "--storage-option",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="for a URL's driver, such as endpoint_url=...; VALUE may be JSON",
+    )
+    cluster = Parser(add_help=False)
+    cluster.add_argument("--scheduler", metavar="ADDRESS", help="run on the workers of this Dask scheduler")
+    common = Parser(add_help=False, parents=[stored])
     common.add_argument(
         "--hint", action="append", default=[], metavar="KEY=VALUE", help="what the files do not say; VALUE may be JSON"
     )
     common.add_argument("--json", action="store_true", help="print the result as JSON")
     opening = Parser(add_help=False, parents=[common])
     opening.add_argument("--tag", help="which step of a run; by default the one that `latest` names")
-    rescue, deep = Parser(add_help=False), Parser(add_help=False)
+    rescue, deep = Parser(add_help=False), Parser(add_help=False, parents=[cluster])
     rescue.add_argument("--rescue", action="store_true", help="use what is whole of a damaged checkpoint")
     deep.add_argument("--deep", action="store_true", help="also read every byte: checksums, NaN, replicas, masters")
     source = Parser(add_help=False, parents=[opening])
-    source.add_argument("source", metavar="SRC", help="a run's folder, a step's folder or a file")
+    source.add_argument("source", metavar="SRC", help="a run's folder, a step's folder or a file; or its URL")
 
-    verb = verbs.add_parser("lab", help="open the explorer in JupyterLab")
+    verb = verbs.add_parser("lab", parents=[stored], help="open the explorer in JupyterLab")
     verb.add_argument("path", nargs="?", metavar="PATH", help="the checkpoint to show; by default a sample")
     verb.add_argument("--port", type=int, help="the port on 127.0.0.1")
     verb.add_argument("--no-browser", action="store_true", help="only print the address")
@@ -76,7 +86,7 @@ def parser() -> Parser:
     verb.add_argument("source", metavar="FOLDER")
     verb.set_defaults(run=commands.scan)
 
-    job = Parser(add_help=False)
+    job = Parser(add_help=False, parents=[cluster])
     job.add_argument("--device", default="auto", help="where arithmetic runs: auto, cpu, cuda, cuda:N or cuda:0,cuda:1")
     job.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
     job.add_argument("--no-sync", action="store_true", help="do not wait for the output to reach the disk")
@@ -104,7 +114,9 @@ def parser() -> Parser:
     verb.add_argument("--verify", action="store_true", help="compare every byte of the output with the source")
     verb.set_defaults(run=commands.reshape)
 
-    verb = verbs.add_parser("diff", parents=[opening], help="say how two checkpoints differ; exit 1 if they do")
+    verb = verbs.add_parser(
+        "diff", parents=[opening, cluster], help="say how two checkpoints differ; exit 1 if they do"
+    )
     verb.add_argument("source", nargs=2, metavar="SRC", help="two checkpoints, in any layouts and formats")
     verb.add_argument("--state", help="such as weight or exp_avg; by default each side's most precise weights")
     verb.add_argument("--device", default="auto", help="as for merge")

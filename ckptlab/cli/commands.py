@@ -6,32 +6,46 @@ import argparse
 import contextlib
 import json
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from ckptlab.checkpoint import Checkpoint, open
 from ckptlab.cli.printing import findings_text, scan_text, show
-from ckptlab.errors import HintError
+from ckptlab.errors import CkptlabError
+from ckptlab.storage.urls import without_secrets
 from ckptlab.units import plural
 
 FOUND_FAULT = 1
 TABLES = ("layers", "ranks", "tensors", "files", "shards", "lost")
 
 
-def _hints(args: argparse.Namespace) -> dict[str, Any]:
-    hints = {}
-    for hint in args.hint:
-        key, equals, text = hint.partition("=")
-        if not equals:
-            raise HintError(f"The hint {hint!r} for {args.source} has no value. Write it as KEY=VALUE.")
-        hints[key] = {"True": True, "False": False}.get(text, text)
+def _settings(given: Sequence[str], flag: str) -> dict[str, Any]:
+    settings = {}
+    for setting in given:
+        key, equals, text = setting.partition("=")
+        if not equals:  # it is not repeated, as it may be a secret
+            raise CkptlabError(f"A {flag} has no value. Write it as KEY=VALUE.")
+        settings[key] = {"True": True, "False": False}.get(text, text)
         with contextlib.suppress(ValueError):
-            hints[key] = json.loads(text)
-    return hints
+            settings[key] = json.loads(text)
+    return settings
+
+
+def _storage_options(args: argparse.Namespace) -> dict[str, Any] | None:
+    return _settings(args.storage_option, "--storage-option") or None
+
+
+def _opening(args: argparse.Namespace) -> dict[str, Any]:
+    return {"hints": _settings(args.hint, "--hint"), "storage_options": _storage_options(args)}
 
 
 def _open(args: argparse.Namespace, source: str | None = None) -> Checkpoint:
     path = args.source if source is None else source
-    return open(path, args.tag, _hints(args), rescue=getattr(args, "rescue", False))
+    return open(path, args.tag, **_opening(args), rescue=getattr(args, "rescue", False))
+
+
+def _running(args: argparse.Namespace) -> dict[str, Any]:
+    return {"progress": sys.stderr.isatty(), "executor": args.executor}
 
 
 def lab(args: argparse.Namespace) -> int:
@@ -51,27 +65,25 @@ def inspect(args: argparse.Namespace) -> int:
 def check(args: argparse.Namespace) -> int:
     from ckptlab import checking
 
-    found = checking.check(args.source, args.deep, tag=args.tag, hints=_hints(args), progress=sys.stderr.isatty())
-    text = findings_text(args.source, found, args.deep)
-    show(args, text, {"findings": found} if args.json else {}, True, path=args.source, deep=args.deep)
+    found = checking.check(args.source, args.deep, tag=args.tag, **_opening(args), **_running(args))
+    path = without_secrets(args.source)
+    text = findings_text(path, found, args.deep)
+    show(args, text, {"findings": found} if args.json else {}, True, path=path, deep=args.deep)
     return FOUND_FAULT if "error" in set(found["severity"]) else 0
 
 
 def scan(args: argparse.Namespace) -> int:
     from ckptlab import scanning
 
-    rows = scanning.scan(args.source, args.deep, hints=_hints(args), progress=sys.stderr.isatty())
-    show(args, scan_text(args.source, rows), {"checkpoints": rows} if args.json else {}, True, path=args.source)
+    rows = scanning.scan(args.source, args.deep, **_opening(args), **_running(args))
+    path = without_secrets(args.source)
+    show(args, scan_text(path, rows), {"checkpoints": rows} if args.json else {}, True, path=path)
     return FOUND_FAULT if "error" in set(rows["verdict"]) else 0
 
 
 def _job_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {
-        "device": args.device,
-        "overwrite": args.overwrite,
-        "sync": not args.no_sync,
-        "progress": sys.stderr.isatty(),
-    }
+    writing = {"overwrite": args.overwrite, "sync": not args.no_sync, "storage_options": _storage_options(args)}
+    return {"device": args.device, **writing, **_running(args)}
 
 
 def merge(args: argparse.Namespace) -> int:
@@ -107,7 +119,7 @@ def diff(args: argparse.Namespace) -> int:
     from ckptlab import comparing
 
     a, b = (_open(args, source) for source in args.source)
-    frame = comparing.diff(a, b, args.state, device=args.device, progress=sys.stderr.isatty())
+    frame = comparing.diff(a, b, args.state, device=args.device, **_running(args))
     kinds, different = frame["kind"].value_counts().to_dict(), frame[frame["kind"] != "equal"]
     shown = different[["name", "kind", "detail"]].assign(
         **{size: different[size].map("{:.3g}".format, "ignore") for size in ("max_abs_diff", "relative_diff")}
@@ -122,7 +134,7 @@ def diff(args: argparse.Namespace) -> int:
 def report(args: argparse.Namespace) -> int:
     ck, degrees = _open(args), (args.tp, args.pp, args.dp, args.ep, args.zero_stage)
     plan = ck.reshape(*degrees) if any(degree is not None for degree in degrees) else None
-    path = (plan or ck).report(args.out, overwrite=args.overwrite)
+    path = (plan or ck).report(args.out, overwrite=args.overwrite, storage_options=_storage_options(args))
     errors = int(((plan.problems if plan else ck.check())["severity"] == "error").sum())
     show(args, f"Wrote {path}" + f", with {plural(errors, 'error')}" * bool(errors), {}, True, path=path, errors=errors)
     return FOUND_FAULT if errors else 0

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptlab.display import printable
+from ckptlab.storage.urls import without_secrets
 from ckptlab.units import format_bytes, plural
 
 JSON_VERSION = 1
@@ -80,4 +81,4 @@ def scan_text(folder: str, rows: Any) -> str:
 
 
 def say(kind: str, message: object) -> None:
-    print(f"ckptlab: {kind}: {printable(str(message))}", file=sys.stderr)
+    print(f"ckptlab: {kind}: {printable(without_secrets(str(message)))}", file=sys.stderr)

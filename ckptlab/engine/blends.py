@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
 from ckptlab.formats.output import Computed, Input, Values
 from ckptlab.formats.snapshot import Snapshot
+from ckptlab.storage.files import File
 
 
 class Term(NamedTuple):
@@ -22,6 +23,11 @@ class Blend(Snapshot):
     """Its table gives the names and shapes. A job reads the `terms` of a tensor in place of its pieces."""
 
     terms: Callable[[int], list[Term]]
+    parts: Sequence[Snapshot]
+
+    @property
+    def sources(self) -> list[File]:
+        return [file for part in self.parts for file in part.sources]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ckptlab.engine.gather import Gather, gather
+from ckptlab.engine.gather import Gather, gather, spans
 from ckptlab.formats.output import Computed, Input, Values
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.regions import Shape
@@ -62,11 +62,6 @@ class Compute:
     def _rows(self, start: int, stop: int) -> Compute:
         operands = tuple(operand.rows(start, stop) for operand in self.operands)
         return replace(self, operands=operands, start=self.start + start, stop=self.start + stop)
-
-
-def spans(start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:
-    most = max(1, most)
-    return ((first, min(first + most, stop)) for first in range(start, stop, most))
 
 
 def unchanged(tensor: Any) -> Any:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import itertools
 import re
 import threading
-import warnings
 from collections.abc import Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ckptlab.engine.buffers import SLICE_BYTES
 from ckptlab.engine.compute import Compute
-from ckptlab.errors import CkptlabError, CkptlabWarning
+from ckptlab.errors import CkptlabError
+from ckptlab.storage.buffers import OUTPUT_SLICE_BYTES, SLICE_BYTES
 from ckptlab.storage.dtypes import SHORT_NAMES, TRAINING_FLOATS
 from ckptlab.units import plural
 
@@ -50,56 +49,62 @@ def _parse_devices(wanted: Any) -> list[str]:
         return names
     if not names or not all(re.fullmatch(r"cuda(:(0|[1-9][0-9]{0,3}))?", name) for name in names):
         raise CkptlabError(f"Unknown device {wanted!r}. Give 'auto', 'cpu', 'cuda', 'cuda:N' or a list of GPUs.")
-    for name in names:
-        if int(name[5:] or 0) >= (count := _lanes().count_gpus()):
-            raise CkptlabError(
-                f"Device {name!r} was asked for, but torch sees {plural(count, 'GPU')}. Use 'auto' or 'cpu'."
-            )
     return names
 
 
+class Choice(NamedTuple):
+    names: tuple[str, ...] = (CPU,)
+    reason: str = "plain copies are bound by the disk"
+    is_fallback: bool = False
+
+
 class Device:
-    """The CPU or the GPUs of one job of `nbytes`. The workers' lanes are dealt out among them in turn."""
+    """The CPU or the GPUs that one process uses for a job of `nbytes`. Its threads take them in turn."""
 
     def __init__(self, wanted: Any, nbytes: int = 0) -> None:
         self.wanted, self._nbytes = _parse_devices(wanted), nbytes
-        self._names, self.reason = [CPU], "plain copies are bound by the disk"
+        self.choice = Choice()
         self._started, self._gpu_slice = False, GPU_SLICE_BYTES
         self._local, self._turns, self._lock = threading.local(), itertools.count(), threading.RLock()
         self._proved = {CPU}
 
-    @property
-    def name(self) -> str:
-        return ",".join(self._names)
+    def require_present(self) -> None:
+        for name in (name for name in self.wanted if name.startswith("cuda")):
+            if int(name[5:] or 0) >= (count := _lanes().count_gpus()):
+                raise CkptlabError(
+                    f"Device {name!r} was asked for, but torch sees {plural(count, 'GPU')}. Use 'auto' or 'cpu'."
+                )
 
     def start(self) -> None:
-        """Choose, as arithmetic is due. Call it on the job's own thread, where Ctrl-C can stop torch's import."""
+        """Choose, as arithmetic is due."""
         if not self._started:
             _lanes()
-            self._started = True
-            self._names, self.reason = self._choice()
+            with self._lock:
+                self.choice, self._started = self.choice if self._started else self._choose(), True
 
-    def _choice(self) -> tuple[list[str], str]:
+    def _choose(self) -> Choice:
         if self.wanted != ["auto"]:
-            return self.wanted, "it was asked for"
+            return Choice(tuple(self.wanted), "it was asked for")
         if self._nbytes < GPU_FROM_BYTES:
-            return [CPU], "the job is too small to gain from a GPU"
-        return (
-            (["cuda"], "the job is large and has arithmetic") if _lanes().count_gpus() else ([CPU], "there is no GPU")
-        )
+            return Choice(reason="the job is too small to gain from a GPU")
+        if _lanes().count_gpus():
+            return Choice(("cuda",), "the job is large and has arithmetic")
+        return Choice(reason="there is no GPU")
 
     def run(self, compute: Compute) -> Iterator[tuple[Compute, torch.Tensor]]:
         """Its parts in order, each with its result on the host, which holds until the next is asked for."""
+        self.start()
+        cpu_limit = OUTPUT_SLICE_BYTES if compute.dtype else SLICE_BYTES
         name, lane_limit = self._name_here(), self._gpu_slice
-        for part in compute.parts(SLICE_BYTES if name == CPU else lane_limit):
-            usable = name == CPU or (name in self._names and lane_limit == self._gpu_slice)
+        for part in compute.parts(cpu_limit if name == CPU else lane_limit):
+            usable = name == CPU or (name in self.choice.names and lane_limit == self._gpu_slice)
             result = self._attempt(name, part, lane_limit) if usable else None
             yield from self.run(part) if result is None else [(part, result)]
 
     def _name_here(self) -> str:
         if not hasattr(self._local, "turn"):
             self._local.turn, self._local.lanes = next(self._turns), {}
-        names = self._names
+        names = self.choice.names
         return names[self._local.turn % len(names)]
 
     def _lane(self, name: str) -> Lane:
@@ -131,7 +136,7 @@ class Device:
     def _prove(self, name: str, part: Compute, result: torch.Tensor) -> bool:
         """Nothing from a GPU is used until one of its results has matched the CPU's."""
         with self._lock:
-            if name in self._names and _lanes().agrees_with_cpu(part, result):
+            if name in self.choice.names and _lanes().agrees_with_cpu(part, result):
                 self._proved.add(name)
                 return True
             self._fall_back(f"{name} and the CPU gave different values for {part.name!r}")
@@ -139,9 +144,8 @@ class Device:
 
     def _fall_back(self, reason: str) -> None:
         with self._lock:
-            if self._names != [CPU]:
-                self._names, self.reason = [CPU], reason
-                warnings.warn(f"The job goes on with the CPU, as {reason}.", CkptlabWarning, stacklevel=1)
+            if not self.choice.is_fallback:
+                self.choice = Choice(reason=reason, is_fallback=True)
 
     def output(self, compute: Compute) -> Iterator[memoryview]:
         return (_lanes().bytes_of(result) for _, result in self.run(compute))

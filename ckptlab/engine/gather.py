@@ -16,8 +16,15 @@ from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.overlap import coverage_fault
 from ckptlab.layout.regions import Regions, Shape, boxes_of_range, dense_strides
 from ckptlab.layout.shards import Block
+from ckptlab.storage.buffers import reused
+from ckptlab.storage.fetching import Extent
 from ckptlab.storage.records import Record
-from ckptlab.storage.tensors import read_strided
+from ckptlab.storage.tensors import read_strided, span
+
+
+def spans(start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:
+    most = max(1, most)
+    return ((first, min(first + most, stop)) for first in range(start, stop, most))
 
 
 class Move(NamedTuple):
@@ -29,10 +36,6 @@ class Move(NamedTuple):
     source_strides: Shape
     target: int
     target_strides: Shape
-
-    @property
-    def is_run(self) -> bool:
-        return self.source_strides == self.target_strides == (1,)
 
     def count_before(self, position: int) -> int:
         """How many of its elements land before `position` of the output."""
@@ -72,6 +75,18 @@ class Gather:
         plain = all(move.record.disk_bytes == move.record.nbytes for move in self.moves)
         return plain and all(strides == sorted(strides, reverse=True) for strides in steps)
 
+    @property
+    def extents(self) -> Iterator[Extent]:
+        for move in self.moves:
+            stop = move.source + span(move.shape, move.source_strides)
+            yield move.record, move.source * self.itemsize, stop * self.itemsize
+
+    def slices(self, limit: int | None) -> Iterator[Gather]:
+        """Its parts of at most `limit` bytes, where that reads nothing twice."""
+        if limit is None or self.nbytes <= limit or not self.is_in_order:
+            return iter([self])
+        return (self.part(start, stop) for start, stop in spans(0, self.count, limit // self.itemsize))
+
     def part(self, start: int, stop: int) -> Gather:
         moves: list[Move] = []
         for move in self.moves:
@@ -97,6 +112,14 @@ class Gather:
         out = np.empty(self.nbytes, np.uint8)
         self.fill(out)
         return out
+
+
+def filled(gathers: Sequence[Gather]) -> list[NDArray[np.uint8]]:
+    """The bytes of each, in buffers that this thread's next call fills again."""
+    buffers = [reused(slot, gather.nbytes) for slot, gather in enumerate(gathers)]
+    for gather, buffer in zip(gathers, buffers, strict=True):
+        gather.fill(buffer)
+    return buffers
 
 
 def require_whole(snapshot: Snapshot, tensor: int) -> None:

@@ -1,38 +1,44 @@
-"""Running a job: tasks on threads, with progress, cancelling and a journal. The output is whole or absent."""
+"""Running a job that writes: its tasks, with progress, cancelling and a journal. The output is whole or absent."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import html
+import operator
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
-from ckptlab.engine import tasks
+from ckptlab.engine.crew import Crew
 from ckptlab.engine.devices import Device
+from ckptlab.engine.executors import POLL_SECONDS, aside
 from ckptlab.engine.gather import require_whole
 from ckptlab.engine.journal import Journal
-from ckptlab.engine.pool import POLL_SECONDS, JobOptions, aside, run_tasks
-from ckptlab.engine.tasks import Checksum, Shares, Task
+from ckptlab.engine.options import JobOptions
+from ckptlab.engine.tasks import CRC_BYTES, Checksum, Done, Task, tasks_of
+from ckptlab.errors import CkptlabError
+from ckptlab.formats.detect import seals_among
 from ckptlab.formats.output import OutputFile, Values
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.progress import reporting
+from ckptlab.progress import Progress, reporting
 from ckptlab.storage.files import File
-from ckptlab.storage.sink import LocalSink
+from ckptlab.storage.folders import Folder
+from ckptlab.storage.remote.store import at_once
+from ckptlab.storage.sinks.base import Call, Layout, Sink
 from ckptlab.units import format_bytes, plural
-
-__all__ = ["JobOptions", "JobResult", "run_job"]
 
 
 @dataclass(frozen=True, repr=False)
 class JobResult:
     """What a job wrote."""
 
-    path: Path
-    files: tuple[Path, ...]
+    path: Path | str  # a URL is text
+    files: tuple[Path | str, ...]
     bytes: int
     seconds: float
     device: str
@@ -49,79 +55,106 @@ class JobResult:
         return f"<p>{html.escape(repr(self))}</p>"
 
 
-def run_job(
-    what: str,
-    snapshot: Snapshot,
-    files: Sequence[OutputFile],
-    sink: LocalSink,
-    options: JobOptions,
-    assumptions: Sequence[str] = (),
-    check: Callable[[Path], None] | None = None,
-) -> JobResult:
-    """`check` sees the output before it is moved into place, and may raise."""
-    started, device = time.monotonic(), Device(options.device, sum(file.nbytes for file in files))
+class Order(NamedTuple):
+    """What a job is to write."""
+
+    what: str  # as its progress bar says
+    snapshot: Snapshot  # that the files' segments count tensors of
+    files: Sequence[OutputFile]
+    sources: Sequence[File]
+    assumptions: Sequence[str] = ()
+    check: Callable[[Folder], None] | None = None  # sees the output before it is published, and may raise
+
+
+def run_job(order: Order, sink: Sink, options: JobOptions) -> JobResult:
+    started, files = time.monotonic(), order.files
+    crew = Crew(options, order.sources, sum(file.nbytes for file in files), remote_output=not sink.is_seekable)
     for values in (segment for file in files for segment in file.segments if isinstance(segment, Values)):
-        require_whole(snapshot, values.tensor)
+        require_whole(order.snapshot, values.tensor)
     with sink.claimed():
-        job = _Filling(what, sink, device, options)
-        pending = job.begin(snapshot, files)
-        resumed = job.done
-        job.fill(pending)
-        job.seal()
-        if check:
-            check(sink.staging)
+        job = _Filling(order, sink, crew, options)
+        job.fill()
+        written = job.assemble()
+        if order.check:
+            order.check(written)
         job.flush()
         sink.commit()
-    paths, seconds = tuple(sink.out / file.name for file in files), time.monotonic() - started
-    return JobResult(sink.out, paths, job.total, seconds, device.name, tuple(assumptions), device.reason, resumed)
+    paths, (names, reason, _) = tuple(sink.place(file.name) for file in files), crew.choice
+    seconds, assumptions = time.monotonic() - started, tuple(order.assumptions)
+    return JobResult(sink.out, paths, job.total, seconds, ",".join(names), assumptions, reason, job.resumed)
 
 
 class _Filling:
     """A job's account of what is done. Only the job's own thread touches it."""
 
-    def __init__(self, what: str, sink: LocalSink, device: Device, options: JobOptions) -> None:
-        self._what, self._sink, self._device, self._options = what, sink, device, options
-        self.done = self.total = self._tasks = 0
+    def __init__(self, order: Order, sink: Sink, crew: Crew, options: JobOptions) -> None:
+        """Makes the files, or takes up a killed job's."""
+        self._order, self._sink, self._crew, self._options = order, sink, crew, options
+        self._done = self.resumed = self._tasks = 0
         self._checksums: dict[tuple[str, Checksum], int] = defaultdict(int)
-        self._sources: set[File] = set()
+        self._receipts: dict[str, dict[int, str]] = defaultdict(dict)
+        self._withheld: set[str] = set()  # files with a task that must run again
+        self._unmatched = 0  # the shares of such tasks, which the second run cancels
         self._unsynced: set[str] = set()
         self._syncing: Future[None] | None = None
         self._syncing_tasks = 0
 
-    def begin(self, snapshot: Snapshot, files: Sequence[OutputFile]) -> Iterator[Task]:
-        """Make the files, or take up a killed job's. Returns the tasks that are left."""
-        sink, sizes = self._sink, {file.name: file.nbytes for file in files if not file.same_as}
-        sources = [entry.file for entry in snapshot.files if entry.role != "other"]
-        layout = [(file.name, file.nbytes, file.same_as) for file in files]
-        self._journal = Journal(sink.journal, (sources, layout, self._device.wanted))
-        resumable = sink.holds(sizes) and self._journal.is_of_this_job()
-        if not resumable:
-            self._journal.begin()
-            sink.begin(sizes)
-        written = [file for file in files if not (file.same_as and sink.link(file.name, file.same_as))]
-        self.total = sum(file.nbytes for file in written)
-        pending = (task for file in written for task in tasks.tasks_of(snapshot, file, tasks.TASK_BYTES))
-        return self._journal.replay(pending, self._count) if resumable else pending
+        files = order.files if sink.is_seekable else [replace(file, same_as=None) for file in order.files]
+        sizes = {file.name: file.nbytes for file in files if not file.same_as}
+        layout = Layout(sizes, seals_among(sizes), is_checked=order.check is not None)
+        shape = [(file.name, file.nbytes, file.same_as) for file in files]
+        self._journal = Journal(sink, (list(order.sources), shape, crew.wanted))
+        if not (sink.holds(layout) and self._journal.is_of_this_job):
+            self._journal.forget_the_rest()
+            sink.begin(layout)
+        self._files = [file for file in files if not (file.same_as and sink.link(file.name, file.same_as))]
+        self.total = sum(file.nbytes for file in self._files)
+        crew.require_access(sink.witness())
 
-    def fill(self, pending: Iterator[Task]) -> None:
-        rounds = run_tasks(map(self._prepared, pending), lambda task: task.run(self._sink, self._device))
-        bar = reporting(self._options.progress, self._what, self.total, self.done)
-        with bar as report, contextlib.closing(rounds):
+    def fill(self) -> None:
+        pending = self._journal.replay(self._tasks_of(self._files), self._skip)
+        with reporting(self._options.progress, self._order.what, self.total, self._done) as report:
+            self._run(pending, report)
+            if self._sink.is_seekable:
+                for (name, checksum), crc in self._checksums.items():
+                    for place in checksum.places:
+                        self._sink.put(name, place, crc.to_bytes(CRC_BYTES, "little"))
+            elif self._withheld:
+                self._run(self._journal.replay(self._with_crcs(), self._skip), report)
+        if self._unmatched:
+            raise CkptlabError(f"A part of {self._sink.out} came out differently when made again. Use device='cpu'.")
+
+    def _tasks_of(self, files: Sequence[OutputFile]) -> Iterator[Task]:
+        sink = self._sink
+        for file in files:
+            for task in tasks_of(self._order.snapshot, file, sink.least_bytes(file.nbytes), not sink.is_seekable):
+                yield replace(task, target=sink.target(file.name))
+
+    def _with_crcs(self) -> Iterator[Task]:
+        for task in self._tasks_of([file for file in self._files if file.name in self._withheld]):
+            if task.is_withheld:
+                yield replace(task, crcs=tuple(self._checksums[task.file, hole] for hole in task.holes))
+
+    def _run(self, pending: Iterator[Task], report: Progress) -> None:
+        with contextlib.closing(self._crew.results(pending)) as rounds:
             for finished in rounds:
-                for task, shares in finished:
-                    self._journal.note_done(task, shares)
-                    self._count(task, shares)
+                for task, done in finished:
+                    self._journal.note_done(task, done)
+                    self._count(task, done)
                 self._keep_syncing()
-                report(self.done, self.total)
+                report(self._done, self.total)
                 self._poll()
 
-    def seal(self) -> None:
-        """Write the checksums, and see that no source has changed since it was read."""
-        for (name, checksum), crc in self._checksums.items():
-            for place in checksum.places:
-                self._sink.put(name, place, crc.to_bytes(4, "little"))
-        for source in self._sources:
-            with source.open():
+    def assemble(self) -> Folder:
+        """Only if no source has changed since it was read."""
+        at_once(File.require_unchanged, self._crew.read)
+        self._poll()
+        receipts = {name: [parts[number] for number in sorted(parts)] for name, parts in self._receipts.items()}
+        return self._sink.assemble(receipts, self._on_workers)
+
+    def _on_workers(self, calls: Sequence[Call]) -> None:
+        with contextlib.closing(self._crew.results(_Errand(call, self.total) for call in calls)) as rounds:
+            for _ in rounds:
                 self._poll()
 
     def flush(self) -> None:
@@ -132,20 +165,26 @@ class _Filling:
             sync.result()
 
     def _poll(self) -> None:
-        self._options.stop_if_cancelled(self._what, self._sink)
+        self._options.stop_if_cancelled(self._order.what, self._sink.out)
 
-    def _prepared(self, task: Task) -> Task:
-        if task.has_arithmetic:
-            self._device.start()
-        return task
+    def _skip(self, task: Task, done: Done) -> None:
+        self._crew.note_reads(task)
+        self.resumed += self._count(task, done)
 
-    def _count(self, task: Task, shares: Shares) -> None:
+    def _count(self, task: Task, done: Done) -> int:
+        """Returns its progress in bytes. A task that runs twice makes half each time."""
         self._poll()
-        self.done, self._tasks = self.done + task.nbytes, self._tasks + 1
-        self._sources |= task.sources
+        nbytes = task.nbytes // 2 if task.is_withheld else task.nbytes - task.nbytes // 2 * bool(task.crcs)
+        self._done, self._tasks = self._done + nbytes, self._tasks + 1
         self._unsynced.add(task.file)
-        for checksum, share in shares.items():
+        if task.is_withheld or task.crcs:
+            self._withheld.add(task.file)
+            self._unmatched = functools.reduce(operator.xor, done.shares.values(), self._unmatched)
+        if not self._sink.is_seekable:
+            self._receipts[task.file][task.number] = done.receipt
+        for checksum, share in () if task.crcs else done.shares.items():
             self._checksums[task.file, checksum] ^= share
+        return nbytes
 
     def _keep_syncing(self) -> None:
         """The disk works while the tasks do, and what has reached it survives a restart of the machine."""
@@ -156,3 +195,15 @@ class _Filling:
         if self._sink.syncs and self._unsynced and not self._syncing:
             names, self._unsynced = self._unsynced, set()
             self._syncing, self._syncing_tasks = aside(lambda: self._sink.flush(names)), self._tasks
+
+
+class _Errand(NamedTuple):
+    """A call of the sink's, as a task."""
+
+    call: Call
+    nbytes: int
+    gathers: tuple[()] = ()
+    has_arithmetic: bool = False
+
+    def run(self, device: Device) -> None:
+        self.call()

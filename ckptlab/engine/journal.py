@@ -1,37 +1,47 @@
 """The journal, from which a killed job resumes: a line for each task that is done, in order.
 
-A line holds a digest of its task, which covers the function and each source file's path, size and time. So a task is
-skipped only if it would write the very bytes that it wrote. Bytes that were not synced are trusted only while the
-machine that wrote them has stayed up.
+A line holds a digest of its task, which covers the function and each source file's path, size and version. So a task
+is skipped only if it would write the very bytes that it wrote. Bytes that were not synced are trusted only while
+the sink vouches for them.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import hashlib
 import io
 import json
 import pickle
 import secrets
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
-from ckptlab.engine.tasks import Checksum, Shares, Task
-from ckptlab.storage import kernel
+from ckptlab.engine.tasks import Checksum, Done, Task
 from ckptlab.storage.files import File
+from ckptlab.storage.records import Record
+from ckptlab.storage.sinks.base import Sink
 
 VERSION = 1
 
 
+@functools.cache
+def _compared(kind: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind) if field.compare]
+
+
 class _Describer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if not isinstance(value, File):
-            return NotImplemented
-        # With no time, nothing shows that a file is the same.
-        return tuple, ((str(value), value.size, secrets.token_hex() if value.modified is None else value.modified),)
+        if isinstance(value, File):  # with no version, nothing shows that it is the same
+            return tuple, ((str(value), value.size, secrets.token_hex() if value.version is None else value.version),)
+        if isinstance(value, Record | Task):  # without what they have learnt, or been lent, since they were made
+            kind: Any = type(value)
+            return tuple, ((kind.__name__, *[getattr(value, name) for name in _compared(kind)]),)
+        return NotImplemented
 
 
 def digest(value: object) -> str:
@@ -49,50 +59,48 @@ def _line(record: dict[str, Any]) -> bytes:
 class Journal:
     """`job` is whatever must be the same for any of the work to be kept."""
 
-    def __init__(self, path: Path, job: object) -> None:
-        self._path, self._boot = path, kernel.boot_id() or secrets.token_hex(8)
-        self._header = {"version": VERSION, "job": digest(job)}
-
-    def is_of_this_job(self) -> bool:
-        return next(self._records(), None) == self._header
-
-    def replay(self, pending: Iterator[Task], skip: Callable[[Task, Shares], None]) -> Iterator[Task]:
-        """Calls `skip` for each task that a killed job did, with its result. Returns the tasks that are left."""
-        records, kept = list(self._records()), list[dict[str, Any]]()
-        synced = max(record.get("synced", 0) for record in records)
-        for entry, task in zip((record for record in records if "task" in record), pending, strict=False):
-            survived = len(kept) < synced or entry["boot"] == self._boot
-            if not survived or entry["task"] != digest(task):
-                pending = chain([task], pending)
-                break
-            kept.append(entry)
-            skip(task, {Checksum(end, tuple(places)): share for end, places, share in entry["shares"]})
-        self.begin(*kept, {"synced": min(synced, len(kept))})
-        return pending
+    def __init__(self, sink: Sink, job: object) -> None:
+        self._sink, self._header = sink, {"version": VERSION, "job": digest(job)}
+        records = list(self._records())
+        self.is_of_this_job = records[:1] == [self._header]
+        self._synced = max((record.get("synced", 0) for record in records), default=0)
+        self._left = deque(record for record in records if "task" in record)
+        self._kept: list[dict[str, Any]] | None = []  # None once the replay is over
 
     def _records(self) -> Iterator[dict[str, Any]]:
         """Up to the first line that is torn or damaged."""
-        with contextlib.suppress(OSError, ValueError):
-            for line in self._path.read_bytes().splitlines(keepends=True):
+        lines = self._sink.journal.read().splitlines(keepends=True)
+        with contextlib.suppress(ValueError):
+            for line in lines:
                 record = json.loads(line.partition(b" ")[2])
                 if line != _line(record):
                     return
                 yield record
 
-    def begin(self, *kept: dict[str, Any]) -> None:
-        """Forget all else, before any of its bytes is written over."""
-        existed = self._path.exists()
-        self._path.write_bytes(b"".join(map(_line, (self._header, *kept))))
-        if existed:
-            kernel.sync(self._path)
+    def replay(self, pending: Iterator[Task], skip: Callable[[Task, Done], None]) -> Iterator[Task]:
+        """Calls `skip` for each task that a killed job did, with its result. Returns the tasks that are left."""
+        if self._kept is None:
+            return pending
+        for task in pending:
+            entry = self._left.popleft() if self._left else None
+            survived = entry and (len(self._kept) < self._synced or self._sink.outlives_its_job(entry["receipt"]))
+            if not (entry and survived and entry["task"] == digest(task)):
+                self.forget_the_rest()
+                return chain([task], pending)
+            self._kept.append(entry)
+            shares = {Checksum(end, tuple(places)): share for end, places, share in entry["shares"]}
+            skip(task, Done(shares, entry["receipt"]))
+        return pending
 
-    def note_done(self, task: Task, shares: Shares) -> None:
-        listed = [(*checksum, share) for checksum, share in shares.items()]
-        self._append({"task": digest(task), "boot": self._boot, "shares": listed})
+    def forget_the_rest(self) -> None:
+        """Before any of its bytes is written over."""
+        kept, self._kept = self._kept or [], None
+        synced = [{"synced": min(self._synced, len(kept))}] if kept else []
+        self._sink.journal.replace(b"".join(map(_line, (self._header, *kept, *synced))))
+
+    def note_done(self, task: Task, done: Done) -> None:
+        shares = [(*checksum, share) for checksum, share in done.shares.items()]
+        self._sink.journal.append(_line({"task": digest(task), "receipt": done.receipt, "shares": shares}))
 
     def note_synced(self, tasks: int) -> None:
-        self._append({"synced": tasks})
-
-    def _append(self, record: dict[str, Any]) -> None:
-        with self._path.open("ab") as file:
-            file.write(_line(record))
+        self._sink.journal.append(_line({"synced": tasks}))

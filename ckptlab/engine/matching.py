@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 
 from ckptlab.engine.blends import Blend, Term
-from ckptlab.engine.pool import JobOptions
+from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scan import Scan, run_scans
 from ckptlab.errors import CkptlabError
 from ckptlab.formats.output import Input, Values
@@ -18,7 +18,7 @@ from ckptlab.layout.families import family_of
 from ckptlab.layout.model import is_vocabulary
 from ckptlab.layout.table import MASTER, WEIGHT
 from ckptlab.storage.dtypes import TRAINING_FLOATS
-from ckptlab.storage.sink import Protected
+from ckptlab.storage.sinks.protected import Protected
 from ckptlab.units import plural
 
 COUNTER_DTYPES = ("int64", "bool")  # narrower integers, and 8-bit floats, may be quantised weights
@@ -84,14 +84,13 @@ class Matching:
         return None if not mixed else "float64" if "float64" in mixed else "float32"
 
     def blend(self, options: JobOptions) -> Blend:
-        places = [one.protected for one in self._snapshots]
         assumptions = dict.fromkeys(assumption for one in self._snapshots for assumption in one.assumptions)
         changed: dict[str, Any] = {
-            "protected": Protected(sum((p.folders for p in places), ()), sum((p.files for p in places), ())),
+            "protected": Protected.union(one.protected for one in self._snapshots),
             "assumptions": [*assumptions, *self._counters(options)],
         }
         kept = {field.name: getattr(self.model, field.name) for field in fields(Snapshot) if field.init}
-        return Blend(**kept | changed, terms=self.terms)
+        return Blend(**kept | changed, terms=self.terms, parts=self._snapshots)
 
     def _counters(self, options: JobOptions) -> list[Assumption]:
         """What has no mean must be the same everywhere, unless it is a counter."""
@@ -103,7 +102,7 @@ class Matching:
             for term in terms[:-1]
         ]
         scans = [Scan(np.array_equal, (_input(a, b), _input(b, b)), raw=True) for _, a, b in pairs]
-        chunks = run_scans("Comparing", self.model, scans, JobOptions("cpu", False, options.cancel))
+        chunks = run_scans("Comparing", self.model, scans, replace(options, device="cpu", progress=False))
         differing = [pairs[chunk.scan] for chunk in chunks if not chunk.result]
         for info, term, last in differing:
             if info.dtype not in COUNTER_DTYPES:

@@ -7,8 +7,9 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from ckptlab.engine.jobs import Order
 from ckptlab.errors import CkptlabError
 from ckptlab.formats.export.folder import as_hugging_face, companion_files, folder_files
 from ckptlab.formats.export.folding import folded
@@ -17,10 +18,11 @@ from ckptlab.formats.export.model import Model
 from ckptlab.formats.export.selection import Words, selected, trimmed, words
 from ckptlab.formats.export.weights import FILE_NAMES, weight_files
 from ckptlab.formats.output import OutputFile
+from ckptlab.formats.rescue import rescue_note
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.table import MASTER, WEIGHT
 from ckptlab.storage.folders import PathLike
-from ckptlab.storage.sink import Protected
+from ckptlab.storage.sinks.protected import Protected
 
 FORMATS = (*FILE_NAMES, "hf")
 Config = Mapping[str, Any] | PathLike | None
@@ -66,14 +68,7 @@ class MergeOptions:
         }
 
 
-class Merge(NamedTuple):
-    snapshot: Snapshot  # the job's own: the base, where one is named
-    files: list[OutputFile]
-    assumptions: list[str]
-    protected: Protected
-
-
-def lay_out_merge(snapshot: Snapshot, options: MergeOptions) -> Merge:
+def lay_out_merge(snapshot: Snapshot, options: MergeOptions) -> tuple[Order, Protected]:
     """Reads no tensor data."""
     for objection, holds in options.objections().items():
         if holds:
@@ -82,11 +77,14 @@ def lay_out_merge(snapshot: Snapshot, options: MergeOptions) -> Merge:
     model, files = _laid_out(selected(snapshot, options.states, options.include, options.exclude), options, sources)
     assumed = [one for source in sources for one in source.assumptions]
     assumptions = [one.text for one in assumed if not (one.optimizer_only and options.takes_weights)]
-    protected = Protected(
-        tuple(folder for source in sources for folder in source.protected.folders),
-        tuple(file for source in sources for file in source.protected.files),
+    order = Order(
+        "Merging",
+        model.snapshot,  # the base, where one is named
+        [*files, *rescue_note(snapshot)],
+        [file for source in sources for file in source.sources],
+        [*assumptions, *model.assumptions],
     )
-    return Merge(model.snapshot, files, [*assumptions, *model.assumptions], protected)
+    return order, Protected.union(source.protected for source in sources)
 
 
 def _laid_out(model: Model, options: MergeOptions, sources: Sequence[Snapshot]) -> tuple[Model, list[OutputFile]]:

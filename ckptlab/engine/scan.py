@@ -7,14 +7,16 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ckptlab.engine import tasks
-from ckptlab.engine.buffers import SLICE_BYTES, filled
-from ckptlab.engine.compute import Compute, Operand, bytes_read, operand, spans
+from ckptlab.engine.compute import Compute, Operand, bytes_read, operand
+from ckptlab.engine.crew import Bundle, Crew, batches
 from ckptlab.engine.devices import Device
-from ckptlab.engine.gather import Gather
-from ckptlab.engine.pool import JobOptions, run_tasks
+from ckptlab.engine.gather import Gather, filled, spans
+from ckptlab.engine.options import JobOptions
 from ckptlab.formats.output import Input, Raw
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.progress import reporting
+from ckptlab.storage.buffers import SLICE_BYTES
+from ckptlab.storage.files import confirm_reads
 
 
 class Scan(NamedTuple):
@@ -43,13 +45,21 @@ class _Step(NamedTuple):
     compute: Compute
     nbytes: int
 
-    def run(self, device: Device) -> Iterator[Chunk]:
-        if not self.raw:
-            for part, result in device.run(self.compute):
-                yield Chunk(self.scan, part.start, part.stop, result.clone())
-            return
-        for part in self.compute.parts(SLICE_BYTES):
-            yield Chunk(self.scan, part.start, part.stop, part.function(*filled([o.gather for o in part.operands])))
+    @property
+    def gathers(self) -> list[Gather]:
+        return [operand.gather for operand in self.compute.operands]
+
+    @property
+    def has_arithmetic(self) -> bool:
+        return not self.raw
+
+    def run(self, device: Device) -> list[Chunk]:
+        if self.raw:
+            parts = self.compute.parts(SLICE_BYTES)
+            results = ((part, part.function(*filled([one.gather for one in part.operands]))) for part in parts)
+        else:
+            results = ((part, result.clone()) for part, result in device.run(self.compute))
+        return [Chunk(self.scan, part.start, part.stop, result) for part, result in results]
 
 
 def run_scans(
@@ -58,23 +68,21 @@ def run_scans(
     """The result of every chunk, in order. Empty inputs have no chunks, and where chunks end is not promised."""
     sizes = [sum(one.nbytes if isinstance(one, Raw) else bytes_read(snapshot, one) for one in s.inputs) for s in scans]
     total, done = sum(sizes), 0
-    device = Device(options.device, total)
-
-    def steps() -> Iterator[_Step]:
-        for index, (scan, size) in enumerate(zip(scans, sizes, strict=True)):
-            if not scan.raw:
-                device.start()
-            yield from _steps(snapshot, index, scan, size)
-
-    pending = tasks.batches(steps(), tasks.TASK_BYTES)
-    rounds = run_tasks(pending, lambda batch: [chunk for step in batch for chunk in step.run(device)])
+    others = (one.snapshot for scan in scans for one in scan.inputs if isinstance(one, Input) and one.snapshot)
+    snapshots = {id(one): one for one in (snapshot, *others)}.values()
+    crew = Crew(options, [file for one in snapshots for file in one.sources], total)
+    if total:
+        crew.require_access()
+    steps = (step for index, scan in enumerate(scans) for step in _steps(snapshot, index, scan, sizes[index]))
+    rounds = crew.results(map(Bundle, batches(steps, tasks.TASK_BYTES)))
     with reporting(options.progress, what, total) as report, contextlib.closing(rounds):
         for finished in rounds:
-            for batch, chunks in finished:
-                done += sum(step.nbytes for step in batch)
-                yield from chunks
+            for bundle, results in finished:
+                done += bundle.nbytes
+                yield from (chunk for chunks in results for chunk in chunks)
             report(done, total)
             options.stop_if_cancelled(what)
+    confirm_reads(crew.read)
 
 
 def _steps(snapshot: Snapshot, index: int, scan: Scan, size: int) -> Iterator[_Step]:

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import heapq
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ckptlab.engine.blends import unblended
-from ckptlab.engine.buffers import SLICE_BYTES, filled
-from ckptlab.engine.compute import Compute, cast, computes, spans
+from ckptlab.engine.compute import Compute, cast, computes
+from ckptlab.engine.crew import batches
 from ckptlab.engine.devices import Device
-from ckptlab.engine.gather import Gather, gather
+from ckptlab.engine.gather import Gather, gather, spans
 from ckptlab.formats.output import Computed, OutputFile, Raw, Run, Segment, Values, Zeros, size_of
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.storage.files import File
-from ckptlab.storage.sink import LocalSink
+from ckptlab.storage.buffers import OUTPUT_SLICE_BYTES
+from ckptlab.storage.sinks.base import Range, Target
 from ckptlab.storage.zips import shifted_crc
 
 TASK_BYTES = 16 * 2**20  # read or written, whichever is more
+CRC_BYTES = 4
 
 Content = bytes | Zeros | Gather | Compute
 
@@ -40,10 +42,22 @@ class Step(NamedTuple):
 Shares = dict[Checksum, int]
 
 
+class Done(NamedTuple):
+    shares: Shares
+    receipt: str  # the sink's
+
+
 @dataclass(frozen=True)
 class Task:
+    """Where written bytes cannot be changed, one with `holes` runs twice: for its shares, and then with the `crcs`."""
+
     file: str
+    number: int  # among its file's, from 1
     steps: tuple[Step, ...]
+    holes: tuple[Checksum, ...] = ()  # those with a place in this range
+    is_whole_file: bool = False  # so its own shares are the CRCs
+    crcs: tuple[int, ...] | None = None
+    target: Target | None = field(default=None, compare=False)
 
     @property
     def nbytes(self) -> int:
@@ -54,80 +68,91 @@ class Task:
         return any(isinstance(step.content, Compute) for step in self.steps)
 
     @property
-    def sources(self) -> set[File]:
-        contents = [step.content for step in self.steps]
-        gathers = [one.gather for content in contents if isinstance(content, Compute) for one in content.operands]
-        gathers += [content for content in contents if isinstance(content, Gather)]
-        return {move.record.file for one in gathers for move in one.moves}
-
-    def run(self, sink: LocalSink, device: Device) -> Shares:
-        shares: Shares = {}
+    def gathers(self) -> Iterator[Gather]:
         for step in self.steps:
-            if not step.checksum and _copy_runs(sink, self.file, step):
-                continue
-            offset, crc = step.offset, 0
-            for data in _slices(step.content, device):
-                sink.put(self.file, offset, data)
-                offset, crc = offset + len(data), zlib.crc32(data, crc) if step.checksum else 0
-            if checksum := step.checksum:
-                shares[checksum] = shares.get(checksum, 0) ^ shifted_crc(crc, checksum.end - offset)
-        return shares
+            if isinstance(step.content, Compute):
+                yield from (operand.gather for operand in step.content.operands)
+            elif isinstance(step.content, Gather):
+                yield step.content
 
-
-def _slices(content: Content, device: Device) -> Iterator[bytes | memoryview]:
-    """Each holds only until the next is asked for."""
-    if isinstance(content, bytes):
-        yield content
-    elif isinstance(content, Zeros):
-        yield from (bytes(stop - start) for start, stop in spans(0, content.nbytes, SLICE_BYTES))
-    elif isinstance(content, Compute):
-        yield from device.output(content)
-    elif content.nbytes <= SLICE_BYTES or not content.is_in_order:
-        yield filled([content])[0].data
-    else:
-        for start, stop in spans(0, content.count, SLICE_BYTES // content.itemsize):
-            yield filled([content.part(start, stop)])[0].data
-
-
-def _copy_runs(sink: LocalSink, file: str, step: Step) -> bool:
-    """Copy without passing through memory, if the bytes are plain and contiguous."""
-    content = step.content
-    if not isinstance(content, Gather) or content.is_padded or not all(move.is_run for move in content.moves):
-        return False
-    size = content.itemsize
-    for move in content.moves:
-        with move.record.file.open() as handle:
-            start = move.record.locate(handle)
-            if start is None:
-                return False
-            move.record.require(move.source * size, move.shape[0] * size)
-            sink.copy(file, step.offset + move.target * size, handle, start + move.source * size, move.shape[0] * size)
-    return True
-
-
-def tasks_of(snapshot: Snapshot, file: OutputFile, limit: int) -> Iterator[Task]:
-    """Made as they are needed: a large job's tasks would not fit in memory."""
-    return (Task(file.name, steps) for steps in batches(_steps(snapshot, file.segments, 0, limit, None), limit))
-
-
-class _Sized(Protocol):
     @property
-    def nbytes(self) -> int: ...
+    def is_withheld(self) -> bool:
+        return bool(self.holes) and not self.is_whole_file and self.crcs is None
+
+    def run(self, device: Device) -> Done:
+        assert self.target is not None
+        shares: Shares = {}
+        with self.target.open(self.number, self.steps[0].offset, self.nbytes) as out:
+            for step in self.steps:
+                crc = _write(step.content, out, device, bool(step.checksum))
+                if checksum := step.checksum:
+                    following = checksum.end - step.offset - step.nbytes
+                    shares[checksum] = shares.get(checksum, 0) ^ shifted_crc(crc, following)
+            out.is_withheld = self.is_withheld
+            if not out.is_withheld:
+                self._fill_holes(out, self.crcs or [shares[hole] for hole in self.holes])
+        return Done(shares, out.receipt)
+
+    def _fill_holes(self, out: Range, crcs: Iterable[int]) -> None:
+        for hole, crc in zip(self.holes, crcs, strict=True):
+            for place in hole.places:
+                out.patch(place, crc.to_bytes(CRC_BYTES, "little"))
 
 
-S = TypeVar("S", bound=_Sized)
+def _write(content: Content, out: Range, device: Device, summed: bool) -> int:
+    """Returns the CRC of its bytes, if they are `summed`."""
+    crc = 0
+    if isinstance(content, Gather):
+        for part in content.slices(OUTPUT_SLICE_BYTES):
+            with out.room(part.nbytes) as room:
+                part.fill(room)
+                crc = zlib.crc32(room.data, crc) if summed else 0
+        return crc
+    for data in _made(content, device):
+        out.write(data)
+        crc = zlib.crc32(data, crc) if summed else 0
+    return crc
 
 
-def batches(steps: Iterable[S], limit: int) -> Iterator[tuple[S, ...]]:
-    batch, held = list[S](), 0
-    for step in steps:
-        if batch and held + step.nbytes > limit:
-            yield tuple(batch)
-            batch, held = [], 0
-        batch.append(step)
-        held += step.nbytes
-    if batch:
-        yield tuple(batch)
+def _made(content: bytes | Zeros | Compute, device: Device) -> Iterable[bytes | memoryview]:
+    """Each holds only until the next is asked for."""
+    if isinstance(content, Zeros):
+        return (bytes(stop - start) for start, stop in spans(0, content.nbytes, OUTPUT_SLICE_BYTES))
+    return [content] if isinstance(content, bytes) else device.output(content)
+
+
+def tasks_of(snapshot: Snapshot, file: OutputFile, least: int = 0, with_holes: bool = False) -> Iterator[Task]:
+    """Each but the last has `least` bytes. They are made as needed: a large job's would not fit in memory."""
+    holes, size, steps = _Holes(), file.nbytes, _steps(snapshot, file.segments, 0, TASK_BYTES, None)
+    for number, batch in enumerate(batches(map(holes.noted, steps) if with_holes else steps, TASK_BYTES, least), 1):
+        end = batch[-1].offset + batch[-1].nbytes
+        yield Task(file.name, number, batch, holes.before(end), number == 1 and end == size)
+
+
+class _Holes:
+    """The places of a file's CRCs. None lies more than a step before its range, so each is known in time."""
+
+    def __init__(self) -> None:
+        self._places: list[tuple[int, Checksum]] = []
+        self._last: Checksum | None = None
+        self._passed = 0
+
+    def noted(self, step: Step) -> Step:
+        if step.checksum and step.checksum != self._last:
+            self._last = step.checksum
+            for place in step.checksum.places:
+                if place < self._passed:
+                    raise ValueError(f"the CRC at byte {place} lies too far before its range")
+                heapq.heappush(self._places, (place, step.checksum))
+        return step
+
+    def before(self, end: int) -> tuple[Checksum, ...]:
+        found, self._passed = [], end
+        while self._places and self._places[0][0] < end:
+            found.append(heapq.heappop(self._places))
+        for straddling in (one for one in found if one[0] + CRC_BYTES > end):
+            heapq.heappush(self._places, straddling)
+        return tuple(dict.fromkeys(checksum for _, checksum in found))
 
 
 def _steps(

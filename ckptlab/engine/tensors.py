@@ -13,6 +13,8 @@ from ckptlab.formats.output import Values
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.regions import Shape
 from ckptlab.layout.shards import Shard
+from ckptlab.storage.fetching import MOST_BYTES, fetched
+from ckptlab.storage.files import confirm_reads
 from ckptlab.units import plural
 
 if TYPE_CHECKING:
@@ -39,8 +41,14 @@ def read_values(snapshot: Snapshot, values: Values) -> torch.Tensor:
     reading = gather(snapshot, values)
     shape = values.shard.shape if reading.count == values.shard.numel else (reading.count,)
     out = torch.empty(shape, dtype=getattr(torch, reading.dtype))
-    if out.numel():
-        reading.fill(out.view(-1).view(torch.uint8).numpy())
+    files = {move.record.file for move in reading.moves}
+    slices = reading.slices(None if all(file.is_local for file in files) else MOST_BYTES // 2)
+    position = 0
+    for part in slices if out.numel() else ():
+        with fetched(part.extents):
+            part.fill(out.view(-1).view(torch.uint8).numpy()[position : position + part.nbytes])
+        position += part.nbytes
+    confirm_reads(files)
     return out.to(getattr(torch, values.dtype))
 
 

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
-from ckptlab.engine import tasks
-from ckptlab.engine.gather import gather, require_whole
+from ckptlab.engine.gather import require_whole
+from ckptlab.engine.options import JobOptions
+from ckptlab.engine.scan import Scan, run_scans
 from ckptlab.errors import CkptlabError
-from ckptlab.formats.output import Values
+from ckptlab.formats.output import Input, Values
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.shards import Shard
-from ckptlab.layout.table import MASTER, UNNAMED, WEIGHT
+from ckptlab.layout.table import MASTER, UNNAMED, WEIGHT, TensorInfo
 
 
-def verify(
-    source: Snapshot, written: Snapshot, repadded: Collection[str], deep: bool, poll: Callable[[], None]
-) -> None:
+def verify(source: Snapshot, written: Snapshot, repadded: Collection[str], deep: bool, options: JobOptions) -> None:
     """Every tensor of `source` must be whole in `written`; with `deep`, equal to the byte.
 
-    Only the `repadded` names may differ in their rows. `poll` is called often, and may raise to stop.
+    Only the `repadded` names may differ in their rows.
     """
 
     def fail(cause: str) -> CkptlabError:
@@ -31,6 +30,7 @@ def verify(
         raise fail(written.faults[0].message)
     for tensor in range(len(written.table.tensors)):
         require_whole(written, tensor)
+    pairs: list[tuple[TensorInfo, Scan]] = []
     for ours, info in enumerate(source.table.tensors):
         states = written.table.by_name.get(info.name, {})
         # A format may keep the weight, its master or both.
@@ -47,17 +47,13 @@ def verify(
         # It was made from the source's tensor of its own state, if there is one of its dtype.
         twin = source.table.by_name[info.name].get(found.state, ours)
         comparable = found.dtype == info.dtype and (twin == ours or source.table.tensors[twin].dtype != found.dtype)
-        if deep and comparable and not _equal(source, ours, written, theirs, poll):
-            raise fail(f"the {info.state} of {info.name!r} differs from the source's. Check the disk, and try again.")
-
-
-def _equal(a: Snapshot, ours: int, b: Snapshot, theirs: int, poll: Callable[[], None]) -> bool:
-    info = a.table.tensors[ours]
-    common = Shard.entire(tuple(map(min, info.shape, b.table.tensors[theirs].shape)))
-    most, numel = tasks.TASK_BYTES // info.itemsize, math.prod(common.shape)
-    for start in range(0, numel, most):
-        poll()
-        part = Values(ours, common, start, min(start + most, numel), info.dtype)
-        if not np.array_equal(gather(a, part).read(), gather(b, part._replace(tensor=theirs)).read()):
-            return False
-    return True
+        if deep and comparable:
+            common = Values.of(source, ours, Shard.entire(tuple(map(min, info.shape, found.shape))))
+            inputs = Input(common), Input(common._replace(tensor=theirs), written)
+            pairs.append((info, Scan(np.array_equal, inputs, raw=True)))
+    quiet = replace(options, progress=deep and options.progress is True)  # a function has been told that all is done
+    if differing := [
+        chunk.scan for chunk in run_scans("Verifying", source, [s for _, s in pairs], quiet) if not chunk.result
+    ]:
+        info = pairs[differing[0]][0]
+        raise fail(f"the {info.state} of {info.name!r} differs from the source's. Check the disk, and try again.")

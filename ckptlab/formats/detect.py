@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ckptlab.errors import CkptlabError, DamagedError, PathNotFoundError
+from ckptlab.errors import CkptlabError, DamagedError, PathNotFoundError, StoreError, unless_unreadable
 from ckptlab.formats import dtensor, huggingface, meta_llama, modelscope, single_file
 from ckptlab.formats.dcp import reader as dcp
 from ckptlab.formats.dcp import sharded_safetensors
+from ckptlab.formats.dcp.metadata import METADATA
 from ckptlab.formats.deepspeed import reader as deepspeed
 from ckptlab.formats.deepspeed import universal
 from ckptlab.formats.hints import parse_hints
@@ -40,6 +40,8 @@ FORMATS: tuple[Format, ...] = (
     huggingface.FORMAT,
 )
 POINTERS = dict.fromkeys(name for format in FORMATS for name in format.pointers)
+# What a loader looks for first. Without one, the other files of a save do not pass for a checkpoint.
+SEALS = (*huggingface.ENTRIES, METADATA, *POINTERS)
 RUN_MARKS = (
     *POINTERS,
     "zero_to_fp32.py",
@@ -85,7 +87,7 @@ def read_at(folder: Folder, file: File | None, tag: str | None, hints: Mapping[s
     except CkptlabError as error:
         if str(reading.run) not in str(error):
             error.args = (f"{reading}: {error}",)
-        if not (reading.faults or isinstance(error, DamagedError)):
+        if isinstance(error, StoreError) or not (reading.faults or isinstance(error, DamagedError)):
             raise
         raise _stopped(reading, str(error), trail) from error
     except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
@@ -105,6 +107,11 @@ def _stopped(reading: Reading, message: str, trail: _Trail) -> FaultsError:
         file = reading.named_in(message)
         reading.fault("damaged-file" if file else "unreadable", message, file, reading.rank_of(file) if file else None)
     return FaultsError(reading.faults, trail.pointer)
+
+
+def seals_among(names: Collection[str]) -> list[str]:
+    """The files of an output that must be written last, in order."""
+    return [name for seal in SEALS for name in names if name.rpartition("/")[2] == seal]
 
 
 def is_step(folder: Folder) -> bool:
@@ -140,7 +147,7 @@ def _from_file(folder: Folder, file: File, tag: str | None, trail: _Trail) -> tu
 
 
 def _file_reader(file: File) -> Reader | None:
-    with contextlib.suppress(CkptlabError):
+    with unless_unreadable():
         if containers.container_of(file):
             return single_file.read
         return next((format.read for format in FORMATS if format.claims_file and format.claims_file(file)), None)
@@ -184,7 +191,7 @@ def _steps(folder: Folder) -> list[str]:
 def _subfolders(folder: Folder, accepts: Callable[[Folder], bool]) -> list[str]:
     names = []
     for name, child in folder.folders.items():
-        with contextlib.suppress(CkptlabError):  # one that we may not list is not the one meant
+        with unless_unreadable():  # one that we may not list is not the one meant
             if not name.startswith(".") and accepts(child):
                 names.append(name)
     return names
@@ -211,7 +218,7 @@ def _renamed(folder: Folder, old_name: str) -> Folder | None:
     digits = old_name[len(stem) :][:30]
     for name in _steps(folder) if digits else ():
         child = folder.folders[name]
-        with contextlib.suppress(CkptlabError):
+        with unless_unreadable():
             if name.rstrip("0123456789") != stem and read_at(child, None, None, None).step == int(digits):
                 found.append(child)
     return found[0] if len(found) == 1 else None

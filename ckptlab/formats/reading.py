@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckptlab.errors import CkptlabError, DamagedError, HintError
+from ckptlab.errors import DamagedError, HintError, unless_unreadable
 from ckptlab.formats.hints import Hints
 from ckptlab.formats.snapshot import Assumption, Fault, FileEntry, Loss, Origin, Snapshot, Training
 from ckptlab.layout.builder import TableBuilder
@@ -23,11 +22,12 @@ from ckptlab.layout.zero import Spread
 from ckptlab.progress import slow_loop
 from ckptlab.storage import containers
 from ckptlab.storage.dtypes import itemsize
+from ckptlab.storage.fetching import HeaderFetcher
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.plain import nested
 from ckptlab.storage.records import Record
-from ckptlab.storage.sink import Protected
+from ckptlab.storage.sinks.protected import Protected
 from ckptlab.storage.tensors import StoredTensor
 from ckptlab.storage.torch_save import has_altered_pickle
 
@@ -73,6 +73,7 @@ class Reading:
         self.losses: list[Loss] = []
         self._assumptions: dict[Assumption, None] = {}
         self._records: dict[Record, int] = {}
+        self._fetcher = HeaderFetcher(self.folder)
         listed = [self.file] if self.file else [*self.folder.files.values(), *self.run.files.values()]
         self._files: dict[File, tuple[str, int | None]] = dict.fromkeys(listed, ("other", None))
 
@@ -103,7 +104,7 @@ class Reading:
     def note_altered_pickles(self) -> None:
         """A changed byte can stop a reader far from the file that has it."""
         for file, (role, rank) in self._files.items():
-            with contextlib.suppress(CkptlabError):
+            with unless_unreadable():
                 if role != "other" and has_altered_pickle(file):
                     message = f"{file} has changed since it was saved: its data.pkl fails its CRC. Copy it again."
                     self.fault("bad-checksum", message, file, rank)
@@ -111,6 +112,7 @@ class Reading:
     def load(self, file: File, role: str, rank: int | None = None, parse: Callable[[File], Any] | None = None) -> Any:
         """The object in `file`; or None and a fault, if it is damaged."""
         self.note(file, role, rank)
+        self._fetcher.before(file)
         try:
             return (parse or containers.load)(file)
         except DamagedError as error:
@@ -191,7 +193,7 @@ class Reading:
     ) -> Snapshot:
         """`coordinates` has a row per rank; by default there is one rank, whose place is unknown."""
         self._tie_by_hint()
-        folders = [] if self.file else [folder for folder in (self.folder, self.run) if folder.is_local]
+        folders = [] if self.file else [self.folder, self.run]
         return Snapshot(
             format=format,
             path=str(self),
@@ -199,8 +201,8 @@ class Reading:
             records=list(self._records),
             files=[FileEntry(file, self._label(file), *facts) for file, facts in self._files.items()],
             protected=Protected(
-                tuple(path for folder in folders for path in folder.paths),
-                tuple(file.path for file in self._files if file.is_local),
+                tuple(path for folder in folders for path in folder.addresses),
+                tuple(file.address for file in self._files),
             ),
             topology=topology or Topology(),
             coordinates=unknown_coordinates(1) if coordinates is None else coordinates,

@@ -18,7 +18,8 @@ from ckptlab.layout.table import Table, stage_of_tensors
 from ckptlab.layout.topology import Topology
 from ckptlab.storage.files import File
 from ckptlab.storage.records import Record
-from ckptlab.storage.sink import Protected
+from ckptlab.storage.remote.store import Store
+from ckptlab.storage.sinks.protected import Protected
 from ckptlab.units import plural
 
 
@@ -127,6 +128,15 @@ class Snapshot:
     no_rescue: str | None = None  # why, given its faults, even the tensors that look whole cannot be trusted
     is_rescued: bool = False  # the table has only whole tensors, in spite of the faults
     found_whole: set[int] = field(default_factory=set, init=False, repr=False)  # the tensors whose cover is checked
+
+    @property
+    def sources(self) -> list[File]:
+        """The files that a job rests on."""
+        return [entry.file for entry in self.files if entry.role != "other"]
+
+    @property
+    def store(self) -> Store | None:
+        return next((entry.file.store for entry in self.files), None)
 
     @cached_property
     def stages(self) -> dict[str, int]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckptlab.layout.regions import Ints, Regions
-from ckptlab.layout.table import Role, Table
+from ckptlab.layout.table import Role, Table, sum_by
 
 BATCH_PIECES = 2**15  # keeps the working arrays in cache
 
@@ -75,6 +75,20 @@ def overlaps(source: Table, target: Table, origins: Ints) -> Iterator[Overlap]:
         yield _overlap(
             source, rows[primary], bases[batch][which[primary]], target, target_rows, bases[batch][target_which]
         )
+
+
+def whole_tensors(table: Table) -> Iterator[int]:
+    """Those with no `coverage_fault`, found for many at a time."""
+    numels = table.shapes.prod(1)
+    bases, tensors = np.cumsum(numels) - numels, np.arange(len(numels))
+    for batch in np.split(tensors, np.flatnonzero(np.diff(table.bounds[1:] // BATCH_PIECES)) + 1):
+        rows, which = ranges(table.bounds[batch], table.bounds[batch + 1])
+        primary = table.role[rows] == Role.PRIMARY
+        rows, which = rows[primary], which[primary]
+        held = sum_by(which, table.stop[rows] - table.start[rows], len(batch))
+        pairs = _overlap(table, rows, bases[batch][which], table, rows, bases[batch][which])
+        twice = table.tensor[pairs.source[pairs.source < pairs.target]]
+        yield from set(batch[held == numels[batch]].tolist()).difference(twice.tolist())
 
 
 def coverage_fault(table: Table, tensor: int) -> str | None:

@@ -61,6 +61,8 @@ class Regions:
 
     def count_before(self, position: Ints, offset: Ints, size: Ints) -> Ints:
         """How many elements of the box (`offset`, `size`) come before flat `position` of this region's box."""
+        if (size == self.size).all() and (offset == self.offset).all():  # as for ZeRO's partitions
+            return np.minimum(position, size.prod(1))
         own_inner, inner = np.maximum(inner_sizes(self.size), 1), inner_sizes(size)
         count, inside = np.zeros(1, np.int64), np.ones(1, bool)
         for axis in range(size.shape[1]):

@@ -1,8 +1,8 @@
 """Dataframes in, report files out."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePath
 
 from ckptlab.errors import CkptlabError
 from ckptlab.report.contents import Contents
@@ -11,12 +11,14 @@ from ckptlab.report.json_file import json_document
 from ckptlab.report.markdown import markdown_page
 from ckptlab.report.page import html_page
 from ckptlab.report.workbook import excel_workbook
-from ckptlab.storage.sink import Protected, write_output
+from ckptlab.storage.sinks.outputs import Content, Output
+from ckptlab.storage.sinks.protected import Protected
+from ckptlab.storage.urls import without_secrets
 
 __all__ = ["Contents", "write_report"]
 
 # By the path's extension. One that gives a mapping makes a folder.
-RENDERERS: dict[str, Callable[[Contents], bytes | Iterable[bytes] | Mapping[str, bytes | Iterable[bytes]]]] = {
+RENDERERS: dict[str, Callable[[Contents], Content | Mapping[str, Content]]] = {
     ".html": html_page,
     ".xlsx": excel_workbook,
     ".md": markdown_page,
@@ -27,15 +29,17 @@ RENDERERS: dict[str, Callable[[Contents], bytes | Iterable[bytes] | Mapping[str,
 }
 
 
-def write_report(path: str | os.PathLike[str], contents: Contents, *, protect: Protected, overwrite: bool) -> Path:
-    """Write `contents` in the format that the extension of `path` names."""
-    if not isinstance(path, str | os.PathLike):
-        raise CkptlabError(f"Cannot write a report to {path!r}. Give a path, such as 'report.html'.")
-    extension = Path(path).suffix.lower()
+def write_report(output: Output, contents: Contents, protect: Protected) -> Path | str:
+    """Write `contents` in the format that the output's extension names."""
+    path = without_secrets(os.fspath(output.path))
+    extension = PurePath(path).suffix.lower()
     render = RENDERERS.get(extension)
     if render is None:
         raise CkptlabError(
             f"Cannot write a report to {path}: there is no {extension} format. "
             "End the path in .html, .xlsx, .md or .json for one file, or in .csv or .parquet for a folder."
         )
-    return write_output(path, render(contents), protect=protect, overwrite=overwrite)
+    content = render(contents)
+    return (
+        output.write_folder(content, protect) if isinstance(content, Mapping) else output.write_file(content, protect)
+    )

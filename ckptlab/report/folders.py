@@ -27,7 +27,7 @@ def parquet_files(contents: Contents) -> Files:
 def _folder(contents: Contents, extension: str, encode: Callable[[pd.DataFrame], Iterator[bytes]]) -> Files:
     manifest = as_json(contents.manifest(extension), indent=2) + "\n"
     tables = {name + extension: encode(frame) for name, frame in contents.frames.items()}
-    return {"manifest.json": manifest.encode(), **tables}
+    return {**tables, "manifest.json": manifest.encode()}
 
 
 def _csv(frame: pd.DataFrame) -> Iterator[bytes]:

@@ -1,7 +1,4 @@
-"""One file of a checkpoint, on any fsspec file system. Sources are only ever opened for reading.
-
-The local disk has no file system object: importing fsspec would add a tenth to the time of a small merge.
-"""
+"""One file of a checkpoint, on the local disk or in a remote store. Sources are only ever opened for reading."""
 
 from __future__ import annotations
 
@@ -9,20 +6,25 @@ import contextlib
 import io
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
 
 from ckptlab.errors import CkptlabError, DamagedError
-
-if TYPE_CHECKING:
-    from fsspec import AbstractFileSystem
+from ckptlab.storage.remote.faults import changed
+from ckptlab.storage.remote.ranges import Ranges, around
+from ckptlab.storage.remote.store import Store, at_once
 
 MAX_TEXT_BYTES = 256 * 2**20
+MOST_CACHED_BYTES, MOST_FETCHED_BYTES = 2 * 2**20, 32 * 2**20  # of one read of a remote file
+AT_HAND = ContextVar[Ranges | None]("at_hand", default=None)  # fetched for the task that this thread is running
 
 
 @contextlib.contextmanager
-def reading_errors(path: str) -> Iterator[None]:
+def reading_errors(path: object) -> Iterator[None]:
     """Turn the system's errors about `path` into ours."""
     try:
         yield
@@ -39,10 +41,10 @@ def reading_errors(path: str) -> Iterator[None]:
 class File:
     """A file as it was when listed. Offsets read from its header hold only while it stays so."""
 
-    fs: AbstractFileSystem | None = field(compare=False, repr=False)
-    path: str
+    store: Store | None = field(compare=False, repr=False)  # None on the local disk
+    path: str = field(repr=False)  # a URL's may hold a signature
     size: int
-    modified: int | None = None  # nanoseconds
+    version: int | str | None = None  # its time in nanoseconds, or what the store has, such as an ETag
     inode: tuple[int, int] | None = None  # equal for links to the same bytes
 
     @classmethod
@@ -51,36 +53,60 @@ class File:
 
     @property
     def name(self) -> str:
-        return self.path.rpartition("/")[2]
+        return str(self).rpartition("/")[2]
 
     @property
     def is_local(self) -> bool:
-        return self.fs is None
+        return self.store is None
+
+    @property
+    def address(self) -> str:
+        return self.path if self.store is None else self.store.address(self.path)
 
     def __str__(self) -> str:
-        return self.path if self.fs is None else self.fs.unstrip_protocol(self.path)
+        return self.path if self.store is None else self.store.name(self.path)
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Handle]:
-        """Fails, on entering and on leaving, if the file has changed since it was listed."""
+        """A local file fails, on entering and on leaving, if it has changed since it was listed."""
         if not self.is_local:
             yield Handle(self, None)
             return
         with reading_errors(self.path):
             descriptor = os.open(self.path, os.O_RDONLY)
         try:
-            self._require_unchanged(descriptor)
+            self._require_as_listed(descriptor)
             yield Handle(self, descriptor)
-            self._require_unchanged(descriptor)
+            self._require_as_listed(descriptor)
         finally:
             os.close(descriptor)
 
-    def _require_unchanged(self, descriptor: int) -> None:
+    def _require_as_listed(self, descriptor: int) -> None:
         stat = os.fstat(descriptor)
-        if (stat.st_size, stat.st_mtime_ns) != (self.size, self.modified):
-            raise CkptlabError(
-                f"{self} has changed since the checkpoint was opened. Wait for the save to end, then open it again."
-            )
+        if (stat.st_size, stat.st_mtime_ns) != (self.size, self.version):
+            raise changed(self)
+
+    def require_unchanged(self) -> None:
+        with self.open():
+            if self.store and self.store.stat(self.path) != (self.size, self.version):
+                raise changed(self)
+
+    def fetch(self, start: int, stop: int) -> memoryview:
+        """Of a remote file, in one request."""
+        assert self.store is not None
+        data = np.empty(stop - start, np.uint8).data
+        self.store.fetch(self.path, str(self.version), start, data)
+        return data
+
+    def keep(self, start: int, stop: int) -> memoryview:
+        assert self.store is not None
+        self.store.cache.add(self, start, data := self.fetch(start, stop))
+        return data
+
+    def cached(self, offset: int) -> memoryview | None:
+        assert self.store is not None
+        at_hand = AT_HAND.get()
+        return (at_hand and at_hand.find(self, offset)) or self.store.cache.find(self, offset)
 
     def head(self, count: int) -> bytes:
         with self.open() as handle:
@@ -106,6 +132,11 @@ class File:
         return value
 
 
+def confirm_reads(files: Iterable[File]) -> None:
+    """After reading: most remote stores do not tell a reader that a file has changed."""
+    at_once(File.require_unchanged, {file for file in files if file.store and not file.store.checks_reads})
+
+
 @dataclass(frozen=True, slots=True)
 class Handle:
     """An open file. It has no position, so threads may share it."""
@@ -117,7 +148,7 @@ class Handle:
         """Fill all of `buffer`, or raise."""
         self.require(offset, len(buffer))
         while len(buffer):
-            with reading_errors(str(self.file)):
+            with reading_errors(self.file):
                 count = self._read_some(offset, buffer)
             if not count:
                 raise DamagedError(f"{self.file} ends early, at byte {offset:,}. Copy it again from its origin.")
@@ -126,8 +157,12 @@ class Handle:
     def _read_some(self, offset: int, buffer: memoryview) -> int:
         if self.descriptor is not None:
             return os.preadv(self.descriptor, [buffer], offset)
-        assert self.file.fs is not None
-        data = self.file.fs.cat_file(self.file.path, offset, offset + len(buffer))
+        file, stop = self.file, offset + len(buffer)
+        data = file.cached(offset)
+        if data is None and len(buffer) <= MOST_CACHED_BYTES:
+            start, stop = around(offset, stop, file.size)
+            data = file.keep(start, stop)[offset - start :]
+        data = (data or file.fetch(offset, min(stop, offset + MOST_FETCHED_BYTES)))[: len(buffer)]
         buffer[: len(data)] = data
         return len(data)
 

@@ -7,16 +7,18 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ckptlab.errors import CkptlabError, DamagedError, PathNotFoundError
+from ckptlab.errors import CkptlabError, DamagedError, PathNotFoundError, unless_unreadable
 from ckptlab.storage.files import File, reading_errors
-
-if TYPE_CHECKING:
-    from fsspec import AbstractFileSystem
+from ckptlab.storage.remote.drivers import store_at
+from ckptlab.storage.remote.store import Entry, Listing, Store
+from ckptlab.storage.urls import is_url, local_path, protocol_of, without_secrets
 
 PathLike = str | os.PathLike[str]
-LITTER = re.compile(r"\._.*|\.DS_Store|Thumbs\.db|desktop\.ini|__MACOSX|__pycache__|\.ipynb_checkpoints|\.git|\.cache")
+LITTER = re.compile(
+    r"\._.*|\.DS_Store|Thumbs\.db|desktop\.ini|__MACOSX|__pycache__|\.ipynb_checkpoints|\.git|\.cache|\.ckptlab-partial"
+)
 
 
 def natural_key(name: str) -> list[tuple[str, int]]:
@@ -25,8 +27,11 @@ def natural_key(name: str) -> list[tuple[str, int]]:
 
 
 class Folder:
-    def __init__(self, fs: AbstractFileSystem | None, paths: Sequence[str]) -> None:
-        self.fs, self.paths = fs, tuple(paths)
+    def __init__(
+        self, store: Store | None, paths: Sequence[str], known: Mapping[str, Listing | None] | None = None
+    ) -> None:
+        """`known` has the paths that were reached from above, with what an earlier listing told of them."""
+        self.store, self.paths, self._known = store, tuple(paths), known or {}
 
     @property
     def name(self) -> str:
@@ -34,11 +39,15 @@ class Folder:
 
     @property
     def is_local(self) -> bool:
-        return self.fs is None
+        return self.store is None
+
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        return tuple(map(self.store.address, self.paths)) if self.store else self.paths
 
     @cached_property
     def parent(self) -> Folder:
-        return Folder(self.fs, list(dict.fromkeys(posixpath.dirname(path) for path in self.paths)))
+        return Folder(self.store, list(dict.fromkeys(posixpath.dirname(path) for path in self.paths)))
 
     @property
     def files(self) -> Mapping[str, File]:
@@ -51,13 +60,13 @@ class Folder:
     @property
     def siblings(self) -> Mapping[str, File]:
         """The files beside this folder; none if its parent is closed to us."""
-        try:
-            return self.parent.files
-        except CkptlabError:
-            return {}
+        with unless_unreadable():
+            if self.is_local or "/" in self.paths[0].strip("/"):  # above a bucket there are only buckets
+                return self.parent.files
+        return {}
 
     def __str__(self) -> str:
-        return self.paths[0] if self.fs is None else self.fs.unstrip_protocol(self.paths[0])
+        return self.store.name(self.paths[0]) if self.store else self.paths[0]
 
     def matching(self, pattern: re.Pattern[str]) -> list[tuple[re.Match[str], File]]:
         return [(match, file) for name, file in self.files.items() if (match := pattern.fullmatch(name))]
@@ -77,11 +86,13 @@ class Folder:
             folder = folder.folders[part]
         return folder.files.get(name)
 
-    def walk(self, depth: int = 4) -> Iterator[File]:
-        """Every file below. The depth is bounded because links can form a loop."""
+    def walk(self, depth: int = 4, *, listed_only: bool = False) -> Iterator[File]:
+        """Every file below, or those that cost no more listing. The depth is bounded, as links can form a loop."""
+        if listed_only and "_listing" not in vars(self) and not any(self._known.values()):
+            return
         yield from self.files.values()
         for folder in self.folders.values() if depth else ():
-            yield from folder.walk(depth - 1)
+            yield from folder.walk(depth - 1, listed_only=listed_only)
 
     def relative(self, file: File) -> str | None:
         inside = (path.rstrip("/") + "/" for path in self.paths)
@@ -90,66 +101,70 @@ class Folder:
     @cached_property
     def _listing(self) -> tuple[dict[str, File], dict[str, Folder]]:
         files: dict[str, File] = {}
-        folders: dict[str, list[str]] = {}
+        folders: dict[str, dict[str, Listing | None]] = {}
         for path in self.paths:
-            with reading_errors(path):
-                entries = {posixpath.basename(child): (child, file) for child, file in _entries(self.fs, path)}
-            for name, (child, file) in entries.items():
+            for name, found in self._entries(path):
                 if LITTER.fullmatch(name):
                     continue
-                if file is None:
-                    folders.setdefault(name, []).append(child)
+                if isinstance(found, File):
+                    files.setdefault(name, found)
                 else:
-                    files.setdefault(name, file)
+                    folders.setdefault(name, {})[posixpath.join(path, name)] = found
         return (
             {name: files[name] for name in sorted(files, key=natural_key)},
-            {name: Folder(self.fs, folders[name]) for name in sorted(folders, key=natural_key)},
+            {name: self._child(folders[name]) for name in sorted(folders, key=natural_key)},
         )
 
+    def _child(self, listings: Mapping[str, Listing | None]) -> Folder:
+        child = Folder(self.store, list(listings), listings)
+        if len(listings) == len(self.paths):
+            child.parent = self
+        return child
 
-def _entries(fs: AbstractFileSystem | None, path: str) -> Iterator[tuple[str, File | None]]:
-    """Each child's path, with its file unless it is a folder."""
-    if fs is not None:
-        for info in fs.ls(path, detail=True):
-            child = info["name"].rstrip("/")
-            if child != path:
-                yield child, None if info["type"] == "directory" else File(fs, child, info["size"])
-        return
-    with os.scandir(path) as entries:
-        for entry in entries:
-            if entry.is_dir():
-                yield entry.path, None
-            elif entry.is_file():
-                yield entry.path, File.local(entry.path, entry.stat())
+    def _entries(self, path: str) -> list[tuple[str, File | Listing | None]]:
+        """Each child's name, with its file; or for a folder, what is known of its contents."""
+        if self.store is None:
+            with reading_errors(path), os.scandir(path) as entries:
+                usable = (entry for entry in entries if entry.is_dir() or entry.is_file())
+                return [(one.name, None if one.is_dir() else File.local(one.path, one.stat())) for one in usable]
+        if (listing := self._known.get(path)) is None:
+            listing = self.store.listing(path, deep=path in self._known)
+        return [
+            (name, File(self.store, posixpath.join(path, name), *found) if isinstance(found, Entry) else found)
+            for name, found in listing.items()
+        ]
 
 
 def locate(
     path: PathLike | Sequence[PathLike], storage_options: Mapping[str, Any] | None = None
 ) -> tuple[Folder, File | None]:
     """The folder that `path` names, or the file that it names and its folder."""
-    paths = list(path) if isinstance(path, list | tuple) else [path]
-    if not paths or not all(isinstance(one, str | os.PathLike) and os.fspath(one) for one in paths):
-        raise CkptlabError(f"{path!r} is not a path. Give a checkpoint's folder or file, or a list of folders.")
-    found = [_resolve(os.fspath(one), storage_options or {}) for one in paths]  # type: ignore[arg-type]
-    fs, first = found[0]
-    with reading_errors(first):
-        if len(found) == 1 and not (fs or os.path).isdir(first):
-            file = File(fs, first, fs.size(first)) if fs else File.local(first, os.stat(first))
-            return Folder(fs, [posixpath.dirname(first)]), file
-    return Folder(fs, [one for _, one in found]), None
+    given = list(path) if isinstance(path, list | tuple) else [path]
+    if not given or not all(isinstance(one, str | os.PathLike) and os.fspath(one) for one in given):
+        shown = without_secrets(repr(path))
+        raise CkptlabError(f"{shown} is not a path. Give a checkpoint's folder or file, or a list of folders.")
+    paths = [os.fspath(one) for one in given]  # type: ignore[arg-type]
+    if len({protocol_of(one) if is_url(one) else None for one in paths}) > 1:
+        raise CkptlabError(f"{without_secrets(repr(paths))} are not all in one store. Copy them to one place.")
+    return _remote(paths, storage_options) if is_url(paths[0]) else _local(paths)
 
 
-def _resolve(path: str, options: Mapping[str, Any]) -> tuple[AbstractFileSystem | None, str]:
-    if "://" not in path.removeprefix("file://"):
-        fs, plain = None, os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
-    else:
-        import fsspec
+def _local(given: Sequence[str]) -> tuple[Folder, File | None]:
+    paths = [local_path(one) for one in given]
+    for one, path in zip(given, paths, strict=True):
+        if not os.path.exists(path):
+            raise PathNotFoundError(f"{one} does not exist. Give a checkpoint's folder or one of its files.")
+    if len(paths) > 1 or os.path.isdir(paths[0]):
+        return Folder(None, paths), None
+    with reading_errors(paths[0]):
+        return Folder(None, [posixpath.dirname(paths[0])]), File.local(paths[0], os.stat(paths[0]))
 
-        try:
-            fs, plain = fsspec.core.url_to_fs(path, **options)
-        except (ImportError, ValueError) as error:
-            raise CkptlabError(f"{path} cannot be opened: {error}. Install its fsspec driver.") from error
-    with reading_errors(path):
-        if not (fs or os.path).exists(plain):
-            raise PathNotFoundError(f"{path} does not exist. Give a checkpoint's folder or one of its files.")
-    return fs, plain.rstrip("/") or "/"
+
+def _remote(urls: Sequence[str], options: Mapping[str, Any] | None) -> tuple[Folder, File | None]:
+    stores = [store_at(url, options) for url in urls]
+    store, found = stores[0], {one.path: stores[0].look_up(one.path) for one in stores}
+    if len(found) == 1 and isinstance(entry := found[store.path], Entry):
+        return Folder(store, [posixpath.dirname(store.path)]), File(store, store.path, *entry)
+    return Folder(
+        store, list(found), {path: one if isinstance(one, dict) else None for path, one in found.items()}
+    ), None

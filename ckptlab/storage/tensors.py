@@ -14,6 +14,7 @@ from ckptlab.limits import MAX_AXES, MAX_ELEMENTS
 from ckptlab.storage.dtypes import itemsize
 from ckptlab.storage.files import Handle
 from ckptlab.storage.records import Record
+from ckptlab.storage.remote.ranges import NEAR_BYTES
 
 SCRATCH_BYTES = 4 * 2**20  # the most that a strided read holds beside its output
 GAP_BYTES = 2**16  # a wider gap between rows is cheaper to skip than to read
@@ -107,10 +108,11 @@ def read_strided(record: Record, handle: Handle, offset: int, strides: Sequence[
     axis = max(range(out.ndim), key=lambda axis: strides[axis] * (out.shape[axis] > 1))
     rows, stride = out.shape[axis], strides[axis]
     row_reach = reach - (rows - 1) * stride
-    step = 1 if (stride - row_reach) * size > GAP_BYTES else (SCRATCH_BYTES // size - row_reach) // max(stride, 1) + 1
+    gap = GAP_BYTES if handle.file.is_local else NEAR_BYTES
+    step = 1 if (stride - row_reach) * size > gap else (SCRATCH_BYTES // size - row_reach) // max(stride, 1) + 1
     if step >= rows:
-        scratch = bytearray(reach * size)
-        record.readinto(handle, offset * size, memoryview(scratch))
+        scratch = np.empty(reach * size, np.uint8)
+        record.readinto(handle, offset * size, scratch.data)
         out[...] = np.ndarray(out.shape, out.dtype, scratch, strides=[stride * size for stride in strides])
         return
     step = max(step, 1)

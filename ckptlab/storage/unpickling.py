@@ -158,7 +158,21 @@ class _Unpickler(_Restricted, pickle._Unpickler):
 
     def __init__(self, stream: IO[bytes], allowed: Globals, persistent: Callable[[Any], Any] | None) -> None:
         super().__init__(stream, allowed, persistent)
+        self.read, self.readline, self.readinto = stream.read, stream.readline, stream.readinto  # type: ignore[attr-defined]
         self._nests: dict[int, tuple[int, int, object]] = {}  # of tuples in tuples, by id: depth, items, the tuple
+
+    def load(self) -> Any:
+        """As in `pickle`, but past its layer for frames, which are only a hint and cost a third of the time."""
+        self.metastack, self.stack, self.proto = list[Any](), [], 0
+        self.append, read, dispatch = self.stack.append, self.read, self.dispatch
+        while (opcode := read(1)) != pickle.STOP:
+            if not opcode:
+                raise EOFError("the pickle ends early")
+            dispatch[opcode[0]](self)
+        return self.stack.pop()
+
+    def load_frame(self) -> None:
+        self.read(8)
 
     def watch_tuple(self) -> None:
         """Hashing a tuple walks all of it with no guard: a deep one crashes, and one that repeats itself never ends."""
@@ -183,6 +197,7 @@ def _watching(load: Callable[[_Unpickler], None]) -> Callable[[_Unpickler], None
     return watched
 
 
+_Unpickler.dispatch[pickle.FRAME[0]] = _Unpickler.load_frame
 _Unpickler.dispatch[pickle.BYTEARRAY8[0]] = _Unpickler.load_bytearray8
 for _opcode in pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3 + pickle.REDUCE + pickle.OBJ + pickle.INST:
     _Unpickler.dispatch[_opcode] = _watching(_Unpickler.dispatch[_opcode])

@@ -13,7 +13,7 @@ from ckptlab.analysis.checks.pieces import Piece, cover_fault, masters_of_weight
 from ckptlab.analysis.checks.steps import WHAT, Runner, Step
 from ckptlab.analysis.checks.sweep import Sweep, files_to_sweep, is_never_negative
 from ckptlab.engine.gather import Gather
-from ckptlab.engine.pool import JobOptions
+from ckptlab.engine.options import JobOptions
 from ckptlab.findings import Finding
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.table import WEIGHT, Role
@@ -29,7 +29,7 @@ def deep_findings(snapshot: Snapshot, options: JobOptions) -> Iterator[Finding]:
     for row, twin in twins:
         total += int(table.nbytes[row] + (table.stop[row] - table.start[row]) * table.tensors[twin].itemsize)
     with reporting(options.progress, WHAT, total) as report:
-        runner = Runner(options, report, total, {entry.file: entry.rank for entry in snapshot.files})
+        runner = Runner(snapshot, options, report, total)
         sweep = Sweep(snapshot, runner)
         yield from sweep.findings()
         yield from _wrong_values(snapshot, runner, sweep.suspects)

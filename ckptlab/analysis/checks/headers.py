@@ -15,6 +15,7 @@ from ckptlab.errors import DamagedError
 from ckptlab.findings import Finding
 from ckptlab.formats import detect
 from ckptlab.formats.snapshot import Fault, FaultsError, Snapshot
+from ckptlab.layout.overlap import whole_tensors
 from ckptlab.storage import containers
 from ckptlab.storage.files import File
 from ckptlab.storage.probes import PROBE_ELEMENTS
@@ -52,6 +53,8 @@ def require_sound(snapshot: Snapshot) -> None:
 
 def _cover(snapshot: Snapshot) -> Iterator[Fault]:
     table, explained = snapshot.table, []
+    if len(snapshot.found_whole) < len(table.tensors):
+        snapshot.found_whole.update(whole_tensors(table))
     for tensor, info in enumerate(table.tensors):
         if not (fault := cover_fault(snapshot, tensor)):
             continue

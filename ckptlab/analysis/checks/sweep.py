@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -48,9 +49,9 @@ class Stored:
     def recorded_crc(self) -> int:
         return self.record.crc if isinstance(self.record, ZipRecord) else 0
 
-    def look(self, _: Any, data: floats.Bytes) -> tuple[int, int, bool]:
-        crc = zlib.crc32(data.data) if self.recorded_crc else 0
-        return crc, len(data), any(floats.looks_wrong(data, *kind) for kind in self.kinds)
+
+def _look(summed: bool, kinds: set[tuple[str, bool]], _: Any, data: floats.Bytes) -> tuple[int, int, bool]:
+    return zlib.crc32(data.data) if summed else 0, len(data), any(floats.looks_wrong(data, *kind) for kind in kinds)
 
 
 class Sweep:
@@ -86,7 +87,8 @@ class Sweep:
                 if stored.numbers and stored.record.nbytes and not stored.recorded_crc:
                     self._unsummed[entry.file] = None
                 if stored.kinds or stored.recorded_crc:
-                    yield Step(stored, stored.look, (Gather.raw(Raw(stored.record, 0, stored.record.nbytes)),))
+                    look = partial(_look, bool(stored.recorded_crc), stored.kinds)
+                    yield Step(stored, look, (Gather.raw(Raw(stored.record, 0, stored.record.nbytes)),))
 
     def _kinds(self) -> dict[int, set[tuple[str, bool]]]:
         table, kinds = self._snapshot.table, dict[int, set[tuple[str, bool]]]()

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from fsspec.implementations.memory import MemoryFileSystem
 
 from ckptlab.errors import CkptlabError, UnsupportedError
 from ckptlab.formats.hints import Hints
@@ -41,6 +41,12 @@ class _HeldRecord(Record):
         buffer[:] = part.cpu().resolve_conj().resolve_neg().view(torch.uint8).numpy().data
 
 
+class _HeldFile(File):
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Handle]:
+        yield Handle(self, None)
+
+
 class _Nowhere:
     """In place of a folder."""
 
@@ -49,7 +55,7 @@ class _Nowhere:
 
 
 def held_snapshot(state_dict: Mapping[Any, Any]) -> Snapshot:
-    file, folder = File(MemoryFileSystem(), "state dict", 0), _Nowhere()
+    file, folder = _HeldFile(None, "state dict", 0), _Nowhere()
     tensors = unwrapped(tensors_in(_stored(state_dict, file, ()), WHAT))
     if not tensors:
         raise CkptlabError(f"{WHAT} holds no tensors. Give a mapping from names to tensors.")

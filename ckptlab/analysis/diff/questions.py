@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from ckptlab.engine.compute import bytes_read
-from ckptlab.engine.pool import JobOptions
+from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scan import Scan, run_scans
 from ckptlab.formats.output import Input
 from ckptlab.formats.snapshot import Snapshot

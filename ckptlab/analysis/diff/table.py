@@ -12,7 +12,7 @@ from ckptlab.analysis.diff.kinds import Verdict, Vocabulary, judge
 from ckptlab.analysis.diff.questions import Inquiry, pursue
 from ckptlab.analysis.diff.sides import Side, matches
 from ckptlab.analysis.frames import nullable
-from ckptlab.engine.pool import JobOptions
+from ckptlab.engine.options import JobOptions
 
 SIZES = ["differing", "max_abs_diff", "diff_norm", "relative_diff"]
 COLUMNS = ["name", "layer", "kind", "detail", *SIZES]

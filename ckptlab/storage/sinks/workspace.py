@@ -6,12 +6,14 @@ import contextlib
 import errno
 import fcntl
 import os
+import secrets
 import shutil
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from ckptlab.errors import CkptlabError
+from ckptlab.storage.sinks.base import another_job
 
 LONGEST_NAME = 200  # bytes; file systems take 255
 
@@ -22,7 +24,8 @@ class Workspace:
         if len(name) > LONGEST_NAME:
             name = b"%08x" % zlib.crc32(name)
         self._out, self.path = out, out.parent / f".{os.fsdecode(name)}.partial"
-        self.staging, self.journal = self.path / "output", self.path / "journal"
+        # Named anew by each job, so that a worker that outlived the last one cannot write into this one's files.
+        self.staging, self.journal = self.path / f"output-{secrets.token_hex(4)}", self.path / "journal"
         self._lock, self._replaced = self.path / "lock", self.path / "replaced"
 
     @contextlib.contextmanager
@@ -32,6 +35,8 @@ class Workspace:
         descriptor = self._acquire()
         try:
             self._restore()
+            for left in list(self.path.glob("output*"))[:1]:
+                left.rename(self.staging)
             yield
         finally:
             with contextlib.suppress(OSError):
@@ -65,7 +70,7 @@ class Workspace:
                     f"If none is, remove {self.path}."
                 ) from error
         os.close(descriptor)
-        raise CkptlabError(f"Another job is writing {self._out}. Wait for it to end, or choose another name.")
+        raise another_job(self._out)
 
     def _restore(self) -> None:
         """Put back an earlier output, if the job that moved it aside did not get to replace it."""

@@ -1,0 +1,123 @@
+"""Where tasks run: on our own threads, on a `concurrent.futures.Executor`, or on a Dask cluster."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from ckptlab.errors import CkptlabError
+from ckptlab.storage.urls import without_secrets
+
+R = TypeVar("R")
+MAX_THREADS = 8
+POLL_SECONDS = 0.1
+QUIET_SECONDS = 30  # the longest that a stopped job waits for a cluster's running tasks
+
+
+def threads(remote: bool = False) -> int:
+    """Those that wait for a network need no core of their own."""
+    return MAX_THREADS if remote else min(MAX_THREADS, max(2, os.cpu_count() or 1))
+
+
+class Workers:
+    """Our own threads."""
+
+    are_ours = True
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    @contextlib.contextmanager
+    def executor(self) -> Iterator[Executor]:
+        with ThreadPoolExecutor(self.count, "ckptlab") as pool:
+            yield pool
+
+    def on_each(self, call: Callable[[], R]) -> dict[str, R]:
+        """What the call gives on each worker, by the worker's name."""
+        return {}
+
+    def wait_until_quiet(self, is_busy: Callable[[], bool]) -> None:
+        """For the tasks that still run though their futures were cancelled."""
+
+
+class _Lent(Workers):
+    are_ours = False
+
+    def __init__(self, executor: Executor, count: int | None = None) -> None:
+        super().__init__(count or getattr(executor, "_max_workers", None) or threads())
+        self._executor = executor
+
+    @contextlib.contextmanager
+    def executor(self) -> Iterator[Executor]:
+        yield self._executor
+
+    def on_each(self, call: Callable[[], R]) -> dict[str, R]:
+        """No executor promises that each worker takes one. A worker that is missed fails at its first task."""
+        futures = [self._executor.submit(call) for _ in range(self.count)]
+        return {"of the executor": next(filter(None, results := [f.result() for f in futures]), results[0])}
+
+
+class _Cluster(_Lent):
+    def __init__(self, client: Any) -> None:
+        if not (count := sum(client.nthreads().values())):
+            raise CkptlabError("The Dask cluster has no workers. Start some, or call client.wait_for_workers(1).")
+        super().__init__(client.get_executor(pure=False), count)
+        self._client = client
+
+    def on_each(self, call: Callable[[], R]) -> dict[str, R]:
+        return self._client.run(_call, call)
+
+    def wait_until_quiet(self, is_busy: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + QUIET_SECONDS
+        with contextlib.suppress(Exception):  # a cluster that is gone runs nothing
+            while any(self.on_each(is_busy).values()) and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS)
+
+
+def _call(call: Callable[[], R]) -> R:
+    return call()
+
+
+def workers_of(executor: Any, remote: bool) -> Workers:
+    if executor is None:
+        return Workers(threads(remote))
+    if isinstance(executor, Executor):
+        return _Lent(executor)
+    if hasattr(executor, "get_executor") and hasattr(executor, "nthreads"):
+        with executor_errors():
+            return _Cluster(executor)
+    raise CkptlabError(
+        f"A {type(executor).__name__} is no executor. Give a distributed.Client or a concurrent.futures.Executor."
+    )
+
+
+@contextlib.contextmanager
+def executor_errors() -> Iterator[None]:
+    try:
+        yield
+    except CkptlabError:
+        raise
+    except Exception as error:
+        raise CkptlabError(
+            f"The executor failed ({type(error).__name__}: {without_secrets(str(error))[:300]}). See that its workers "
+            "are running, and have this version of ckptlab and enough memory."
+        ) from error
+
+
+def aside(work: Callable[[], R]) -> Future[R]:
+    """Start a call on a thread of its own, which nobody has to wait for."""
+    future = Future[R]()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="ckptlab-aside", daemon=True).start()
+    return future

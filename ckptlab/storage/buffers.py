@@ -1,0 +1,22 @@
+"""Memory that a worker uses again and again: fresh pages, and slices larger than the cache, halve its speed."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable
+
+import numpy as np
+from numpy.typing import NDArray
+
+SLICE_BYTES = 2**20  # where several passes go over the same bytes
+OUTPUT_SLICE_BYTES = 4 * 2**20  # where one or two do, so that Python's cost for each slice counts for more
+
+_local = threading.local()
+
+
+def reused(purpose: Hashable, nbytes: int) -> NDArray[np.uint8]:
+    """This thread's next call for the same purpose gives the same memory."""
+    buffers: dict[Hashable, NDArray[np.uint8]] = vars(_local).setdefault("buffers", {})
+    if purpose not in buffers or len(buffers[purpose]) < nbytes:
+        buffers[purpose] = np.empty(nbytes, np.uint8)
+    return buffers[purpose][:nbytes]

@@ -1,0 +1,119 @@
+"""What a job needs of a sink, and what a task needs of one of its files."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckptlab.errors import CkptlabError
+from ckptlab.storage.folders import Folder
+
+Bytes = NDArray[np.uint8]
+Receipts = Mapping[str, Sequence[str]]  # for each file, those of its ranges in order
+Call = Callable[[], None]
+
+
+class Layout(NamedTuple):
+    sizes: Mapping[str, int]  # by path within the output
+    seals: Sequence[str] = ()  # the files that make the rest pass for a checkpoint, in the order to write them
+    is_checked: bool = False  # whether it will be read before it is published
+
+
+class Range(ABC):
+    """A contiguous range of an output file, which a task fills from its first byte to its last."""
+
+    is_withheld = False  # set it, and an object store is not sent the bytes
+    receipt = ""  # once it is closed: what the sink needs, to use these bytes or to trust them later
+
+    @abstractmethod
+    def room(self, count: int) -> AbstractContextManager[Bytes]:
+        """The next bytes, to be filled."""
+
+    @abstractmethod
+    def write(self, data: bytes | memoryview) -> None: ...
+
+    def patch(self, offset: int, data: bytes) -> None:
+        """Change bytes at this offset of the file, as far as they lie in the range."""
+        raise TypeError("a sink that can seek changes its bytes itself")
+
+
+class Target(Protocol):
+    """One file of an output. It is small and picklable, and works from any machine that sees the output."""
+
+    def open(self, number: int, offset: int, count: int) -> AbstractContextManager[Range]:
+        """`number` counts the file's ranges from 1. The same range may be written twice."""
+
+
+class Log(Protocol):
+    """Where the journal is kept."""
+
+    def read(self) -> bytes: ...
+
+    def replace(self, data: bytes) -> None: ...
+
+    def append(self, data: bytes) -> None: ...
+
+
+class Sink(Protocol):
+    """A folder of output. While `claimed`: `begin` it or find that it `holds` a killed job's, fill it, `commit`."""
+
+    journal: Log
+    syncs: bool  # whether written bytes can be lost until `flush`, and should not be
+    is_seekable: bool  # whether it has `put` and `link`
+
+    @property
+    def out(self) -> Path | str: ...
+
+    def place(self, name: str) -> Path | str:
+        """Where a file of the output will be."""
+
+    def claimed(self) -> AbstractContextManager[None]:
+        """No other job writes this output meanwhile. Whatever is not committed by the end is removed."""
+
+    def holds(self, layout: Layout) -> bool: ...
+
+    def begin(self, layout: Layout) -> None: ...
+
+    def least_bytes(self, size: int) -> int:
+        """Of every range but the last, in a file of `size` bytes."""
+
+    def target(self, name: str) -> Target: ...
+
+    def witness(self) -> Call:
+        """A picklable call that fails on a machine that cannot write this output."""
+
+    def link(self, name: str, to: str) -> bool:
+        """Make `name` a hard link if the file system has them; otherwise an empty file, to be filled."""
+
+    def put(self, name: str, offset: int, data: bytes) -> None:
+        """Change a few bytes that have been written."""
+
+    def outlives_its_job(self, receipt: str) -> bool:
+        """Whether the range with this receipt is still there though it was never flushed."""
+
+    def flush(self, names: Iterable[str] | None = None) -> None: ...
+
+    def assemble(self, receipts: Receipts, on_workers: Callable[[Sequence[Call]], None]) -> Folder:
+        """The whole output, not yet published. `on_workers` runs calls through which its bytes pass."""
+
+    def commit(self) -> None: ...
+
+
+def already_exists(out: object) -> CkptlabError:
+    return CkptlabError(f"{out} already exists. Choose another name, or pass overwrite=True (--overwrite).")
+
+
+def another_job(out: object) -> CkptlabError:
+    return CkptlabError(f"Another job is writing {out}. Wait for it to end, or choose another name.")
+
+
+def require_inside(out: object, names: Iterable[str]) -> None:
+    for name in names:
+        if ".." in PurePosixPath(name).parts or name.startswith("/"):
+            raise CkptlabError(f"{name!r} would lie outside {out}. Rename that tensor, or use another format.")

@@ -1,0 +1,125 @@
+"""From what a user names as the output to its sink; and small outputs, such as reports, written whole."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ckptlab.errors import CkptlabError, StoreError
+from ckptlab.storage.folders import PathLike
+from ckptlab.storage.remote.drivers import store_at
+from ckptlab.storage.remote.store import Store
+from ckptlab.storage.sinks.base import Layout, Sink, already_exists
+from ckptlab.storage.sinks.local import LocalSink
+from ckptlab.storage.sinks.objects import LEAST_PART_BYTES, ObjectSink
+from ckptlab.storage.sinks.protected import Protected
+from ckptlab.storage.urls import is_url, protocol_of, without_secrets
+
+Content = bytes | Iterable[bytes]
+READ_ONLY = ("hf", "http", "https")  # on the Hub each part would be a commit, kept for ever
+
+
+@dataclass(frozen=True, repr=False)
+class Output:
+    """As a user names it."""
+
+    path: PathLike
+    overwrite: bool = False
+    sync: bool = True
+    storage_options: Mapping[str, Any] | None = None
+    source_store: Store | None = None  # lends its options to a URL of its own protocol
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.path, str | os.PathLike) or not os.fspath(self.path):
+            raise CkptlabError(f"{self.path!r} is not a path. Give a place on a disk, or a URL.")
+
+    def sink(self, protect: Protected) -> Sink:
+        if is_url(self.path):
+            return ObjectSink(self._store(), protect, overwrite=self.overwrite)
+        return LocalSink(self.path, protect, overwrite=self.overwrite, sync=self.sync)
+
+    def _store(self) -> Store:
+        url = str(self.path)
+        shown, parts = without_secrets(url), url.partition("://")[2].strip("/").split("/")
+        if protocol_of(url) in READ_ONLY or "::" in url:
+            raise CkptlabError(f"{shown} cannot be written to. Write to a disk or an object store, and upload that.")
+        if {"", ".", ".."}.intersection(parts) or (len(parts) < 2 and protocol_of(url) != "memory"):
+            raise CkptlabError(f"{shown} is no plain path inside a bucket. Give one such as s3://bucket/merged.")
+        return store_at(url, self.options_for(url))
+
+    def options_for(self, path: PathLike) -> Mapping[str, Any] | None:
+        """For the output, or another path that its job names."""
+        url, source = str(path), self.source_store
+        if self.storage_options is not None and (not is_url(self.path) or _same_driver(url, str(self.path))):
+            return self.storage_options
+        return source.options if source and _same_driver(url, source.url) else None
+
+    def write_file(self, content: Content, protect: Protected) -> Path | str:
+        if not is_url(self.path):
+            sink = LocalSink(self.path, protect, overwrite=self.overwrite)
+            with sink.claimed():
+                _fill(sink, {"file": content})
+                sink.commit(only="file")
+            return sink.out
+        store = self._store()
+        out, there = store.name(store.path), store.objects(store.path)
+        protect.guard(store.address(store.path))
+        if there and there != [store.path]:
+            raise CkptlabError(f"{out} is a folder, unlike the output. Choose another name.")
+        if there and not self.overwrite:
+            raise already_exists(out)
+        tries = iter([_parts(content)])
+
+        def chunks() -> Iterator[bytes]:
+            if (parts := _parts(content) if isinstance(content, bytes) else next(tries, None)) is None:
+                raise StoreError(f"{out} cannot be written. Check the network and the store, and try again.")
+            return parts
+
+        store.stream(store.path, chunks)
+        return out
+
+    def write_folder(self, files: Mapping[str, Content], protect: Protected) -> Path | str:
+        """The last of the files seals the folder."""
+        sink = self.sink(protect)
+        with sink.claimed():
+            _fill(sink, files)
+            sink.commit()
+        return sink.out
+
+
+def _same_driver(a: str, b: str) -> bool:
+    return protocol_of(a) == protocol_of(b) and "::" not in a + b
+
+
+def _fill(sink: Sink, files: Mapping[str, Content]) -> None:
+    sink.begin(Layout(dict.fromkeys(files, 0), list(files)[-1:]))
+    receipts: dict[str, list[str]] = {name: [] for name in files}
+    for name, content in files.items():
+        offset = 0
+        for number, data in enumerate(_parts(content), 1):
+            with sink.target(name).open(number, offset, len(data)) as part:
+                part.write(data)
+            offset += len(data)
+            receipts[name].append(part.receipt)
+
+    def here(calls: Iterable[Any]) -> None:
+        for call in calls:
+            call()
+
+    sink.flush()
+    sink.assemble(receipts, here)
+
+
+def _parts(content: Content) -> Iterator[bytes]:
+    """Each but the last is large enough for a multipart upload."""
+    held = bytearray()
+    for chunk in [content] if isinstance(content, bytes) else content:
+        held += chunk
+        if len(held) >= LEAST_PART_BYTES:
+            yield bytes(held)
+            held.clear()
+    if held:
+        yield bytes(held)
