@@ -10,15 +10,21 @@ from ckptlab.errors import DamagedError
 from ckptlab.formats.positional import is_optimizer, place_optimizer
 from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.settings import first_whole, model_facts
-from ckptlab.formats.single_file import note_placeholders, tie_dropped_names
+from ckptlab.formats.side_files import read_side_files
 from ckptlab.formats.snapshot import Loss, Snapshot, Training
-from ckptlab.formats.state_dicts import Tensors, place_whole, tensors_in, unwrapped
+from ckptlab.formats.state_dicts import (
+    Tensors,
+    note_placeholders,
+    place_whole,
+    tensors_in,
+    tie_dropped_names,
+    unwrapped,
+)
 from ckptlab.layout.families import tied_names
 from ckptlab.layout.table import WEIGHT
 from ckptlab.storage import safetensors
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
-from ckptlab.storage.plain import plain
 from ckptlab.units import some
 
 # In the order in which from_pretrained looks for them.
@@ -26,7 +32,6 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safeten
 ENTRIES = tuple(entry for name in WEIGHT_FILES for entry in (name, f"{name}.index.json"))
 INDEX = re.compile(r".+\.(safetensors|bin)\.index(\.\w+)?\.json")
 SHARD = re.compile(r"(?!shard-)(.+)-([0-9]{5})-of-([0-9]{5})\.(safetensors|bin)")
-TRAINER_STATE = re.compile(r"(training_args)\.bin|(scheduler)\.pt")
 
 
 def _entry(folder: Folder) -> File | None:
@@ -35,7 +40,7 @@ def _entry(folder: Folder) -> File | None:
 
 
 def read(reading: Reading) -> Snapshot:
-    metadata = reading.side_files() | trainer_state(reading)
+    metadata = read_side_files(reading)
     entry = _entry(reading.folder)
     assert entry is not None
     files, listed = _weight_files(reading, entry)
@@ -72,12 +77,6 @@ def read(reading: Reading) -> Snapshot:
         model=model_facts(reading.hints, metadata.get("config")),
         training=Training(groups=groups),
     )
-
-
-def trainer_state(reading: Reading) -> dict[str, Any]:
-    """The Trainer's pickled side files, whichever framework saved the weights beside them."""
-    found = reading.run.matching(TRAINER_STATE)
-    return {match[1] or match[2]: plain(reading.load(file, "metadata")) for match, file in found}
 
 
 def _weight_files(reading: Reading, entry: File) -> tuple[list[File], dict[str, File]]:

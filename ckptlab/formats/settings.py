@@ -1,4 +1,4 @@
-"""Facts about a model from its saved settings, whatever each framework calls them."""
+"""Facts about a model and its run from the saved settings, whatever each framework calls them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 from ckptlab.formats.hints import Hints, is_whole
 from ckptlab.layout.model import ModelFacts
 
+STEP_KEYS = ("global_step", "global_steps", "step", "iteration", "iter_num", "iter")
 SPELLINGS = {
     "hidden": ("hidden_size", "n_embd", "d_model", "dim"),
     "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads"),

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from ckptlab.errors import UnsupportedError
+from ckptlab.errors import HintError, UnsupportedError
 from ckptlab.formats.reading import Reading
 from ckptlab.layout.table import WEIGHT
+from ckptlab.storage.files import File
 from ckptlab.storage.plain import MAX_DEPTH, MAX_NODES, nested
+from ckptlab.storage.safetensors import TensorDict
 from ckptlab.storage.tensors import StoredTensor
 from ckptlab.storage.torch_save import Storage
 from ckptlab.storage.unpickling import StandIn, fields, global_name
+from ckptlab.units import plural, some
 
 Tensors = dict[str, StoredTensor]
+WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "module", "model_state", "net", "weights")
+EXTRA_STATE = "_extra_state"  # a module's own notes, not weights
 INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
@@ -41,7 +46,7 @@ def _leaves(value: Any, name: str, parents: tuple[int, ...]) -> Iterator[tuple[s
     yield name or "tensor", value if children is None else None
     if children and id(value) not in parents and len(parents) < MAX_DEPTH:
         for key, child in children.items():
-            if key != "_extra_state" and not str(key).endswith("._extra_state"):  # a module's own notes, not weights
+            if str(key).rpartition(".")[2] != EXTRA_STATE:
                 yield from _leaves(child, f"{name}.{key}" if name else str(key), (*parents, id(value)))
 
 
@@ -96,3 +101,57 @@ def place_whole(reading: Reading, tensors: Tensors) -> Tensors:
         else:
             reading.place(name, WEIGHT, tensor)
     return {name: tensor for name, tensor in tensors.items() if name not in ties}
+
+
+def split_weights(reading: Reading, file: File, saved: Any) -> tuple[Tensors, Mapping[Any, Any]]:
+    """The weights, and all the rest."""
+    top = fields(saved)
+    holders = [key for key, value in top.items() if _has_weights(value) and "rng" not in str(key).lower()]
+    key = reading.hints.weights_key
+    if key is None:
+        key = next((k for k in WEIGHT_KEYS if k in holders and not isinstance(top[k], StoredTensor)), None)
+        if key:
+            assume_weights_key(reading, key, [other for other in holders if other != key])
+    elif key not in holders:
+        raise HintError(f"{file} has no tensors under {key!r}. Give one of {holders[:8]} as the hint 'weights_key'.")
+    if key is None:
+        weights = unwrapped(tensors_in(saved, file))
+        is_module = "_parameters" in top
+        return weights, {} if is_module else {k: v for k, v in top.items() if k not in holders and k not in weights}
+    for other in holders:
+        if other != key:
+            reading.place_unnamed(str(other), top[other])
+    return unwrapped(tensors_in(top[key], file)), {k: v for k, v in top.items() if k not in holders}
+
+
+def _has_weights(value: Any) -> bool:
+    return any(isinstance(leaf, StoredTensor) and leaf.shape for _, leaf in nested(value))
+
+
+def assume_weights_key(reading: Reading, key: str, others: Sequence[object]) -> None:
+    """`others` are the other keys that hold tensors."""
+    if others:
+        reading.assume(
+            f"The weights are taken from {key!r}; the tensors under {some(list(map(repr, others)))} are listed as "
+            "unnamed. The hint 'weights_key' overrides it."
+        )
+
+
+def note_placeholders(reading: Reading, entry: File, weights: Tensors) -> None:
+    """A ZeRO-3 model that is saved without gathering has shape [0] for its parameters. One alone is no sign."""
+    empty = [name for name, tensor in weights.items() if tensor.shape == (0,) and name.endswith("weight")]
+    if len(empty) > 1:
+        reading.fault(
+            "placeholders",
+            f"{entry} has {plural(len(empty), 'empty weight')} ({some(empty, 2)}): ZeRO-3's placeholders were saved "
+            "in place of the model. Open the DeepSpeed checkpoint of this step instead.",
+            entry,
+            name=empty[0],
+        )
+
+
+def tie_dropped_names(reading: Reading, saved: TensorDict) -> None:
+    """safetensors' `save_model` keeps one name of a tied weight, and records the others in the metadata."""
+    for alias, owner in saved.metadata.items():
+        if isinstance(owner, str) and owner in saved and alias not in saved and "." in alias:
+            reading.table.tie(alias, owner)

@@ -10,15 +10,12 @@ from typing import Any
 from ckptlab.errors import DamagedError, HintError
 from ckptlab.formats.dcp.metadata import Blob, Entry, Metadata, Path
 from ckptlab.formats.reading import Reading
-from ckptlab.formats.single_file import WEIGHT_KEYS
-from ckptlab.formats.state_dicts import unwrapper
+from ckptlab.formats.state_dicts import EXTRA_STATE, WEIGHT_KEYS, assume_weights_key, unwrapper
 from ckptlab.progress import slow_loop
 from ckptlab.storage.plain import plain
 from ckptlab.storage.tensors import StoredTensor
-from ckptlab.units import some
 
 OPTIMIZER_MARK = re.compile(r"(|.*?\.)(param_groups(\..+)?|state\..+\.(exp_avg|momentum_buffer))")
-EXTRA_STATE = "_extra_state"  # a module's own notes, not weights
 SMALL_BLOB_BYTES = 2048
 MAX_BLOB_BYTES = 2**20  # of what is only shown, such as each rank's data loader
 
@@ -88,11 +85,7 @@ def _weight_names(reading: Reading, tensors: Mapping[str, Entry], paths: Mapping
         holder = ""
     else:
         return {key: key for key in tensors}
-    if others := [repr(other) for other in holders if other != holder and not other.startswith(f"{holder}.")]:
-        reading.assume(
-            f"The weights are taken from {holder!r}; the tensors under {some(others)} are listed as unnamed. "
-            "The hint 'weights_key' overrides it."
-        )
+    assume_weights_key(reading, holder, [other for other in holders if not f"{other}.".startswith(f"{holder}.")])
     return _under(holder, paths)
 
 

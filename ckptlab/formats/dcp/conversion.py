@@ -10,7 +10,7 @@ from ckptlab.findings import Finding
 from ckptlab.formats.dcp.metadata import Path
 from ckptlab.formats.dcp.origin import Item, Output
 from ckptlab.formats.output import NewTensor, torch_save
-from ckptlab.formats.single_file import STEP_KEYS
+from ckptlab.formats.settings import STEP_KEYS
 from ckptlab.formats.snapshot import Group, Snapshot
 from ckptlab.layout.table import MASTER, UNNAMED, WEIGHT, Table
 from ckptlab.storage.plain import plain

@@ -20,12 +20,11 @@ from ckptlab.formats.dcp.placing import (
     trained_names,
     usual_dtype,
 )
-from ckptlab.formats.huggingface import trainer_state
 from ckptlab.formats.reading import Format, Reading
-from ckptlab.formats.settings import first_whole, model_facts
-from ckptlab.formats.single_file import STEP_KEYS
+from ckptlab.formats.settings import STEP_KEYS, first_whole, model_facts
+from ckptlab.formats.side_files import read_side_files
 from ckptlab.formats.snapshot import Group, Snapshot, Training
-from ckptlab.formats.state_dicts import storage_ties
+from ckptlab.formats.state_dicts import EXTRA_STATE, storage_ties
 from ckptlab.layout.table import UNNAMED, WEIGHT
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.plain import plain
@@ -121,7 +120,7 @@ def parameter_groups(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def _values(reading: Reading, contents: saved.Contents, metadata: Metadata) -> dict[str, Any]:
     """What was saved beside the weights. Of the step counts, one for each parameter, only the first is read."""
-    shown = {key: item for key, item in contents.rest.items() if saved.EXTRA_STATE not in key}
+    shown = {key: item for key, item in contents.rest.items() if EXTRA_STATE not in key}
     values = saved.nest(saved.load_values(reading, shown, saved.MAX_BLOB_BYTES), metadata.paths)
     for optimizer in contents.optimizers.values():
         states: dict[str, Blob | Entry] = {**optimizer.tensors, **optimizer.values}
@@ -142,7 +141,7 @@ def finish(
     values: Mapping[str, Any],
     step: int | None = None,
 ) -> Snapshot:
-    metadata = {**values, **reading.side_files(), **trainer_state(reading)}
+    metadata = {**values, **read_side_files(reading)}
     reading.cuts |= degrees.cuts
     shards, dp, trained = degrees.shards, degrees.topology.dp, trained_names(groups)
     is_fsdp = bool(shards and shards > 1)

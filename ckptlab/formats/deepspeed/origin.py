@@ -12,7 +12,7 @@ from ckptlab.formats.deepspeed.job import Job
 from ckptlab.formats.deepspeed.staging import Groups
 from ckptlab.formats.deepspeed.weights import Weights
 from ckptlab.formats.output import OutputFile
-from ckptlab.formats.side_files import side_files
+from ckptlab.formats.side_files import carried_side_files
 from ckptlab.formats.snapshot import Origin, Snapshot
 from ckptlab.layout.experts import EXPERT_NAME
 from ckptlab.layout.placement import Scheme
@@ -50,7 +50,7 @@ class DeepSpeedOrigin(Origin):
         return {self.weights.name(stage, name): name for stage, name in saved}
 
     def side_files(self, snapshot: Snapshot, scheme: Scheme, tag: DeepSpeedTag) -> Iterator[OutputFile]:
-        return side_files(snapshot, scheme, self.run)
+        return carried_side_files(snapshot, scheme, self.run)
 
     def adapt(self, snapshot: Snapshot, scheme: Scheme) -> Scheme:
         if scheme.partition == "groups" and not self.keeps_bf16_optimizer(snapshot, scheme):

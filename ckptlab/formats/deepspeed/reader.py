@@ -23,9 +23,9 @@ from ckptlab.formats.deepspeed.partitions import (
 from ckptlab.formats.deepspeed.recorded_cuts import recorded_cuts
 from ckptlab.formats.deepspeed.strangers import note_strangers, note_swapped
 from ckptlab.formats.deepspeed.weights import Weights, module_of, read_modules
-from ckptlab.formats.huggingface import trainer_state
 from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.settings import first_whole, model_facts
+from ckptlab.formats.side_files import read_side_files
 from ckptlab.formats.snapshot import Snapshot, Training
 from ckptlab.layout.model import ModelFacts
 from ckptlab.layout.regions import Shape
@@ -46,7 +46,7 @@ def read(
     job = read_job(reading, least_tp=tp or 1)
     read_optimizers(reading, job)
     note_strangers(reading, job)
-    job.metadata |= reading.side_files() | trainer_state(reading) | dict(metadata or {})
+    job.metadata |= read_side_files(reading) | dict(metadata or {})
     experts = read_experts(reading, job)
     if all(part.engine.get("module") is None for part in job.parts):
         weights = _read_pipeline(reading, job)

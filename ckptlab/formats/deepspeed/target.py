@@ -10,6 +10,7 @@ from typing import Any
 from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin, DeepSpeedTag, zero_section
 from ckptlab.formats.output import NewTensor, OutputFile, Values
 from ckptlab.formats.snapshot import Snapshot
+from ckptlab.formats.state_dicts import EXTRA_STATE
 from ckptlab.layout.experts import expert_number, with_expert_number
 from ckptlab.layout.families import family_of
 from ckptlab.layout.model import is_vocabulary
@@ -172,7 +173,7 @@ def refilled(template: Any, tensor_of: Callable[[str], Any], path: str = "") -> 
     """A saved state dict with each tensor replaced by `tensor_of` its dotted name, or left out where that is None."""
     items = template.items if isinstance(template, StandIn) and template.items else template
     if not isinstance(items, Mapping):
-        return tensor_of(path) if isinstance(template, StoredTensor) and not path.endswith("_extra_state") else template
+        return tensor_of(path) if isinstance(template, StoredTensor) and not path.endswith(EXTRA_STATE) else template
     filled = type(items)()
     for key, value in items.items():
         new = refilled(value, tensor_of, f"{path}.{key}" if path else str(key))

@@ -13,7 +13,7 @@ from ckptlab.formats.megatron.buckets import Held, Roles, gathered_buffers, note
 from ckptlab.formats.megatron.job import Job, chained
 from ckptlab.formats.megatron.origin import Loader, Saved
 from ckptlab.formats.megatron.rank_files import Part, read_parts
-from ckptlab.formats.megatron.splits import defined_cut
+from ckptlab.formats.megatron.splits import INTERLEAVED, defined_cut
 from ckptlab.formats.positional import Optimizer, find_order, is_optimizer, named_states
 from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.snapshot import Group, Snapshot
@@ -24,11 +24,6 @@ from ckptlab.storage.tensors import StoredTensor
 from ckptlab.storage.unpickling import fields
 
 OLD_TIE = ("word_embeddings_for_head.weight", f"language_model.{names.EMBEDDING}")
-# Several tensors in one, in a way that depends on the degrees.
-INTERLEAVED = {
-    "GroupedMLP's weight1 and weight2": re.compile(r"\.experts\.weight[12]$"),
-    "Mamba or gated delta net layers": re.compile(r"\.(mixer|self_attention)\.in_proj\.weight$"),
-}
 Shards = Mapping[str, Sequence[Shard]]  # by tensor rank
 
 

@@ -15,7 +15,7 @@ COMMON_FILE, BACKEND_FILE = "common.pt", "metadata.json"
 OPTIMIZER_KEY = re.compile(r"(?:chained_[0-9]+\.)*optimizer\.")  # how its torch_dist keys begin
 
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
-EXTRA_STATE, OUTPUT_STATE = "_extra_state", "output_layer._extra_state"
+OUTPUT_STATE = "output_layer._extra_state"
 PREDICTION_STACK = "mtp.layers."
 LAYER = re.compile(r"((?:[^.]+\.)*?layers\.)([0-9]+)\.")  # its stack, and its number
 EXPERT = re.compile(r"(\.local_experts\.|\.experts\.linear_fc[12]\.(?:weight|bias))([0-9]+)")

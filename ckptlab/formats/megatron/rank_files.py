@@ -13,7 +13,7 @@ from ckptlab.formats.megatron import names
 from ckptlab.formats.megatron.job import CHUNK_KEY, Job, recorded_degrees, saved_state
 from ckptlab.formats.reading import Reading
 from ckptlab.formats.settings import first_whole
-from ckptlab.formats.state_dicts import Tensors, tensors_in
+from ckptlab.formats.state_dicts import EXTRA_STATE, Tensors, tensors_in
 from ckptlab.layout.topology import Grid, Topology
 from ckptlab.progress import slow_loop
 from ckptlab.storage.folders import natural_key
@@ -104,7 +104,7 @@ def _read_chunks(reading: Reading, job: Job, part: Part) -> None:
     else:
         part.chunks = [tensors_in(part.saved[key], file) for key in keys]
         models = (fields(part.saved[key]) for key in keys)
-        part.extra_states = [{k: v for k, v in one.items() if str(k).endswith(names.EXTRA_STATE)} for one in models]
+        part.extra_states = [{k: v for k, v in one.items() if str(k).endswith(EXTRA_STATE)} for one in models]
     if not job.args and job.grid.ep == 1 < job.grid.pp and any(names.expert_of(n) == 0 for n in part.weights):
         raise UnsupportedError(
             f"{file} has experts and no args, so its folder's second number may be a stage or an expert rank. "

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from ckptlab.findings import Finding
 from ckptlab.formats.megatron import names, new_optimizer, stages
 from ckptlab.formats.megatron.buckets import ALIGNMENT
-from ckptlab.formats.megatron.legacy import INTERLEAVED
 from ckptlab.formats.megatron.origin import Saved
 from ckptlab.formats.megatron.slots import GROUPED
+from ckptlab.formats.megatron.splits import INTERLEAVED
 from ckptlab.formats.megatron.target import OF_OLD_RANKS, Target
 from ckptlab.layout.table import MASTER, UNNAMED
 from ckptlab.storage.dtypes import TRAINING_FLOATS

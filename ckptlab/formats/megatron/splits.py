@@ -19,6 +19,11 @@ COPIED = re.compile(
     r"|.*\.(layer_norm_(weight|bias)|shared_experts\.gate_weight)"
 )
 PARTNERS = {"linear_fc1": "linear_fc2", "dense_h_to_4h": "dense_4h_to_h"}
+# Several tensors in one, in a way that depends on the degrees.
+INTERLEAVED = {
+    "GroupedMLP's weight1 and weight2": re.compile(r"\.experts\.weight[12]$"),
+    "Mamba or gated delta net layers": re.compile(r"\.(mixer|self_attention)\.in_proj\.weight$"),
+}
 
 
 def defined_cut(name: str, shapes: Mapping[str, Shape], gated: bool | None = None) -> Cut | None:

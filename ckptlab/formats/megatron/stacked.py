@@ -12,7 +12,7 @@ from ckptlab.formats.dcp.metadata import Chunk, Entry, Metadata
 from ckptlab.formats.megatron import names
 from ckptlab.formats.megatron.buckets import place_range
 from ckptlab.formats.reading import Reading
-from ckptlab.formats.state_dicts import unwrapper
+from ckptlab.formats.state_dicts import EXTRA_STATE, unwrapper
 from ckptlab.layout.regions import Shape
 from ckptlab.layout.shards import Shard
 from ckptlab.layout.table import Role, TensorInfo
@@ -54,7 +54,7 @@ class Whole(NamedTuple):
 
 def weight_keys(stored: Metadata) -> dict[str, str]:
     """Each key of the model, and the same without what wrappers added."""
-    keys = [key for key in stored.tensors if not names.OPTIMIZER_KEY.match(key) and "_extra_state" not in key]
+    keys = [key for key in stored.tensors if not names.OPTIMIZER_KEY.match(key) and EXTRA_STATE not in key]
     return dict(zip(keys, map(unwrapper(keys), keys), strict=True))
 
 

@@ -19,6 +19,7 @@ from ckptlab.formats.megatron.splits import defined_cut
 from ckptlab.formats.megatron.stacked import Whole, as_stored, unstacked, weight_keys
 from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.snapshot import Snapshot
+from ckptlab.formats.state_dicts import EXTRA_STATE
 from ckptlab.layout.shards import Cut
 from ckptlab.layout.table import WEIGHT
 from ckptlab.layout.topology import Grid, Topology
@@ -63,13 +64,13 @@ def _saved(job: Job, stored: Metadata, common: Mapping[str, Any], optimizers: Se
         slots |= {names.unstacked_name(bare, at, job.args): Slot(key, at, counts) for at in places}
     extras: dict[str, Loader] = {}
     generators: dict[tuple[int, int, int], Loader] = {}
-    others, by_data_rank = [key for key in stored.tensors if names.EXTRA_STATE in key], False
+    others, by_data_rank = [key for key in stored.tensors if EXTRA_STATE in key], False
     for key, blob in stored.blobs.items():
         slot = _slot_of_object(key)
         if slot.key == "rng_state" and len(slot.at) > 1:
             generators[slot.at[0], slot.at[1], sum(slot.at[2:])] = partial(unlisted, blob)
             by_data_rank = len(slot.at) > 2
-        elif slot.key.endswith(names.EXTRA_STATE) and len(slot.at) >= max(names.stacked_axes(slot.key), 1):
+        elif slot.key.endswith(EXTRA_STATE) and len(slot.at) >= max(names.stacked_axes(slot.key), 1):
             name = names.unstacked_name(slot.key, slot.at, job.args)
             extras[name], slots[name] = partial(unlisted, blob), slot
         elif key != COMMON_KEY and not names.OPTIMIZER_KEY.match(key):

@@ -16,12 +16,13 @@ from ckptlab.formats.megatron.stages import virtual_stages
 from ckptlab.formats.megatron.target import Target
 from ckptlab.formats.output import NewTensor, OutputFile, Run, Segment, Values, Writer, Zeros, size_of, torch_save
 from ckptlab.formats.snapshot import Snapshot
+from ckptlab.formats.state_dicts import EXTRA_STATE
 from ckptlab.layout.placement import Scheme
 from ckptlab.layout.table import MASTER, WEIGHT
 from ckptlab.storage.dtypes import itemsize
 from ckptlab.storage.unpickling import stand_in_class
 
-GROUPED_STATE = re.compile(names.EXTRA_STATE + "[0-9]+$")  # torch_dist has one for each expert, a rank one for all
+GROUPED_STATE = re.compile(EXTRA_STATE + "[0-9]+$")  # torch_dist has one for each expert, a rank one for all
 Chunk = Mapping[str, str]  # one virtual stage of a rank: the model's names, by the rank's own
 Chain = Sequence[Sequence[NewGroup]]
 
@@ -80,7 +81,7 @@ def _renumbered(target: Target, weights: Sequence[str], is_last: bool) -> dict[s
     firsts = {stack: -number for stack, number in sorted(layers, reverse=True)}
     held = [*weights, *filter(belongs, target.saved.extra_states)]
     own = (names.renumbered(name, firsts, -min(experts, default=0)) for name in held)
-    return {GROUPED_STATE.sub(names.EXTRA_STATE, key): name for key, name in zip(own, held, strict=True)}
+    return {GROUPED_STATE.sub(EXTRA_STATE, key): name for key, name in zip(own, held, strict=True)}
 
 
 def _top(rank: Rank, chain: Chain) -> dict[str, Any]:

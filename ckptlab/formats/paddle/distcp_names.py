@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ckptlab.errors import HintError
 from ckptlab.formats.paddle.names import COUNTERS, MASTERS, state_name
 from ckptlab.formats.reading import Reading
-from ckptlab.formats.single_file import WEIGHT_KEYS
+from ckptlab.formats.state_dicts import WEIGHT_KEYS
 from ckptlab.layout.table import MASTER, UNNAMED, WEIGHT
 
 MASTER_SUFFIX = ".w_0"  # after the model's own name; an internal name ends so too

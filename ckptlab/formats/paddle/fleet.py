@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ckptlab.errors import DamagedError, HintError, UnsupportedError
+from ckptlab.errors import DamagedError, UnsupportedError
 from ckptlab.formats.cuts import Cutter
 from ckptlab.formats.paddle import run
 from ckptlab.formats.paddle.optimizer import Optimizer, Saved, sharding_config
@@ -79,19 +79,11 @@ def _grid(reading: Reading, config: Any) -> Grid:
             saved = first_whole([config], [SAVED_DEGREES[tag]]) if tag in SAVED_DEGREES else None
             degrees[tag] = max(degrees[tag], int(number) + 1, saved or 0, 2)  # a degree of 1 has no tag
     if degrees["shard"] > 1:
-        degrees["shard"] = sharding_degree(reading, degrees["shard"])
+        degrees["shard"] = run.sharding_degree(reading, degrees["shard"])
     grid = Grid(*degrees.values())
     if grid.world > MAX_RANKS:
         raise DamagedError(f"{reading} has files that imply {grid.world:,} ranks. Remove those of other saves.")
     return grid
-
-
-def sharding_degree(reading: Reading, found: int) -> int:
-    """Nothing records the degree, so only the hint can tell that the last ranks' files are lost."""
-    hinted = reading.hints.dp or found
-    if not found <= hinted <= MAX_RANKS:
-        raise HintError(f"The hint 'dp' is {hinted}, but {reading} has files of {found} sharding ranks. Leave it out.")
-    return hinted
 
 
 def _find(reading: Reading, template: str, grid: Grid, *place: int) -> File | None:

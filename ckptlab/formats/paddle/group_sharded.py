@@ -6,7 +6,6 @@ import re
 
 from ckptlab.errors import DamagedError
 from ckptlab.formats.paddle import run
-from ckptlab.formats.paddle.fleet import sharding_degree
 from ckptlab.formats.paddle.optimizer import Optimizer, Saved, sharding_config
 from ckptlab.formats.paddle.weights import Held, buffers_in, entire, load_weights, look_equal, place_weights, ties_in
 from ckptlab.formats.reading import Format, Reading
@@ -35,7 +34,7 @@ def _claims(folder: Folder) -> bool:
 
 def read(reading: Reading) -> Snapshot:
     folders, metadata = _rank_folders(reading.folder), run.side_files(reading)
-    degree = sharding_degree(reading, max(folders) + 1)
+    degree = run.sharding_degree(reading, max(folders) + 1)
     has_optimizer = any(OPTIMIZER in folder.files for folder in folders.values())
     first: Tensors = {}
     held, saved = list[Held](), list[Saved]()

@@ -8,14 +8,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from ckptlab.errors import HintError
 from ckptlab.formats.hints import is_whole
 from ckptlab.formats.paddle.names import SCHEDULER
 from ckptlab.formats.reading import Reading
-from ckptlab.formats.settings import first_whole, model_facts
-from ckptlab.formats.single_file import STEP_KEYS
+from ckptlab.formats.settings import STEP_KEYS, first_whole, model_facts
 from ckptlab.formats.snapshot import Group, Training
 from ckptlab.layout.families import PADDLE
 from ckptlab.layout.model import ModelFacts
+from ckptlab.layout.topology import MAX_RANKS
 from ckptlab.storage import paddle_save
 from ckptlab.storage.dtypes import TRAINING_FLOATS
 from ckptlab.storage.plain import plain
@@ -65,3 +66,11 @@ def training_of(reading: Reading, weights: Iterable[StoredTensor], **facts: Any)
             elements[weight.dtype] += weight.numel
     groups = [Group(tuple(names), {}) for names in reading.hints.optimizer_groups or ()]
     return Training("paddle", dtype=max(elements, key=elements.__getitem__, default=None), groups=groups, **facts)
+
+
+def sharding_degree(reading: Reading, found: int) -> int:
+    """Nothing records the degree, so only the hint can tell that the last ranks' files are lost."""
+    hinted = reading.hints.dp or found
+    if not found <= hinted <= MAX_RANKS:
+        raise HintError(f"The hint 'dp' is {hinted}, but {reading} has files of {found} sharding ranks. Leave it out.")
+    return hinted

@@ -12,9 +12,8 @@ from ckptlab.formats.paddle.names import is_optimizer_key
 from ckptlab.formats.paddle.optimizer import Optimizer, Saved
 from ckptlab.formats.paddle.weights import buffers_in, entire, place_weights, ties_in
 from ckptlab.formats.reading import Format, Reading
-from ckptlab.formats.single_file import split_weights
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.formats.state_dicts import Tensors
+from ckptlab.formats.state_dicts import Tensors, split_weights
 from ckptlab.storage import paddle_save
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
