@@ -15,6 +15,7 @@ import ckptlab
 from ckptlab.errors import DamagedError, HintError, UnsupportedError
 from ckptlab.formats import detect
 from ckptlab.formats.megatron import names
+from ckptlab.layout.experts import expert_number
 from ckptlab.layout.shards import Cut
 
 VIRTUAL, UNEVEN = "megatron-legacy-tp2-pp2-vpp2-tied", "megatron-legacy-uneven-pp3"
@@ -97,7 +98,7 @@ def test_moments_without_masters_rest_on_a_stated_order():
 def test_experts_are_numbered_across_their_ranks(name):
     shards = case(name).open().shards
     experts = shards[shards["name"].str.contains("local_experts")]
-    assert {(names.expert_of(row.name), row.ep_rank) for row in experts.itertuples()} == {
+    assert {(expert_number(row.name), row.ep_rank) for row in experts.itertuples()} == {
         (0, 0),
         (1, 0),
         (2, 1),

@@ -57,6 +57,10 @@ class Scheme:
     def experts(self) -> dict[str, Expert]:
         return experts_of(self.shapes) if self.grid.ep > 1 else {}
 
+    @cached_property
+    def trained(self) -> frozenset[str]:
+        return frozenset(name for group in self.groups for name in group)
+
     def holds(self, stage: int, name: str, dp_rank: int | None = None) -> bool:
         staged = self.stages[name] == stage or (name in self.shared and stage == self.grid.pp - 1)
         return staged and (dp_rank is None or dp_rank in self.data_ranks(name))
@@ -108,8 +112,7 @@ def place(source: Table, scheme: Scheme) -> tuple[Table, Ints]:
     """What each rank would save; and for each tensor of that table, the tensor of `source` that it is made from."""
     builder, origins = TableBuilder(), dict[tuple[str, str], int]()
     builder.order(scheme.shapes)
-    trained = {name for group in scheme.groups for name in group}
-    states = {name: target_states(source, scheme, name, name in trained) for name in scheme.shapes}
+    states = {name: target_states(source, scheme, name, name in scheme.trained) for name in scheme.shapes}
     for tp_rank, stage in scheme.parts():
         spreads = {} if scheme.saves_gathered else scheme.spreads(tp_rank, stage)
         group = scheme.grid.data_group(tp_rank, stage)

@@ -118,6 +118,10 @@ class Table:
     def states(self) -> list[str]:
         return sorted({info.state for info in self.tensors}, key=state_order)
 
+    def owner(self, name: str) -> str:
+        """The name that holds the pieces of `name`: itself, unless it is an alias."""
+        return self.ties.get(name, name)
+
     def pick(self, name: str, state: str | None) -> int | None:
         """No state means the most precise copy of the weight."""
         states = self.by_name[name]

@@ -1,5 +1,7 @@
 """Element types, by torch's names, without torch."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 
@@ -38,3 +40,11 @@ SHORT_NAMES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": 
 
 def itemsize(dtype: str) -> int:
     return DTYPES[dtype].size
+
+
+def main_dtype(tensors: Iterable[tuple[str, int]]) -> str | None:
+    """The training float that has the most elements, among tensors given as (dtype, elements)."""
+    elements = Counter[str]()
+    for dtype, numel in tensors:
+        elements[dtype] += numel
+    return next((dtype for dtype, numel in elements.most_common() if numel and dtype in TRAINING_FLOATS), None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import pickle
 from collections.abc import Callable, Mapping
@@ -11,15 +12,17 @@ from ckptlab.storage.unpickling import CALL, Allowed, Size, StandIn, stand_in_cl
 
 PROTOCOL = 2  # torch.save's, and the only one that torch's own restricted loader takes whole
 
+_class = functools.cache(stand_in_class)  # a class is slow to make, and a job may need a million objects
+
 
 def call(module: str, name: str, *args: Any) -> StandIn:
     """What unpickles as `module.name(*args)`."""
-    return stand_in_class(module, name)(*args)
+    return _class(module, name)(*args)
 
 
 def instance(module: str, name: str, state: Any) -> StandIn:
     """What unpickles as an object of that class with this state, usually a dict of its attributes."""
-    made = StandIn.__new__(stand_in_class(module, name))
+    made = StandIn.__new__(_class(module, name))
     made.state = state
     return made
 

@@ -69,7 +69,7 @@ def _groups(snapshot: Snapshot) -> list[Group]:
     table, groups = snapshot.table, []
     free = dict.fromkeys(name for name in table.by_name if name not in table.ties)
     for group in snapshot.training.groups:
-        owners = dict.fromkeys(table.ties.get(name, name) for name in group.names)
+        owners = dict.fromkeys(table.owner(name) for name in group.names)
         groups.append(group._replace(names=tuple(name for name in owners if name in free)))
         free = {name: None for name in free if name not in owners}
     if loose := tuple(name for name in free if _optimizer_states(table, name)):

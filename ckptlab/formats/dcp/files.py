@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from ckptlab.formats.dcp.metadata import METADATA, Path
 from ckptlab.formats.output import NewTensor, OutputFile, Run, Segment, Zeros, size_of, torch_save
 from ckptlab.layout.regions import Shape
-from ckptlab.storage.pickling import call, dumps
+from ckptlab.storage.pickling import call, dumps, instance
 from ckptlab.storage.unpickling import Size, StandIn, stand_in_class
 
-PACKAGE = "torch.distributed.checkpoint"
+METADATA_MODULE = "torch.distributed.checkpoint.metadata"
+STORAGE_MODULE = "torch.distributed.checkpoint.filesystem"
 VERSION = "1.0.0"
 
 
@@ -70,7 +71,7 @@ def dcp_files(
         "storage_meta": None,
         "version": VERSION,
     }
-    metadata = dumps(_instance("metadata", "Metadata", state | dict(attributes or {})))
+    metadata = dumps(instance(METADATA_MODULE, "Metadata", state | dict(attributes or {})))
     files = [OutputFile(folder + _data_name(rank), by_rank[rank]) for rank in sorted(by_rank)]
     return [*files, OutputFile(folder + METADATA, [metadata])]
 
@@ -100,41 +101,33 @@ class _Index:
     def repeat(self, alias: NewAlias) -> None:
         self.descriptions[alias.key] = self.descriptions[alias.owner]
         for index in self._indices[alias.owner]:
-            self.places[_instance("metadata", "MetadataIndex", index.state | {"fqn": alias.key})] = self.places[index]
+            self.places[instance(METADATA_MODULE, "MetadataIndex", index.state | {"fqn": alias.key})] = self.places[
+                index
+            ]
 
     def add(self, item: NewChunk | NewBlob, start: int, length: int) -> None:
         index: dict[str, Any] = {"fqn": item.key, "index": None}
         if isinstance(item, NewBlob):
-            self.descriptions[item.key] = _instance("metadata", "BytesStorageMetadata", None)
+            self.descriptions[item.key] = instance(METADATA_MODULE, "BytesStorageMetadata", None)
         else:
             if item.key not in self.descriptions:
                 self.descriptions[item.key] = _tensor_description(item.tensor.dtype, item.whole)
             chunks, offset = self.descriptions[item.key].state["chunks"], Size(item.offset)
             index |= {"index": len(chunks), "offset": offset}
             chunks.append(
-                _instance("metadata", "ChunkStorageMetadata", {"offsets": offset, "sizes": Size(item.tensor.shape)})
+                instance(METADATA_MODULE, "ChunkStorageMetadata", {"offsets": offset, "sizes": Size(item.tensor.shape)})
             )
         place = {"relative_path": _data_name(item.rank), "offset": start, "length": length}
-        self._indices[item.key].append(_instance("metadata", "MetadataIndex", index))
-        self.places[self._indices[item.key][-1]] = _instance("filesystem", "_StorageInfo", place)
+        self._indices[item.key].append(instance(METADATA_MODULE, "MetadataIndex", index))
+        self.places[self._indices[item.key][-1]] = instance(STORAGE_MODULE, "_StorageInfo", place)
 
 
 def _tensor_description(dtype: str, shape: Shape) -> StandIn:
     layout = call("torch.serialization", "_get_layout", "torch.strided")
-    contiguous = _class("metadata", "_MEM_FORMAT_ENCODING")(0)
-    properties = _instance(
-        "metadata", "TensorProperties", (stand_in_class("torch", dtype), layout, False, contiguous, False)
+    contiguous = call(METADATA_MODULE, "_MEM_FORMAT_ENCODING", 0)
+    properties = instance(
+        METADATA_MODULE, "TensorProperties", (stand_in_class("torch", dtype), layout, False, contiguous, False)
     )
-    return _instance("metadata", "TensorStorageMetadata", {"properties": properties, "size": Size(shape), "chunks": []})
-
-
-@cache
-def _class(module: str, name: str) -> type[StandIn]:
-    return stand_in_class(f"{PACKAGE}.{module}", name)
-
-
-def _instance(module: str, name: str, state: Any) -> StandIn:
-    """As `pickling.instance`, without a new class for each of a million chunks."""
-    made = StandIn.__new__(_class(module, name))
-    made.state = state
-    return made
+    return instance(
+        METADATA_MODULE, "TensorStorageMetadata", {"properties": properties, "size": Size(shape), "chunks": []}
+    )

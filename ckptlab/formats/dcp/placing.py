@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from ckptlab.formats.snapshot import Group
 from ckptlab.formats.state_dicts import unwrapper
 from ckptlab.layout.shards import Shard
 from ckptlab.layout.table import MASTER, UNNAMED, WEIGHT, Role, TensorInfo
-from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
+from ckptlab.storage.dtypes import itemsize
 from ckptlab.storage.tensors import StoredTensor
 
 Entries = Mapping[str, Entry]
@@ -48,13 +47,6 @@ def place_weights(reading: Reading, weights: Entries, groups: Sequence[Group]) -
 
 def trained_names(groups: Sequence[Group]) -> set[str]:
     return {name for group in groups for name in group.names}
-
-
-def usual_dtype(weights: Entries) -> str | None:
-    sizes = Counter[str]()
-    for entry in weights.values():
-        sizes[entry.dtype] += math.prod(entry.shape) * (entry.dtype in TRAINING_FLOATS)
-    return next((dtype for dtype, size in sizes.most_common(1) if size), None)
 
 
 def place_optimizer(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,21 +12,14 @@ from ckptlab.formats.dcp import contents as saved
 from ckptlab.formats.dcp.degrees import Degrees, infer_degrees
 from ckptlab.formats.dcp.metadata import MEMBER, Blob, Entry, Metadata, is_dcp, read_metadata
 from ckptlab.formats.dcp.origin import SavedKeys
-from ckptlab.formats.dcp.placing import (
-    Entries,
-    is_cut,
-    place_entry,
-    place_optimizer,
-    place_weights,
-    trained_names,
-    usual_dtype,
-)
+from ckptlab.formats.dcp.placing import Entries, is_cut, place_entry, place_optimizer, place_weights, trained_names
 from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.settings import STEP_KEYS, first_whole, model_facts
 from ckptlab.formats.side_files import read_side_files
 from ckptlab.formats.snapshot import Group, Snapshot, Training
 from ckptlab.formats.state_dicts import EXTRA_STATE, storage_ties
 from ckptlab.layout.table import UNNAMED, WEIGHT
+from ckptlab.storage.dtypes import main_dtype
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.plain import plain
 from ckptlab.units import some
@@ -159,7 +153,7 @@ def finish(
         training=Training(
             framework="fsdp" if is_fsdp else None,
             config=config,
-            dtype=usual_dtype(weights),
+            dtype=main_dtype((entry.dtype, math.prod(entry.shape)) for entry in weights.values()),
             groups=groups,
             buffers=frozenset(buffers),
         ),

@@ -31,6 +31,7 @@ class Assembly:
     def __init__(self, reading: Reading, job: Job, weights: Weights, shards: Mapping[str, Sequence[Shard]]) -> None:
         self.reading, self.job, self.weights, self.shards = reading, job, weights, shards
         self.shared: set[str] = set()  # the names that more than one stage holds
+        self.buffers = frozenset(weights.name(part.stage, name) for part in job.parts for name in part.buffer_names)
         self._family = family_of(shards)
         self._groups: dict[int, Group] = {}
         self._members: dict[tuple[int, int], dict[str, None]] = {}  # by stage and group
@@ -61,7 +62,6 @@ class Assembly:
         return Role.REPLICA if tp_rank and cut and cut.axis is None else Role.PRIMARY
 
     def place_weights(self) -> None:
-        buffers = {self.weights.name(part.stage, name) for part in self.job.parts for name in part.buffer_names}
         writers = experts.writers(self.job, self.weights.shards) if self.job.grid.ep > 1 else {}
         for name, tensors in self.weights.shards.items():
             stage = self.weights.stages[name]
@@ -69,7 +69,7 @@ class Assembly:
                 rank = NO_RANK if stage is None else self.job.grid.rank(tp_rank, stage, writers.get(name, 0))
                 role = self._role(name, tp_rank, stage)
                 if tensor:
-                    role = Role.COPY if role and name in buffers else role
+                    role = Role.COPY if role and name in self.buffers else role
                     self.reading.place(name, WEIGHT, tensor, self.shards[name][tp_rank], rank=rank, role=role)
                 elif role == Role.PRIMARY and not self.reading.faults:
                     message = f"{self.reading}: tensor rank {tp_rank} has no {name!r}. Are its files of this save?"
@@ -100,11 +100,8 @@ class Assembly:
 
     def place_flat_group(self, part: Part, group: FlatGroup) -> None:
         names = optimizer_order(self.job, [self.weights.name(part.stage, n) for n in group.shapes], len(group.ranks))
-        self._join_group(
-            part.stage,
-            group.number,
-            Group(names, group.settings, None, scalars_of(next(filter(None, group.states), {}))),
-        )
+        scalars = scalars_of(next(filter(None, group.states), {}))
+        self._join_group(part.stage, group.number, Group(names, group.settings, scalars=scalars))
         self._place_partitions(part, group, Role.PRIMARY)
         repeated = fields(part.engine.get("optimizer"))
         if FLAT_MASTERS in repeated:  # bf16 at stage 0 saves the first partition twice
@@ -150,8 +147,7 @@ class Assembly:
         job, weights, optimizer = self.job, self.weights, plain_optimizer(saved)
         rank = job.rank(part, experts.data_ranks(job, job.grid.ep, expert_rank)[0])
         key = "optimizer" if len(job.parts) * job.grid.ep == 1 else f"optimizer.rank{rank}"
-        buffers = {weights.name(part.stage, name) for one in job.parts for name in one.buffer_names}
-        own = [name for name, stage in weights.stages.items() if stage == part.stage and name not in buffers]
+        own = [name for name, stage in weights.stages.items() if stage == part.stage and name not in self.buffers]
         tied = [name for (stage, _), name in weights.renamed.items() if stage == part.stage]
         shared = [name for name in tied if weights.stages.get(name) != part.stage]  # tied modules come first
         held = weights.of_rank(part.tp_rank, [*shared, *own])

@@ -74,6 +74,10 @@ class Job:
         return [self.parts[first : first + self.grid.tp] for first in range(0, len(self.parts), self.grid.tp)]
 
 
+def zero_section(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    return fields(config.get("zero_optimization"))
+
+
 def read_job(reading: Reading, *, complete: bool = True, least_tp: int = 1) -> Job:
     """`complete` says that every rank's model states must be there. `least_tp` serves if they record no degree."""
     found = reading.folder.matching(names.MODEL_STATES)

@@ -9,29 +9,15 @@ from ckptlab.findings import Finding
 from ckptlab.formats.deepspeed import staging
 from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin
 from ckptlab.formats.deepspeed.target import Target
+from ckptlab.formats.deepspeed.unpartitioned import FUSED_MASTERS, SHAPED_MASTERS
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.placement import Scheme
 from ckptlab.layout.table import UNNAMED
-from ckptlab.storage.dtypes import TRAINING_FLOATS
 from ckptlab.storage.unpickling import fields
 from ckptlab.units import some
 
 UNIVERSAL = "write format='universal', which loads by name"
 MOST_IN_AN_EXPERT_GROUP = 178_956_971  # elements; DeepSpeed starts another group there
-
-
-def untrained_names(target: Target) -> list[str]:
-    return [name for name in target.scheme.shapes if name not in target.trained and name not in target.scheme.buffers]
-
-
-def frozen_names(target: Target) -> list[str]:
-    """Only from stage 2 does DeepSpeed tell frozen weights from those that are merely in no group."""
-    origin, names = target.origin, untrained_names(target)
-    if origin and (target.snapshot.topology.zero_stage or 0) >= 2 and target.snapshot.format != "deepspeed-universal":
-        listed = {origin.weights.name(part.stage, name) for part in origin.job.parts for name in part.frozen_shapes}
-        return [name for name in names if name in listed]
-    table = target.snapshot.table
-    return [name for name in names if origin or table.tensors[table.pick(name, None) or 0].dtype in TRAINING_FLOATS]
 
 
 def _error(code: str, message: str) -> Finding:
@@ -68,7 +54,7 @@ def problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
 
 def _stage_problems(target: Target) -> Iterator[Finding]:
     scheme, saved = target.scheme, target.origin.optimizer if target.origin else {}
-    lost = sorted(set(untrained_names(target)) - set(frozen_names(target)))
+    lost = sorted(set(target.untrained) - set(target.frozen))
     if scheme.zero_stage == 3 and not target.has_optimizer:
         yield _error("no-masters", "Stage 3 keeps weights only as masters, and the source has none. Use stage 0 to 2.")
     elif scheme.zero_stage == 3 and lost:
@@ -82,13 +68,8 @@ def _stage_problems(target: Target) -> Iterator[Finding]:
             yield Finding("warning", "elastic", message)
         else:
             yield _error("elastic", f"The source lacks its groups' settings. Use stage 1 or 2, or {UNIVERSAL}.")
-    in_16_bits = scheme.weight_dtype[0] != "float32"
-    if (
-        target.has_optimizer
-        and scheme.partition == "none"
-        and in_16_bits
-        and not saved.keys() & {"fp32_groups", "fp32_groups_flat"}
-    ):
+    form_is_known = scheme.weight_dtype[0] == "float32" or saved.keys() & {SHAPED_MASTERS, FUSED_MASTERS}
+    if target.has_optimizer and scheme.partition == "none" and not form_is_known:
         yield _error("stage-0", "At stage 0 the form of 16-bit state depends on the optimizer's class. Use stage 1.")
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ckptlab.formats.deepspeed import names
-from ckptlab.formats.deepspeed.native_problems import frozen_names, problems
+from ckptlab.formats.deepspeed.native_problems import problems
 from ckptlab.formats.deepspeed.optimizer_writer import OptimizerWriter, flat_tensor
 from ckptlab.formats.deepspeed.origin import DeepSpeedTag
 from ckptlab.formats.deepspeed.target import Target, refilled
@@ -44,7 +44,7 @@ class _PartWriter:
         self._layers = target.origin.weights.layers if target.origin else {}
         self._has_experts = bool(self._engine.get("num_experts"))
         self._held = [name for name in self._scheme.shapes if self._scheme.holds(stage, name)]
-        self._frozen = [name for name in frozen_names(target) if self._scheme.holds(stage, name)]
+        self._frozen = [name for name in target.frozen if self._scheme.holds(stage, name)]
         self._weight: Callable[[str], NewTensor] = functools.cache(self._new_weight)  # so that ties share a storage
 
     def contents(self) -> Contents:
@@ -71,7 +71,7 @@ class _PartWriter:
         return self._target.tensor(name, WEIGHT, self._tp_rank)
 
     def _weight_of(self, name: str) -> NewTensor | None:
-        owner = self._target.snapshot.table.ties.get(name, name)
+        owner = self._target.snapshot.table.owner(name)
         return self._weight(owner) if owner in self._scheme.shapes else None
 
     def _layer_files(self) -> Contents:
@@ -121,7 +121,7 @@ class _PartWriter:
             "frozen_param_fragments": self._fragments(dp_rank) if saves_frozen else None,
         }
 
-    def _shapes(self, held: Any) -> dict[str, Size]:
+    def _shapes(self, held: Iterable[str]) -> dict[str, Size]:
         shards = self._scheme.shards
         return {self._target.engine_name(name, local=True): Size(shards[name][self._tp_rank].shape) for name in held}
 

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ckptlab.formats.deepspeed.origin import zero_section
+from ckptlab.formats.deepspeed.job import zero_section
 from ckptlab.formats.deepspeed.partitions import FLAT_MASTERS, STAGE3_MASTERS
 from ckptlab.formats.deepspeed.target import Target
+from ckptlab.formats.deepspeed.unpartitioned import FUSED_MASTERS, SHAPED_MASTERS
 from ckptlab.formats.output import NewTensor, Run, Segment, Zeros
 from ckptlab.formats.positional import is_optimizer
 from ckptlab.layout.table import MASTER
@@ -145,33 +146,26 @@ class OptimizerWriter:
         target, tp_rank = self._target, self._tp_rank
         saved = target.origin.optimizer if target.origin else {}
         groups = {n: group for n, group in enumerate(self._scheme.local_groups(tp_rank, self._stage, dp_rank)) if group}
-        if "fp32_groups_flat" in saved:
-            joined = [
-                Buffer(
-                    n,
-                    list(group),
-                    [],
-                    range(1),
-                    flat_partitions(list(group.values()), 1)._replace(length=sum(group.values())),
-                )
-                for n, group in groups.items()
-            ]
+        if FUSED_MASTERS in saved:
+            joined = [_undivided(number, group) for number, group in groups.items()]
             inner = self._torch_state_dict(list(groups), [self._states(buffer, 0) for buffer in joined])
-            return {
-                **saved,
-                "optimizer_state_dict": inner,
-                "fp32_groups_flat": [self._flat(b, MASTER, 0) for b in joined],
-            }
+            return {**saved, "optimizer_state_dict": inner, FUSED_MASTERS: [self._flat(b, MASTER, 0) for b in joined]}
         positions = [(number, name) for number, group in groups.items() for name in group]
         states = [
             {state: target.tensor(name, state, tp_rank) for state in target.moments(name)} for _, name in positions
         ]
         states = [one and target.scalars(number) | one for (number, _), one in zip(positions, states, strict=True)]
         inner = self._torch_state_dict([number for number, _ in positions], states)
-        if is_optimizer(saved) or "fp32_groups" not in saved:
+        if is_optimizer(saved) or SHAPED_MASTERS not in saved:
             return inner
         masters = [[target.tensor(name, MASTER, tp_rank) for name in group] for group in groups.values()]
-        return {**saved, "optimizer_state_dict": inner, "fp32_groups": masters}
+        return {**saved, "optimizer_state_dict": inner, SHAPED_MASTERS: masters}
+
+
+def _undivided(number: int, group: Mapping[str, int]) -> Buffer:
+    """A group as FusedAdam's wrapper keeps it: one buffer, with no padding."""
+    partitions = flat_partitions(list(group.values()), 1)._replace(length=sum(group.values()))
+    return Buffer(number, list(group), [], range(1), partitions)
 
 
 def _sub_groups(group: Mapping[str, int], parts: int, limit: float | None) -> Iterator[list[str]]:

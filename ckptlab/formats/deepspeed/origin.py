@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ckptlab.formats.deepspeed import staging
-from ckptlab.formats.deepspeed.job import Job
+from ckptlab.formats.deepspeed.job import Job, zero_section
 from ckptlab.formats.deepspeed.staging import Groups
 from ckptlab.formats.deepspeed.weights import Weights
 from ckptlab.formats.output import OutputFile
@@ -17,13 +17,8 @@ from ckptlab.formats.snapshot import Origin, Snapshot
 from ckptlab.layout.experts import EXPERT_NAME
 from ckptlab.layout.placement import Scheme
 from ckptlab.storage.folders import Folder
-from ckptlab.storage.unpickling import fields
 
 ALIGNMENT_BYTES = 16
-
-
-def zero_section(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    return fields(config.get("zero_optimization"))
 
 
 class DeepSpeedTag(NamedTuple):
@@ -77,7 +72,7 @@ class DeepSpeedOrigin(Origin):
         if scheme.grid.pp == self.job.grid.pp and snapshot.stages.items() >= scheme.stages.items():
             return self.stage_groups
         if hinted := snapshot.hints.optimizer_groups:
-            groups = [[snapshot.table.ties.get(name, name) for name in group] for group in hinted]
+            groups = [[snapshot.table.owner(name) for name in group] for group in hinted]
             if len(groups) == len(scheme.groups) and set().union(*groups) == set().union(*scheme.groups):
                 return [groups] * scheme.grid.pp
         tied = {ours for ours, saved in self.optimizer_names.items() if saved != ours}

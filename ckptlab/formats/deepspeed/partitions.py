@@ -10,7 +10,7 @@ from typing import Any
 
 from ckptlab.errors import UnsupportedError
 from ckptlab.formats.deepspeed import experts
-from ckptlab.formats.deepspeed.job import Job, Part
+from ckptlab.formats.deepspeed.job import Job, Part, zero_section
 from ckptlab.formats.positional import group_settings
 from ckptlab.formats.reading import Reading
 from ckptlab.layout.experts import expert_number
@@ -65,13 +65,13 @@ class FlatGroup:
 
 def optimizer_order(job: Job, flat_order: Sequence[str], parts: int) -> tuple[str, ...]:
     """A flat buffer's names, as they were given to the optimizer."""
-    asked = fields(job.config.get("zero_optimization")).get("round_robin_gradients")
+    asked = zero_section(job.config).get("round_robin_gradients")
     if not asked or job.partitions_weights or uses_bf16_optimizer(job):
         return tuple(flat_order)
     return tuple(name for _, name in sorted(zip(round_robin(range(len(flat_order)), parts), flat_order, strict=True)))
 
 
-def trained_names(part: Part) -> list[list[str]]:
+def flat_names(part: Part) -> list[list[str]]:
     """The names in each flat buffer, in order.
 
     `param_slice_mappings` is wrong under round-robin, so it serves only where there is no `param_shapes`.

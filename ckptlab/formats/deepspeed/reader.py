@@ -16,7 +16,7 @@ from ckptlab.formats.deepspeed.partitions import (
     FLAT_MASTERS,
     FlatGroup,
     flat_groups,
-    trained_names,
+    flat_names,
     uses_bf16_optimizer,
     zero_stage,
 )
@@ -51,7 +51,7 @@ def read(
     if all(part.engine.get("module") is None for part in job.parts):
         weights = _read_pipeline(reading, job)
     else:
-        weights = read_modules(reading, job, [name for group in trained_names(job.parts[0]) for name in group], experts)
+        weights = read_modules(reading, job, [name for group in flat_names(job.parts[0]) for name in group], experts)
     groups = [list(flat_groups(reading, job, part, _flat_shapes(part, weights))) for part in job.parts]
     assembly = assemble(reading, job, weights, groups)
     for part, flat in zip(job.parts, groups, strict=True):
@@ -112,7 +112,7 @@ def describe(assembly: Assembly) -> dict[str, Any]:
             config=job.config,
             dtype=_training_dtype(reading, job, weights),
             groups=assembly.groups,
-            buffers=frozenset(weights.name(part.stage, name) for part in job.parts for name in part.buffer_names),
+            buffers=assembly.buffers,
             pipeline_shared=frozenset(assembly.shared),
             always_partitioned=uses_bf16_optimizer(job),
         ),
@@ -124,7 +124,7 @@ def _read_pipeline(reading: Reading, job: Job) -> Weights:
     weights = pipeline.layer_weights(layers)
     weights.layers = objects
     firsts = [next((part for part in parts if part.engine), parts[0]) for parts in job.stages()]
-    held = [[*(n for group in trained_names(part) for n in group), *part.buffer_names] for part in firsts]
+    held = [[*(n for group in flat_names(part) for n in group), *part.buffer_names] for part in firsts]
 
     def master_of(stage: int, name: str) -> StoredTensor | None:
         groups = (
@@ -142,7 +142,7 @@ def _flat_shapes(part: Part, weights: Weights) -> list[dict[str, Shape]]:
         return part.param_shapes
     return [
         {name: weights.shapes[weights.name(part.stage, name)][part.tp_rank] for name in group}
-        for group in trained_names(part)
+        for group in flat_names(part)
     ]
 
 

@@ -61,9 +61,8 @@ def _methods(snapshot: Snapshot, scheme: Scheme) -> Iterator[Callable[[int, int]
         return balanced_bounds([block and counts for block, counts in zip(blocks, counted, strict=True)], pp)
 
     def by_parameters(tp: int, pp: int) -> list[int]:
-        trained = {name for group in scheme.groups for name in group}
         cut = {name for name, one in scheme.cuts.items() if one.axis is not None}
-        sizes = {name: math.prod(scheme.shapes[name]) // (tp if name in cut else 1) for name in trained}
+        sizes = {name: math.prod(scheme.shapes[name]) // (tp if name in cut else 1) for name in scheme.trained}
         return balanced_bounds([sum(sizes.get(name, 0) for name in names) for names in layers], pp)
 
     def uniform(count: int) -> Callable[[int, int], list[int]]:

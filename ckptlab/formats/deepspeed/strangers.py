@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptlab.formats.agreement import require_agreement, step_count
-from ckptlab.formats.deepspeed.job import Job, Part
-from ckptlab.formats.deepspeed.origin import zero_section
+from ckptlab.formats.deepspeed.job import Job, Part, zero_section
 from ckptlab.formats.deepspeed.partitions import FlatGroup, states_of
 from ckptlab.formats.reading import Reading
 from ckptlab.layout.table import MASTER

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
-from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin, DeepSpeedTag, zero_section
+from ckptlab.formats.deepspeed.experts import GROUP_NAME
+from ckptlab.formats.deepspeed.job import zero_section
+from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin, DeepSpeedTag
 from ckptlab.formats.output import NewTensor, OutputFile, Values
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.formats.state_dicts import EXTRA_STATE
@@ -16,6 +18,7 @@ from ckptlab.layout.families import family_of
 from ckptlab.layout.model import is_vocabulary
 from ckptlab.layout.placement import Scheme, target_states
 from ckptlab.layout.table import MASTER, WEIGHT
+from ckptlab.storage.dtypes import TRAINING_FLOATS
 from ckptlab.storage.pickling import edited, instance
 from ckptlab.storage.plain import plain
 from ckptlab.storage.tensors import StoredTensor
@@ -31,12 +34,12 @@ class Target:
         self.origin = snapshot.origin if isinstance(snapshot.origin, DeepSpeedOrigin) else None
         self.config = self.origin.job.config if self.origin else {}
         self.version = (self.origin and snapshot.training.version) or DS_VERSION
-        self.trained = {name for group in scheme.groups for name in group}
-        self.has_optimizer = any(snapshot.table.by_name[name].keys() != {WEIGHT} for name in self.trained)
+        self.untrained = [name for name in scheme.shapes if name not in scheme.trained and name not in scheme.buffers]
+        self.has_optimizer = any(snapshot.table.by_name[name].keys() != {WEIGHT} for name in scheme.trained)
         self._states = {
             name: {info.state: (index, info.dtype) for info, index in states}
             for name in scheme.shapes
-            for states in [target_states(snapshot.table, scheme, name, name in self.trained)]
+            for states in [target_states(snapshot.table, scheme, name, name in scheme.trained)]
         }
 
     @property
@@ -47,6 +50,18 @@ class Target:
     @property
     def step(self) -> int:
         return self.snapshot.step or 0
+
+    @cached_property
+    def frozen(self) -> list[str]:
+        """Only from stage 2 does DeepSpeed tell frozen weights from those that are merely in no group."""
+        origin, snapshot = self.origin, self.snapshot
+        if origin is None:
+            floats = {info.name for info in snapshot.table.tensors if info.dtype in TRAINING_FLOATS}
+            return [name for name in self.untrained if name in floats]
+        if (snapshot.topology.zero_stage or 0) < 2 or snapshot.format == "deepspeed-universal":
+            return self.untrained
+        listed = {origin.weights.name(part.stage, name) for part in origin.job.parts for name in part.frozen_shapes}
+        return [name for name in self.untrained if name in listed]
 
     def values(self, name: str, state: str, tp_rank: int) -> Values | None:
         if state not in self._states[name]:
@@ -66,7 +81,7 @@ class Target:
         """As `param_shapes` spells it. `local` numbers an expert within its rank."""
         names, number = self.origin.optimizer_names if self.origin else {}, expert_number(name)
         if number is None:
-            owner = self.snapshot.table.ties.get(name, name)
+            owner = self.snapshot.table.owner(name)
             return names.get(name) or names.get(owner, owner).removesuffix(owner) + name
         if local and (expert := self.scheme.experts.get(name)):
             number %= expert.count // min(self.grid.ep, expert.count)
@@ -77,7 +92,7 @@ class Target:
         settings = dict(groups[group].settings) if group < len(groups) else {}
         if isinstance(settings.get("betas"), list):
             settings["betas"] = tuple(settings["betas"])
-        if settings.get("moe") and re.fullmatch("ep_size_[0-9]+", str(settings.get("name"))):
+        if settings.get("moe") and GROUP_NAME.fullmatch(str(settings.get("name"))):
             counts = [expert.count for name in self.scheme.groups[group] if (expert := self.scheme.experts.get(name))]
             settings["name"] = f"ep_size_{min([self.grid.ep, *counts])}"
         return settings
@@ -129,9 +144,8 @@ class Target:
         for key in ("args", "checkpoint_info", "universal_checkpoint_info"):
             if key in state:
                 state[key] = edited(state[key], degrees)
-        if self.grid.tp != (self.snapshot.topology.tp or 1) and "affine_map" in fields(
-            state.get("universal_checkpoint_info")
-        ):
+        has_map = "affine_map" in fields(state.get("universal_checkpoint_info"))
+        if has_map and self.grid.tp != (self.snapshot.topology.tp or 1):
             del state["universal_checkpoint_info"]["affine_map"]
         return state | {
             "dp_world_size": self.grid.dp,

@@ -11,8 +11,8 @@ import numpy as np
 
 from ckptlab.errors import UnsupportedError
 from ckptlab.formats.deepspeed import names
-from ckptlab.formats.deepspeed.job import Job, read_job
-from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin, zero_section
+from ckptlab.formats.deepspeed.job import Job, read_job, zero_section
+from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin
 from ckptlab.formats.deepspeed.reader import assemble, describe, require_no_placeholders
 from ckptlab.formats.deepspeed.weights import Weights, read_modules
 from ckptlab.formats.positional import group_settings, scalars_of

@@ -8,7 +8,6 @@ from typing import Any
 
 from ckptlab.findings import Finding
 from ckptlab.formats.deepspeed import names
-from ckptlab.formats.deepspeed.native_problems import untrained_names
 from ckptlab.formats.deepspeed.origin import DeepSpeedTag
 from ckptlab.formats.deepspeed.target import Target
 from ckptlab.formats.deepspeed.universal import MASTER_FILE, OPTIMIZER, OURS, PARAMETERS, VERSION
@@ -28,7 +27,7 @@ MAX_NAME_BYTES = 255
 
 def problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
     target = Target(snapshot, scheme)
-    for name in map(target.engine_name, target.trained):
+    for name in map(target.engine_name, scheme.trained):
         if name in ("", ".", "..", OPTIMIZER) or {"/", "\0"} & set(name) or len(name.encode()) > MAX_NAME_BYTES:
             yield Finding("error", "name", f"{name!r} cannot be the name of a folder. Use format='dcp'.", name)
     if not target.has_optimizer:
@@ -38,7 +37,7 @@ def problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
             f"Unnamed state is kept in {OPTIMIZER}, but a resume will not use it. The hint 'optimizer_groups' names it."
         )
         yield Finding("warning", "unnamed-not-resumed", message)
-    if untrained := untrained_names(target):
+    if untrained := target.untrained:
         message = (
             f"DeepSpeed's universal loader skips {plural(len(untrained), 'tensor')} that no group trains "
             f"({some(untrained, 2)}), buffers aside. Load them from `module` in {names.model_states(0)}."

@@ -7,6 +7,8 @@ from typing import Any
 from ckptlab.formats.positional import Optimizer, is_optimizer
 from ckptlab.storage.unpickling import fields
 
+SHAPED_MASTERS, FUSED_MASTERS = "fp32_groups", "fp32_groups_flat"
+
 
 def plain_optimizer(state_dict: Any) -> Optimizer | None:
     """A torch optimizer in fp32; in 16 bits, one with masters that are shaped, or flat under FusedAdam."""
@@ -15,6 +17,6 @@ def plain_optimizer(state_dict: Any) -> Optimizer | None:
         return Optimizer.parse(saved)
     if not is_optimizer(inner := saved.get("optimizer_state_dict")):
         return None
-    if "fp32_groups_flat" in saved:
-        return Optimizer.parse(inner, [[flat] for flat in saved["fp32_groups_flat"]], flat=True)
-    return Optimizer.parse(inner, saved.get("fp32_groups", ()))
+    if FUSED_MASTERS in saved:
+        return Optimizer.parse(inner, [[flat] for flat in saved[FUSED_MASTERS]], flat=True)
+    return Optimizer.parse(inner, saved.get(SHAPED_MASTERS, ()))

@@ -25,6 +25,7 @@ from ckptlab.formats.megatron.names import OPTIMIZER_KEY
 from ckptlab.formats.megatron.stacked import Whole, as_stored, unflattened, unstacked, weight_keys
 from ckptlab.formats.reading import Reading
 from ckptlab.formats.snapshot import Group
+from ckptlab.layout.experts import expert_number
 from ckptlab.layout.shards import REPLICATED
 from ckptlab.layout.table import MASTER, UNNAMED
 from ckptlab.storage.dtypes import TRAINING_FLOATS
@@ -161,12 +162,12 @@ def _held(reading: Reading, job: Job, weights: Weights, rank: int) -> Iterator[H
     mine = [
         name
         for name in job.shapes
-        if name in places and places[name][1] == stage and (names.expert_of(name) is None or places[name][3] == ep_rank)
+        if name in places and places[name][1] == stage and (expert_number(name) is None or places[name][3] == ep_rank)
     ]
     if stage == job.grid.pp - 1 and names.EMBEDDING in weights and names.EMBEDDING not in mine:
         mine.append(names.EMBEDDING)  # a tied copy stands where the output layer would
     for name in (name for chunk in _chunks(mine) for name in reversed(chunk)):
-        degree = job.grid.tp if names.expert_of(name) is None else job.expert_tp
+        degree = job.grid.tp if expert_number(name) is None else job.expert_tp
         shards = reading.cuts.get(name, REPLICATED).split(weights[name].shape, degree)
         shard = shards[(dp_rank * job.grid.tp + tp_rank) % degree]
         if weight := weights[name].corner(shard.blocks[0].offset):

@@ -6,19 +6,24 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from ckptlab.formats.megatron.job import Job
-from ckptlab.formats.megatron.names import expert_of
 from ckptlab.formats.positional import group_settings
 from ckptlab.formats.snapshot import Group
+from ckptlab.layout.experts import expert_number
 from ckptlab.layout.regions import Shape
 from ckptlab.storage.plain import plain
 from ckptlab.storage.unpickling import fields
 
-IDENTITY = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr", "max_lr", "min_lr", "weight_decay")
+OF_EXPERTS = "is_expert_parallel"
+IDENTITY = ("wd_mult", "lr_mult", OF_EXPERTS, "is_decoupled_lr", "max_lr", "min_lr", "weight_decay")
 OTHER_DECAY_RULES = ("apply_wd_to_qk_layernorm", "no_weight_decay_cond_type")  # of `args`
 
 
-def decays(name: str, shape: Shape) -> bool:
+def _decays(name: str, shape: Shape) -> bool:
     return len(shape) != 1 and not name.endswith(".bias")
+
+
+def is_of_experts(settings: Mapping[str, Any]) -> bool:
+    return bool(settings.get(OF_EXPERTS))
 
 
 def torch_state(optimizer: Mapping[Any, Any]) -> Mapping[Any, Any]:
@@ -54,10 +59,10 @@ def joined(groups: Iterable[Group], order: Collection[str]) -> list[Group]:
 def by_rule(job: Job, settings: Sequence[Mapping[str, Any]], trained: Collection[str]) -> list[Group]:
     """Groups that were saved without members. They get names only if Megatron's standard rule tells them apart."""
     groups = joined((Group((), one) for one in settings), ())
-    kinds = [(group.settings.get("wd_mult") != 0, bool(group.settings.get("is_expert_parallel"))) for group in groups]
+    kinds = [(group.settings.get("wd_mult") != 0, is_of_experts(group.settings)) for group in groups]
     apart = any(expert for _, expert in kinds)
     kind_of = {
-        name: (decays(name, shape), apart and expert_of(name) is not None)
+        name: (_decays(name, shape), apart and expert_number(name) is not None)
         for name, shape in job.shapes.items()
         if name in trained
     }

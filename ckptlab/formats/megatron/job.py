@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -19,6 +19,7 @@ from ckptlab.formats.snapshot import Group, Origin, Snapshot, Training
 from ckptlab.layout.model import ModelFacts
 from ckptlab.layout.regions import Ints, Shape
 from ckptlab.layout.topology import MAX_RANKS, Grid, Topology, unknown_coordinates
+from ckptlab.storage.dtypes import main_dtype
 from ckptlab.storage.plain import plain
 from ckptlab.storage.unpickling import fields
 
@@ -61,7 +62,7 @@ class Job:
     grid: Grid
     placed: bool = True  # whether the ranks that wrote can be found on the grid
     shapes: dict[str, Shape] = field(default_factory=dict)  # whole, in model order, without aliases
-    dtypes: Counter[str] = field(default_factory=Counter)  # of the weights
+    dtypes: dict[str, str] = field(default_factory=dict)  # of the weights, by name
     shared: set[str] = field(default_factory=set)  # held by more than one stage
 
     def __post_init__(self) -> None:
@@ -108,7 +109,7 @@ class Job:
             training=Training(
                 framework="megatron",
                 config=self.args,
-                dtype=next((dtype for dtype, _ in self.dtypes.most_common() if "float" in dtype), None),
+                dtype=main_dtype((self.dtypes[name], math.prod(shape)) for name, shape in self.shapes.items()),
                 groups=[
                     g._replace(scalars={"step": g.settings["step"]}) if "step" in g.settings else g for g in groups
                 ],

@@ -17,6 +17,7 @@ from ckptlab.formats.megatron.splits import INTERLEAVED, defined_cut
 from ckptlab.formats.positional import Optimizer, find_order, is_optimizer, named_states
 from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.snapshot import Group, Snapshot
+from ckptlab.layout.experts import expert_number
 from ckptlab.layout.shards import Shard
 from ckptlab.layout.table import WEIGHT
 from ckptlab.storage.probes import largest_difference
@@ -36,7 +37,7 @@ def read(reading: Reading) -> Snapshot:
         for name, tensor in part.weights.items():
             shard = shards[name][part.tp_rank]
             reading.place(name, WEIGHT, tensor, shard, rank=part.rank, role=roles.take(name, WEIGHT, shard))
-            job.dtypes[tensor.dtype] += tensor.numel
+            job.dtypes[name] = tensor.dtype
     return job.finish(reading, "megatron-legacy", _place_optimizers(reading, job, parts, shards), _saved(job, parts))
 
 
@@ -145,15 +146,15 @@ def _order(reading: Reading, part: Part, saved: Mapping[str, Any]) -> tuple[Opti
     optimizer = Optimizer.parse(inner, masters)
     if masters and list(map(len, masters)) != list(map(len, optimizer.slots)):
         return None
-    kinds = {bool(settings.get("is_expert_parallel")) for settings in optimizer.settings}
+    kinds = {groups.is_of_experts(settings) for settings in optimizer.settings}
     apart = len(chained(part.saved["optimizer"])) > 1 and len(kinds) == 1 and _has_expert_groups(part)
-    weights = {n: w for n, w in part.weights.items() if not apart or (names.expert_of(n) is not None) in kinds}
+    weights = {n: w for n, w in part.weights.items() if not apart or (expert_number(n) is not None) in kinds}
     order = find_order(reading, optimizer, weights)
     return None if order is None else (optimizer, order)
 
 
 def _has_expert_groups(part: Part) -> bool:
-    return any(g.get("is_expert_parallel") for one in chained(part.saved["optimizer"]) for g in groups.settings_of(one))
+    return any(groups.is_of_experts(g) for one in chained(part.saved["optimizer"]) for g in groups.settings_of(one))
 
 
 def _place_flat(reading: Reading, parts: Sequence[Part], shards: Shards) -> set[str]:
@@ -166,7 +167,7 @@ def _place_flat(reading: Reading, parts: Sequence[Part], shards: Shards) -> set[
     for part, file in files:
         if file:
             saved.append((part, reading.load(file, "optimizer", part.rank)))
-        elif not part.ep_rank or any(names.expert_of(name) is not None for name in part.weights):
+        elif not part.ep_rank or any(expert_number(name) is not None for name in part.weights):
             reading.missing(f"{part.folder}/{names.FLAT_FILE}", part.rank)
     ranks = [(list(_held(part, shards)), gathered_buffers(one, part.rank)) for part, one in saved if part.chunks]
     if placed := place_buffers(reading, ranks):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ckptlab.layout.experts import expert_number, with_expert_number
 from ckptlab.layout.topology import Grid
 
 TRACKER, RELEASE = "latest_checkpointed_iteration.txt", "release"
@@ -18,7 +19,6 @@ EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 OUTPUT_STATE = "output_layer._extra_state"
 PREDICTION_STACK = "mtp.layers."
 LAYER = re.compile(r"((?:[^.]+\.)*?layers\.)([0-9]+)\.")  # its stack, and its number
-EXPERT = re.compile(r"(\.local_experts\.|\.experts\.linear_fc[12]\.(?:weight|bias))([0-9]+)")
 STACKED_LAYERS, STACKED_EXPERTS = re.compile(r"(?<![^.])layers\.(?![0-9])"), ".experts.experts."
 # torch_dist stores a norm under Transformer Engine's name, which fuses it with the projection after it.
 FUSED_NORMS = {
@@ -52,16 +52,12 @@ def layer_of(name: str) -> tuple[str, int] | None:
     return (match[1], int(match[2])) if match else None
 
 
-def expert_of(name: str) -> int | None:
-    match = EXPERT.search(name)
-    return int(match[2]) if match else None
-
-
 def renumbered(name: str, first_layers: Mapping[str, int], first_expert: int) -> str:
     """A rank's own name, with the model's numbers. `first_layers` is by stack; negative numbers go the other way."""
     if match := LAYER.match(name):
         name = f"{match[1]}{int(match[2]) + first_layers[match[1]]}.{name[match.end() :]}"
-    return EXPERT.sub(lambda expert: f"{expert[1]}{int(expert[2]) + first_expert}", name, count=1)
+    expert = expert_number(name)
+    return name if expert is None else with_expert_number(name, expert + first_expert)
 
 
 def layer_counts(names: Iterable[str]) -> dict[str, int]:

@@ -12,8 +12,6 @@ from ckptlab.formats.positional import group_settings
 from ckptlab.layout.table import MASTER
 from ckptlab.storage.unpickling import fields
 
-EXPERT = "is_expert_parallel"
-
 
 class NewGroup(NamedTuple):
     settings: Mapping[str, Any]  # as they were unpickled, without members and step
@@ -24,14 +22,14 @@ def chain(target: Target) -> list[list[NewGroup]]:
     """The groups of each optimizer. Experts have one of their own if they are spread over ranks."""
     source = _source_groups(target)
     if not any(group.names for group in source):
-        halves = [[group for group in source if bool(group.settings.get(EXPERT)) == kind] for kind in (False, True)]
+        halves = [[group for group in source if groups.is_of_experts(group.settings) == kind] for kind in (False, True)]
         return [half for half in halves if half]
     found: dict[bool, dict[str, NewGroup]] = {False: {}, True: {}}
     for group in source:
         for expert, by_identity in found.items():
             members = frozenset(name for name in group.names if (name in target.scheme.experts) == expert)
             if members:
-                settings = {**group.settings, EXPERT: expert}
+                settings = {**group.settings, groups.OF_EXPERTS: expert}
                 known = by_identity.get(groups.identity(settings), NewGroup(settings, members))
                 by_identity[groups.identity(settings)] = known._replace(names=known.names | members)
     return [list(by_identity.values()) for by_identity in found.values() if by_identity]
@@ -58,8 +56,8 @@ def _source_groups(target: Target) -> list[NewGroup]:
 
 
 def hinted_groups(target: Target) -> list[list[str]]:
-    ties = target.snapshot.table.ties
-    return [[ties.get(name, name) for name in group] for group in target.snapshot.hints.optimizer_groups or ()]
+    snapshot = target.snapshot
+    return [[snapshot.table.owner(name) for name in group] for group in snapshot.hints.optimizer_groups or ()]
 
 
 def groups_are_named(target: Target) -> bool:

@@ -14,6 +14,7 @@ from ckptlab.formats.megatron.job import CHUNK_KEY, Job, recorded_degrees, saved
 from ckptlab.formats.reading import Reading
 from ckptlab.formats.settings import first_whole
 from ckptlab.formats.state_dicts import EXTRA_STATE, Tensors, tensors_in
+from ckptlab.layout.experts import expert_number
 from ckptlab.layout.topology import Grid, Topology
 from ckptlab.progress import slow_loop
 from ckptlab.storage.folders import natural_key
@@ -105,7 +106,7 @@ def _read_chunks(reading: Reading, job: Job, part: Part) -> None:
         part.chunks = [tensors_in(part.saved[key], file) for key in keys]
         models = (fields(part.saved[key]) for key in keys)
         part.extra_states = [{k: v for k, v in one.items() if str(k).endswith(EXTRA_STATE)} for one in models]
-    if not job.args and job.grid.ep == 1 < job.grid.pp and any(names.expert_of(n) == 0 for n in part.weights):
+    if not job.args and job.grid.ep == 1 < job.grid.pp and any(expert_number(n) == 0 for n in part.weights):
         raise UnsupportedError(
             f"{file} has experts and no args, so its folder's second number may be a stage or an expert rank. "
             "Save it with args, or with --ckpt-format torch_dist."
@@ -123,7 +124,7 @@ def _renumber(reading: Reading, job: Job, parts: Sequence[Part]) -> None:
     _account_for_layers(reading, job, counts, lost)
     firsts = dict(zip(counts, itertools.accumulate(counts.values(), initial=Counter[str]()), strict=False))
     for part in parts:
-        experts = [number for name in part.weights if (number := names.expert_of(name)) is not None]
+        experts = [number for name in part.weights if (number := expert_number(name)) is not None]
         first_expert = part.ep_rank * (max(experts, default=0) + 1)
         part.chunks, part.extra_states = (
             [

@@ -9,6 +9,7 @@ from typing import Any
 from ckptlab.formats.megatron import names
 from ckptlab.formats.megatron.origin import Slot
 from ckptlab.formats.megatron.target import Target
+from ckptlab.layout.experts import expert_number
 
 OWN_EXPERT = re.compile(r"\.experts\.local_experts\.[0-9]+\.")
 GROUPED = ".experts.linear_fc"
@@ -21,7 +22,7 @@ def slots_of(target: Target) -> dict[str, list[Slot]]:
         return {name: [saved[name]] for name in held}
     layers = {} if _layers_differ(target.args) else names.layer_counts(target.states)
     layers.pop(names.PREDICTION_STACK, None)
-    experts = max((names.expert_of(name) or 0 for name in target.states), default=0) + 1
+    experts = max((expert_number(name) or 0 for name in target.states), default=0) + 1
     fused = target.args.get("transformer_impl") == "local" and any(".linear_qkv." in name for name in target.states)
     return {name: list(_slots(_fused(name) if fused else name, layers, experts)) for name in held}
 
@@ -39,7 +40,7 @@ def _fused(name: str) -> str:
 
 
 def _slots(name: str, layers: Mapping[str, int], experts: int) -> Iterator[Slot]:
-    slot, layer, expert = Slot(name, (), ()), names.layer_of(name), names.expert_of(name)
+    slot, layer, expert = Slot(name, (), ()), names.layer_of(name), expert_number(name)
     if layer and layer[0] in layers:
         slot = Slot(name.replace(f"{layer[0]}{layer[1]}.", layer[0], 1), (layer[1],), (layers[layer[0]],))
     if GROUPED in name:

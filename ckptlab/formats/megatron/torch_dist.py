@@ -128,7 +128,7 @@ def _place_weights(reading: Reading, job: Job, weights: Mapping[str, Whole]) -> 
     job.shapes = {name: weights[name].shape for name in sorted(weights, key=names.model_order)}
     for name in job.shapes:
         weights[name].place(reading, name, WEIGHT)
-        job.dtypes[weights[name].dtype] += 1
+        job.dtypes[name] = weights[name].dtype
         if cut := defined_cut(name, job.shapes, reading.hints.gated) or _cut_of_chunks(weights[name], job):
             reading.cuts[name] = cut
     if _is_tied(reading, job):

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 from ckptlab.findings import Finding
 from ckptlab.formats.megatron import names, new_optimizer, refusals
 from ckptlab.formats.megatron.buckets import ALIGNMENT
-from ckptlab.formats.megatron.new_optimizer import EXPERT, NewGroup
+from ckptlab.formats.megatron.groups import is_of_experts
+from ckptlab.formats.megatron.new_optimizer import NewGroup
 from ckptlab.formats.megatron.stages import virtual_stages
 from ckptlab.formats.megatron.target import Target
 from ckptlab.formats.output import NewTensor, OutputFile, Run, Segment, Values, Writer, Zeros, size_of, torch_save
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.formats.state_dicts import EXTRA_STATE
+from ckptlab.layout.experts import expert_number
 from ckptlab.layout.placement import Scheme
 from ckptlab.layout.table import MASTER, WEIGHT
 from ckptlab.storage.dtypes import itemsize
@@ -71,11 +73,11 @@ def _chunks(target: Target, stage: int, ep_rank: int) -> list[Chunk]:
 def _renumbered(target: Target, weights: Sequence[str], is_last: bool) -> dict[str, str]:
     """The weights and the extra states of their modules, with layers and experts counted from 0."""
     layers = set(filter(None, map(names.layer_of, weights)))
-    experts = {number for name in weights if (number := names.expert_of(name)) is not None}
+    experts = {number for name in weights if (number := expert_number(name)) is not None}
 
     def belongs(name: str) -> bool:
         if layer := names.layer_of(name):
-            return layer in layers and names.expert_of(name) in (None, *experts)
+            return layer in layers and expert_number(name) in (None, *experts)
         return names.EMBEDDING in weights if name.startswith("embedding.") else is_last
 
     firsts = {stack: -number for stack, number in sorted(layers, reverse=True)}
@@ -146,9 +148,9 @@ def _in_order(rank: Rank, groups: Sequence[NewGroup]) -> list[tuple[NewGroup, li
 
 def _gathered(rank: Rank, groups: Sequence[NewGroup]) -> dict[Any, Any] | None:
     """One distributed optimizer's state, which the first of its data ranks saves: a buffer for each chunk."""
-    if rank.ep_rank and not groups[0].settings.get(EXPERT):
+    target, experts = rank.target, is_of_experts(groups[0].settings)
+    if rank.ep_rank and not experts:
         return None
-    target, experts = rank.target, bool(groups[0].settings.get(EXPERT))
     held = ([name for name in reversed(list(chunk.values())) if name in target.trained] for chunk in rank.chunks)
     buffers = ([name for name in chunk if (name in target.scheme.experts) == experts] for chunk in held)
     return {"buckets_coalesced": True} | dict(enumerate(_buffer(rank, one) for one in buffers if one))

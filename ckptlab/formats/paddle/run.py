@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -18,7 +17,7 @@ from ckptlab.layout.families import PADDLE
 from ckptlab.layout.model import ModelFacts
 from ckptlab.layout.topology import MAX_RANKS
 from ckptlab.storage import paddle_save
-from ckptlab.storage.dtypes import TRAINING_FLOATS
+from ckptlab.storage.dtypes import main_dtype
 from ckptlab.storage.plain import plain
 from ckptlab.storage.probes import values
 from ckptlab.storage.tensors import StoredTensor
@@ -60,12 +59,9 @@ def model_of(reading: Reading, metadata: Mapping[str, Any]) -> ModelFacts:
 
 def training_of(reading: Reading, weights: Iterable[StoredTensor], **facts: Any) -> Training:
     """Paddle saves no parameter groups, so there are only the hint's."""
-    elements: Counter[str] = Counter()
-    for weight in weights:
-        if weight.dtype in TRAINING_FLOATS:
-            elements[weight.dtype] += weight.numel
+    dtype = main_dtype((weight.dtype, weight.numel) for weight in weights)
     groups = [Group(tuple(names), {}) for names in reading.hints.optimizer_groups or ()]
-    return Training("paddle", dtype=max(elements, key=elements.__getitem__, default=None), groups=groups, **facts)
+    return Training("paddle", dtype=dtype, groups=groups, **facts)
 
 
 def sharding_degree(reading: Reading, found: int) -> int:
