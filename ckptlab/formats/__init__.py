@@ -1,1 +1,1 @@
-"""A module or folder per framework. Each turns file headers into a `Snapshot`; nothing above knows a format."""
+"""A reader per framework, which turns file headers into a `Snapshot`; the writers; and what they share."""

@@ -107,13 +107,13 @@ def _entries(reading: Reading, held: Mapping[int, Held]) -> dict[str, Entry]:
     for rank, own in held.items():
         for name, tensor in own.items():
             local = _local(tensor)
-            whole, offset, size = (
-                tensor[1:4] if isinstance(tensor, DTensor) else (local.shape, (0,) * len(local.shape), local.shape)
-            )
+            if isinstance(tensor, DTensor):
+                whole, offset, size = tensor.shape, tensor.offset, tensor.size
+            else:
+                whole, offset, size = local.shape, (0,) * len(local.shape), local.shape
             entry = entries.setdefault(name, Entry(local.dtype, whole, []))
-            if (entry.dtype, entry.shape) != (local.dtype, whole) or (
-                local.shape != size and (local.numel or all(size))
-            ):
+            fits = local.shape == size or not (local.numel or all(size))  # an empty share may have any shape
+            if not fits or (entry.dtype, entry.shape) != (local.dtype, whole):
                 file = local.record.file
                 message = f"{file} holds {name!r} as {local!r}, which is not its share of {entry.dtype} {entry.shape}."
                 reading.fault("foreign-file", f"{message} It may belong to another save.", file, rank, name)
@@ -154,9 +154,8 @@ def _place_optimizer(
     first = next(iter(by_rank.values()))[1]
     groups = plain(first["param_groups"]) if is_optimizer(first) else []
     states = scalars_of(_states(first)) if is_optimizer(first) else {}
-    return place_optimizer(
-        reading, prefix, _entries(reading, held), groups, weights if held else {}, True, states
-    ).groups
+    tensors = _entries(reading, held)
+    return place_optimizer(reading, prefix, tensors, groups, weights if held else {}, states, ordered=True).groups
 
 
 def _step_count(optimizer: Any) -> int | None:

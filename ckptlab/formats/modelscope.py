@@ -28,7 +28,7 @@ TRAINER_STATE = re.compile(r"(?P<tag>.+?)(?:_mp_rank_(?P<tensor>[0-9]+))?_traine
 FLAT_MODEL_STATES = re.compile(r"(?!zero_pp|layer_|expert_).+_mp_rank_[0-9]+_model_states\.pt")
 
 
-def claims(folder: Folder) -> bool:
+def _claims(folder: Folder) -> bool:
     if folder.matching(FLAT_MODEL_STATES) and folder.matching(TRAINER_STATE):
         return True
     return deepspeed.FORMAT.claims(folder) and (
@@ -45,7 +45,7 @@ def read(reading: Reading) -> Snapshot:
     output = reading.run.folders.get(OUTPUT)
     for file in output.walk() if output else ():
         reading.note(file, "other")
-    metadata = _trainer_state(reading)
+    metadata = _counters(reading)
     if file_of_settings := reading.run.files.get(CONFIGURATION) or (output and output.files.get(CONFIGURATION)):
         metadata["configuration"] = reading.load(file_of_settings, "metadata", parse=File.json)
     tp = first_whole([fields(metadata.get("configuration")).get("megatron")], ["tensor_model_parallel_size"], 1)
@@ -56,7 +56,7 @@ class ModelScopeOrigin(DeepSpeedOrigin):
     def side_files(self, snapshot: Snapshot, scheme: Scheme, tag: DeepSpeedTag) -> Iterator[OutputFile]:
         """A trainer state for each tensor rank, and `output/` with the new degrees and links to the new weights."""
         yield from super().side_files(snapshot, scheme, tag)
-        grid, states = scheme.grid, trainer_states(self.run, self.folder.name)
+        grid, states = scheme.grid, _trainer_states(self.run, self.folder.name)
         for tp_rank in range(grid.tp if states else 0):
             suffix = f"_mp_rank_{tp_rank:02d}" * (grid.tp > 1)
             yield copy_of(f"{tag.name}{suffix}_trainer_state.pth", states[tp_rank % len(states)])
@@ -73,17 +73,17 @@ class ModelScopeOrigin(DeepSpeedOrigin):
             yield replace(weights, name=f"{OUTPUT}/model/{weights.name.rpartition('/')[2]}", same_as=weights.name)
 
 
-def trainer_states(run: Folder, tag: str) -> list[File]:
+def _trainer_states(run: Folder, tag: str) -> list[File]:
     """By tensor rank."""
     return [file for match, file in run.matching(TRAINER_STATE) if match["tag"] == tag]
 
 
-def _trainer_state(reading: Reading) -> dict[str, Any]:
+def _counters(reading: Reading) -> dict[str, Any]:
     """`epoch` counts from 0, so it is 9 in the tag epoch_10."""
-    states = [reading.load(file, "metadata") for file in trainer_states(reading.run, reading.folder.name)]
+    states = [reading.load(file, "metadata") for file in _trainer_states(reading.run, reading.folder.name)]
     meta = plain(fields(states[0]).get("meta", {})) if states else {}
     counters = {"epoch": meta.get("epoch"), "iteration": meta.get("iter"), "trainer_state": meta or None}
     return {key: value for key, value in counters.items() if value is not None}
 
 
-FORMAT = Format("ModelScope's work folder", claims, read, member=names.ANY, pointers=names.POINTERS)
+FORMAT = Format("ModelScope's work folder", _claims, read, member=names.ANY, pointers=names.POINTERS)

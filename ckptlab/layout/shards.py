@@ -78,14 +78,14 @@ class Cut:
         """Each rank's shard of a whole tensor; as even as can be, where it does not fit."""
         if self.axis is None:
             return [Shard.entire(whole)] * degree
-        return shards_of_widths(whole, self.axis, [even_widths(n, degree) for n in self._widths(whole[self.axis])])
+        return _shards_of_widths(whole, self.axis, [even_widths(n, degree) for n in self._widths(whole[self.axis])])
 
     def join(self, shapes: Sequence[Shape]) -> list[Shard]:
         """Where shards of these shapes, which the cut must fit, lie in their whole tensor."""
         if self.axis is None:
             return [Shard.entire(shape) for shape in shapes]
         by_rank = [self._widths(shape[self.axis]) for shape in shapes]
-        return shards_of_widths(shapes[0], self.axis, list(zip(*by_rank, strict=True)))
+        return _shards_of_widths(shapes[0], self.axis, list(zip(*by_rank, strict=True)))
 
     def _widths(self, length: int) -> list[int]:
         widths = [length * block // sum(self.blocks) for block in self.blocks]
@@ -95,7 +95,7 @@ class Cut:
 REPLICATED = Cut()
 
 
-def shards_of_widths(shape: Shape, axis: int, widths: Sequence[Sequence[int]]) -> list[Shard]:
+def _shards_of_widths(shape: Shape, axis: int, widths: Sequence[Sequence[int]]) -> list[Shard]:
     """`widths[b][r]` is rank r's share of block b along `axis`. `shape` gives the other axes."""
     origin, ranks = (0,) * len(shape), range(len(widths[0]))
     blocks: list[list[Block]] = [[] for _ in ranks]

@@ -34,11 +34,11 @@ def infer_degrees(weights: Entries, world: int, trained: Collection[str] = ()) -
     witnesses = [entry for name, entry in dense.items() if grids[name] == (shards, tp)]
     usual = _in_usual_order(grid, shards, stages, witnesses)
     cuts = {name: cut for name in dense if tp > 1 and (cut := _cut(dense[name], grids[name], shards, tp))}
-    coordinates = coordinates_of(grid) if usual else unknown_coordinates(world)
+    coordinates = _coordinates_of(grid) if usual else unknown_coordinates(world)
     return Degrees(Topology(grid.tp, grid.pp, grid.dp), coordinates, cuts, shards)
 
 
-def coordinates_of(grid: Grid) -> Ints:
+def _coordinates_of(grid: Grid) -> Ints:
     """Expert groups are never told."""
     coordinates = grid.coordinates()
     coordinates[:, AXES.index("ep")] = UNKNOWN

@@ -35,7 +35,7 @@ class Output(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SavedKeys(Origin):
+class DcpOrigin(Origin):
     folder: Folder
     parts: Mapping[str, Metadata]  # as `Output.folders`
     places: Mapping[str, tuple[str, str]]  # the name and state of each key that is in the table

@@ -55,8 +55,9 @@ def place_optimizer(
     tensors: Entries,
     groups: Sequence[Mapping[str, Any]],
     weights: Entries,
-    ordered: bool,
     values: Mapping[str, Any],
+    *,
+    ordered: bool,
 ) -> Placed:
     """`tensors` and the other `values` are keyed `<parameter>.<state>`, and a group lists its own in `params`."""
     keys = [str(key) for group in groups for key in group["params"]]

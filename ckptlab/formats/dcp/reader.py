@@ -11,7 +11,7 @@ from ckptlab.errors import UnsupportedError
 from ckptlab.formats.dcp import contents as saved
 from ckptlab.formats.dcp.degrees import Degrees, infer_degrees
 from ckptlab.formats.dcp.metadata import MEMBER, Blob, Entry, Metadata, is_dcp, read_metadata
-from ckptlab.formats.dcp.origin import SavedKeys
+from ckptlab.formats.dcp.origin import DcpOrigin
 from ckptlab.formats.dcp.placing import Entries, is_cut, place_entry, place_optimizer, place_weights, trained_names
 from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.settings import STEP_KEYS, first_whole, model_facts
@@ -37,7 +37,7 @@ def read(reading: Reading) -> Snapshot:
         metadata.files = metadata.files or part.files
         metadata.ranks = max(metadata.ranks, part.ranks)
     snapshot, places = read_chunks(reading, "dcp", metadata)
-    return replace(snapshot, origin=SavedKeys(reading.folder, parts, places))
+    return replace(snapshot, origin=DcpOrigin(reading.folder, parts, places))
 
 
 def _parts(reading: Reading) -> dict[str, Metadata]:
@@ -61,9 +61,10 @@ def read_chunks(reading: Reading, format: str, metadata: Metadata) -> tuple[Snap
     weights, groups = _without_aliases(reading, contents.weights), list[Group]()
     places = {key: (name, WEIGHT) for name, key in contents.keys.items()}
     for prefix, optimizer in contents.optimizers.items():
-        param_groups = parameter_groups(saved.load_values(reading, optimizer.settings))
-        ordered = bool(metadata.paths)
-        placed = place_optimizer(reading, prefix, optimizer.tensors, param_groups, weights, ordered, optimizer.values)
+        param_groups = _parameter_groups(saved.load_values(reading, optimizer.settings))
+        placed = place_optimizer(
+            reading, prefix, optimizer.tensors, param_groups, weights, optimizer.values, ordered=bool(metadata.paths)
+        )
         groups += placed.groups
         places |= placed.places
     place_weights(reading, weights, groups)
@@ -95,7 +96,7 @@ def _stored(entry: Entry) -> object:
     return entry.shape, [(chunk.offset, chunk.tensor and chunk.tensor.identity) for chunk in entry.chunks]
 
 
-def parameter_groups(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _parameter_groups(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
     """torch's `param_groups`. torchtitan saves each parameter's settings instead: equal ones then make a group."""
     by_key: dict[str, dict[str, Any]] = {}
     for key, value in settings.items():
@@ -164,9 +165,4 @@ def _claims(folder: Folder) -> bool:
     return is_dcp(folder) or (TRAINER_MODEL in folder.folders and is_dcp(folder.folders[TRAINER_MODEL]))
 
 
-FORMAT = Format(
-    "PyTorch's .metadata and .distcp files",
-    _claims,
-    read,
-    member=MEMBER,
-)
+FORMAT = Format("PyTorch's .metadata and .distcp files", _claims, read, member=MEMBER)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from ckptlab.findings import Finding
 from ckptlab.formats.dcp.conversion import converted
 from ckptlab.formats.dcp.files import NewAlias, NewBlob, NewChunk, dcp_files
-from ckptlab.formats.dcp.origin import Item, Output, SavedKeys
+from ckptlab.formats.dcp.origin import DcpOrigin, Item, Output
 from ckptlab.formats.output import NewTensor, OutputFile, Values, Writer, copy_of
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.placement import Scheme
@@ -17,7 +17,7 @@ from ckptlab.layout.table import UNNAMED, TensorInfo
 
 def _contents(snapshot: Snapshot, scheme: Scheme) -> Output:
     origin = snapshot.origin
-    return origin.contents(snapshot, scheme.grid.world) if isinstance(origin, SavedKeys) else converted(snapshot)
+    return origin.contents(snapshot, scheme.grid.world) if isinstance(origin, DcpOrigin) else converted(snapshot)
 
 
 def problems(snapshot: Snapshot, scheme: Scheme) -> list[Finding]:

@@ -18,15 +18,15 @@ from ckptlab.storage.probes import is_constant, largest_difference, rounds_to
 from ckptlab.storage.tensors import StoredTensor
 
 TIED = "tied_modules."
-Layers = dict[int, list[Tensors]]  # by number, then by tensor rank; keyed as in the file
+LayerFiles = dict[int, list[Tensors]]  # by number, then by tensor rank; keyed as in the file
 MasterOf = Callable[[int, str], StoredTensor | None]  # the start of a master, by stage and name
 
 
-def load_layers(reading: Reading, job: Job) -> tuple[Layers, dict[int, Any]]:
+def load_layers(reading: Reading, job: Job) -> tuple[LayerFiles, dict[int, Any]]:
     """The tensors, and each layer as it was saved."""
     objects: dict[int, Any] = {}
     found = reading.folder.matching(names.LAYER)
-    layers: Layers = {int(match["layer"]): [{} for _ in range(job.grid.tp)] for match, _ in found}
+    layers: LayerFiles = {int(match["layer"]): [{} for _ in range(job.grid.tp)] for match, _ in found}
     present = set()
     for (match, file), saved in zip(found, reading.load_all([(f, None) for _, f in found], "weights"), strict=True):
         number, tp_rank = int(match["layer"]), int(match["tensor"] or 0)
@@ -45,7 +45,7 @@ def load_layers(reading: Reading, job: Job) -> tuple[Layers, dict[int, Any]]:
     return dict(sorted(layers.items())), objects
 
 
-def layer_weights(layers: Layers) -> Weights:
+def layer_weights(layers: LayerFiles) -> Weights:
     """Under DeepSpeed's own names, `<layer>.<key>`, with no stages yet."""
     weights = Weights()
     for number, by_rank in layers.items():
@@ -62,7 +62,7 @@ def _number(name: str) -> int | None:
 
 
 def match_tied_modules(
-    reading: Reading, layers: Layers, weights: Weights, held: Sequence[Sequence[str]], master_of: MasterOf
+    reading: Reading, layers: LayerFiles, weights: Weights, held: Sequence[Sequence[str]], master_of: MasterOf
 ) -> None:
     """Give each `tied_modules.<module>.<key>` the name that it has in a layer file.
 
@@ -105,7 +105,9 @@ def _same(weights: Weights, name: str, other: str) -> bool:
     return not is_constant(ours) and not largest_difference([ours, theirs])
 
 
-def assign_stages(reading: Reading, job: Job, layers: Layers, weights: Weights, held: Sequence[Sequence[str]]) -> None:
+def assign_stages(
+    reading: Reading, job: Job, layers: LayerFiles, weights: Weights, held: Sequence[Sequence[str]]
+) -> None:
     stages: dict[int | None, int] = {}
     for stage, saved_names in enumerate(held):
         for saved_name in saved_names:

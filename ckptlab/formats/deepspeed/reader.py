@@ -69,7 +69,7 @@ def read(
     return reading.finish(format, coordinates=job.grid.coordinates(), origin=origin, **describe(assembly))
 
 
-def facts_of(reading: Reading, job: Job) -> ModelFacts:
+def _facts_of(reading: Reading, job: Job) -> ModelFacts:
     sources = ("universal_checkpoint_info", "checkpoint_info", "args", "config")
     return model_facts(reading.hints, *map(job.metadata.get, sources))
 
@@ -89,7 +89,7 @@ def assemble(reading: Reading, job: Job, weights: Weights, groups: Sequence[Sequ
             reading.table.tie(alias, owner)
     info = fields(job.metadata.get("universal_checkpoint_info"))
     recorded = recorded_cuts(info, weights.shapes, weights.ties)
-    shards = Cutter(reading, weights.shapes, weights.shards, facts_of(reading, job), recorded).shards()
+    shards = Cutter(reading, weights.shapes, weights.shards, _facts_of(reading, job), recorded).shards()
     assembly = Assembly(reading, job, weights, shards)
     assembly.place_weights()
     for part in job.parts if job.partitions_weights else ():
@@ -105,7 +105,7 @@ def describe(assembly: Assembly) -> dict[str, Any]:
         "topology": Topology(job.grid.tp, job.grid.pp, dp, job.grid.ep, zero_stage(job)),
         "step": first_whole([job.metadata], ["global_steps", "iteration"]),
         "metadata": job.metadata,
-        "model": facts_of(reading, job),
+        "model": _facts_of(reading, job),
         "training": Training(
             framework="deepspeed",
             version=job.metadata.get("ds_version"),

@@ -24,7 +24,7 @@ def number_of(name: str) -> int:
     return int(name.partition(".")[0])
 
 
-def balanced_bounds(weights: Sequence[int], parts: int) -> list[int]:
+def _balanced_bounds(weights: Sequence[int], parts: int) -> list[int]:
     """DeepSpeed's choice: the least spread between the heaviest and lightest stage, and then the latest cut."""
     if len(weights) <= parts:
         return [min(part, len(weights)) for part in range(parts + 1)]
@@ -58,12 +58,12 @@ def _methods(snapshot: Snapshot, scheme: Scheme) -> Iterator[Callable[[int, int]
         labels = [snapshot.layers.of[names[0]] if names else "" for names in layers]
         blocks = [any(len(scheme.shapes[name]) > 1 for name in names) for names in layers]
         counted = [label.isdecimal() or (label == EMBEDDING and "embedding" in named) for label in labels]
-        return balanced_bounds([block and counts for block, counts in zip(blocks, counted, strict=True)], pp)
+        return _balanced_bounds([block and counts for block, counts in zip(blocks, counted, strict=True)], pp)
 
     def by_parameters(tp: int, pp: int) -> list[int]:
         cut = {name for name, one in scheme.cuts.items() if one.axis is not None}
         sizes = {name: math.prod(scheme.shapes[name]) // (tp if name in cut else 1) for name in scheme.trained}
-        return balanced_bounds([sum(sizes.get(name, 0) for name in names) for names in layers], pp)
+        return _balanced_bounds([sum(sizes.get(name, 0) for name in names) for names in layers], pp)
 
     def uniform(count: int) -> Callable[[int, int], list[int]]:
         return lambda tp, pp: [0, *itertools.accumulate(even_widths(count, pp))]

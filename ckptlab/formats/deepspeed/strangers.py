@@ -1,4 +1,4 @@
-"""Optimizer files of another step, run or world size. None records its step, but each has other marks."""
+"""Optimizer files of another step, run, world size or rank. None records its step, but each has other marks."""
 
 from __future__ import annotations
 

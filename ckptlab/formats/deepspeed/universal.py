@@ -30,7 +30,7 @@ OURS, VERSION = "ckptlab", 1  # what we add to the optimizer's file, which DeepS
 States = dict[str, StoredTensor]
 
 
-def claims(folder: Folder) -> bool:
+def _claims(folder: Folder) -> bool:
     zero = folder.folders.get(PARAMETERS)
     return zero is not None and (OPTIMIZER in zero.files or any(MASTER_FILE in f.files for f in zero.folders.values()))
 
@@ -144,4 +144,4 @@ def _groups(reading: Reading, job: Job, weights: Weights, saved: Mapping[str, An
     ]
 
 
-FORMAT = Format("DeepSpeed's universal zero/ folder", claims, read, member=names.ANY, pointers=names.POINTERS)
+FORMAT = Format("DeepSpeed's universal zero/ folder", _claims, read, member=names.ANY, pointers=names.POINTERS)

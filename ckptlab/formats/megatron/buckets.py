@@ -35,13 +35,15 @@ class Held(NamedTuple):
     weight: StoredTensor  # begins as the shard does
 
 
-class Segment(NamedTuple):
+class Stretch(NamedTuple):
+    """The part of a buffer that one rank saved."""
+
     start: int  # in its buffer
     tensor: StoredTensor
     rank: int
 
 
-Buffer = dict[str, list[Segment]]  # by state; the segments are in order and leave no gap
+Buffer = dict[str, list[Stretch]]  # by state; the stretches are in order and leave no gap
 Found = tuple[Held, Buffer, int]  # with its start in the buffer
 
 
@@ -66,7 +68,7 @@ def gathered_buffers(saved: Any, rank: int) -> list[Buffer]:
     optimizers = saved if isinstance(saved, list) else [saved]
     buffers = (fields(buffer) for one in optimizers for key, buffer in fields(one).items() if isinstance(key, int))
     return [
-        {state_name(key): [Segment(0, v, rank)] for key, v in fields(states).items() if isinstance(v, StoredTensor)}
+        {state_name(key): [Stretch(0, v, rank)] for key, v in fields(states).items() if isinstance(v, StoredTensor)}
         for buffer in buffers
         for states in buffer.values()
     ]
@@ -94,8 +96,8 @@ def place_buffers(reading: Reading, ranks: Sequence[tuple[Sequence[Held], Sequen
         )
     roles = Roles()
     for one, buffer, start in found:
-        for state, segments in buffer.items():
-            _place(reading, one, state, segments, start, roles.take(one.name, state, one.shard))
+        for state, stretches in buffer.items():
+            _place(reading, one, state, stretches, start, roles.take(one.name, state, one.shard))
     return {one.name for one, _, _ in found} or None
 
 
@@ -119,7 +121,7 @@ def _walk(buffer: Buffer, free: dict[Held, bytes]) -> list[Found] | None:
     return found
 
 
-def _match(masters: Sequence[Segment], start: int, length: int, free: Mapping[Held, bytes]) -> Held | None:
+def _match(masters: Sequence[Stretch], start: int, length: int, free: Mapping[Held, bytes]) -> Held | None:
     if start >= length:
         return None
     parts = _overlaps(masters, start, start + PROBE_ELEMENTS)
@@ -137,17 +139,17 @@ def _is_near(head: NDArray[Any], one: Held, probed: bytes) -> bool:
     return len(ours) >= len(theirs) and nearly_equal(ours[: len(theirs)], theirs)
 
 
-def _overlaps(segments: Sequence[Segment], start: int, stop: int) -> Iterator[tuple[Segment, int, int]]:
-    at = bisect_right(segments, start, key=lambda segment: segment.start) - 1
-    while at < len(segments) and (segment := segments[at]).start < stop:
-        yield segment, max(start, segment.start), min(stop, segment.start + segment.tensor.numel)
+def _overlaps(stretches: Sequence[Stretch], start: int, stop: int) -> Iterator[tuple[Stretch, int, int]]:
+    at = bisect_right(stretches, start, key=lambda stretch: stretch.start) - 1
+    while at < len(stretches) and (stretch := stretches[at]).start < stop:
+        yield stretch, max(start, stretch.start), min(stop, stretch.start + stretch.tensor.numel)
         at += 1
 
 
-def _place(reading: Reading, one: Held, state: str, segments: Sequence[Segment], start: int, role: Role) -> None:
-    for segment, low, high in _overlaps(segments, start, start + one.shard.numel):
-        part = segment.tensor.part(low - segment.start, (high - low,))
-        place_range(reading, one.name, state, part, one.shard, low - start, rank=segment.rank, role=role)
+def _place(reading: Reading, one: Held, state: str, stretches: Sequence[Stretch], start: int, role: Role) -> None:
+    for stretch, low, high in _overlaps(stretches, start, start + one.shard.numel):
+        part = stretch.tensor.part(low - stretch.start, (high - low,))
+        place_range(reading, one.name, state, part, one.shard, low - start, rank=stretch.rank, role=role)
 
 
 def place_range(

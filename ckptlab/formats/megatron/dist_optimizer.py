@@ -14,7 +14,7 @@ from ckptlab.formats.megatron import groups, names
 from ckptlab.formats.megatron.buckets import (
     Buffer,
     Held,
-    Segment,
+    Stretch,
     gathered_buffers,
     note_unnamed,
     place_buffers,
@@ -87,8 +87,8 @@ def place_optimizer(
 
 def _place_unnamed(reading: Reading, key: str, entry: Entry) -> None:
     whole = as_stored(entry)
-    if segments := BUCKET.fullmatch(key) and _segments(entry):  # its last padding may reach past its end
-        whole = whole._replace(shape=(segments[-1].start + segments[-1].tensor.numel,))
+    if stretches := BUCKET.fullmatch(key) and _stretches(entry):  # its last padding may reach past its end
+        whole = whole._replace(shape=(stretches[-1].start + stretches[-1].tensor.numel,))
     whole.place(reading, key, UNNAMED)
 
 
@@ -133,10 +133,10 @@ def _place_buckets(
 ) -> set[str] | None:
     by_group: dict[str, dict[str, Buffer]] = defaultdict(dict)
     for key in sorted(entries, key=natural_key):
-        match, segments = BUCKET.fullmatch(key), _segments(entries[key])
-        if not (match and segments):
+        match, stretches = BUCKET.fullmatch(key), _stretches(entries[key])
+        if not (match and stretches):
             return None
-        by_group[match[1]].setdefault(match[2], {})[state_name(match[3])] = segments
+        by_group[match[1]].setdefault(match[2], {})[state_name(match[3])] = stretches
     buffers = [list(buckets.values()) for buckets in by_group.values()]
     buffers += [gathered_buffers(gathered[key], stored.blobs[key].rank) for key in sorted(gathered, key=natural_key)]
     if not job.placed or not all(one and MASTER in one[0] for one in buffers):
@@ -144,15 +144,15 @@ def _place_buckets(
     return place_buffers(reading, [(list(_held(reading, job, weights, b[0][MASTER][0].rank)), b) for b in buffers])
 
 
-def _segments(entry: Entry) -> list[Segment] | None:
+def _stretches(entry: Entry) -> list[Stretch] | None:
     """None unless the chunks are all there, and fill one axis."""
-    segments, end = [], 0
+    stretches, end = [], 0
     for chunk in (chunk for chunk in entry.chunks if all(chunk.size) and not chunk.repeat):
         if chunk.tensor is None or chunk.offset != (end,):
             return None
-        segments.append(Segment(end, chunk.tensor, chunk.rank))
+        stretches.append(Stretch(end, chunk.tensor, chunk.rank))
         end += chunk.tensor.numel
-    return segments if (end,) >= entry.shape else None
+    return stretches if (end,) >= entry.shape else None
 
 
 def _held(reading: Reading, job: Job, weights: Weights, rank: int) -> Iterator[Held]:

@@ -11,7 +11,7 @@ from ckptlab.formats.cuts import Cutter
 from ckptlab.formats.megatron import groups, names
 from ckptlab.formats.megatron.buckets import Held, Roles, gathered_buffers, note_unnamed, place_buffers
 from ckptlab.formats.megatron.job import Job, chained
-from ckptlab.formats.megatron.origin import Loader, Saved
+from ckptlab.formats.megatron.origin import Loader, MegatronOrigin
 from ckptlab.formats.megatron.rank_files import Part, read_parts
 from ckptlab.formats.megatron.splits import INTERLEAVED, defined_cut
 from ckptlab.formats.positional import Optimizer, find_order, is_optimizer, named_states
@@ -38,16 +38,16 @@ def read(reading: Reading) -> Snapshot:
             shard = shards[name][part.tp_rank]
             reading.place(name, WEIGHT, tensor, shard, rank=part.rank, role=roles.take(name, WEIGHT, shard))
             job.dtypes[name] = tensor.dtype
-    return job.finish(reading, "megatron-legacy", _place_optimizers(reading, job, parts, shards), _saved(job, parts))
+    return job.finish(reading, "megatron-legacy", _place_optimizers(reading, job, parts, shards), _origin(job, parts))
 
 
-def _saved(job: Job, parts: Sequence[Part]) -> Saved:
+def _origin(job: Job, parts: Sequence[Part]) -> MegatronOrigin:
     def held(value: Any) -> Loader:
         return lambda: value
 
     extras = {name: value for part in reversed(parts) for chunk in part.extra_states for name, value in chunk.items()}
     seeded = [part for part in parts if part.saved.get("rng_state")]
-    return Saved(
+    return MegatronOrigin(
         top=next((part.saved for part in parts if part.saved), {}),
         optimizers=[one for part in parts for one in chained(part.saved.get("optimizer"))],
         extra_states={name: held(value) for name, value in extras.items()},

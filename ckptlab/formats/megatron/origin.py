@@ -22,7 +22,7 @@ class Slot(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Saved(Origin):
+class MegatronOrigin(Origin):
     top: Mapping[str, Any]  # the top-level dict
     optimizers: Sequence[Mapping[Any, Any]]  # the dict of each, from all ranks
     extra_states: Mapping[str, Loader]  # by the model's names

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ckptlab.findings import Finding
 from ckptlab.formats.megatron import names, new_optimizer, stages
 from ckptlab.formats.megatron.buckets import ALIGNMENT
-from ckptlab.formats.megatron.origin import Saved
+from ckptlab.formats.megatron.origin import MegatronOrigin
 from ckptlab.formats.megatron.slots import GROUPED
 from ckptlab.formats.megatron.splits import INTERLEAVED
 from ckptlab.formats.megatron.target import OF_OLD_RANKS, Target
@@ -30,7 +30,7 @@ def problems(target: Target) -> Iterator[Finding]:
 
 def _source(target: Target) -> Iterator[tuple[str, str]]:
     snapshot, stage = target.snapshot, target.scheme.zero_stage
-    if not isinstance(snapshot.origin, Saved):
+    if not isinstance(snapshot.origin, MegatronOrigin):
         yield "not-megatron", f"The source is {snapshot.format}, so it lacks Megatron's names and args. {ANY_SOURCE}"
     elif not any(".linear_fc1." in name or ".linear_proj." in name for name in target.scheme.shapes):
         first = next(iter(target.scheme.shapes), "")
@@ -55,7 +55,8 @@ def _model(target: Target) -> Iterator[tuple[str, str]]:
             f"The source's args cannot describe stages of {stages.layers_per_stage(scheme)} layers. Give stage_bounds "
             "that make them equal, or that differ only in the first and the last.",
         )
-    if target.args.get("fp8") and any(GROUPED in name for name in held) and not (target.sharded and target.saved.slots):
+    keeps_keys = target.sharded and target.origin.slots
+    if target.args.get("fp8") and any(GROUPED in name for name in held) and not keeps_keys:
         yield "fp8-experts", "The FP8 state of grouped experts is not split or joined. Convert it with Megatron-LM."
 
 
@@ -103,11 +104,11 @@ def _positions(target: Target) -> Iterator[tuple[str, str]]:
 
 
 def _notes(target: Target) -> Iterator[Finding]:
-    snapshot, scheme, saved = target.snapshot, target.scheme, target.saved
-    if saved.generators and not target.generators:
+    snapshot, scheme, origin = target.snapshot, target.scheme, target.origin
+    if origin.generators and not target.generators:
         message = "The random-number state does not fit the new ranks, and is left out. Resume with --no-load-rng."
         yield Finding("warning", "rng", message)
-    left = [*saved.other_keys, *(key for key in OF_OLD_RANKS if key in saved.top)]
+    left = [*origin.other_keys, *(key for key in OF_OLD_RANKS if key in origin.top)]
     left += [entry.file.name for entry in snapshot.files if entry.file.name == "run_config.yaml"]
     if left:
         yield Finding("info", "left-out", f"What belongs to the old ranks is left out: {some(left, 3)}.")

@@ -17,8 +17,8 @@ GROUPED = ".experts.linear_fc"
 
 def slots_of(target: Target) -> dict[str, list[Slot]]:
     """By name. Only the one extra state of a group of experts has several."""
-    held = [*target.states, *(name for name in target.saved.extra_states if name != names.OUTPUT_STATE)]
-    if saved := target.saved.slots:
+    held = [*target.states, *(name for name in target.origin.extra_states if name != names.OUTPUT_STATE)]
+    if saved := target.origin.slots:
         return {name: [saved[name]] for name in held}
     layers = {} if _layers_differ(target.args) else names.layer_counts(target.states)
     layers.pop(names.PREDICTION_STACK, None)

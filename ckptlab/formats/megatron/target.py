@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from ckptlab.formats.megatron import names
 from ckptlab.formats.megatron.job import CHUNK_KEY
-from ckptlab.formats.megatron.origin import Loader, Saved
+from ckptlab.formats.megatron.origin import Loader, MegatronOrigin
 from ckptlab.formats.megatron.stages import stage_args
 from ckptlab.formats.output import OutputFile, Values, copy_of
 from ckptlab.formats.snapshot import Snapshot
@@ -32,8 +32,8 @@ class Target:
     sharded: bool  # torch_dist
 
     @property
-    def saved(self) -> Saved:
-        return cast(Saved, self.snapshot.origin)
+    def origin(self) -> MegatronOrigin:
+        return cast(MegatronOrigin, self.snapshot.origin)
 
     @property
     def args(self) -> Mapping[str, Any]:
@@ -68,14 +68,14 @@ class Target:
     @cached_property
     def generators(self) -> Mapping[tuple[int, int, int], Loader]:
         """The states that the new ranks would load; none unless each finds its own."""
-        old, new, saved = Grid.of(self.snapshot.topology), self.scheme.grid, self.saved
-        by_data_rank = self.sharded and saved.generators_by_data_rank
+        old, new, origin = Grid.of(self.snapshot.topology), self.scheme.grid, self.origin
+        by_data_rank = self.sharded and origin.generators_by_data_rank
         any_dp = not (by_data_rank or new.ep > 1 or self.args.get("data_parallel_random_init"))
         data_ranks = new.dp if by_data_rank else new.ep
         places = list(itertools.product(range(new.pp), range(new.tp), range(data_ranks)))
-        if (replace(new, dp=old.dp) if any_dp else new) != old or not saved.generators.keys() >= set(places):
+        if (replace(new, dp=old.dp) if any_dp else new) != old or not origin.generators.keys() >= set(places):
             return {}
-        return {place: saved.generators[place] for place in places}
+        return {place: origin.generators[place] for place in places}
 
     @property
     def folder(self) -> str:
@@ -88,7 +88,7 @@ class Target:
 
     def common(self, rank: int = 0) -> dict[str, Any]:
         """The top-level dict, without the model, the optimizer and the generators."""
-        top = self.saved.top.items()
+        top = self.origin.top.items()
         kept = {key: value for key, value in top if key not in REMADE + OF_OLD_RANKS}
         common = {key: value for key, value in kept.items() if not CHUNK_KEY.fullmatch(str(key))}
         return edited(common, {"args": edited(common.get("args"), self._new_args | {"rank": rank})})

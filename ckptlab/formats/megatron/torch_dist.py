@@ -14,7 +14,7 @@ from ckptlab.formats.dcp.metadata import Metadata, is_dcp, read_metadata
 from ckptlab.formats.megatron import names
 from ckptlab.formats.megatron.dist_optimizer import load_object, place_optimizer, saved_optimizers, unlisted
 from ckptlab.formats.megatron.job import Job, recorded_degrees, saved_state
-from ckptlab.formats.megatron.origin import Loader, Saved, Slot
+from ckptlab.formats.megatron.origin import Loader, MegatronOrigin, Slot
 from ckptlab.formats.megatron.splits import defined_cut
 from ckptlab.formats.megatron.stacked import Whole, as_stored, unstacked, weight_keys
 from ckptlab.formats.reading import Format, Reading
@@ -52,11 +52,14 @@ def read(reading: Reading) -> Snapshot:
     for key, bare in keys.items():
         weights |= unstacked(bare, as_stored(stored.tensors[key]), job.args)
     _place_weights(reading, job, weights)
-    saved = _saved(job, stored, common, saved_optimizers(reading, stored, common))
-    return job.finish(reading, "megatron-dist", place_optimizer(reading, job, stored, saved.optimizers, weights), saved)
+    origin = _origin(job, stored, common, saved_optimizers(reading, stored, common))
+    groups = place_optimizer(reading, job, stored, origin.optimizers, weights)
+    return job.finish(reading, "megatron-dist", groups, origin)
 
 
-def _saved(job: Job, stored: Metadata, common: Mapping[str, Any], optimizers: Sequence[Mapping[Any, Any]]) -> Saved:
+def _origin(
+    job: Job, stored: Metadata, common: Mapping[str, Any], optimizers: Sequence[Mapping[Any, Any]]
+) -> MegatronOrigin:
     slots: dict[str, Slot] = {}
     for key, bare in weight_keys(stored).items():
         counts = stored.tensors[key].shape[: names.stacked_axes(bare)]
@@ -75,7 +78,7 @@ def _saved(job: Job, stored: Metadata, common: Mapping[str, Any], optimizers: Se
             extras[name], slots[name] = partial(unlisted, blob), slot
         elif key != COMMON_KEY and not names.OPTIMIZER_KEY.match(key):
             others.append(slot.key)
-    return Saved(common, optimizers, extras, generators, by_data_rank, slots, list(dict.fromkeys(others)))
+    return MegatronOrigin(common, optimizers, extras, generators, by_data_rank, slots, list(dict.fromkeys(others)))
 
 
 def _slot_of_object(key: str) -> Slot:

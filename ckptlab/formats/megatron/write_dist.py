@@ -25,7 +25,7 @@ BACKENDS = {
     "common_backend": "torch",
     "common_backend_version": 1,
 }
-BY_NAME = "fully_reshardable"  # the distributed optimizer's way of saving that depends on no degree
+RESHARDABLE = "fully_reshardable"  # the distributed optimizer's way of saving that depends on no degree
 
 
 def files(snapshot: Snapshot, scheme: Scheme) -> Iterator[OutputFile]:
@@ -36,7 +36,7 @@ def files(snapshot: Snapshot, scheme: Scheme) -> Iterator[OutputFile]:
             if name in target.states:
                 items += _chunks(target, name, slot)
             else:
-                items.append(_object(slot, target.saved.extra_states[name]()))
+                items.append(_object(slot, target.origin.extra_states[name]()))
     items += _generators(target)
     yield from dcp_files(items, attributes={"mcore_data": {}}, folder=f"{target.folder}/")
     yield OutputFile(f"{target.folder}/{names.COMMON_FILE}", torch_save(_common(target)))
@@ -70,16 +70,16 @@ def _object(slot: Slot, value: Any) -> NewBlob:
 
 
 def _generators(target: Target) -> Iterator[NewBlob]:
-    grid, axes = target.scheme.grid, 3 if target.saved.generators_by_data_rank else 2
+    grid, axes = target.scheme.grid, 3 if target.origin.generators_by_data_rank else 2
     for place, load in target.generators.items():
         yield _object(Slot("rng_state", place[:axes], (grid.pp, grid.tp, grid.dp)[:axes]), load())
 
 
 def _common(target: Target) -> dict[str, Any]:
-    content: dict[str, Any] = dict(target.saved.top.get("content_metadata") or {})
+    content: dict[str, Any] = dict(target.origin.top.get("content_metadata") or {})
     content = {key: value for key, value in content.items() if not key.startswith("distrib_optim")}
     content |= {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
-    content |= {"distrib_optim_sharding_type": BY_NAME} if target.distributed else {}
+    content |= {"distrib_optim_sharding_type": RESHARDABLE} if target.distributed else {}
     common = target.common() | {"content_metadata": content}
     if target.trained:
         chain = [_optimizer(target, groups) for groups in new_optimizer.chain(target)]
@@ -91,7 +91,9 @@ def _optimizer(target: Target, groups: list[new_optimizer.NewGroup]) -> Mapping[
     inner: dict[str, Any] = {"param_groups": [new_optimizer.param_group(target, group) for group in groups]}
     if step := new_optimizer.parameter_step(target):
         inner["state"] = {"common_step": step}
-    return new_optimizer.wrapped(target, inner) | ({"param_state_sharding_type": BY_NAME} if target.distributed else {})
+    return new_optimizer.wrapped(target, inner) | (
+        {"param_state_sharding_type": RESHARDABLE} if target.distributed else {}
+    )
 
 
 def problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:

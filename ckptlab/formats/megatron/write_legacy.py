@@ -81,7 +81,7 @@ def _renumbered(target: Target, weights: Sequence[str], is_last: bool) -> dict[s
         return names.EMBEDDING in weights if name.startswith("embedding.") else is_last
 
     firsts = {stack: -number for stack, number in sorted(layers, reverse=True)}
-    held = [*weights, *filter(belongs, target.saved.extra_states)]
+    held = [*weights, *filter(belongs, target.origin.extra_states)]
     own = (names.renumbered(name, firsts, -min(experts, default=0)) for name in held)
     return {GROUPED_STATE.sub(EXTRA_STATE, key): name for key, name in zip(own, held, strict=True)}
 
@@ -90,7 +90,7 @@ def _top(rank: Rank, chain: Chain) -> dict[str, Any]:
     target, grid = rank.target, rank.target.scheme.grid
     top = target.common(grid.rank(rank.tp_rank, rank.stage, rank.ep_rank))
     models = [OrderedDict((own, _entry(rank, name)) for own, name in chunk.items()) for chunk in rank.chunks]
-    if rank.stage == grid.pp - 1 and target.saved.slots and _has_output(target):
+    if rank.stage == grid.pp - 1 and target.origin.slots and _has_output(target):
         models[-1].setdefault(names.OUTPUT_STATE, None)  # torch_dist leaves it out
     top |= {"model": models[0]} if len(models) == 1 else {f"model{at}": model for at, model in enumerate(models)}
     if chain:
@@ -105,7 +105,7 @@ def _has_output(target: Target) -> bool:
 
 
 def _entry(rank: Rank, name: str) -> Any:
-    return rank.tensor(name, WEIGHT) if name in rank.target.states else rank.target.saved.extra_states[name]()
+    return rank.tensor(name, WEIGHT) if name in rank.target.states else rank.target.origin.extra_states[name]()
 
 
 def _chained(each: list[Any]) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ckptlab.errors import DamagedError
 from ckptlab.formats.paddle import run
-from ckptlab.formats.paddle.distcp_names import Target, targets_of
+from ckptlab.formats.paddle.distcp_names import Meaning, meanings_of
 from ckptlab.formats.paddle.names import COUNTERS
 from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.snapshot import Snapshot
@@ -51,15 +51,15 @@ def read(reading: Reading) -> Snapshot:
     if source is None or reading.faults:
         return reading.finish("paddle-distcp")
     pieces = {key: _pieces(listed) for key, listed in saved["state_dict_metadata"].items()}
-    targets = targets_of(reading, list(pieces), fields(saved.get("flat_mapping")))
-    reading.table.order(target.name for target in targets.values() if target.state == WEIGHT)
+    meanings = meanings_of(reading, list(pieces), fields(saved.get("flat_mapping")))
+    reading.table.order(meaning.name for meaning in meanings.values() if meaning.state == WEIGHT)
     homes = _homes(source, saved["storage_metadata"])
-    placer = _Placer(reading, source, pieces, targets)
+    placer = _Placer(reading, source, pieces, meanings)
     names = sorted(homes.keys() | _unlisted(reading.folder, source))
     for name in slow_loop(names, "Reading headers"):
         placer.place_file(name, homes.get(name, {}))
     placer.declare_the_rest()
-    _record_cuts(reading, {targets[key].name: pieces[key] for key in pieces if targets[key].state == WEIGHT})
+    _record_cuts(reading, {meanings[key].name: pieces[key] for key in pieces if meanings[key].state == WEIGHT})
     return reading.finish(
         "paddle-distcp",
         coordinates=unknown_coordinates(max([0, *map(_rank, names)]) + 1),
@@ -120,8 +120,10 @@ def _pieces(listed: list[Any]) -> Pieces:
 
 
 class _Placer:
-    def __init__(self, reading: Reading, source: File, pieces: Mapping[str, Pieces], targets: Mapping[str, Target]):
-        self._reading, self._source, self._pieces, self._targets = reading, source, pieces, targets
+    def __init__(
+        self, reading: Reading, source: File, pieces: Mapping[str, Pieces], meanings: Mapping[str, Meaning]
+    ) -> None:
+        self._reading, self._source, self._pieces, self._meanings = reading, source, pieces, meanings
         self._dtypes: dict[str, str] = {}
         self.metadata = run.side_files(reading)
         self.weights: list[StoredTensor] = []
@@ -147,7 +149,7 @@ class _Placer:
                     "can keep the first one's metadata. Save again, to an empty folder."
                 )
                 reading.fault("foreign-file", message, file, writer, key)
-        kinds = {self._targets[key].state == WEIGHT for key in indices}
+        kinds = {self._meanings[key].state == WEIGHT for key in indices}
         reading.note(
             file, "weights and optimizer" if len(kinds) > 1 else "optimizer" if False in kinds else "weights", writer
         )
@@ -164,7 +166,7 @@ class _Placer:
         return piece.dtype is None and (bool(others) or self._add(key, tensor, piece, rank, True))
 
     def _add(self, key: str, tensor: StoredTensor, piece: Piece, rank: int, is_replica: bool) -> bool:
-        (name, state), (shard, span, dtype) = self._targets[key], piece
+        (name, state), (shard, span, dtype) = self._meanings[key], piece
         if state in COUNTERS:
             run.note_number(self.metadata, state, tensor)
             return True
@@ -192,7 +194,7 @@ class _Placer:
     def declare_the_rest(self) -> None:
         """A tensor with no piece at all is a gap too, and must not just vanish."""
         for key, pieces in self._pieces.items():
-            name, state = self._targets[key]
+            name, state = self._meanings[key]
             if key in self._dtypes or state in COUNTERS or not pieces:
                 continue
             shard, _, dtype = next(iter(pieces.values()))

@@ -14,12 +14,12 @@ from ckptlab.layout.table import MASTER, UNNAMED, WEIGHT
 MASTER_SUFFIX = ".w_0"  # after the model's own name; an internal name ends so too
 
 
-class Target(NamedTuple):
+class Meaning(NamedTuple):
     name: str
     state: str
 
 
-def targets_of(reading: Reading, keys: Sequence[str], paths: Mapping[str, Sequence[str]]) -> dict[str, Target]:
+def meanings_of(reading: Reading, keys: Sequence[str], paths: Mapping[str, Sequence[str]]) -> dict[str, Meaning]:
     """`paths` has each key's place in the nested dict that was saved."""
     places = {key: tuple(map(str, paths.get(key) or (key,))) for key in keys}
     holder = _holder(reading, {place[0] for place in places.values() if len(place) > 1})
@@ -33,13 +33,15 @@ def targets_of(reading: Reading, keys: Sequence[str], paths: Mapping[str, Sequen
         *own.values(),
         *(name.parameter for place in places.values() if (name := state_name(place[-1])) and name.dotted),
     }
-    targets: dict[str, Target] = {}
-    taken: set[Target] = set()
+    meanings: dict[str, Meaning] = {}
+    taken: set[Meaning] = set()
     for key, place in places.items():
-        target = _target(own.get(key, place[-1]), key in own, MASTERS in place, known)
-        targets[key] = target if target and (target not in taken or target.state in COUNTERS) else Target(key, UNNAMED)
-        taken.add(targets[key])
-    return targets
+        meaning = _meaning(own.get(key, place[-1]), key in own, MASTERS in place, known)
+        meanings[key] = (
+            meaning if meaning and (meaning not in taken or meaning.state in COUNTERS) else Meaning(key, UNNAMED)
+        )
+        taken.add(meanings[key])
+    return meanings
 
 
 def _holder(reading: Reading, containers: Collection[str]) -> str | None:
@@ -50,12 +52,12 @@ def _holder(reading: Reading, containers: Collection[str]) -> str | None:
     return next((key for key in (hinted, *WEIGHT_KEYS) if key in containers), None)
 
 
-def _target(key: str, in_model: bool, in_masters: bool, known: Collection[str]) -> Target | None:
+def _meaning(key: str, in_model: bool, in_masters: bool, known: Collection[str]) -> Meaning | None:
     if in_masters:
-        return Target(key, MASTER) if key in known else None
+        return Meaning(key, MASTER) if key in known else None
     if name := state_name(key):
-        return Target(name.parameter, name.state) if name.is_counter or name.parameter in known else None
+        return Meaning(name.parameter, name.state) if name.is_counter or name.parameter in known else None
     parameter = key.removesuffix(MASTER_SUFFIX)
     if parameter != key and (parameter in known or parameter.endswith((".weight", ".bias"))):
-        return Target(parameter, MASTER)
-    return Target(key, WEIGHT) if in_model else None
+        return Meaning(parameter, MASTER)
+    return Meaning(key, WEIGHT) if in_model else None

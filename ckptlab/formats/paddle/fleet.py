@@ -9,7 +9,7 @@ from typing import Any
 from ckptlab.errors import DamagedError, UnsupportedError
 from ckptlab.formats.cuts import Cutter
 from ckptlab.formats.paddle import run
-from ckptlab.formats.paddle.optimizer import Optimizer, Saved, sharding_config
+from ckptlab.formats.paddle.optimizer import Optimizer, RankState, sharding_config
 from ckptlab.formats.paddle.weights import Held, buffers_in, load_weights, look_equal, place_weights, ties_in
 from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.settings import first_whole
@@ -113,11 +113,11 @@ def _load_stages(reading: Reading, grid: Grid) -> dict[int, Stage]:
     return stages
 
 
-def _load_optimizers(reading: Reading, grid: Grid, tp_rank: int, pp_rank: int) -> list[Saved]:
+def _load_optimizers(reading: Reading, grid: Grid, tp_rank: int, pp_rank: int) -> list[RankState]:
     saved = []
     for shard, rank in enumerate(grid.data_group(tp_rank, pp_rank).tolist()):
         file = _find(reading, "optimizer{}.pdopt", grid, tp_rank, pp_rank, shard)
-        saved.append(Saved(rank, file and reading.load(file, "optimizer", rank, paddle_save.load), f"rank{rank}"))
+        saved.append(RankState(rank, file and reading.load(file, "optimizer", rank, paddle_save.load), f"rank{rank}"))
     return saved
 
 

@@ -6,7 +6,7 @@ import re
 
 from ckptlab.errors import DamagedError
 from ckptlab.formats.paddle import run
-from ckptlab.formats.paddle.optimizer import Optimizer, Saved, sharding_config
+from ckptlab.formats.paddle.optimizer import Optimizer, RankState, sharding_config
 from ckptlab.formats.paddle.weights import Held, buffers_in, entire, load_weights, look_equal, place_weights, ties_in
 from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.snapshot import Snapshot
@@ -37,7 +37,7 @@ def read(reading: Reading) -> Snapshot:
     degree = run.sharding_degree(reading, max(folders) + 1)
     has_optimizer = any(OPTIMIZER in folder.files for folder in folders.values())
     first: Tensors = {}
-    held, saved = list[Held](), list[Saved]()
+    held, saved = list[Held](), list[RankState]()
     for rank in slow_loop(range(degree), "Reading headers"):
         file = _find(reading, folders, rank, WEIGHTS)
         if file and (weights := load_weights(reading, file, rank)):
@@ -47,7 +47,7 @@ def read(reading: Reading) -> Snapshot:
                 first = weights
                 held = place_weights(reading, entire(weights), ties_in(weights), rank)
         file = _find(reading, folders, rank, OPTIMIZER) if has_optimizer else None
-        saved.append(Saved(rank, file and reading.load(file, "optimizer", rank, paddle_save.load), f"rank{rank}"))
+        saved.append(RankState(rank, file and reading.load(file, "optimizer", rank, paddle_save.load), f"rank{rank}"))
     if not first:
         raise DamagedError(f"{reading} has no weights in any rank's {WEIGHTS}. Use an earlier save.")
     optimizer = Optimizer(reading, held, saved, metadata)

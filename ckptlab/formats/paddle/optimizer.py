@@ -25,7 +25,7 @@ PROBED_MASTERS = 8
 HALF_PRECISION = 2**-7  # bfloat16's step: some of Paddle's casts cut instead of rounding
 
 
-class Saved(NamedTuple):
+class RankState(NamedTuple):
     """One sharding rank's optimizer."""
 
     rank: int
@@ -42,7 +42,9 @@ class Piece(NamedTuple):
 class Optimizer:
     """The state that the sharding ranks of one model-parallel rank saved. Its numbers go to `metadata`."""
 
-    def __init__(self, reading: Reading, held: Sequence[Held], saved: Sequence[Saved], metadata: dict[str, Any]):
+    def __init__(
+        self, reading: Reading, held: Sequence[Held], saved: Sequence[RankState], metadata: dict[str, Any]
+    ) -> None:
         self._reading, self._held, self._saved, self._metadata = reading, held, saved, metadata
         names = [internal_name(weight.tensor) or weight.name for weight in held]
         counts = Counter(names)
@@ -84,7 +86,7 @@ class Optimizer:
         if len(self._saved) > 1:
             self._note_stateless()
 
-    def _collect(self, saved: Saved) -> None:
+    def _collect(self, saved: RankState) -> None:
         for key, value in fields(saved.state_dict).items():
             name, label = state_name(key), f"{saved.label}.{key}"
             if key == MASTERS:

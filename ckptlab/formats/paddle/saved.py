@@ -9,7 +9,7 @@ from typing import Any
 from ckptlab.errors import CkptlabError, UnsupportedError
 from ckptlab.formats.paddle import run
 from ckptlab.formats.paddle.names import is_optimizer_key
-from ckptlab.formats.paddle.optimizer import Optimizer, Saved
+from ckptlab.formats.paddle.optimizer import Optimizer, RankState
 from ckptlab.formats.paddle.weights import buffers_in, entire, place_weights, ties_in
 from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.snapshot import Snapshot
@@ -54,7 +54,7 @@ def read(reading: Reading) -> Snapshot:
     metadata = run.side_files(reading)
     weights, optimizers = _contents(reading, file, metadata)
     if optimizer_file:
-        optimizers.append(Saved(0, reading.load(optimizer_file, "optimizer", 0, paddle_save.load)))
+        optimizers.append(RankState(0, reading.load(optimizer_file, "optimizer", 0, paddle_save.load)))
     if not (weights or optimizers or reading.faults):
         raise CkptlabError(f"{file} holds no tensors. Open the file or folder that has the weights.")
     if optimizer_file and file.name.endswith(".pdmodel"):
@@ -77,16 +77,18 @@ def read(reading: Reading) -> Snapshot:
     )
 
 
-def _contents(reading: Reading, file: File, metadata: dict[str, Any]) -> tuple[Tensors, list[Saved]]:
+def _contents(reading: Reading, file: File, metadata: dict[str, Any]) -> tuple[Tensors, list[RankState]]:
     """The weights and the optimizers in `file`. The rest goes to `metadata`."""
     if file.name.endswith(OPTIMIZER_SUFFIX):
-        return {}, [Saved(0, reading.load(file, "optimizer", 0, paddle_save.load))]
+        return {}, [RankState(0, reading.load(file, "optimizer", 0, paddle_save.load))]
     saved = reading.load(file, "weights", 0, paddle_save.load)
     optimizers = []
     if isinstance(saved, Mapping):
         mixed = {key: value for key, value in saved.items() if is_optimizer_key(key)}
         inner = {key: v for key, v in saved.items() if key not in mixed and any(map(is_optimizer_key, fields(v)))}
-        optimizers = [Saved(0, value, str(key)) for key, value in inner.items()] + [Saved(0, mixed)] * bool(mixed)
+        optimizers = [RankState(0, value, str(key)) for key, value in inner.items()] + [RankState(0, mixed)] * bool(
+            mixed
+        )
         saved = {key: value for key, value in saved.items() if key not in mixed and key not in inner}
     weights, rest = split_weights(reading, file, saved)
     metadata |= plain(rest)
