@@ -106,6 +106,15 @@ def test_a_tie_that_save_model_dropped_comes_back(tmp_path):
     assert_same(ckptlab.open(tmp_path / "tied.safetensors").state_dict(), model.state_dict())
 
 
+@pytest.mark.parametrize("wrapper", ["module", "_orig_mod"])
+def test_a_dropped_tie_of_a_wrapped_model_comes_back(wrapper, tmp_path):
+    model = torch.nn.ModuleDict({"a": torch.nn.Linear(3, 3), "b": torch.nn.Linear(3, 3)})
+    model["b"].weight = model["a"].weight
+    save_model(torch.nn.ModuleDict({wrapper: model}), tmp_path / "model.safetensors")
+    for path in (tmp_path, tmp_path / "model.safetensors"):
+        assert_same(ckptlab.open(path).state_dict(), model.state_dict())
+
+
 def trained(*groups):
     optimizer = torch.optim.Adam([{"params": group} for group in groups])
     for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):

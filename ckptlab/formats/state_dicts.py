@@ -152,6 +152,7 @@ def note_placeholders(reading: Reading, entry: File, weights: Tensors) -> None:
 
 def tie_dropped_names(reading: Reading, saved: TensorDict) -> None:
     """safetensors' `save_model` keeps one name of a tied weight, and records the others in the metadata."""
+    rename = unwrapper(saved)
     for alias, owner in saved.metadata.items():
         if isinstance(owner, str) and owner in saved and alias not in saved and "." in alias:
-            reading.table.tie(alias, owner)
+            reading.table.tie(rename(alias), rename(owner))
