@@ -113,3 +113,24 @@ def test_optimizer_groups_say_which_parameters_decay():
     assert set(groups["names"][0]) == {name for name, value in weights.items() if value.ndim == 2}
     assert groups["parameters"].sum() == sum(value.numel() for value in weights.values())
     assert groups["betas"][0] == [0.9, 0.999]
+
+
+def assert_swap_is_seen(run):
+    first, second = (next(run.rglob(f"*rank_{rank}_mp*optim_states.pt")) for rank in (1, 2))
+    aside = first.rename(run / "aside")
+    second.rename(first)
+    aside.rename(second)
+    findings = ckptlab.check(run)
+    assert set(findings["file"][findings["code"] == "foreign-file"]) == {str(first), str(second)}
+    with pytest.raises(CkptlabError, match="own name back"):
+        ckptlab.open(run)
+
+
+@pytest.mark.parametrize("name", ["ds-0.16-zero3-bf16-dp4", "ds-zero2-bf16-dp4-accum2"])
+def test_swapped_optimizer_files_show_by_the_names_in_their_zips(name, tmp_path):
+    assert_swap_is_seen(case(name).copy(tmp_path).path)
+
+
+def test_swapped_optimizer_files_with_nameless_zips_show_by_their_slices(tmp_path):
+    case("ds-0.9-zero2-bf16-dp3").open().reshape(dp=4).write(tmp_path / "out", progress=False)
+    assert_swap_is_seen(tmp_path / "out")

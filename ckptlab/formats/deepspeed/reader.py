@@ -55,8 +55,8 @@ def read(
     groups = [list(flat_groups(reading, job, part, _flat_shapes(part, weights))) for part in job.parts]
     assembly = assemble(reading, job, weights, groups)
     for part, flat in zip(job.parts, groups, strict=True):
+        note_swapped(reading, job, part, flat)
         for group in flat:
-            note_swapped(reading, job, part, group)
             assembly.place_flat_group(part, group)
         if not part.optimizers and FLAT_MASTERS not in fields(part.engine.get("optimizer")):
             assembly.place_plain_optimizers(part)

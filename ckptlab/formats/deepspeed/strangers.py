@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ckptlab.formats.agreement import require_agreement, step_count
+from ckptlab.formats.deepspeed import names
 from ckptlab.formats.deepspeed.job import Job, Part, zero_section
 from ckptlab.formats.deepspeed.partitions import FlatGroup, states_of
 from ckptlab.formats.reading import Reading
 from ckptlab.layout.table import MASTER
+from ckptlab.storage.files import File
 from ckptlab.storage.plain import plain
 from ckptlab.storage.unpickling import fields
 
@@ -20,6 +23,9 @@ RUN_SETTINGS = (
     "gradient_accumulation_steps",
     "gradient_clipping",
 )
+# torch.save puts a zip's records in a folder named after the file, so the first record tells its first name.
+FIRST_NAME = re.compile(rb"zero_pp_rank_([0-9]+)_?mp_rank_([0-9]+)_optim_states/")
+FIRST_NAME_BYTES = 128
 
 
 def note_strangers(reading: Reading, job: Job) -> None:
@@ -33,16 +39,42 @@ def note_strangers(reading: Reading, job: Job) -> None:
     for key in RUN_SETTINGS:
         values = {file: _setting(fields(one.get("ds_config")), key) for file, one in job.optimizer_files.items()}
         require_agreement(reading, f"the {key}", values, _setting(job.config, key))
+    _note_renamed(reading, [file for file, one in saved.items() if one])
     strangers = {fault.file for fault in reading.faults}
     lost = {id(one) for file, one in saved.items() if str(file) in strangers}
     for part in job.parts:
         part.optimizers = [{} if id(one) in lost else one for one in part.optimizers]
 
 
-def note_swapped(reading: Reading, job: Job, part: Part, group: FlatGroup) -> None:
-    """At stages 1 and 2 a file lists the slices that it holds. Those of another rank mean that it has been misnamed."""
-    if group.per_parameter or len(group.ranks) != job.grid.dp or zero_section(job.config).get("round_robin_gradients"):
+def _note_renamed(reading: Reading, files: Iterable[File]) -> None:
+    """At stage 3 nothing else in a file says whose partition it holds."""
+    blamed = {fault.file for fault in reading.faults}
+    for file in files:
+        then, now = FIRST_NAME.search(file.head(FIRST_NAME_BYTES)), names.OPTIMIZER_STATES.fullmatch(file.name)
+        if not (then and now) or str(file) in blamed:
+            continue
+        data, model = map(int, then.groups())
+        if (data, model) != (int(now["data"]), int(now["model"])):
+            first_name = names.optimizer_states(now["prefix"], model, data)
+            message = f"{file} was saved as {first_name}, by another rank. Give each file its own name back."
+            reading.fault("foreign-file", message, file, reading.rank_of(file))
+
+
+def note_swapped(reading: Reading, job: Job, part: Part, groups: Sequence[FlatGroup]) -> None:
+    """At stages 1 and 2 a file lists the slices that it holds, which tell its rank even if its zip has no name."""
+    if job.partitions_weights or zero_section(job.config).get("round_robin_gradients"):
         return
+    shared_by_all = (group for group in groups if len(group.ranks) == job.grid.dp)
+    swapped = {rank: (file, other) for group in shared_by_all for rank, file, other in _misplaced(part, group)}
+    for rank, (file, other) in swapped.items():
+        message = f"{file} holds the partition of rank {other}, not of rank {rank}. Give each file its own name back."
+        reading.fault("foreign-file", message, file, rank)
+    for group in groups:  # they are taken as lost
+        group.states = [{} if rank in swapped else one for rank, one in zip(group.ranks, group.states, strict=True)]
+
+
+def _misplaced(part: Part, group: FlatGroup) -> Iterator[tuple[int, File, int]]:
+    """Each rank whose file lists another rank's slices, with that file and that rank."""
     expected: list[set[tuple[str, Any]]] = [set() for _ in group.ranks]
     for name, spread in zip(group.shapes, group.partitions.spreads, strict=True):
         for at, count in zip(spread.part.tolist(), (spread.stop - spread.start).tolist(), strict=True):
@@ -52,11 +84,7 @@ def note_swapped(reading: Reading, job: Job, part: Part, group: FlatGroup) -> No
         slices = mappings[group.index] if group.index < len(mappings) else {}
         listed = {(name, fields(address).get("numel")) for name, address in slices.items()}
         if listed and listed != own and listed in expected:
-            file, other = states[MASTER].record.file, group.ranks[expected.index(listed)]
-            message = (
-                f"{file} holds the partition of rank {other}, not of rank {rank}. Give each file its own name back."
-            )
-            reading.fault("foreign-file", message, file, rank)
+            yield rank, states[MASTER].record.file, group.ranks[expected.index(listed)]
 
 
 def _partitions(saved: Mapping[str, Any]) -> int | None:
