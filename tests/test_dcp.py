@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from cases import assert_same, case, identical
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 
 import ckptlab
@@ -202,6 +202,20 @@ def test_that_no_last_safetensors_shard_is_lost_is_an_assumption_that_the_hint_c
     assert case(SHARDS).open(hints={"dp": 2}).assumptions == []
     with pytest.raises(CkptlabError, match="last ranks"):
         case(SHARDS).open(hints={"dp": 3})
+
+
+def test_norms_that_are_narrower_than_the_embedding_show_that_the_last_fsdp_rank_is_lost(tmp_path):
+    whole = {"model.embed_tokens.weight": torch.randn(32, 8), "model.norm.weight": torch.randn(8)}
+    for rank in range(4):
+        own = {name: tensor.chunk(4)[rank].clone() for name, tensor in whole.items()}
+        places = {name: {"saved_offsets": [rank * len(part), 0][: part.ndim]} for name, part in own.items()}
+        path = tmp_path / f"shard-{rank + 1:05d}-model-00001-of-00001.safetensors"
+        save_file(own, path, {"DCP_SHARDING_INFO": json.dumps(places)})
+    assert_same(ckptlab.open(tmp_path).state_dict(), whole)
+    path.unlink()
+    with pytest.raises(CkptlabError, match="norms of 6 elements"):
+        ckptlab.open(tmp_path)
+    assert ckptlab.open(tmp_path, hints={"dp": 3}).tensor("model.norm.weight").shape == (6,)
 
 
 @pytest.mark.parametrize(

@@ -245,6 +245,20 @@ def test_a_lost_last_shard_does_not_pass_unseen(tmp_path):
         whole.open(hints=whole.hints | {"dp": 3})
 
 
+@pytest.mark.parametrize(("tag", "key"), [("tp", "tensor_parallel_degree"), ("pp", "pipeline_parallel_degree")])
+def test_that_no_last_tensor_rank_or_stage_is_lost_is_an_assumption_that_a_config_checks(tmp_path, tag, key):
+    for rank in range(2):
+        name = f"{rank * (tag == 'pp')}.q_proj.weight"
+        save(tmp_path / f"model_state.{tag}0{rank}.pdparams", {name: array(4, 2, seed=rank)})
+    hints = {"split_axis": {"*": 1}}
+    assert [key in text for text in ckptlab.open(tmp_path, hints=hints).assumptions] == [True]
+    (tmp_path / "config.json").write_text(f'{{"{key}": 2}}')
+    assert ckptlab.open(tmp_path, hints=hints).assumptions == []
+    (tmp_path / "config.json").write_text(f'{{"{key}": 3}}')
+    with pytest.raises(DamagedError, match=f"{tag}02"):
+        ckptlab.open(tmp_path, hints=hints)
+
+
 def test_group_sharded_stage_3_joins_slices_and_keeps_whole_state(tmp_path):
     weights = {"w": array(3, 3), "b": array(3), NAMES: {"w": "linear_0.w_0", "b": "linear_0.b_0"}}
     for rank, piece in enumerate(np.split(array(16, seed=1), 2)):

@@ -13,6 +13,8 @@ from ckptlab.formats.dcp.metadata import Chunk, Entry, Metadata
 from ckptlab.formats.dcp.reader import read_chunks
 from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.snapshot import Assumption, Snapshot
+from ckptlab.layout.families import family_of
+from ckptlab.layout.model import is_vocabulary
 from ckptlab.storage import safetensors
 from ckptlab.storage.files import File
 from ckptlab.storage.unpickling import parsing
@@ -20,6 +22,7 @@ from ckptlab.units import plural
 
 SHARD = re.compile(r"shard-([0-9]{5})-model-([0-9]{5})-of-([0-9]{5})\.safetensors")
 OFFSETS = "DCP_SHARDING_INFO"
+NORM = re.compile(r"(?!.*(?<![a-z])(q|k|kv|query|key)_).*(norm|ln_).*")  # of the whole width, not of one head
 Parts = Mapping[tuple[int, int], Mapping[str, Chunk]]  # by rank and file number
 
 
@@ -34,6 +37,8 @@ def read(reading: Reading) -> Snapshot:
     }
     metadata = Metadata(tensors=_entries(parts), ranks=max(rank for rank, _ in files) + 1)
     _report_missing(reading, parts, metadata, int(found[0][0][3]))
+    if not (reading.faults or reading.hints.dp):
+        _report_narrow_norms(reading, metadata.tensors)
     reading.no_rescue = "the files do not record whole shapes"
     return _with_last_rank_checked(reading, read_chunks(reading, "dcp-safetensors", metadata)[0])
 
@@ -78,6 +83,19 @@ def _report_missing(reading: Reading, parts: Parts, metadata: Metadata, count: i
 
 def _has_gap(entry: Entry) -> bool:
     return sum(math.prod(chunk.size) for chunk in entry.chunks) < math.prod(entry.shape)
+
+
+def _report_narrow_norms(reading: Reading, tensors: Mapping[str, Entry]) -> None:
+    """FSDP cuts a norm, and leaves whole the embedding's width, which the norm should have."""
+    family = family_of(tensors)
+    widths = [min(entry.shape) for name, entry in tensors.items() if entry.shape[1:] and is_vocabulary(name, family)]
+    norms = [entry.shape[0] for name, entry in tensors.items() if len(entry.shape) == 1 and NORM.fullmatch(name)]
+    if widths and norms and max(norms) < min(widths):
+        reading.fault(
+            "missing-file",
+            f"{reading} has norms of {max(norms):,} elements, and an embedding that is {min(widths):,} wide. Restore "
+            "the last ranks' files; or, if none is lost, give the hint 'dp'.",
+        )
 
 
 def _with_last_rank_checked(reading: Reading, snapshot: Snapshot) -> Snapshot:

@@ -41,6 +41,7 @@ def read(reading: Reading) -> Snapshot:
     reading.table.order(name for stage in stages.values() for name in stage[0])
     ties = {alias: owner for stage in stages.values() for alias, owner in ties_in(stage[0]).items()}
     shards = _shards(reading, stages, ties, model)
+    _assume_degrees(reading, grid, metadata.get("config"))
 
     optimizers, shared = [], set[str]()
     has_optimizer = any(name.startswith("optimizer.") and name.endswith(".pdopt") for name in reading.folder.files)
@@ -84,6 +85,16 @@ def _grid(reading: Reading, config: Any) -> Grid:
     if grid.world > MAX_RANKS:
         raise DamagedError(f"{reading} has files that imply {grid.world:,} ranks. Remove those of other saves.")
     return grid
+
+
+def _assume_degrees(reading: Reading, grid: Grid, config: Any) -> None:
+    """Without the files of the last tensor rank or stage, the model would just look smaller."""
+    for tag, key in SAVED_DEGREES.items():
+        if (degree := getattr(grid, tag)) > 1 and not first_whole([config], [key], 2):
+            reading.assume(
+                f"Nothing records {tag}, so the files of {tag}={degree} that are there are taken to be all. "
+                f"{key!r} in a config.json beside them checks that."
+            )
 
 
 def _find(reading: Reading, template: str, grid: Grid, *place: int) -> File | None:
