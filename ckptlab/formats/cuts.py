@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ckptlab.errors import DamagedError, HintError
 from ckptlab.formats.reading import Reading
-from ckptlab.layout.families import family_of
 from ckptlab.layout.model import ModelFacts, conventional_blocks, conventional_cut, is_vocabulary
 from ckptlab.layout.regions import Shape
 from ckptlab.layout.shards import REPLICATED, Cut, Shard, cut_of, with_axis
@@ -34,7 +33,7 @@ class Cutter:
         recorded: Recorded = lambda name: None,
     ) -> None:
         self._reading, self._shapes, self._values, self._model = reading, shapes, values, model
-        self._recorded, self._family = recorded, model.family or family_of(shapes)
+        self._recorded, self._family = recorded, model.family_for(shapes)
         self._first = {name: by_rank[0] for name, by_rank in shapes.items()}
         self._assumed: dict[str, list[str]] = defaultdict(list)
         self._drift: dict[str, float] = {}

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from ckptlab.layout.families import Family
+from ckptlab.layout.families import Family, family_of
 from ckptlab.layout.regions import Shape
 from ckptlab.layout.shards import REPLICATED, Cut
 
@@ -23,6 +23,9 @@ class ModelFacts:
     qkv_layout: str | None = None
     gated: bool | None = None
     family: Family | None = None  # where the names alone would suggest the wrong one
+
+    def family_for(self, names: Collection[str]) -> Family:
+        return self.family or family_of(names)
 
 
 def conventional_cut(name: str, shapes: Mapping[str, Shape], family: Family, model: ModelFacts) -> Cut | None:

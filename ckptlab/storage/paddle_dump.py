@@ -11,7 +11,7 @@ from ckptlab.storage.files import File
 from ckptlab.storage.paddle_program import DENSE, Block, Op, Program, Variable
 from ckptlab.storage.unpickling import parsing
 
-BLOCK = re.compile(r"\{ // block(?:_idx:| )(\d+)(?: +parent_idx:(-?\d+) +forward_idx:(-?\d+).*)?")
+BLOCK = re.compile(r"\{ // block(?:_idx:| )(\d+)(?: +parent_idx:(-?\d+) +forward_idx:.*)?")
 VARIABLE = re.compile(
     r"(?P<persist>persist )?(?:trainable )?(?P<role>param|var) (?P<name>.+?) : (?P<kind>\w+)"
     r"(?:\.shape\((?P<shape>[^)]*)\)\.dtype\((?P<dtype>[\w.]+)\)\.stop_gradient\((?P<stop>\w+)\).*|\))"
@@ -43,7 +43,7 @@ def _block(start: int, heading: str, lines: Iterator[tuple[int, str]]) -> Block:
     ops: list[Op] = []
     for number, line in lines:
         if line == "}":
-            return Block(index, int(head[2] or (0 if index else -1)), variables, tuple(ops), int(head[3] or -1))
+            return Block(index, int(head[2] or (0 if index else -1)), variables, tuple(ops))
         if match := VARIABLE.fullmatch(line):
             variables[match["name"]] = _variable(match)
         elif match := OP.fullmatch(line):

@@ -51,7 +51,6 @@ class Block:
     parent: int  # -1 for the first block
     variables: Mapping[str, Variable]
     ops: tuple[Op, ...]
-    forward_block: int = -1  # of a backward block
 
 
 @dataclass(frozen=True)
@@ -95,9 +94,7 @@ def load(file: File) -> Program:
 
 def _block(block: Message) -> Block:
     variables = {variable.name: variable for variable in map(_variable, block.messages(3))}
-    return Block(
-        block.integer(1), block.integer(2), variables, tuple(map(_op, block.messages(4))), block.integer(5, -1)
-    )
+    return Block(block.integer(1), block.integer(2), variables, tuple(map(_op, block.messages(4))))
 
 
 def _variable(variable: Message) -> Variable:

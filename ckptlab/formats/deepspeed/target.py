@@ -14,7 +14,6 @@ from ckptlab.formats.output import NewTensor, OutputFile, Values
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.formats.state_dicts import EXTRA_STATE
 from ckptlab.layout.experts import expert_number, with_expert_number
-from ckptlab.layout.families import family_of
 from ckptlab.layout.model import is_vocabulary
 from ckptlab.layout.placement import Scheme, target_states
 from ckptlab.layout.table import MASTER, WEIGHT
@@ -155,7 +154,7 @@ class Target:
         }
 
     def _degrees(self, tp_rank: int, stage: int) -> dict[str, int]:
-        grid, family = self.grid, family_of(self.scheme.shapes)
+        grid, family = self.grid, self.snapshot.model.family_for(self.scheme.shapes)
         degrees = {
             **dict.fromkeys(("tensor_model_parallel_size", "model_parallel_size"), grid.tp),
             **dict.fromkeys(("pipeline_model_parallel_size", "transformer_pipeline_model_parallel_size"), grid.pp),

@@ -13,7 +13,6 @@ from ckptlab.formats.deepspeed.target import Target
 from ckptlab.formats.deepspeed.universal import MASTER_FILE, OPTIMIZER, OURS, PARAMETERS, VERSION
 from ckptlab.formats.output import NewTensor, OutputFile, Values, Writer, torch_save
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.families import family_of
 from ckptlab.layout.model import is_vocabulary
 from ckptlab.layout.placement import Scheme
 from ckptlab.layout.shards import REPLICATED, Shard, with_axis
@@ -54,7 +53,7 @@ def problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
 
 def files(snapshot: Snapshot, scheme: Scheme) -> Iterator[OutputFile]:
     target = Target(snapshot, scheme)
-    tag, family = f"{target.tag}_universal", family_of(scheme.shapes)
+    tag, family = f"{target.tag}_universal", snapshot.model.family_for(scheme.shapes)
     group_of = {name: number for number, group in enumerate(scheme.groups) for name in group}
     shapes = {}
     for name, number in group_of.items():

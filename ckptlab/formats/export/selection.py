@@ -10,7 +10,7 @@ from ckptlab.errors import CkptlabError, HintError, UnknownNameError
 from ckptlab.formats.export.model import Model, Weight
 from ckptlab.formats.hints import is_whole
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.families import NO_FAMILY, Family, family_of
+from ckptlab.layout.families import NO_FAMILY, Family
 from ckptlab.layout.model import is_vocabulary
 
 Words = str | Sequence[str] | None
@@ -65,7 +65,7 @@ def trimmed(model: Model, size: bool | int) -> Model:
         raise HintError(f"{snapshot.path} does not record its vocabulary's size. Give it, as in trim_vocab=32000.")
     if not is_whole(tokens, 1):
         raise CkptlabError(f"The option trim_vocab is {size!r:.80}. Give True, or a number of tokens.")
-    axes = _vocabulary_axes(model, snapshot.model.family or family_of(snapshot.table.by_name))
+    axes = _vocabulary_axes(model, snapshot.model.family_for(snapshot.table.by_name))
     if not axes:
         raise CkptlabError(f"No tensor to be merged from {snapshot.path} is known as a vocabulary. Drop trim_vocab.")
     for weight, axis in axes.items():
