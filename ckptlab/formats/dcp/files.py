@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ckptlab.formats.dcp.metadata import METADATA, Path
 from ckptlab.formats.output import NewTensor, OutputFile, Run, Segment, Zeros, size_of, torch_save
 from ckptlab.layout.regions import Shape
-from ckptlab.storage.pickling import call, dumps, instance
+from ckptlab.storage.pickling import call, dumps, edited, instance
 from ckptlab.storage.unpickling import Size, StandIn, stand_in_class
 
 METADATA_MODULE = "torch.distributed.checkpoint.metadata"
@@ -101,9 +101,7 @@ class _Index:
     def repeat(self, alias: NewAlias) -> None:
         self.descriptions[alias.key] = self.descriptions[alias.owner]
         for index in self._indices[alias.owner]:
-            self.places[instance(METADATA_MODULE, "MetadataIndex", index.state | {"fqn": alias.key})] = self.places[
-                index
-            ]
+            self.places[edited(index, {"fqn": alias.key})] = self.places[index]
 
     def add(self, item: NewChunk | NewBlob, start: int, length: int) -> None:
         index: dict[str, Any] = {"fqn": item.key, "index": None}
@@ -125,9 +123,6 @@ class _Index:
 def _tensor_description(dtype: str, shape: Shape) -> StandIn:
     layout = call("torch.serialization", "_get_layout", "torch.strided")
     contiguous = call(METADATA_MODULE, "_MEM_FORMAT_ENCODING", 0)
-    properties = instance(
-        METADATA_MODULE, "TensorProperties", (stand_in_class("torch", dtype), layout, False, contiguous, False)
-    )
-    return instance(
-        METADATA_MODULE, "TensorStorageMetadata", {"properties": properties, "size": Size(shape), "chunks": []}
-    )
+    properties = stand_in_class("torch", dtype), layout, False, contiguous, False
+    state = {"properties": instance(METADATA_MODULE, "TensorProperties", properties), "size": Size(shape), "chunks": []}
+    return instance(METADATA_MODULE, "TensorStorageMetadata", state)
