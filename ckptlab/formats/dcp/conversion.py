@@ -10,7 +10,7 @@ from ckptlab.findings import Finding
 from ckptlab.formats.dcp.metadata import Path
 from ckptlab.formats.dcp.origin import Item, Output
 from ckptlab.formats.output import NewTensor, torch_save
-from ckptlab.formats.single_file import STEP_KEYS
+from ckptlab.formats.settings import STEP_KEYS
 from ckptlab.formats.snapshot import Group, Snapshot
 from ckptlab.layout.table import MASTER, UNNAMED, WEIGHT, Table
 from ckptlab.storage.plain import plain
@@ -69,7 +69,7 @@ def _groups(snapshot: Snapshot) -> list[Group]:
     table, groups = snapshot.table, []
     free = dict.fromkeys(name for name in table.by_name if name not in table.ties)
     for group in snapshot.training.groups:
-        owners = dict.fromkeys(table.ties.get(name, name) for name in group.names)
+        owners = dict.fromkeys(table.owner(name) for name in group.names)
         groups.append(group._replace(names=tuple(name for name in owners if name in free)))
         free = {name: None for name in free if name not in owners}
     if loose := tuple(name for name in free if _optimizer_states(table, name)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,23 +11,15 @@ from ckptlab.errors import UnsupportedError
 from ckptlab.formats.dcp import contents as saved
 from ckptlab.formats.dcp.degrees import Degrees, infer_degrees
 from ckptlab.formats.dcp.metadata import MEMBER, Blob, Entry, Metadata, is_dcp, read_metadata
-from ckptlab.formats.dcp.origin import SavedKeys
-from ckptlab.formats.dcp.placing import (
-    Entries,
-    is_cut,
-    place_entry,
-    place_optimizer,
-    place_weights,
-    trained_names,
-    usual_dtype,
-)
-from ckptlab.formats.huggingface import trainer_state
+from ckptlab.formats.dcp.origin import DcpOrigin
+from ckptlab.formats.dcp.placing import Entries, is_cut, place_entry, place_optimizer, place_weights, trained_names
 from ckptlab.formats.reading import Format, Reading
-from ckptlab.formats.settings import first_whole, model_facts
-from ckptlab.formats.single_file import STEP_KEYS
+from ckptlab.formats.settings import STEP_KEYS, first_whole, model_facts
+from ckptlab.formats.side_files import read_side_files
 from ckptlab.formats.snapshot import Group, Snapshot, Training
-from ckptlab.formats.state_dicts import storage_ties
+from ckptlab.formats.state_dicts import EXTRA_STATE, storage_ties
 from ckptlab.layout.table import UNNAMED, WEIGHT
+from ckptlab.storage.dtypes import main_dtype
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.plain import plain
 from ckptlab.units import some
@@ -44,7 +37,7 @@ def read(reading: Reading) -> Snapshot:
         metadata.files = metadata.files or part.files
         metadata.ranks = max(metadata.ranks, part.ranks)
     snapshot, places = read_chunks(reading, "dcp", metadata)
-    return replace(snapshot, origin=SavedKeys(reading.folder, parts, places))
+    return replace(snapshot, origin=DcpOrigin(reading.folder, parts, places))
 
 
 def _parts(reading: Reading) -> dict[str, Metadata]:
@@ -68,9 +61,10 @@ def read_chunks(reading: Reading, format: str, metadata: Metadata) -> tuple[Snap
     weights, groups = _without_aliases(reading, contents.weights), list[Group]()
     places = {key: (name, WEIGHT) for name, key in contents.keys.items()}
     for prefix, optimizer in contents.optimizers.items():
-        param_groups = parameter_groups(saved.load_values(reading, optimizer.settings))
-        ordered = bool(metadata.paths)
-        placed = place_optimizer(reading, prefix, optimizer.tensors, param_groups, weights, ordered, optimizer.values)
+        param_groups = _parameter_groups(saved.load_values(reading, optimizer.settings))
+        placed = place_optimizer(
+            reading, prefix, optimizer.tensors, param_groups, weights, optimizer.values, ordered=bool(metadata.paths)
+        )
         groups += placed.groups
         places |= placed.places
     place_weights(reading, weights, groups)
@@ -102,7 +96,7 @@ def _stored(entry: Entry) -> object:
     return entry.shape, [(chunk.offset, chunk.tensor and chunk.tensor.identity) for chunk in entry.chunks]
 
 
-def parameter_groups(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _parameter_groups(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
     """torch's `param_groups`. torchtitan saves each parameter's settings instead: equal ones then make a group."""
     by_key: dict[str, dict[str, Any]] = {}
     for key, value in settings.items():
@@ -121,7 +115,7 @@ def parameter_groups(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def _values(reading: Reading, contents: saved.Contents, metadata: Metadata) -> dict[str, Any]:
     """What was saved beside the weights. Of the step counts, one for each parameter, only the first is read."""
-    shown = {key: item for key, item in contents.rest.items() if saved.EXTRA_STATE not in key}
+    shown = {key: item for key, item in contents.rest.items() if EXTRA_STATE not in key}
     values = saved.nest(saved.load_values(reading, shown, saved.MAX_BLOB_BYTES), metadata.paths)
     for optimizer in contents.optimizers.values():
         states: dict[str, Blob | Entry] = {**optimizer.tensors, **optimizer.values}
@@ -142,7 +136,7 @@ def finish(
     values: Mapping[str, Any],
     step: int | None = None,
 ) -> Snapshot:
-    metadata = {**values, **reading.side_files(), **trainer_state(reading)}
+    metadata = {**values, **read_side_files(reading)}
     reading.cuts |= degrees.cuts
     shards, dp, trained = degrees.shards, degrees.topology.dp, trained_names(groups)
     is_fsdp = bool(shards and shards > 1)
@@ -160,7 +154,7 @@ def finish(
         training=Training(
             framework="fsdp" if is_fsdp else None,
             config=config,
-            dtype=usual_dtype(weights),
+            dtype=main_dtype((entry.dtype, math.prod(entry.shape)) for entry in weights.values()),
             groups=groups,
             buffers=frozenset(buffers),
         ),
@@ -171,9 +165,4 @@ def _claims(folder: Folder) -> bool:
     return is_dcp(folder) or (TRAINER_MODEL in folder.folders and is_dcp(folder.folders[TRAINER_MODEL]))
 
 
-FORMAT = Format(
-    "PyTorch's .metadata and .distcp files",
-    _claims,
-    read,
-    member=MEMBER,
-)
+FORMAT = Format("PyTorch's .metadata and .distcp files", _claims, read, member=MEMBER)

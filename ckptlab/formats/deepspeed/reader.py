@@ -16,16 +16,16 @@ from ckptlab.formats.deepspeed.partitions import (
     FLAT_MASTERS,
     FlatGroup,
     flat_groups,
-    trained_names,
+    flat_names,
     uses_bf16_optimizer,
     zero_stage,
 )
 from ckptlab.formats.deepspeed.recorded_cuts import recorded_cuts
 from ckptlab.formats.deepspeed.strangers import note_strangers, note_swapped
 from ckptlab.formats.deepspeed.weights import Weights, module_of, read_modules
-from ckptlab.formats.huggingface import trainer_state
 from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.settings import first_whole, model_facts
+from ckptlab.formats.side_files import read_side_files
 from ckptlab.formats.snapshot import Snapshot, Training
 from ckptlab.layout.model import ModelFacts
 from ckptlab.layout.regions import Shape
@@ -46,17 +46,17 @@ def read(
     job = read_job(reading, least_tp=tp or 1)
     read_optimizers(reading, job)
     note_strangers(reading, job)
-    job.metadata |= reading.side_files() | trainer_state(reading) | dict(metadata or {})
+    job.metadata |= read_side_files(reading) | dict(metadata or {})
     experts = read_experts(reading, job)
     if all(part.engine.get("module") is None for part in job.parts):
         weights = _read_pipeline(reading, job)
     else:
-        weights = read_modules(reading, job, [name for group in trained_names(job.parts[0]) for name in group], experts)
+        weights = read_modules(reading, job, [name for group in flat_names(job.parts[0]) for name in group], experts)
     groups = [list(flat_groups(reading, job, part, _flat_shapes(part, weights))) for part in job.parts]
     assembly = assemble(reading, job, weights, groups)
     for part, flat in zip(job.parts, groups, strict=True):
+        note_swapped(reading, job, part, flat)
         for group in flat:
-            note_swapped(reading, job, part, group)
             assembly.place_flat_group(part, group)
         if not part.optimizers and FLAT_MASTERS not in fields(part.engine.get("optimizer")):
             assembly.place_plain_optimizers(part)
@@ -69,7 +69,7 @@ def read(
     return reading.finish(format, coordinates=job.grid.coordinates(), origin=origin, **describe(assembly))
 
 
-def facts_of(reading: Reading, job: Job) -> ModelFacts:
+def _facts_of(reading: Reading, job: Job) -> ModelFacts:
     sources = ("universal_checkpoint_info", "checkpoint_info", "args", "config")
     return model_facts(reading.hints, *map(job.metadata.get, sources))
 
@@ -89,7 +89,7 @@ def assemble(reading: Reading, job: Job, weights: Weights, groups: Sequence[Sequ
             reading.table.tie(alias, owner)
     info = fields(job.metadata.get("universal_checkpoint_info"))
     recorded = recorded_cuts(info, weights.shapes, weights.ties)
-    shards = Cutter(reading, weights.shapes, weights.shards, facts_of(reading, job), recorded).shards()
+    shards = Cutter(reading, weights.shapes, weights.shards, _facts_of(reading, job), recorded).shards()
     assembly = Assembly(reading, job, weights, shards)
     assembly.place_weights()
     for part in job.parts if job.partitions_weights else ():
@@ -105,14 +105,14 @@ def describe(assembly: Assembly) -> dict[str, Any]:
         "topology": Topology(job.grid.tp, job.grid.pp, dp, job.grid.ep, zero_stage(job)),
         "step": first_whole([job.metadata], ["global_steps", "iteration"]),
         "metadata": job.metadata,
-        "model": facts_of(reading, job),
+        "model": _facts_of(reading, job),
         "training": Training(
             framework="deepspeed",
             version=job.metadata.get("ds_version"),
             config=job.config,
             dtype=_training_dtype(reading, job, weights),
             groups=assembly.groups,
-            buffers=frozenset(weights.name(part.stage, name) for part in job.parts for name in part.buffer_names),
+            buffers=assembly.buffers,
             pipeline_shared=frozenset(assembly.shared),
             always_partitioned=uses_bf16_optimizer(job),
         ),
@@ -124,7 +124,7 @@ def _read_pipeline(reading: Reading, job: Job) -> Weights:
     weights = pipeline.layer_weights(layers)
     weights.layers = objects
     firsts = [next((part for part in parts if part.engine), parts[0]) for parts in job.stages()]
-    held = [[*(n for group in trained_names(part) for n in group), *part.buffer_names] for part in firsts]
+    held = [[*(n for group in flat_names(part) for n in group), *part.buffer_names] for part in firsts]
 
     def master_of(stage: int, name: str) -> StoredTensor | None:
         groups = (
@@ -142,7 +142,7 @@ def _flat_shapes(part: Part, weights: Weights) -> list[dict[str, Shape]]:
         return part.param_shapes
     return [
         {name: weights.shapes[weights.name(part.stage, name)][part.tp_rank] for name in group}
-        for group in trained_names(part)
+        for group in flat_names(part)
     ]
 
 

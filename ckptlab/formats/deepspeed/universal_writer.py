@@ -8,13 +8,11 @@ from typing import Any
 
 from ckptlab.findings import Finding
 from ckptlab.formats.deepspeed import names
-from ckptlab.formats.deepspeed.native_problems import untrained_names
 from ckptlab.formats.deepspeed.origin import DeepSpeedTag
 from ckptlab.formats.deepspeed.target import Target
 from ckptlab.formats.deepspeed.universal import MASTER_FILE, OPTIMIZER, OURS, PARAMETERS, VERSION
 from ckptlab.formats.output import NewTensor, OutputFile, Values, Writer, torch_save
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.families import family_of
 from ckptlab.layout.model import is_vocabulary
 from ckptlab.layout.placement import Scheme
 from ckptlab.layout.shards import REPLICATED, Shard, with_axis
@@ -28,7 +26,7 @@ MAX_NAME_BYTES = 255
 
 def problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
     target = Target(snapshot, scheme)
-    for name in map(target.engine_name, target.trained):
+    for name in map(target.engine_name, scheme.trained):
         if name in ("", ".", "..", OPTIMIZER) or {"/", "\0"} & set(name) or len(name.encode()) > MAX_NAME_BYTES:
             yield Finding("error", "name", f"{name!r} cannot be the name of a folder. Use format='dcp'.", name)
     if not target.has_optimizer:
@@ -38,7 +36,7 @@ def problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
             f"Unnamed state is kept in {OPTIMIZER}, but a resume will not use it. The hint 'optimizer_groups' names it."
         )
         yield Finding("warning", "unnamed-not-resumed", message)
-    if untrained := untrained_names(target):
+    if untrained := target.untrained:
         message = (
             f"DeepSpeed's universal loader skips {plural(len(untrained), 'tensor')} that no group trains "
             f"({some(untrained, 2)}), buffers aside. Load them from `module` in {names.model_states(0)}."
@@ -55,7 +53,7 @@ def problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
 
 def files(snapshot: Snapshot, scheme: Scheme) -> Iterator[OutputFile]:
     target = Target(snapshot, scheme)
-    tag, family = f"{target.tag}_universal", family_of(scheme.shapes)
+    tag, family = f"{target.tag}_universal", snapshot.model.family_for(scheme.shapes)
     group_of = {name: number for number, group in enumerate(scheme.groups) for name in group}
     shapes = {}
     for name, number in group_of.items():

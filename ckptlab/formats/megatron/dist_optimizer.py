@@ -14,7 +14,7 @@ from ckptlab.formats.megatron import groups, names
 from ckptlab.formats.megatron.buckets import (
     Buffer,
     Held,
-    Segment,
+    Stretch,
     gathered_buffers,
     note_unnamed,
     place_buffers,
@@ -25,6 +25,7 @@ from ckptlab.formats.megatron.names import OPTIMIZER_KEY
 from ckptlab.formats.megatron.stacked import Whole, as_stored, unflattened, unstacked, weight_keys
 from ckptlab.formats.reading import Reading
 from ckptlab.formats.snapshot import Group
+from ckptlab.layout.experts import expert_number
 from ckptlab.layout.shards import REPLICATED
 from ckptlab.layout.table import MASTER, UNNAMED
 from ckptlab.storage.dtypes import TRAINING_FLOATS
@@ -86,8 +87,8 @@ def place_optimizer(
 
 def _place_unnamed(reading: Reading, key: str, entry: Entry) -> None:
     whole = as_stored(entry)
-    if segments := BUCKET.fullmatch(key) and _segments(entry):  # its last padding may reach past its end
-        whole = whole._replace(shape=(segments[-1].start + segments[-1].tensor.numel,))
+    if stretches := BUCKET.fullmatch(key) and _stretches(entry):  # its last padding may reach past its end
+        whole = whole._replace(shape=(stretches[-1].start + stretches[-1].tensor.numel,))
     whole.place(reading, key, UNNAMED)
 
 
@@ -132,10 +133,10 @@ def _place_buckets(
 ) -> set[str] | None:
     by_group: dict[str, dict[str, Buffer]] = defaultdict(dict)
     for key in sorted(entries, key=natural_key):
-        match, segments = BUCKET.fullmatch(key), _segments(entries[key])
-        if not (match and segments):
+        match, stretches = BUCKET.fullmatch(key), _stretches(entries[key])
+        if not (match and stretches):
             return None
-        by_group[match[1]].setdefault(match[2], {})[state_name(match[3])] = segments
+        by_group[match[1]].setdefault(match[2], {})[state_name(match[3])] = stretches
     buffers = [list(buckets.values()) for buckets in by_group.values()]
     buffers += [gathered_buffers(gathered[key], stored.blobs[key].rank) for key in sorted(gathered, key=natural_key)]
     if not job.placed or not all(one and MASTER in one[0] for one in buffers):
@@ -143,15 +144,15 @@ def _place_buckets(
     return place_buffers(reading, [(list(_held(reading, job, weights, b[0][MASTER][0].rank)), b) for b in buffers])
 
 
-def _segments(entry: Entry) -> list[Segment] | None:
+def _stretches(entry: Entry) -> list[Stretch] | None:
     """None unless the chunks are all there, and fill one axis."""
-    segments, end = [], 0
+    stretches, end = [], 0
     for chunk in (chunk for chunk in entry.chunks if all(chunk.size) and not chunk.repeat):
         if chunk.tensor is None or chunk.offset != (end,):
             return None
-        segments.append(Segment(end, chunk.tensor, chunk.rank))
+        stretches.append(Stretch(end, chunk.tensor, chunk.rank))
         end += chunk.tensor.numel
-    return segments if (end,) >= entry.shape else None
+    return stretches if (end,) >= entry.shape else None
 
 
 def _held(reading: Reading, job: Job, weights: Weights, rank: int) -> Iterator[Held]:
@@ -161,12 +162,12 @@ def _held(reading: Reading, job: Job, weights: Weights, rank: int) -> Iterator[H
     mine = [
         name
         for name in job.shapes
-        if name in places and places[name][1] == stage and (names.expert_of(name) is None or places[name][3] == ep_rank)
+        if name in places and places[name][1] == stage and (expert_number(name) is None or places[name][3] == ep_rank)
     ]
     if stage == job.grid.pp - 1 and names.EMBEDDING in weights and names.EMBEDDING not in mine:
         mine.append(names.EMBEDDING)  # a tied copy stands where the output layer would
     for name in (name for chunk in _chunks(mine) for name in reversed(chunk)):
-        degree = job.grid.tp if names.expert_of(name) is None else job.expert_tp
+        degree = job.grid.tp if expert_number(name) is None else job.expert_tp
         shards = reading.cuts.get(name, REPLICATED).split(weights[name].shape, degree)
         shard = shards[(dp_rank * job.grid.tp + tp_rank) % degree]
         if weight := weights[name].corner(shard.blocks[0].offset):

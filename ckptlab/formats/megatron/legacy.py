@@ -11,12 +11,13 @@ from ckptlab.formats.cuts import Cutter
 from ckptlab.formats.megatron import groups, names
 from ckptlab.formats.megatron.buckets import Held, Roles, gathered_buffers, note_unnamed, place_buffers
 from ckptlab.formats.megatron.job import Job, chained
-from ckptlab.formats.megatron.origin import Loader, Saved
+from ckptlab.formats.megatron.origin import Loader, MegatronOrigin
 from ckptlab.formats.megatron.rank_files import Part, read_parts
-from ckptlab.formats.megatron.splits import defined_cut
+from ckptlab.formats.megatron.splits import INTERLEAVED, defined_cut
 from ckptlab.formats.positional import Optimizer, find_order, is_optimizer, named_states
 from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.snapshot import Group, Snapshot
+from ckptlab.layout.experts import expert_number
 from ckptlab.layout.shards import Shard
 from ckptlab.layout.table import WEIGHT
 from ckptlab.storage.probes import largest_difference
@@ -24,11 +25,6 @@ from ckptlab.storage.tensors import StoredTensor
 from ckptlab.storage.unpickling import fields
 
 OLD_TIE = ("word_embeddings_for_head.weight", f"language_model.{names.EMBEDDING}")
-# Several tensors in one, in a way that depends on the degrees.
-INTERLEAVED = {
-    "GroupedMLP's weight1 and weight2": re.compile(r"\.experts\.weight[12]$"),
-    "Mamba or gated delta net layers": re.compile(r"\.(mixer|self_attention)\.in_proj\.weight$"),
-}
 Shards = Mapping[str, Sequence[Shard]]  # by tensor rank
 
 
@@ -41,17 +37,17 @@ def read(reading: Reading) -> Snapshot:
         for name, tensor in part.weights.items():
             shard = shards[name][part.tp_rank]
             reading.place(name, WEIGHT, tensor, shard, rank=part.rank, role=roles.take(name, WEIGHT, shard))
-            job.dtypes[tensor.dtype] += tensor.numel
-    return job.finish(reading, "megatron-legacy", _place_optimizers(reading, job, parts, shards), _saved(job, parts))
+            job.dtypes[name] = tensor.dtype
+    return job.finish(reading, "megatron-legacy", _place_optimizers(reading, job, parts, shards), _origin(job, parts))
 
 
-def _saved(job: Job, parts: Sequence[Part]) -> Saved:
+def _origin(job: Job, parts: Sequence[Part]) -> MegatronOrigin:
     def held(value: Any) -> Loader:
         return lambda: value
 
     extras = {name: value for part in reversed(parts) for chunk in part.extra_states for name, value in chunk.items()}
     seeded = [part for part in parts if part.saved.get("rng_state")]
-    return Saved(
+    return MegatronOrigin(
         top=next((part.saved for part in parts if part.saved), {}),
         optimizers=[one for part in parts for one in chained(part.saved.get("optimizer"))],
         extra_states={name: held(value) for name, value in extras.items()},
@@ -150,15 +146,15 @@ def _order(reading: Reading, part: Part, saved: Mapping[str, Any]) -> tuple[Opti
     optimizer = Optimizer.parse(inner, masters)
     if masters and list(map(len, masters)) != list(map(len, optimizer.slots)):
         return None
-    kinds = {bool(settings.get("is_expert_parallel")) for settings in optimizer.settings}
+    kinds = {groups.is_of_experts(settings) for settings in optimizer.settings}
     apart = len(chained(part.saved["optimizer"])) > 1 and len(kinds) == 1 and _has_expert_groups(part)
-    weights = {n: w for n, w in part.weights.items() if not apart or (names.expert_of(n) is not None) in kinds}
+    weights = {n: w for n, w in part.weights.items() if not apart or (expert_number(n) is not None) in kinds}
     order = find_order(reading, optimizer, weights)
     return None if order is None else (optimizer, order)
 
 
 def _has_expert_groups(part: Part) -> bool:
-    return any(g.get("is_expert_parallel") for one in chained(part.saved["optimizer"]) for g in groups.settings_of(one))
+    return any(groups.is_of_experts(g) for one in chained(part.saved["optimizer"]) for g in groups.settings_of(one))
 
 
 def _place_flat(reading: Reading, parts: Sequence[Part], shards: Shards) -> set[str]:
@@ -171,7 +167,7 @@ def _place_flat(reading: Reading, parts: Sequence[Part], shards: Shards) -> set[
     for part, file in files:
         if file:
             saved.append((part, reading.load(file, "optimizer", part.rank)))
-        elif not part.ep_rank or any(names.expert_of(name) is not None for name in part.weights):
+        elif not part.ep_rank or any(expert_number(name) is not None for name in part.weights):
             reading.missing(f"{part.folder}/{names.FLAT_FILE}", part.rank)
     ranks = [(list(_held(part, shards)), gathered_buffers(one, part.rank)) for part, one in saved if part.chunks]
     if placed := place_buffers(reading, ranks):

@@ -14,11 +14,12 @@ from ckptlab.formats.dcp.metadata import Metadata, is_dcp, read_metadata
 from ckptlab.formats.megatron import names
 from ckptlab.formats.megatron.dist_optimizer import load_object, place_optimizer, saved_optimizers, unlisted
 from ckptlab.formats.megatron.job import Job, recorded_degrees, saved_state
-from ckptlab.formats.megatron.origin import Loader, Saved, Slot
+from ckptlab.formats.megatron.origin import Loader, MegatronOrigin, Slot
 from ckptlab.formats.megatron.splits import defined_cut
 from ckptlab.formats.megatron.stacked import Whole, as_stored, unstacked, weight_keys
 from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.snapshot import Snapshot
+from ckptlab.formats.state_dicts import EXTRA_STATE
 from ckptlab.layout.shards import Cut
 from ckptlab.layout.table import WEIGHT
 from ckptlab.layout.topology import Grid, Topology
@@ -51,11 +52,14 @@ def read(reading: Reading) -> Snapshot:
     for key, bare in keys.items():
         weights |= unstacked(bare, as_stored(stored.tensors[key]), job.args)
     _place_weights(reading, job, weights)
-    saved = _saved(job, stored, common, saved_optimizers(reading, stored, common))
-    return job.finish(reading, "megatron-dist", place_optimizer(reading, job, stored, saved.optimizers, weights), saved)
+    origin = _origin(job, stored, common, saved_optimizers(reading, stored, common))
+    groups = place_optimizer(reading, job, stored, origin.optimizers, weights)
+    return job.finish(reading, "megatron-dist", groups, origin)
 
 
-def _saved(job: Job, stored: Metadata, common: Mapping[str, Any], optimizers: Sequence[Mapping[Any, Any]]) -> Saved:
+def _origin(
+    job: Job, stored: Metadata, common: Mapping[str, Any], optimizers: Sequence[Mapping[Any, Any]]
+) -> MegatronOrigin:
     slots: dict[str, Slot] = {}
     for key, bare in weight_keys(stored).items():
         counts = stored.tensors[key].shape[: names.stacked_axes(bare)]
@@ -63,18 +67,18 @@ def _saved(job: Job, stored: Metadata, common: Mapping[str, Any], optimizers: Se
         slots |= {names.unstacked_name(bare, at, job.args): Slot(key, at, counts) for at in places}
     extras: dict[str, Loader] = {}
     generators: dict[tuple[int, int, int], Loader] = {}
-    others, by_data_rank = [key for key in stored.tensors if names.EXTRA_STATE in key], False
+    others, by_data_rank = [key for key in stored.tensors if EXTRA_STATE in key], False
     for key, blob in stored.blobs.items():
         slot = _slot_of_object(key)
         if slot.key == "rng_state" and len(slot.at) > 1:
             generators[slot.at[0], slot.at[1], sum(slot.at[2:])] = partial(unlisted, blob)
             by_data_rank = len(slot.at) > 2
-        elif slot.key.endswith(names.EXTRA_STATE) and len(slot.at) >= max(names.stacked_axes(slot.key), 1):
+        elif slot.key.endswith(EXTRA_STATE) and len(slot.at) >= max(names.stacked_axes(slot.key), 1):
             name = names.unstacked_name(slot.key, slot.at, job.args)
             extras[name], slots[name] = partial(unlisted, blob), slot
         elif key != COMMON_KEY and not names.OPTIMIZER_KEY.match(key):
             others.append(slot.key)
-    return Saved(common, optimizers, extras, generators, by_data_rank, slots, list(dict.fromkeys(others)))
+    return MegatronOrigin(common, optimizers, extras, generators, by_data_rank, slots, list(dict.fromkeys(others)))
 
 
 def _slot_of_object(key: str) -> Slot:
@@ -127,7 +131,7 @@ def _place_weights(reading: Reading, job: Job, weights: Mapping[str, Whole]) -> 
     job.shapes = {name: weights[name].shape for name in sorted(weights, key=names.model_order)}
     for name in job.shapes:
         weights[name].place(reading, name, WEIGHT)
-        job.dtypes[weights[name].dtype] += 1
+        job.dtypes[name] = weights[name].dtype
         if cut := defined_cut(name, job.shapes, reading.hints.gated) or _cut_of_chunks(weights[name], job):
             reading.cuts[name] = cut
     if _is_tied(reading, job):

@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ckptlab.errors import DamagedError, HintError, UnsupportedError
+from ckptlab.errors import DamagedError, UnsupportedError
 from ckptlab.formats.cuts import Cutter
 from ckptlab.formats.paddle import run
-from ckptlab.formats.paddle.optimizer import Optimizer, Saved, sharding_config
+from ckptlab.formats.paddle.optimizer import Optimizer, RankState, sharding_config
 from ckptlab.formats.paddle.weights import Held, buffers_in, load_weights, look_equal, place_weights, ties_in
 from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.settings import first_whole
@@ -41,6 +41,7 @@ def read(reading: Reading) -> Snapshot:
     reading.table.order(name for stage in stages.values() for name in stage[0])
     ties = {alias: owner for stage in stages.values() for alias, owner in ties_in(stage[0]).items()}
     shards = _shards(reading, stages, ties, model)
+    _assume_degrees(reading, grid, metadata.get("config"))
 
     optimizers, shared = [], set[str]()
     has_optimizer = any(name.startswith("optimizer.") and name.endswith(".pdopt") for name in reading.folder.files)
@@ -79,19 +80,21 @@ def _grid(reading: Reading, config: Any) -> Grid:
             saved = first_whole([config], [SAVED_DEGREES[tag]]) if tag in SAVED_DEGREES else None
             degrees[tag] = max(degrees[tag], int(number) + 1, saved or 0, 2)  # a degree of 1 has no tag
     if degrees["shard"] > 1:
-        degrees["shard"] = sharding_degree(reading, degrees["shard"])
+        degrees["shard"] = run.sharding_degree(reading, degrees["shard"])
     grid = Grid(*degrees.values())
     if grid.world > MAX_RANKS:
         raise DamagedError(f"{reading} has files that imply {grid.world:,} ranks. Remove those of other saves.")
     return grid
 
 
-def sharding_degree(reading: Reading, found: int) -> int:
-    """Nothing records the degree, so only the hint can tell that the last ranks' files are lost."""
-    hinted = reading.hints.dp or found
-    if not found <= hinted <= MAX_RANKS:
-        raise HintError(f"The hint 'dp' is {hinted}, but {reading} has files of {found} sharding ranks. Leave it out.")
-    return hinted
+def _assume_degrees(reading: Reading, grid: Grid, config: Any) -> None:
+    """Without the files of the last tensor rank or stage, the model would just look smaller."""
+    for tag, key in SAVED_DEGREES.items():
+        if (degree := getattr(grid, tag)) > 1 and not first_whole([config], [key], 2):
+            reading.assume(
+                f"Nothing records {tag}, so the files of {tag}={degree} that are there are taken to be all. "
+                f"{key!r} in a config.json beside them checks that."
+            )
 
 
 def _find(reading: Reading, template: str, grid: Grid, *place: int) -> File | None:
@@ -121,11 +124,11 @@ def _load_stages(reading: Reading, grid: Grid) -> dict[int, Stage]:
     return stages
 
 
-def _load_optimizers(reading: Reading, grid: Grid, tp_rank: int, pp_rank: int) -> list[Saved]:
+def _load_optimizers(reading: Reading, grid: Grid, tp_rank: int, pp_rank: int) -> list[RankState]:
     saved = []
     for shard, rank in enumerate(grid.data_group(tp_rank, pp_rank).tolist()):
         file = _find(reading, "optimizer{}.pdopt", grid, tp_rank, pp_rank, shard)
-        saved.append(Saved(rank, file and reading.load(file, "optimizer", rank, paddle_save.load), f"rank{rank}"))
+        saved.append(RankState(rank, file and reading.load(file, "optimizer", rank, paddle_save.load), f"rank{rank}"))
     return saved
 
 

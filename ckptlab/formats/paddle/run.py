@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from ckptlab.errors import HintError
 from ckptlab.formats.hints import is_whole
 from ckptlab.formats.paddle.names import SCHEDULER
 from ckptlab.formats.reading import Reading
-from ckptlab.formats.settings import first_whole, model_facts
-from ckptlab.formats.single_file import STEP_KEYS
+from ckptlab.formats.settings import STEP_KEYS, first_whole, model_facts
 from ckptlab.formats.snapshot import Group, Training
 from ckptlab.layout.families import PADDLE
 from ckptlab.layout.model import ModelFacts
+from ckptlab.layout.topology import MAX_RANKS
 from ckptlab.storage import paddle_save
-from ckptlab.storage.dtypes import TRAINING_FLOATS
+from ckptlab.storage.dtypes import main_dtype
 from ckptlab.storage.plain import plain
 from ckptlab.storage.probes import values
 from ckptlab.storage.tensors import StoredTensor
@@ -59,9 +59,14 @@ def model_of(reading: Reading, metadata: Mapping[str, Any]) -> ModelFacts:
 
 def training_of(reading: Reading, weights: Iterable[StoredTensor], **facts: Any) -> Training:
     """Paddle saves no parameter groups, so there are only the hint's."""
-    elements: Counter[str] = Counter()
-    for weight in weights:
-        if weight.dtype in TRAINING_FLOATS:
-            elements[weight.dtype] += weight.numel
+    dtype = main_dtype((weight.dtype, weight.numel) for weight in weights)
     groups = [Group(tuple(names), {}) for names in reading.hints.optimizer_groups or ()]
-    return Training("paddle", dtype=max(elements, key=elements.__getitem__, default=None), groups=groups, **facts)
+    return Training("paddle", dtype=dtype, groups=groups, **facts)
+
+
+def sharding_degree(reading: Reading, found: int) -> int:
+    """Nothing records the degree, so only the hint can tell that the last ranks' files are lost."""
+    hinted = reading.hints.dp or found
+    if not found <= hinted <= MAX_RANKS:
+        raise HintError(f"The hint 'dp' is {hinted}, but {reading} has files of {found} sharding ranks. Leave it out.")
+    return hinted
