@@ -1,9 +1,13 @@
 """Reshape previews, held to what the real framework saved."""
 
+import pickle
+
+import numpy as np
 import pandas as pd
 import pytest
 from cases import CASES, case
 
+import ckptlab
 from ckptlab import CkptlabError
 from ckptlab.storage.files import File
 
@@ -32,6 +36,15 @@ def test_an_unchanged_layout_moves_nothing_between_ranks():
 def test_leaving_stage_3_brings_the_weights_back_in_the_training_dtype():
     ranks = case("ds-0.16-zero3-bf16-dp4").open().reshape(zero_stage=2, dp=2).ranks
     assert list(ranks["weight_bytes"]) == [ranks["master_bytes"].sum() // 2, 0]
+
+
+def test_paddles_matrices_are_cut_as_inputs_by_outputs(tmp_path):
+    """Their names are Llama's, whose matrices lie the other way."""
+    shapes = {"layers.0.q_proj.weight": (8, 16), "layers.0.o_proj.weight": (16, 8), "lm_head.weight": (8, 32)}
+    weights = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+    (tmp_path / "model.pdparams").write_bytes(pickle.dumps(weights, 4))
+    shards = ckptlab.open(tmp_path / "model.pdparams").reshape(tp=2).shards
+    assert shards[shards["rank"] == 0]["shape"].tolist() == [(8, 8), (8, 8), (8, 16)]
 
 
 def test_a_preview_reads_no_file(monkeypatch):

@@ -11,12 +11,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ckptlab.analysis.schemes import blocks_of, whole_shapes
+from ckptlab.analysis.schemes import blocks_of, family_for, whole_shapes
 from ckptlab.analysis.workload import Workload
 from ckptlab.errors import CkptlabError
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.experts import experts_of
-from ckptlab.layout.families import family_of
 from ckptlab.layout.layers import EMBEDDING, HEAD
 from ckptlab.layout.placement import Scheme
 from ckptlab.layout.regions import Ints, Shape
@@ -65,7 +64,7 @@ class Model:
     def __init__(self, snapshot: Snapshot, workload: Workload) -> None:
         table, layers, shapes = snapshot.table, snapshot.layers, whole_shapes(snapshot)
         position = {label: at for at, label in enumerate(layers.labels)}
-        self.snapshot, self.family = snapshot, snapshot.model.family or family_of(shapes)
+        self.snapshot, self.family = snapshot, family_for(snapshot, shapes)
         self.blocks, self.experts = frozenset(blocks_of(snapshot, shapes)), experts_of(shapes)
         self.names = sorted(shapes, key=lambda name: position[layers.of[name]])
         used = sorted(table.select(), key=lambda name: position[layers.of[name]])

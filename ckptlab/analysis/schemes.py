@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from ckptlab.errors import CkptlabError
 from ckptlab.formats.hints import is_whole
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.families import family_of
+from ckptlab.layout.families import Family, family_of
 from ckptlab.layout.layers import EMBEDDING
 from ckptlab.layout.model import conventional_blocks, conventional_cut, is_vocabulary
 from ckptlab.layout.placement import Partition, Scheme
@@ -58,6 +58,11 @@ def whole_shapes(snapshot: Snapshot) -> dict[str, Shape]:
     return {info.name: info.shape for info in snapshot.table.tensors if info.state != UNNAMED}
 
 
+def family_for(snapshot: Snapshot, names: Collection[str]) -> Family:
+    """The one that the reader knows; failing that, the one that the names suggest."""
+    return snapshot.model.family or family_of(names)
+
+
 def _partition(snapshot: Snapshot, stage: int | None) -> Partition:
     if stage is None:
         return "rows" if snapshot.training.framework == "fsdp" else "tensors"
@@ -66,7 +71,7 @@ def _partition(snapshot: Snapshot, stage: int | None) -> Partition:
 
 
 def _cuts(snapshot: Snapshot, shapes: Mapping[str, Shape]) -> dict[str, Cut]:
-    family, hints, model = family_of(shapes), snapshot.hints, snapshot.model
+    family, hints, model = family_for(snapshot, shapes), snapshot.hints, snapshot.model
 
     def cut_of(name: str) -> Cut | None:
         if name in snapshot.cuts or hints.split_axis is None:
@@ -81,7 +86,7 @@ def _cuts(snapshot: Snapshot, shapes: Mapping[str, Shape]) -> dict[str, Cut]:
 
 def vocabularies(snapshot: Snapshot, shapes: Mapping[str, Shape]) -> list[str]:
     """The names whose first axis is the vocabulary, with its padding if it has any."""
-    size, family = snapshot.model.vocab_size, family_of(shapes)
+    size, family = snapshot.model.vocab_size, family_for(snapshot, shapes)
     return [name for name, shape in shapes.items() if size and shape >= (size,) and is_vocabulary(name, family)]
 
 

@@ -8,13 +8,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ckptlab.analysis.diff.held import held_snapshot
+from ckptlab.analysis.schemes import family_for
 from ckptlab.analysis.stats import require_state, warn_of_assumptions
 from ckptlab.engine.tensors import LazyTensors
 from ckptlab.errors import CkptlabError
 from ckptlab.formats.megatron.names import FUSED_NORMS
 from ckptlab.formats.output import Input, Values
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.families import Family, family_of
+from ckptlab.layout.families import Family
 from ckptlab.layout.model import is_vocabulary
 from ckptlab.layout.regions import Shape
 from ckptlab.layout.shards import Shard
@@ -41,7 +42,7 @@ class Side:
 
     @cached_property
     def family(self) -> Family:
-        return self.snapshot.model.family or family_of(self.numbers)
+        return family_for(self.snapshot, self.numbers)
 
     @cached_property
     def _by_plain_name(self) -> dict[str, str]:
