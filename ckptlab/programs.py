@@ -150,9 +150,9 @@ class ProgramPlots:
 
     def message_sizes(self) -> Figure:
         """How many collectives there are of each size, stacked by op."""
-        from ckptlab.plots.histogram import message_sizes
+        from ckptlab import plots
 
-        return message_sizes(self._programs.ops)
+        return plots.message_sizes(self._programs.ops)
 
     def __repr__(self) -> str:
         return "Plots of Paddle programs: traffic(), message_sizes()"

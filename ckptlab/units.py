@@ -1,6 +1,9 @@
-"""Numbers for people to read. Frames hold plain numbers; these are only for display."""
+"""Numbers as people read and write them. Frames hold plain numbers."""
+
+import re
 
 BYTE_UNITS = ("B", "kB", "MB", "GB", "TB", "PB")
+SIZE = re.compile(r"([0-9]{1,30}(?:\.[0-9]+)?)\s*(?:(?:([kmgt])(i?))?b)?", re.IGNORECASE)
 
 
 def scale_of(value: float, steps: int) -> int:
@@ -11,6 +14,14 @@ def scale_of(value: float, steps: int) -> int:
 def format_bytes(count: float) -> str:
     power = scale_of(count, len(BYTE_UNITS))
     return f"{count / 1000**power:.3g} {BYTE_UNITS[power]}"
+
+
+def parse_bytes(text: str) -> int | None:
+    """From such as "5GB", "80 GiB" or "4096". None if it is no size."""
+    if not (match := SIZE.fullmatch(text.strip())):
+        return None
+    power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
 def format_count(count: float) -> str:

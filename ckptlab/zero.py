@@ -52,12 +52,12 @@ class ZeroConfig(Described):
     @cached_property
     def table(self) -> pd.DataFrame:
         """A row per setting: setting, value, default, source, meaning."""
-        import pandas as pd
+        from ckptlab.analysis.frames import TEXT, frame_of
 
-        return pd.DataFrame(copy.deepcopy(self._rows), columns=list(explaining.Row._fields), dtype=object)
+        dtypes = dict.fromkeys(explaining.Row._fields, TEXT) | {"value": object, "default": object}
+        return frame_of(copy.deepcopy(self._rows), dtypes)
 
-    @cached_property
-    def findings(self) -> pd.DataFrame:
+    def check(self) -> pd.DataFrame:
         """A row per finding. With an `error`, DeepSpeed or the trainer would not start."""
         from ckptlab.analysis import frames
 

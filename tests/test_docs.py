@@ -105,7 +105,7 @@ def test_every_column_is_documented(documented, ck):
     frames += [ck.traffic(paper=True, bandwidth=1e9), ck.layouts(2, "80GB", illegal=True)]
     frames += [ck.stats(), ck.stats(by="rank"), ckptlab.diff(ck, ck), ckptlab.scan(ck.path)]
     frames += [plan.ranks, plan.layers, plan.shards, plan.transfers, plan.sources, plan.problems]
-    frames += [plan.write(dry_run=True).files, ckptlab.zero_config({}).table, ckptlab.zero_config({}).findings]
+    frames += [plan.write(dry_run=True).files, ckptlab.zero_config({}).table, ckptlab.zero_config({}).check()]
     frames += [programs.ops, programs.owners, programs.fuse(), programs.check(), programs.traffic()]
     by_state = {f"{state}_bytes" for state in ck.tensors["state"]}  # the manual's <state>_bytes
     assert sorted({column for frame in frames for column in frame} - by_state - documented) == []

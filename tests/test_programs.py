@@ -81,8 +81,9 @@ def test_a_job_is_read_as_paddle_reads_it(unpack, copy, name, pattern):
         shards = rank["global_param2device"]
         sizes = {parameter["name"]: parameter["bytes"] for parameter in rank["parameters"]}
         own = owners[owners["rank"] == number]
-        assert dict(plain(own, ["name", "shard"])) == {k: at for k, at in shards.items() if at == rank["shard_index"]}
-        assert dict(plain(own[own["cast_of"].isna()], ["name", "bytes"])).items() <= sizes.items()
+        mine = {name: at for name, at in shards.items() if at == rank["shard_index"]}
+        assert dict(plain(own, ["variable", "sharding_rank"])) == mine
+        assert dict(plain(own[own["cast_of"].isna()], ["variable", "bytes"])).items() <= sizes.items()
         assert shard_owners(list(sizes.values()), max(shards.values()) + 1) == [shards[key] for key in sizes]
         for mb, groups in fused.items():
             assert groups[groups["rank"] == number]["variables"].tolist() == rank["fusion"]["groups_by_size_mb"][mb]
@@ -94,6 +95,7 @@ def test_a_job_is_read_as_paddle_reads_it(unpack, copy, name, pattern):
         assert findings.empty
     else:
         assert set(findings["rank"]) == {expected["damaged_rank"]}
+        assert all(file.startswith(f"{programs.path}/") for file in findings["file"])
         assert FAULTS[name] in set(findings["code"])
 
 
@@ -110,7 +112,7 @@ def test_a_dump_gives_the_same_program(unpack):
 
 
 def test_a_cast_follows_its_parameter(copy):
-    owners = ckptlab.open_programs(copy("sharding2-amp")).owners.set_index("name")
+    owners = ckptlab.open_programs(copy("sharding2-amp")).owners.set_index("variable")
     cast = owners.loc["linear_0.w_0.cast_fp16", ["gradient", "rank", "bytes", "cast_of"]]
     assert list(cast) == ["linear_0.w_0.cast_fp16@GRAD", 0, 16 * 48 * 2, "linear_0.w_0"]
 
@@ -209,7 +211,7 @@ def test_missing_ranks_are_not_passed_over(copy):
     (folder / "main_sharding_3").unlink()
     programs = ckptlab.open_programs(folder)
     assert programs.check()["code"].tolist() == ["not-compared"]
-    assert set(programs.owners["shard"]) == {0, 1}
+    assert set(programs.owners["sharding_rank"]) == {0, 1}
     with pytest.raises(CkptlabError, match="every rank's program"):
         programs.traffic()
 

@@ -33,7 +33,7 @@ def row(config, setting):
 
 
 def found(config):
-    return [(one.severity, one.code, one.name) for one in config.findings.itertuples()]
+    return [(one.severity, one.code, one.name) for one in config.check().itertuples()]
 
 
 def test_values_and_their_sources():
@@ -74,7 +74,7 @@ def test_old_forms():
 )
 def test_what_deepspeed_rejects(section, words):
     config = {"zero_optimization": section}
-    findings = ckptlab.zero_config(config).findings
+    findings = ckptlab.zero_config(config).check()
     assert findings[findings["severity"] == "error"]["message"].str.contains(words).tolist() == [True]
     with pytest.raises(CkptlabError, match=words):
         zero_settings(config)
@@ -82,7 +82,7 @@ def test_what_deepspeed_rejects(section, words):
 
 def test_a_misspelt_key_gets_the_nearest():
     section = {"stage": 3, "overlap_com": True, "pin_memory": True, "offload_param": {"devise": "cpu"}}
-    advice = [message.rpartition("mean ")[2] for message in explain(**section).findings["message"][:3]]
+    advice = [message.rpartition("mean ")[2] for message in explain(**section).check()["message"][:3]]
     assert advice == ["overlap_comm?", "offload_optimizer.pin_memory?", "offload_param.device?"]
     assert zero_settings({"zero_optimization": section})["stage"] == 3
 
@@ -117,7 +117,7 @@ def test_auto_as_the_trainer_fills_it():
         },
     }
     assert row(config, "prefetch_bucket_size") == (129, 5 * 10**7, "auto, from hidden_size")
-    assert config.findings.empty and AUTO["train_batch_size"] == "auto"
+    assert config.check().empty and AUTO["train_batch_size"] == "auto"
     assert zero_settings(load_config(config))["param_persistence_threshold"] == 120
 
 
@@ -128,7 +128,7 @@ def test_auto_as_modelscope_filled_it():
     config["gradient_clipping"] = config["fp16"]["enabled"] = config["zero_optimization"]["reduce_bucket_size"] = "auto"
     config["scheduler"]["params"] |= {"warmup_min_lr": "auto", "warmup_max_lr": "auto"}
     filled = ckptlab.zero_config(config, {"hidden_size": 12}, metadata["configuration"])
-    assert filled.to_dict() == metadata["ds_config"] and filled.findings.empty
+    assert filled.to_dict() == metadata["ds_config"] and filled.check().empty
 
 
 def test_modelscope_leaves_a_fraction_and_overrides_the_stage():

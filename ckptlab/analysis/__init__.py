@@ -1,1 +1,1 @@
-"""Questions asked of a table of pieces, answered as dataframes. No tensor data is read, and no format is known."""
+"""Questions asked of a checkpoint, answered as dataframes. Only checks, statistics and diffs read tensor data."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,21 @@ from ckptlab.layout.regions import Ints
 from ckptlab.layout.table import NO_RANK, Role, Table, stage_of_tensors, sum_by
 from ckptlab.layout.topology import AXES, UNKNOWN
 
-TENSOR_COLUMNS = ["name", "state", "layer", "shape", "dtype", "numel", "bytes", "split", "tied_to"]
+TEXT = pd.Index([""]).dtype  # `str`; before pandas 3, `object`
 COORDINATES = [f"{axis}_rank" for axis in AXES]
+TENSOR_COLUMNS = {"name": TEXT, "state": TEXT, "layer": object, "shape": object, "dtype": TEXT}
+TENSOR_COLUMNS |= {"numel": "int64", "bytes": "int64", "split": TEXT, "tied_to": TEXT}
+
+
+def frame_of(rows: Iterable[Sequence[Any]], dtypes: Mapping[str, Any]) -> pd.DataFrame:
+    """Left to guess, pandas gives a column another dtype when it is empty or all missing."""
+    cells = pd.DataFrame(list(rows), columns=list(dtypes), dtype=object)
+    return cells.assign(**{name: texts(cells[name]) for name in dtypes if dtypes[name] is TEXT}).astype(dtypes)
+
+
+def texts(values: Iterable[Any]) -> pd.Index:
+    """A file's name need not be UTF-8, and pandas holds no other text."""
+    return pd.Index([v.encode(errors="backslashreplace").decode() if isinstance(v, str) else v for v in values], TEXT)
 
 
 def nullable(values: Any) -> pd.arrays.IntegerArray:
@@ -27,9 +40,14 @@ def nullable(values: Any) -> pd.arrays.IntegerArray:
     return pd.arrays.IntegerArray(values.astype(np.int64, copy=False), values < 0)
 
 
+def in_order(labels: Sequence[str]) -> pd.CategoricalDtype:
+    """The dtype of a `layer` column."""
+    return pd.CategoricalDtype(labels, ordered=True)
+
+
 def _categories(labels: Sequence[str], picks: NDArray[Any]) -> pd.Categorical:
-    codes, categories = pd.factorize(pd.Index(labels, dtype=str))
-    return pd.Categorical.from_codes(codes.astype(np.int32)[picks], categories)
+    codes, categories = pd.factorize(np.array(labels, object))
+    return pd.Categorical.from_codes(codes.astype(np.int32)[picks], texts(categories))
 
 
 def _tuples(rows: Ints, lengths: Sequence[int]) -> NDArray[np.object_]:
@@ -62,9 +80,7 @@ def tensors(table: Table, layers: Layers) -> pd.DataFrame:
             info, owner = table.tensors[index], table.ties.get(name)
             size = 0 if owner else info.nbytes
             rows.append((name, state, layers.of[name], info.shape, info.dtype, info.numel, size, splits[index], owner))
-    frame = pd.DataFrame(rows, columns=TENSOR_COLUMNS)
-    frame["layer"] = pd.Categorical(frame["layer"], layers.labels, ordered=True)
-    return frame.astype({"numel": "int64", "bytes": "int64"})
+    return frame_of(rows, TENSOR_COLUMNS | {"layer": in_order(layers.labels)})
 
 
 def _by_state(table: Table, keys: NDArray[Any], length: int, tensor: NDArray[Any], nbytes: Ints) -> dict[str, Ints]:
@@ -82,7 +98,7 @@ def layers(table: Table, layers: Layers, coordinates: Ints, buffers: frozenset[s
     nbytes = np.array([info.nbytes for info in table.tensors], np.int64)
     stages = pd.Series(nullable(stage_of_tensors(table, coordinates))).groupby(layer).min().reindex(range(count))
     columns = {
-        "layer": pd.Categorical(layers.labels, layers.labels, ordered=True),
+        "layer": pd.Categorical(layers.labels, dtype=in_order(layers.labels)),
         "parameters": sum_by(layer[counted], table.shapes[counted].prod(1), count),
         **_by_state(table, layer, count, np.arange(len(layer)), nbytes),
         "pp_rank": stages.array,
@@ -140,13 +156,13 @@ def files(snapshot: Snapshot) -> pd.DataFrame:
     link_to = _links(snapshot, sums["payload_bytes"] + sums["copy_bytes"] > 0)
     size = np.array([0 if link else entry.file.size for entry, link in zip(entries, link_to, strict=True)], np.int64)
     columns = {
-        "file": [entry.label for entry in entries],
-        "role": [entry.role for entry in entries],
+        "file": texts(entry.label for entry in entries),
+        "role": texts(entry.role for entry in entries),
         "rank": nullable([entry.rank for entry in entries]),
         "bytes": size,
         **sums,
         "other_bytes": size - sum(sums.values()),
-        "link_to": link_to,
+        "link_to": texts(link_to),
     }
     return pd.DataFrame(columns)
 
@@ -164,4 +180,4 @@ def _links(snapshot: Snapshot, holds_pieces: NDArray[np.bool_]) -> list[str | No
 def findings(found: Iterable[Finding]) -> pd.DataFrame:
     """The gravest first."""
     rows = sorted(found, key=lambda finding: SEVERITIES.index(finding.severity))
-    return pd.DataFrame(rows, columns=list(Finding._fields)).astype({"rank": "Int64"})
+    return frame_of(rows, dict.fromkeys(Finding._fields, TEXT) | {"rank": "Int64"})

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import astuple, replace
 from numbers import Real
@@ -13,6 +12,7 @@ from typing import Any
 import pandas as pd
 
 from ckptlab.analysis import memory
+from ckptlab.analysis.frames import TEXT, frame_of
 from ckptlab.analysis.problems import problems
 from ckptlab.analysis.runs import Model, Run
 from ckptlab.analysis.schemes import scheme_for
@@ -24,18 +24,18 @@ from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.placement import Scheme, target_states
 from ckptlab.layout.table import UNNAMED
 from ckptlab.layout.topology import AXES, MAX_RANKS, Grid, Topology
+from ckptlab.units import parse_bytes
 
 DEGREES = [*AXES, "zero_stage"]
 COSTS = ["accumulation", "memory_bytes", "traffic_bytes", "bubble", "reshape_bytes"]
 USUAL_NODE, TOLERABLE_BUBBLE = 8, 0.2
 USUAL_FIGURES = {"micro_batch": 1, "seq_len": 2048}
-SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?)\s*([kmgt]?)(i?)b\s*", re.IGNORECASE)
 
 
 def memory_limit(gpu_memory: Any) -> int | None:
     """From bytes, or from text such as "80GB" or "80 GiB"."""
-    if isinstance(gpu_memory, str) and (match := SIZE.fullmatch(gpu_memory)):
-        gpu_memory = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2].lower() or " ")
+    if isinstance(gpu_memory, str):
+        gpu_memory = parse_bytes(gpu_memory) or gpu_memory
     if gpu_memory is not None and not (isinstance(gpu_memory, Real) and 1000 <= float(gpu_memory) < math.inf):
         raise CkptlabError(f'gpu_memory={gpu_memory!r} is not the size of a GPU. Give bytes, such as 80e9, or "80GB".')
     return None if gpu_memory is None else int(float(gpu_memory))
@@ -70,9 +70,9 @@ class Advisor:
                 rows.append(row | self._costs(topology, notes))
             elif illegal:
                 rows.append(row | {"reason": reason})
-        frame = pd.DataFrame(rows, columns=[*DEGREES, *COSTS, "reason"])
-        counts = dict.fromkeys(COSTS, "Int64" if illegal else "int64") | {"zero_stage": "Int64", "bubble": "float64"}
-        frame = frame.astype(dict.fromkeys(AXES, "int64") | counts)
+        dtypes: dict[str, Any] = dict.fromkeys(DEGREES, "int64") | dict.fromkeys(COSTS, "Int64" if illegal else "int64")
+        dtypes |= {"zero_stage": "Int64", "bubble": "float64", "reason": TEXT}
+        frame = frame_of(([row.get(column) for column in dtypes] for row in rows), dtypes)
         if limit is not None:
             frame.insert(len(frame.columns) - 1, "fits", frame["memory_bytes"] <= limit)
         frame = _ranked(frame, limit, self._workload.gpus_per_node or USUAL_NODE)

@@ -6,11 +6,12 @@ import math
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ckptlab.analysis.frames import nullable
+from ckptlab.analysis.frames import TEXT, frame_of, in_order, nullable
 from ckptlab.analysis.stats_moments import Binning, Moments, moments
 from ckptlab.engine.pool import JobOptions
 from ckptlab.engine.scan import Scan, run_scans
@@ -22,7 +23,7 @@ from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.regions import Ints
 from ckptlab.layout.table import MASTER, NO_RANK, WEIGHT, Boxes, Role, state_order
 
-MEASURES = {"numel": "int64"} | dict.fromkeys(("min", "max", "mean", "std", "norm"), "float64")
+MEASURES: dict[str, Any] = {"numel": "int64"} | dict.fromkeys(("min", "max", "mean", "std", "norm"), "float64")
 MEASURES |= dict.fromkeys(("zeros", "nans", "infs"), "int64")
 MOST_BINS = 10_000
 
@@ -83,8 +84,9 @@ def _by_tensor(snapshot: Snapshot, chosen: dict[tuple[str, str], int], options: 
         (name, state, snapshot.layers.of[name], snapshot.table.tensors[index].dtype, *measured.cells())
         for ((name, state), index), measured in zip(chosen.items(), found, strict=True)
     ]
-    frame = pd.DataFrame(rows, columns=["name", "state", "layer", "dtype", *MEASURES]).astype(MEASURES)
-    return frame.assign(layer=pd.Categorical(frame["layer"], snapshot.layers.labels, ordered=True))
+    return frame_of(
+        rows, {"name": TEXT, "state": TEXT, "layer": in_order(snapshot.layers.labels), "dtype": TEXT} | MEASURES
+    )
 
 
 def _by_rank(snapshot: Snapshot, chosen: dict[tuple[str, str], int], options: JobOptions) -> pd.DataFrame:
@@ -96,8 +98,8 @@ def _by_rank(snapshot: Snapshot, chosen: dict[tuple[str, str], int], options: Jo
     for rank, info, found in zip(table.rank.tolist(), table.tensors, _measured(apart, parts, options), strict=True):
         totals[rank, info.state] = totals.get((rank, info.state), Moments()).merged(found)
     keys = sorted(totals, key=lambda key: (key[0] == NO_RANK, key[0], state_order(key[1])))
-    frame = pd.DataFrame([(*key, *totals[key].cells()) for key in keys], columns=["rank", "state", *MEASURES])
-    return frame.astype(MEASURES).assign(rank=nullable([rank for rank, _ in keys]))
+    frame = frame_of(((*key, *totals[key].cells()) for key in keys), {"rank": "int64", "state": TEXT} | MEASURES)
+    return frame.assign(rank=nullable([rank for rank, _ in keys]))
 
 
 def _pieces_apart(snapshot: Snapshot, rows: Ints) -> Snapshot:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ckptlab.analysis.frames import nullable, record_files
+from ckptlab.analysis.frames import nullable, record_files, texts
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.overlap import overlaps
 from ckptlab.layout.regions import Ints
@@ -25,10 +25,10 @@ def between_ranks(source: Table, target: Table, origins: Ints) -> pd.DataFrame:
 
 def from_files(snapshot: Snapshot, target: Table, origins: Ints) -> pd.DataFrame:
     """The bytes of each target rank, by the file that they are read from."""
-    codes, files = pd.factorize(pd.Index(record_files(snapshot), dtype=str))
+    codes, files = pd.factorize(np.array(record_files(snapshot), object))
     file, target_rank, size = _flows(snapshot.table, codes[snapshot.table.record], target, origins)
     order = np.lexsort((file, target_rank))
-    return pd.DataFrame({"target_rank": target_rank[order], "file": files[file[order]], "bytes": size[order]})
+    return pd.DataFrame({"target_rank": target_rank[order], "file": texts(files)[file[order]], "bytes": size[order]})
 
 
 def _flows(source: Table, keys: NDArray[Any], target: Table, origins: Ints) -> tuple[Ints, Ints, Ints]:

@@ -5,6 +5,7 @@ from ckptlab.plots.by_layer import diff_by_layer, stats_by_layer
 from ckptlab.plots.cut import cut
 from ckptlab.plots.disk import disk
 from ckptlab.plots.matrix import traffic_matrix, transfers
+from ckptlab.plots.messages import message_sizes
 from ckptlab.plots.scatter import layouts
 from ckptlab.plots.stages import layers
 from ckptlab.plots.treemap import treemap
@@ -18,6 +19,7 @@ __all__ = [
     "layers",
     "layouts",
     "memory",
+    "message_sizes",
     "rank_sizes",
     "stats_by_layer",
     "traffic",

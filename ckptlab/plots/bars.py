@@ -7,6 +7,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from ckptlab.errors import CkptlabError
+from ckptlab.layout.topology import AXES
 from ckptlab.plots import style
 from ckptlab.units import format_bytes, plural
 
@@ -39,7 +40,6 @@ KIND_COLOURS = {
     "moment": style.GREEN,
     "activation": style.SKY,
 }
-COORDINATES = ("tp", "pp", "dp", "ep")
 MOST_SPACED_BARS = 64  # beyond this, gaps between bars show as moiré
 
 
@@ -180,7 +180,7 @@ def _markers(parts: Sequence[str], colours: Mapping[str, str]) -> dict[str, dict
 
 def _places(ranks: pd.DataFrame) -> list[str]:
     """Each rank's coordinates, such as " (tp 1, dp 0)", on the axes where ranks differ."""
-    axes = [axis for axis in COORDINATES if f"{axis}_rank" in ranks and ranks[f"{axis}_rank"].nunique() > 1]
+    axes = [axis for axis in AXES if f"{axis}_rank" in ranks and ranks[f"{axis}_rank"].nunique() > 1]
     rows = ranks[[f"{axis}_rank" for axis in axes]].astype(object).to_numpy()
     places = (", ".join(f"{axis} {at}" for axis, at in zip(axes, row, strict=True) if pd.notna(at)) for row in rows)
     return [f" ({place})" if place else "" for place in places]

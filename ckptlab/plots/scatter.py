@@ -5,6 +5,7 @@ import math
 import pandas as pd
 import plotly.graph_objects as go
 
+from ckptlab.layout.topology import AXES
 from ckptlab.plots import style
 from ckptlab.units import format_bytes, plural
 
@@ -55,7 +56,7 @@ def layouts(layouts: pd.DataFrame) -> go.Figure:
 
 
 def _degrees(row: pd.Series) -> str:
-    return " ".join(f"{axis}={int(row[axis])}" for axis in ("tp", "pp", "dp", "ep") if axis != "ep" or row[axis] > 1)
+    return " ".join(f"{axis}={int(row[axis])}" for axis in AXES if axis != "ep" or row[axis] > 1)
 
 
 def _axis(title: str, values: pd.Series) -> dict[str, object]:

@@ -107,4 +107,4 @@ def test_auto_is_filled_as_the_trainer_fills_it(judged):
     for job, theirs in judged["jobs"]:
         ours = ckptlab.zero_config(job["config"], job["model"], job["trainer"] | {"world_size": 1})
         assert ours.to_dict() == theirs["config"]
-        assert set(ours.findings[ours.findings["code"] == "conflict"]["name"]) == set(theirs["conflicts"])
+        assert set(ours.check().query("code == 'conflict'")["name"]) == set(theirs["conflicts"])

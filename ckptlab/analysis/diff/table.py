@@ -11,12 +11,13 @@ from ckptlab.analysis.diff.chunks import Gap
 from ckptlab.analysis.diff.kinds import Verdict, Vocabulary, judge
 from ckptlab.analysis.diff.questions import Inquiry, pursue
 from ckptlab.analysis.diff.sides import Side, matches
-from ckptlab.analysis.frames import nullable
+from ckptlab.analysis.frames import TEXT, frame_of, in_order
 from ckptlab.engine.pool import JobOptions
 
-SIZES = ["differing", "max_abs_diff", "diff_norm", "relative_diff"]
-COLUMNS = ["name", "layer", "kind", "detail", *SIZES]
-COLUMNS += [f"{fact}_{side}" for side in "ab" for fact in ("name", "state", "shape", "dtype")]
+SIZES = {"differing": "Int64", "max_abs_diff": "float64", "diff_norm": "float64", "relative_diff": "float64"}
+FACTS = {"name": TEXT, "state": TEXT, "shape": object, "dtype": TEXT}
+COLUMNS = {"name": TEXT, "layer": object, "kind": TEXT, "detail": TEXT, **SIZES}
+COLUMNS |= {f"{fact}_{side}": dtype for side in "ab" for fact, dtype in FACTS.items()}
 
 
 def diff(a: Side, b: Side, options: JobOptions) -> pd.DataFrame:
@@ -35,9 +36,7 @@ def diff(a: Side, b: Side, options: JobOptions) -> pd.DataFrame:
             verdict = verdicts[a.numbers[ours], b.numbers[theirs]]
         facts = *_facts(a, ours), *_facts(b, theirs)
         rows.append((name, layers[name], verdict.kind, verdict.detail, *_sizes(verdict.gap), *facts))
-    frame = pd.DataFrame(rows, columns=COLUMNS)
-    frame["differing"] = nullable([row[COLUMNS.index("differing")] for row in rows])
-    frame["layer"] = pd.Categorical(frame["layer"], _layer_order(a, b), ordered=True)
+    frame = frame_of(rows, COLUMNS | {"layer": in_order(_layer_order(a, b))})
     return frame.sort_values("layer", kind="stable", ignore_index=True)
 
 

@@ -79,14 +79,14 @@ def read_rank(rank: int, file: File) -> RankProgram:
         faults = ordering_faults(program, live, collectives, updated)
         return RankProgram(
             rank,
-            file.name,
+            str(file),
             collectives,
             frozenset(live),
             tuple(comm.tensor(program, name, 0) for name in owned),
             merges_gradients="gradient_merge_cond" in program.blocks[0].variables,
             tp=next((n for op in ringed if op.attrs["ring_id"] == 0 and (n := op.attrs.get("nranks", 0)) > 1), None),
             uncounted=frozenset(op.type for op in ringed if op.attrs["ring_id"] >= 0) - {*comm.OP_OF_TYPE, *SILENT},
-            faults=tuple(fault._replace(rank=rank, file=file.name) for fault in faults),
+            faults=tuple(fault._replace(rank=rank, file=str(file)) for fault in faults),
         )
 
 

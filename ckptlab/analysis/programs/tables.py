@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
+from ckptlab.analysis.frames import TEXT, frame_of
 from ckptlab.analysis.programs import collectives as comm
 from ckptlab.analysis.programs.collectives import Collective, Tensor
 from ckptlab.analysis.programs.ranks import RankProgram
@@ -15,10 +15,11 @@ from ckptlab.units import plural, some
 
 MIB = 2**20
 WHOLE, NULLABLE = "int64", "Int64"
-
-
-def _frame(rows: Iterable[Sequence[Any]], **dtypes: Any) -> pd.DataFrame:
-    return pd.DataFrame(list(rows), columns=list(dtypes), dtype=object).astype(dtypes).infer_objects()
+OPS = {"rank": WHOLE, "op": TEXT, "variable": TEXT, "bytes": NULLABLE, "ring": WHOLE, "root": NULLABLE}
+OPS |= {"axis": TEXT, "what": TEXT, "block": WHOLE, "position": WHOLE, "type": TEXT}
+OWNERS = {"variable": TEXT, "gradient": TEXT, "rank": WHOLE, "sharding_rank": NULLABLE}
+OWNERS |= {"bytes": NULLABLE, "cast_of": TEXT}
+FUSED = {"rank": WHOLE, "group": WHOLE, "variables": object, "dtype": TEXT, "bytes": NULLABLE}
 
 
 def ops(ranks: Sequence[RankProgram]) -> pd.DataFrame:
@@ -27,20 +28,7 @@ def ops(ranks: Sequence[RankProgram]) -> pd.DataFrame:
         for rank in ranks
         for c in rank.collectives
     )
-    return _frame(
-        rows,
-        rank=WHOLE,
-        op=object,
-        variable=object,
-        bytes=NULLABLE,
-        ring=WHOLE,
-        root=NULLABLE,
-        axis=object,
-        what=object,
-        block=WHOLE,
-        position=WHOLE,
-        type=object,
-    )
+    return frame_of(rows, OPS)
 
 
 def owners(ranks: Sequence[RankProgram], rings: Rings | None) -> pd.DataFrame:
@@ -48,15 +36,15 @@ def owners(ranks: Sequence[RankProgram], rings: Rings | None) -> pd.DataFrame:
     for rank in ranks:
         reduces = [one for one in rank.live if one.op == "reduce" and one.what == comm.GRADIENTS]
         gradients = {name.partition("@")[0]: name for one in reduces for name in one.names}
-        shard = _shard(rank, reduces[0].axis, rings) if reduces else 0
+        place = _sharding_rank(rank, reduces[0].axis, rings) if reduces else 0
         for one in rank.owned:
             gradient, parameter = gradients.get(one.name, one.name + comm.GRADIENT), comm.parameter_of(one.name)
             cast_of = None if parameter == one.name else parameter
-            rows.append((one.name, gradient, rank.rank, shard, one.bytes(), cast_of))
-    return _frame(rows, name=object, gradient=object, rank=WHOLE, shard=NULLABLE, bytes=NULLABLE, cast_of=object)
+            rows.append((one.name, gradient, rank.rank, place, one.bytes(), cast_of))
+    return frame_of(rows, OWNERS)
 
 
-def _shard(rank: RankProgram, axis: str, rings: Rings | None) -> int | None:
+def _sharding_rank(rank: RankProgram, axis: str, rings: Rings | None) -> int | None:
     return rings.place(rank.rank, axis) if rings and axis in rings.degrees else rank.place_on(axis)
 
 
@@ -66,7 +54,7 @@ def fused(ranks: Sequence[RankProgram], mb: float) -> pd.DataFrame:
         reduced = [tensor for one in rank.live if one.op == "reduce" and one.block == 0 for tensor in one.tensors]
         for number, (group, size) in enumerate(_groups(reduced, mb * MIB)):
             rows.append((rank.rank, number, [tensor.name for tensor in group], group[0].dtype, size))
-    return _frame(rows, rank=WHOLE, group=WHOLE, variables=object, dtype=object, bytes=NULLABLE)
+    return frame_of(rows, FUSED)
 
 
 def _groups(tensors: Sequence[Tensor], limit: float) -> Iterator[tuple[list[Tensor], int | None]]:
@@ -98,8 +86,8 @@ def traffic(ranks: Sequence[RankProgram], rings: Rings, micro_batch: int | None,
             calls = 1 if once else accumulation
             payload, wire = _volume(one, size, len(members))
             rows.append((rank.rank, one.axis, one.op, one.what, calls, calls * payload, calls * wire))
-    keys = {"rank": WHOLE, "axis": object, "op": object, "what": object}
-    frame = _frame(rows, **keys, calls=WHOLE, payload_bytes=WHOLE, wire_bytes=float)
+    keys = {"rank": WHOLE, "axis": TEXT, "op": TEXT, "what": TEXT}
+    frame = frame_of(rows, keys | {"calls": WHOLE, "payload_bytes": WHOLE, "wire_bytes": float})
     frame = frame.groupby(list(keys), sort=False, as_index=False).sum().round().astype({"wire_bytes": WHOLE})
     frame.attrs["notes"] = []
     if unknown:

@@ -10,19 +10,20 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ckptlab.analysis.frames import TEXT, frame_of
 from ckptlab.analysis.traffic.collectives import Collective
 from ckptlab.analysis.traffic.step import Step
 from ckptlab.errors import CkptlabError
 from ckptlab.layout.regions import Ints
 
-COLUMNS = ["rank", "axis", "op", "what", "calls", "payload_bytes", "wire_bytes"]
-NUMBERS = dict.fromkeys(("calls", "payload_bytes", "wire_bytes", "paper_bytes"), "int64")
+COLUMNS = dict.fromkeys(("axis", "op", "what"), TEXT)
+COLUMNS |= dict.fromkeys(("calls", "payload_bytes", "wire_bytes", "paper_bytes"), "int64")
 
 
 def by_rank(step: Step, paper: bool = False, bandwidth: Any = None) -> pd.DataFrame:
     shown = [(ranks, call) for ranks, calls in step.calls for call in calls if paper or call.payload_bytes]
     rows = [(c.ring.axis, c.op, c.what, c.calls, c.payload_bytes, c.wire_bytes, c.paper_bytes) for _, c in shown]
-    frame = pd.DataFrame(rows, columns=[*COLUMNS[1:], "paper_bytes"]).astype(NUMBERS)
+    frame = frame_of(rows, COLUMNS)
     frame = frame.loc[frame.index.repeat([len(ranks) for ranks, _ in shown])]
     frame.insert(0, "rank", step.run.rank_numbers[_joined([ranks for ranks, _ in shown])])
     if per_node := step.run.workload.gpus_per_node:

@@ -3,12 +3,11 @@
 import ipywidgets
 import pandas as pd
 
+from ckptlab.analysis.frames import COORDINATES
 from ckptlab.plots.style import UNKNOWN, rank_label
 from ckptlab.widgets.panel import Panel, Plot, Rows, clear_panels
 from ckptlab.widgets.parts import box, caption, heading, set_visible, switch
 from ckptlab.widgets.tabs.base import Tab
-
-COORDINATES = ["rank", "tp_rank", "pp_rank", "dp_rank", "ep_rank"]
 
 
 class RanksTab(Tab):
@@ -57,7 +56,7 @@ class RanksTab(Tab):
 
         def of_rank(frame: pd.DataFrame) -> pd.DataFrame:
             mine = frame["rank"].isna() if rank == UNKNOWN else frame["rank"] == rank
-            return frame[mine].drop(columns=COORDINATES, errors="ignore")
+            return frame[mine].drop(columns=["rank", *COORDINATES], errors="ignore")
 
         self.name.value = f"Rank {rank}"
         clear_panels(self.detail)

@@ -58,7 +58,7 @@ class ReshapeTab(Tab):
     def fill(self) -> None:
         checkpoint = self.checkpoint
         self._set_sliders({keyword: getattr(checkpoint.topology, keyword) for keyword in SLIDERS})
-        self.advisor.start_at(int(checkpoint.summary["Ranks"].replace(",", "")) or 1)
+        self.advisor.start_at(int(checkpoint.ranks["rank"].count()) or 1)
         self.out.value = suggested_output(checkpoint, "reshaped")
 
     def python(self) -> list[str]:
