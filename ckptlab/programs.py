@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -26,12 +26,15 @@ if TYPE_CHECKING:
 MOST_NOTES = 5
 
 
-def open_programs(folder: PathLike | Sequence[PathLike], *, tp: int | None = None) -> Programs:
+def open_programs(
+    folder: PathLike | Sequence[PathLike], *, tp: int | None = None, storage_options: Mapping[str, Any] | None = None
+) -> Programs:
     """Read a Paddle static sharding job from its `main_sharding_<rank>` or `rank_<rank>.pdmodel` files.
 
-    `folder` may be a list of per-node folders. `tp` is the tensor-parallel degree, for a job that does not show it.
+    `folder` may be a URL, or a list of per-node folders. `tp` is the tensor-parallel degree, for a job that does not
+    show it.
     """
-    place, only = locate(folder)
+    place, only = locate(folder, storage_options)
     _require_counts(str(place), tp=tp)
     files = list(program_files(place, only).items())
     return Programs(str(only or place), [read_rank(*one) for one in slow_loop(files, "Reading programs")], tp)

@@ -13,6 +13,7 @@ from ckptlab.analysis.zero_config.loading import ConfigLike, load_config
 from ckptlab.analysis.zero_config.resolving import DEFAULT, Resolution
 from ckptlab.display import Described, Description
 from ckptlab.findings import SEVERITIES
+from ckptlab.storage.urls import without_secrets
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,7 +27,7 @@ def zero_config(
     "auto" values are filled from `model`, its config.json, and from `trainer`: the Trainer's arguments, or
     ModelScope's configuration.json. Each is a dict or a path.
     """
-    file = os.fspath(dict_or_path) if isinstance(dict_or_path, str | os.PathLike) else None
+    file = without_secrets(os.fspath(dict_or_path)) if isinstance(dict_or_path, str | os.PathLike) else None
     return ZeroConfig(
         load_config(dict_or_path), file, *(None if s is None else load_config(s) for s in (model, trainer))
     )

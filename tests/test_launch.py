@@ -1,12 +1,16 @@
 """What `lab` does before there is a page. tests/browser starts it for real."""
 
 import ast
+import json
 import socket
+import subprocess
+import sys
 
+import fsspec
 import nbformat
 import pytest
 
-from ckptlab import bundled
+from ckptlab import bundled, launch
 from ckptlab.errors import CkptlabError
 from ckptlab.launch import lab
 from ckptlab.launch.notebook import choose_folder, write_copy
@@ -68,6 +72,40 @@ def test_a_missing_path_is_refused_before_anything_is_written(tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     with pytest.raises(CkptlabError, match="nowhere does not exist"):
         lab("nowhere", browser=False)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture
+def url(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    memory = fsspec.filesystem("memory")
+    memory.pipe("/launch-test?signature=s3cr3t", b"")
+    yield "memory://launch-test?signature=s3cr3t"
+    memory.rm_file("/launch-test?signature=s3cr3t")
+
+
+def test_credentials_reach_the_kernel_and_not_the_notebook(url, monkeypatch):
+    def stop(notebook, _, environment):
+        started.extend([notebook, environment])
+        raise KeyboardInterrupt
+
+    started = []
+    monkeypatch.setattr(launch, "running_server", stop)
+    monkeypatch.setenv("FSSPEC_MEMORY_KEY", "outranked")
+    monkeypatch.setitem(fsspec.config.conf, "memory", {"key": "outranked", "region": "kept"})
+    lab(url, browser=False, storage_options={"key": "s3cr3t", "client": {"retries": 2}})
+    notebook, environment = started
+    assert "s3cr3t" not in notebook.read_text()
+    cell = nbformat.read(notebook, as_version=4).cells[0].source.replace("ckptlab.explore", "str")
+    code = f"{cell}\nimport fsspec, json\nprint(json.dumps([explorer, fsspec.filesystem('memory').storage_options]))"
+    printed = subprocess.check_output([sys.executable, "-c", code], env=environment)
+    assert json.loads(printed) == [url, {"key": "s3cr3t", "client": {"retries": 2}, "region": "kept"}]
+
+
+def test_options_that_cannot_reach_the_kernel_are_refused(url, tmp_path):
+    for path, options, cause in ((None, {"key": "k"}, "Give a URL"), (url, {"session": object()}, "plain values")):
+        with pytest.raises(CkptlabError, match=cause):
+            lab(path, browser=False, storage_options=options)
     assert not list(tmp_path.iterdir())
 
 

@@ -179,6 +179,12 @@ def test_damage_is_listed_and_the_browser_gives_verdicts(tmp_path):
     assert (explorer.checkpoint.topology.zero_stage, visible(header.drawer)) == (3, False)
 
 
+def test_the_python_of_a_rescued_checkpoint_rescues_it_too(tmp_path):
+    next(shutil.copytree(SAMPLES["deepspeed-zero2"], tmp_path / "bad").rglob("*pp_rank_1_*optim_states.pt")).unlink()
+    tab = TensorsTab(ckptlab.open("bad", rescue=True))
+    assert reproduced(tab).equals(tab.checkpoint.tensors)
+
+
 def test_a_needed_hint_is_asked_for_and_then_used(tmp_path):
     torch.save({"first": {"w": torch.ones(2)}, "second": {"w": torch.zeros(2)}}, tmp_path / "two.pt")
     explorer = explore(SAMPLES["hf-sharded"])

@@ -7,26 +7,37 @@ import socket
 import sys
 import threading
 import webbrowser
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from ckptlab.errors import CkptlabError, PathNotFoundError
+from ckptlab.errors import CkptlabError
 from ckptlab.launch.notebook import choose_folder, run_first_cell, write_copy
+from ckptlab.launch.remote import environment_for
 from ckptlab.launch.server import Server, running_server
+from ckptlab.storage.folders import locate
+from ckptlab.storage.urls import is_url
 
 __all__ = ["lab"]
 
 
-def lab(path: str | None = None, *, port: int | None = None, browser: bool = True) -> int:
-    """Serve the explorer on 127.0.0.1 until Ctrl-C, opened on `path` or on a sample. Returns the exit status."""
+def lab(
+    path: str | None = None,
+    *,
+    port: int | None = None,
+    browser: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+) -> int:
+    """Serve the explorer on 127.0.0.1 until Ctrl-C, opened on a path, a URL or a sample. Returns the exit status."""
     if port is not None and not 0 <= port <= 65535:
         raise CkptlabError(f"There is no port {port}. Choose one from 1024 to 65535.")
-    source = None if path is None else _locate(path)
+    source = None if path is None else _locate(path, storage_options)
+    environment = environment_for(source, storage_options)
     notebook = write_copy(choose_folder(source), source)
     print("Starting JupyterLab…", flush=True)
     try:
-        with _signals_as_interrupts(), running_server(notebook, port) as server:
+        with _signals_as_interrupts(), running_server(notebook, port, environment) as server:
             try:
                 run_first_cell(notebook, server.start_kernel(notebook))
             except CkptlabError as error:
@@ -41,13 +52,10 @@ def lab(path: str | None = None, *, port: int | None = None, browser: bool = Tru
     return 0
 
 
-def _locate(path: str) -> str:
-    if "://" in path:
-        return path
-    place = os.path.abspath(os.path.expanduser(path))
-    if not os.path.exists(place):
-        raise PathNotFoundError(f"{place} does not exist. Give a checkpoint's folder or file, or no path for a sample.")
-    return place
+def _locate(path: str, storage_options: Mapping[str, Any] | None) -> str:
+    """A wrong path is refused before a server starts. A local one is made absolute."""
+    folder, file = locate(path, storage_options)
+    return path if is_url(path) else str(file or folder)
 
 
 def _directions(server: Server, notebook: Path) -> str:

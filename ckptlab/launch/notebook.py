@@ -14,6 +14,8 @@ from nbformat.sign import NotebookNotary
 
 from ckptlab import bundled
 from ckptlab.errors import CkptlabError
+from ckptlab.launch.remote import URL_VARIABLE
+from ckptlab.storage.urls import is_url, without_secrets
 
 STEM = "ckptlab-explore"
 RUN_SECONDS = 300
@@ -22,7 +24,7 @@ RUN_SECONDS = 300
 def choose_folder(source: str | None) -> Path:
     """The working folder, unless it is read-only or inside the checkpoint."""
     for folder in (Path.cwd(), Path.home()):
-        in_source = source is not None and folder.resolve().is_relative_to(Path(source).resolve())
+        in_source = source and not is_url(source) and folder.resolve().is_relative_to(Path(source).resolve())
         if os.access(folder, os.W_OK) and not in_source:
             return folder
     return Path(tempfile.mkdtemp(prefix="ckptlab-"))
@@ -32,7 +34,7 @@ def write_copy(folder: Path, source: str | None) -> Path:
     """Write the notebook, opened on `source`, under the first name that holds nothing of the user's."""
     notebook = nbformat.read(bundled.notebook("explore"), as_version=4)
     if source is not None:
-        notebook.cells[0].source = notebook.cells[0].source.replace("explore()", f"explore({source!r})")
+        notebook.cells[0].source = _opening(notebook.cells[0].source, source)
     notebook.metadata["ckptlab"] = {"cells": _digest(notebook)}
     paths = (folder / (f"{STEM}.ipynb" if number == 1 else f"{STEM}-{number}.ipynb") for number in count(1))
     path = next(path for path in paths if not os.path.lexists(path) or _is_unchanged(path))
@@ -62,6 +64,12 @@ def run_first_cell(path: Path, connection_file: Path) -> None:
     cell.execution_count = reply["content"].get("execution_count")
     NotebookNotary().sign(notebook)  # JupyterLab draws widgets only in a notebook that it trusts
     nbformat.write(notebook, path)
+
+
+def _opening(code: str, source: str) -> str:
+    if without_secrets(source) == source:
+        return code.replace("explore()", f"explore({source!r})")
+    return "import os\n\n" + code.replace("explore()", f"explore(os.environ[{URL_VARIABLE!r}])")
 
 
 def _digest(notebook: Any) -> str:

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -88,27 +88,28 @@ class Server:
 
 
 @contextmanager
-def running_server(notebook: Path, port: int | None) -> Iterator[Server]:
+def running_server(notebook: Path, port: int | None, environment: Mapping[str, str]) -> Iterator[Server]:
     """Serve the folder of `notebook`. With no `port`, Jupyter takes 8888 or a free one near it."""
     command = [sys.executable, "-m", "jupyterlab", *FLAGS]
     command += [f"--ServerApp.root_dir={notebook.parent}", f"--LabApp.default_url=/{_route(notebook)}"]
     if port is not None:
         command += [f"--port={port}", "--ServerApp.port_retries=0"]
+    environment = _for_jupyter(environment)
     with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(command, env=_environment(), stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
             yield Server(process, log)
         finally:
             _stop(process)
 
 
-def _environment() -> dict[str, str]:
+def _for_jupyter(environment: Mapping[str, str]) -> dict[str, str]:
     config = Path(__file__).with_name("jupyter_config")  # turns off a pop-up that would cover the explorer
     return {
         "JUPYTER_TOKEN": secrets.token_hex(24),  # even where a password is set, since `start_kernel` needs one
-        **os.environ,
+        **environment,
         "JUPYTER_PREFER_ENV_PATH": "1",  # this environment's "python3" kernel, which has ckptlab
-        "JUPYTER_CONFIG_PATH": os.pathsep.join(filter(None, [os.environ.get("JUPYTER_CONFIG_PATH"), str(config)])),
+        "JUPYTER_CONFIG_PATH": os.pathsep.join(filter(None, [environment.get("JUPYTER_CONFIG_PATH"), str(config)])),
     }
 
 

@@ -1,28 +1,43 @@
 """The Python that reproduces a view. Every value goes through `repr`, so a name from a checkpoint stays text."""
 
+from collections.abc import Mapping
 from html import escape
 from typing import Any
 
 import ipywidgets
 
 from ckptlab.checkpoint import Checkpoint
+from ckptlab.storage.urls import is_url, without_secrets
 from ckptlab.widgets.parts import given
 
+StorageOptions = Mapping[str, Any] | None
 
-def call(function: str, /, *args: Any, **options: Any) -> str:
-    return f"{function}({', '.join([*map(repr, args), *(f'{name}={value!r}' for name, value in options.items())])})"
+
+class Name(str):
+    """An argument that is a variable of the code."""
+
+    __repr__ = str.__str__
+
+
+def call(function: str, /, *args: Any, storage_options: StorageOptions = None, **options: Any) -> str:
+    """Credentials are never written: a URL loses its own, and `storage_options` is a name for the user to define."""
+    if storage_options and any(map(is_url, args)):
+        options["storage_options"] = Name("storage_options")
+    shown = [repr(without_secrets(arg) if is_url(arg) else arg) for arg in args]
+    return f"{function}({', '.join([*shown, *(f'{name}={value!r}' for name, value in options.items())])})"
 
 
 def hints_of(checkpoint: Checkpoint) -> dict[str, Any]:
     return {name: value for name, value in vars(checkpoint._snapshot.hints).items() if value is not None}
 
 
-def opening(checkpoint: Checkpoint) -> str:
-    return f"ck = {call('ckptlab.open', checkpoint.path, **given(hints=hints_of(checkpoint) or None))}"
+def opening(checkpoint: Checkpoint, storage_options: StorageOptions) -> str:
+    options = given(hints=hints_of(checkpoint) or None, rescue=not checkpoint.lost.empty)
+    return f"ck = {call('ckptlab.open', checkpoint.path, **options, storage_options=storage_options)}"
 
 
 class Code(ipywidgets.HTML):
-    """`source` runs as it is."""
+    """`source` runs as it is, but for `storage_options`."""
 
     source = ""
 

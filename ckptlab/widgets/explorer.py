@@ -8,14 +8,14 @@ import ipywidgets
 
 from ckptlab import bundled
 from ckptlab.checkpoint import Checkpoint
-from ckptlab.checkpoint import open as open_checkpoint
 from ckptlab.plan import Plan
 from ckptlab.running import Job
-from ckptlab.widgets.code import hints_of
+from ckptlab.widgets.code import StorageOptions, hints_of
 from ckptlab.widgets.header import Header
 from ckptlab.widgets.panel import wait_for
 from ckptlab.widgets.parts import DRAWING, StyleSheet, box, set_visible
 from ckptlab.widgets.tabs import TABS, Source, Tab
+from ckptlab.widgets.tabs.base import opened
 
 FIRST_SAMPLE = "deepspeed-3d-gpt"  # it has tensor, pipeline and data ranks to show
 
@@ -23,14 +23,15 @@ FIRST_SAMPLE = "deepspeed-3d-gpt"  # it has tensor, pipeline and data ranks to s
 class Tabs(Mapping[str, Any]):
     """Each is made when first asked for: hundreds of widgets at once would make the page slow to open."""
 
-    def __init__(self) -> None:
+    def __init__(self, storage_options: StorageOptions) -> None:
+        self._storage_options = storage_options
         self.made: dict[str, Tab] = {}
         self.slots = {title: box("stack") for title in TABS}
 
     def __getitem__(self, title: str) -> Any:
         with DRAWING:
             if title not in self.made:
-                self.made[title] = TABS[title]()
+                self.made[title] = TABS[title](storage_options=self._storage_options)
                 self.slots[title].children = [self.made[title]]
             return self.made[title]
 
@@ -44,9 +45,10 @@ class Tabs(Mapping[str, Any]):
 class Explorer(ipywidgets.VBox):
     """`checkpoint` is the one on show, or None. `tabs` holds the views by title."""
 
-    def __init__(self, source: Source | None = None) -> None:
+    def __init__(self, source: Source | None = None, storage_options: StorageOptions = None) -> None:
+        self._storage_options = storage_options
         self.checkpoint: Checkpoint | None = None
-        self.header, self.tabs = Header(self._choose), Tabs()
+        self.header, self.tabs = Header(self._choose, storage_options), Tabs(storage_options)
         self._deck = ipywidgets.Tab(list(self.tabs.slots.values()), titles=list(self.tabs))
         self._deck.observe(lambda _: self._fill_current_tab(), "selected_index")
         super().__init__([StyleSheet(), self.header, self._deck])
@@ -82,14 +84,14 @@ class Explorer(ipywidgets.VBox):
         wait_for(self)
 
     def _choose(self, source: Source, hints: Mapping[str, Any]) -> None:
-        def opened(_: object) -> Checkpoint:
-            return source if isinstance(source, Checkpoint) else open_checkpoint(source, hints=hints)
+        def open_it(_: object) -> Checkpoint:
+            return opened(source, hints, self._storage_options)
 
         path, known = (source.path, hints_of(source)) if isinstance(source, Checkpoint) else (os.fspath(source), hints)
         with DRAWING:
             self._show(None)  # the last checkpoint's numbers must never stand under this one's path
             self.header.show_choice(path, known)
-            self.header.opening.ask(opened, self._show, f"Opening {path}", self.header.show_failure)
+            self.header.opening.ask(open_it, self._show, f"Opening {path}", self.header.show_failure)
 
     def _show(self, checkpoint: Checkpoint | None) -> None:
         self.checkpoint = checkpoint
@@ -108,8 +110,10 @@ class Explorer(ipywidgets.VBox):
         return "<ckptlab explorer: run this cell in JupyterLab to see it live>"
 
 
-def explore(path_or_checkpoint: Source | None = None) -> Explorer:
-    """The explorer, opened on a checkpoint or a path, or else on a sample."""
-    if path_or_checkpoint is None:
-        return Explorer(bundled.samples().get(FIRST_SAMPLE))
-    return Explorer(path_or_checkpoint)
+def explore(path_or_checkpoint: Source | None = None, storage_options: StorageOptions = None) -> Explorer:
+    """The explorer, opened on a checkpoint, a path or a URL, or else on a sample.
+
+    `storage_options` go to fsspec with every URL that it reads, and never into the page.
+    """
+    source = bundled.samples().get(FIRST_SAMPLE) if path_or_checkpoint is None else path_or_checkpoint
+    return Explorer(source, storage_options)

@@ -1,7 +1,7 @@
 """The top of the explorer: where a checkpoint is chosen, and what is known of it at a glance."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from html import escape
 from typing import Any
 
@@ -13,10 +13,12 @@ from ckptlab.checking import check
 from ckptlab.checkpoint import Checkpoint
 from ckptlab.errors import DamagedError, HintError
 from ckptlab.units import plural
+from ckptlab.widgets.code import StorageOptions
 from ckptlab.widgets.drawers import FolderBrowser, HintForm, ReportForm
 from ckptlab.widgets.notice import Notice
 from ckptlab.widgets.panel import Panel, Rows, wait_for
-from ckptlab.widgets.parts import box, on_enter, path_field, set_visible, typed_path
+from ckptlab.widgets.parts import box, on_enter, set_visible
+from ckptlab.widgets.paths import PathField
 
 MOST_UNFOLDED_ASSUMPTIONS = 2
 DRAWERS = {
@@ -29,13 +31,13 @@ DRAWERS = {
 class Header(ipywidgets.VBox):
     """One drawer at a time opens under the path. Each is made when first opened."""
 
-    def __init__(self, on_choose: Callable[[str, Mapping[str, Any]], None]) -> None:
-        self._on_choose = on_choose
+    def __init__(self, on_choose: Callable[[str, Mapping[str, Any]], None], storage_options: StorageOptions) -> None:
+        self._on_choose, self._storage_options = on_choose, storage_options
         self._chosen, self._hints = "", dict[str, Any]()
         self._checkpoint: Checkpoint | None = None
         self._samples = {name: str(path) for name, path in bundled.samples().items()}
         self.sample = ipywidgets.Dropdown(description="Sample", options=[("Choose…", ""), *self._samples.items()])
-        self.path = path_field("Path", placeholder="A run folder, a step folder or one file")
+        self.path = PathField("Path", placeholder="A run folder, a step folder, one file or a URL")
         self.button = ipywidgets.Button(description="Open", button_style="primary")
         self.toggles = {name: ipywidgets.ToggleButton(description=name, tooltip=tip) for name, tip in DRAWERS.items()}
         self.notice, self.drawer, self.damage = Notice(), box("stack"), box("stack")
@@ -56,22 +58,23 @@ class Header(ipywidgets.VBox):
 
     @cached_property
     def browser(self) -> FolderBrowser:
-        return FolderBrowser(lambda path: self._on_choose(path, {}))
+        return FolderBrowser(lambda path: self._on_choose(path, {}), self._storage_options)
 
     @cached_property
     def hints(self) -> HintForm:
-        return HintForm(lambda hints: self._on_choose(self._chosen or typed_path(self.path), hints))
+        return HintForm(lambda hints: self._on_choose(self._chosen or self.path.use(), hints))
 
     @cached_property
     def report(self) -> ReportForm:
-        return ReportForm()
+        return ReportForm(self._storage_options)
 
     @cached_property
     def faults(self) -> Rows:
         return Rows("All that ckptlab.check(path) finds.", "The check adds nothing to this.")
 
     def show_choice(self, path: str, hints: Mapping[str, Any]) -> None:
-        self._chosen, self._hints, self.path.value = path, dict(hints), path
+        self._chosen, self._hints = path, dict(hints)
+        self.path.show(path)
         self.sample.value = path if path in self._samples.values() else ""
         self.notice.clear()
         self.opening.clear()
@@ -103,7 +106,8 @@ class Header(ipywidgets.VBox):
             self.hints.show(hints, asked_in=str(error))
         elif isinstance(error, DamagedError):
             self.faults.clear()
-            self.faults.draw(lambda: check(path, hints=hints, progress=False), "Listing the damage…")
+            checked = partial(check, path, hints=hints, storage_options=self._storage_options, progress=False)
+            self.faults.draw(checked, "Listing the damage…")
             self.damage.children = [self.faults]
             set_visible(self.damage, True)
 
@@ -121,12 +125,12 @@ class Header(ipywidgets.VBox):
                     self.toggles[other].value = False
                 self.drawer.children = [self._opened(name)]
             elif name == "Browse":
-                self.browser.found.clear()  # stops its scan
+                self.browser.stop()
             set_visible(self.drawer, any(toggle.value for toggle in self.toggles.values()))
 
     def _opened(self, name: str) -> ipywidgets.Widget:
         if name == "Browse":
-            self.browser.start_near(self.path.value.strip())
+            self.browser.start_near("".join(self.path.use_all()))
             return self.browser
         if name == "Report" and self._checkpoint is not None:
             self.report.show(self._checkpoint)
@@ -140,7 +144,7 @@ class Header(ipywidgets.VBox):
 
     def _submit(self) -> None:
         with self.notice.catching():
-            path = typed_path(self.path)
+            path = self.path.use()
             self._on_choose(path, self._hints if path == self._chosen else {})
 
 

@@ -9,6 +9,7 @@ from typing import Literal
 import ipywidgets
 
 from ckptlab.errors import CkptlabError
+from ckptlab.storage.urls import without_secrets
 from ckptlab.widgets.parts import DRAWING, set_visible
 
 Kind = Literal["busy", "info", "success", "warning", "error"]
@@ -38,7 +39,7 @@ class Notice(ipywidgets.HTML):
     def show_all(self, messages: Iterable[tuple[Kind, str]]) -> None:
         self.value = "".join(
             f'<div class="ckptlab-notice ckptlab-{escape(kind)}" role="{"alert" if kind == "error" else "status"}">'
-            f"{escape(text)}</div>"
+            f"{escape(without_secrets(text))}</div>"
             for kind, text in messages
         )
         set_visible(self, bool(self.value))

@@ -14,8 +14,6 @@ import anywidget
 import ipywidgets
 import traitlets
 
-from ckptlab.errors import CkptlabError
-
 # Held to change what is on show, and never while computing: threads and the kernel's callbacks both draw.
 DRAWING = threading.RLock()
 
@@ -56,10 +54,6 @@ def caption(text: str) -> ipywidgets.HTML:
     return ipywidgets.HTML(escape(text)).add_class("ckptlab-caption")
 
 
-def path_field(label: str, **options: Any) -> ipywidgets.Text:
-    return ipywidgets.Text(description=label, **options).add_class("ckptlab-grow")
-
-
 def field(label: str, placeholder: str = "") -> ipywidgets.Text:
     """A short text, sent on Enter or on leaving it."""
     return ipywidgets.Text(description=label, placeholder=placeholder, continuous_update=False)
@@ -91,12 +85,6 @@ def typed(text: ipywidgets.Text) -> Any:
         with contextlib.suppress(ValueError, TypeError, SyntaxError):
             return parse(words)
     return words or None
-
-
-def typed_path(text: ipywidgets.Text) -> str:
-    if not text.value.strip():
-        raise CkptlabError(f"Type a path in the box named {text.description}.")
-    return text.value.strip()
 
 
 def given(**options: Any) -> dict[str, Any]:

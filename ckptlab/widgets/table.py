@@ -10,6 +10,7 @@ import pandas as pd
 import traitlets
 
 from ckptlab.report.cells import Column, columns_of
+from ckptlab.storage.urls import without_secrets
 from ckptlab.widgets.notice import explain
 from ckptlab.widgets.parts import DRAWING, Listener, static
 
@@ -88,7 +89,8 @@ def _columns(page: pd.DataFrame) -> list[Column]:
         if pd.api.types.is_float_dtype(values) and not any(column["exact"]):
             column["exact"] = column["cells"]
             column["cells"] = ["" if pd.isna(value) else f"{value:.4g}" for value in values]
-        column["cells"] = [cell[:LONGEST_CELL] + "…" * (len(cell) > LONGEST_CELL) for cell in column["cells"]]
+        cells = map(without_secrets, column["cells"])
+        column["cells"] = [cell[:LONGEST_CELL] + "…" * (len(cell) > LONGEST_CELL) for cell in cells]
     return columns
 
 

@@ -2,34 +2,37 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 
 import ipywidgets
 import pandas as pd
 
 from ckptlab import bundled
-from ckptlab.scanning import scan
-from ckptlab.storage.folders import natural_key
-from ckptlab.widgets.code import Code, call
+from ckptlab.analysis.frames import texts
+from ckptlab.errors import PathNotFoundError
+from ckptlab.scanning import STEP_NAME, scan
+from ckptlab.storage.folders import Folder, locate
+from ckptlab.widgets.code import Code, StorageOptions, call
 from ckptlab.widgets.notice import Notice
 from ckptlab.widgets.panel import Rows
-from ckptlab.widgets.parts import box, on_enter, path_field, typed_path
+from ckptlab.widgets.parts import box, on_enter
+from ckptlab.widgets.paths import PathField
 
 COLUMNS = ["checkpoint", "verdict", "step", "format", "bytes", "reason"]
 
 
 class FolderBrowser(ipywidgets.VBox):
-    def __init__(self, on_choose: Callable[[str], None]) -> None:
-        self._place = Path.cwd()
-        self.folder, self.notice, self.code = path_field("Look in"), Notice(), Code()
+    def __init__(self, on_choose: Callable[[str], None], storage_options: StorageOptions) -> None:
+        self._storage_options = storage_options
+        self._find: Callable[[], Folder] = lambda: locate(os.curdir)[0]
+        self.folder, self.notice, self.code = PathField("Look in"), Notice(), Code()
         self.buttons = {name: ipywidgets.Button(description=name) for name in ("Go", "Up", "Samples")}
         self.folders = Rows(none="No folders here.")
         self.found = Rows("Click a checkpoint to open it.", "No checkpoint lies under this folder.")
         self.buttons["Go"].on_click(lambda _: self._go_to_typed())
-        self.buttons["Up"].on_click(lambda _: self.go(self._place.parent))
-        self.buttons["Samples"].on_click(lambda _: self.go(bundled.programs().parent))
+        self.buttons["Up"].on_click(lambda _: self._go_up())
+        self.buttons["Samples"].on_click(lambda _: self.go(str(bundled.programs().parent)))
         on_enter(self.folder, self.buttons["Go"])
-        self.folders.table.on_pick(lambda row: self.go(Path(row.name)))
+        self.folders.table.on_pick(lambda row: self._visit(lambda: row.name))
         self.found.table.on_pick(lambda row: on_choose(row.name))
         lists = box("pair", self.folders, self.found).add_class("ckptlab-browser")
         super().__init__([box("row", self.folder, *self.buttons.values()), self.notice, lists, self.code])
@@ -37,39 +40,64 @@ class FolderBrowser(ipywidgets.VBox):
 
     def start_near(self, path: str) -> None:
         """At the run's folder, where the other steps are; or in the working folder."""
-        place = Path(os.path.expanduser(path))
-        if not (path and os.path.exists(place)):
-            self.go(Path.cwd())
-        else:
-            self.go(place.parent if place.is_file() or place.name[-1:].isdigit() else place)
 
-    def go(self, folder: Path) -> None:
-        place = self._place = Path(os.path.abspath(os.path.expanduser(folder)))
-        self.folder.value = str(place)
-        self.notice.clear()
-        self.folders.draw(lambda: _subfolders(place))
+        def near() -> Folder:
+            try:
+                folder, file = locate(path or os.curdir, self._storage_options)
+            except PathNotFoundError:
+                return locate(os.curdir)[0]
+            return _above(folder) if path and not file and STEP_NAME.fullmatch(folder.name) else folder
+
+        self._visit(near)
+
+    def go(self, path: str) -> None:
+        self._visit(lambda: locate(path, self._storage_options)[0])
+
+    def stop(self) -> None:
+        self.folders.clear()
         self.found.clear()
-        self.found.ask(
-            lambda cancel: _listed(scan(place, progress=False, cancel=cancel), place),
-            self.found.show,
-            "Looking for checkpoints. Choose a smaller folder if this takes long.",
-        )
-        self.code.show(call("ckptlab.scan", str(place)))
 
     def _go_to_typed(self) -> None:
         with self.notice.catching():
-            self.go(Path(typed_path(self.folder)))
+            self.go(self.folder.use())
+
+    def _go_up(self) -> None:
+        find = self._find
+        self._visit(lambda: _above(find()))
+
+    def _visit(self, find: Callable[[], Folder]) -> None:
+        """`find` runs on a thread, as a remote store may be slow to answer."""
+        self._find = find
+        self.notice.clear()
+        self.found.clear()
+        self.folders.ask(lambda _: _listing(find()), self._show, "Listing the folder…")
+
+    def _show(self, listing: tuple[Folder, pd.DataFrame]) -> None:
+        (folder, subfolders), options = listing, self._storage_options
+        self._find, path = lambda: folder, str(folder)
+        self.folder.show(path)
+        self.folders.show(subfolders)
+        self.found.ask(
+            lambda cancel: _listed(scan(path, storage_options=options, progress=False, cancel=cancel), path),
+            self.found.show,
+            "Looking for checkpoints. Choose a smaller folder if this takes long.",
+        )
+        self.code.show(call("ckptlab.scan", path, storage_options=options))
 
 
-def _subfolders(place: Path) -> pd.DataFrame:
+def _above(folder: Folder) -> Folder:
+    """A bucket is the top: above it, a scan would go through every bucket of the account."""
+    return folder.parent if folder.parent.paths[0] else folder
+
+
+def _listing(folder: Folder) -> tuple[Folder, pd.DataFrame]:
+    """With the names of its subfolders, indexed by those folders."""
+    shown = {name: child for name, child in folder.folders.items() if not name.startswith(".")}
+    return folder, pd.DataFrame({"folder": texts(shown)}).set_axis(list(shown.values()))
+
+
+def _listed(found: pd.DataFrame, top: str) -> pd.DataFrame:
     """Indexed by path."""
-    names = sorted((name for name in os.listdir(place) if os.path.isdir(place / name)), key=natural_key)
-    names = [name for name in names if not name.startswith(".")]
-    return pd.DataFrame({"folder": names}, index=[str(place / name) for name in names])
-
-
-def _listed(found: pd.DataFrame, place: Path) -> pd.DataFrame:
-    """Indexed by path."""
-    names = [path.removeprefix(f"{place}/") for path in found["path"]]
+    names = [path.removeprefix(f"{top.removesuffix('/')}/") for path in found["path"]]
     listed = found.assign(checkpoint=names).set_index("path")[COLUMNS]
     return listed if listed["reason"].notna().any() else listed.drop(columns="reason")

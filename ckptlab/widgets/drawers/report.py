@@ -1,15 +1,15 @@
 """A form that exports the report."""
 
-from pathlib import PurePath
+import re
 from typing import Any
 
 import ipywidgets
 
 from ckptlab.checkpoint import Checkpoint
-from ckptlab.widgets.code import Code, call, opening
+from ckptlab.widgets.code import Code, StorageOptions, call, opening
 from ckptlab.widgets.job import JobPanel
-from ckptlab.widgets.parts import box, choice, given, path_field, tick, typed_path
-from ckptlab.widgets.tabs.base import suggested_output
+from ckptlab.widgets.parts import box, choice, given, tick
+from ckptlab.widgets.paths import PathField, suggested_output
 
 EXTENSIONS = {
     "HTML page": ".html",
@@ -19,12 +19,14 @@ EXTENSIONS = {
     "folder of CSV": ".csv",
     "folder of Parquet": ".parquet",
 }
+EXTENSION = re.compile(r"(?:\.\w*)?(?=/?$|\?[\w.-]+=)")  # empty if there is none; before a URL's query
 
 
 class ReportForm(ipywidgets.VBox):
-    def __init__(self) -> None:
+    def __init__(self, storage_options: StorageOptions) -> None:
+        self._storage_options = storage_options
         self._checkpoint: Checkpoint | None = None
-        self.out, self.format = path_field("Save as"), choice("Kind", EXTENSIONS)
+        self.out, self.format = PathField("Save as"), choice("Kind", EXTENSIONS)
         self.overwrite, self.code = tick("Overwrite if it exists"), Code()
         self.writer = JobPanel("Export", self._start, self.overwrite, stops=False)
         self.format.observe(self._change_extension, "value")
@@ -36,13 +38,13 @@ class ReportForm(ipywidgets.VBox):
     def show(self, checkpoint: Checkpoint) -> None:
         if checkpoint is not self._checkpoint:
             self._checkpoint, self.overwrite.value = checkpoint, False
-            self.out.value = f"{suggested_output(checkpoint, 'report')}{self.format.value}"
+            self.out.show(suggested_output(checkpoint, "report") + self.format.value)
             self.writer.forget()
             self._show_code()
 
     def _change_extension(self, change: Any) -> None:
-        if _extension(self.out.value) != change.new:
-            self.out.value = self.out.value.strip().removesuffix(_extension(self.out.value)) + change.new
+        if _extension(self.out.path) != change.new:
+            self.out.show(EXTENSION.sub(change.new, self.out.path, count=1))
 
     def _follow_extension(self, change: Any) -> None:
         """The path decides the format, so the list must not say otherwise."""
@@ -52,12 +54,12 @@ class ReportForm(ipywidgets.VBox):
 
     def _show_code(self) -> None:
         if self._checkpoint is not None:
-            line = call("ck.report", self.out.value.strip(), **given(overwrite=self.overwrite.value))
-            self.code.show(opening(self._checkpoint), line)
+            line = call("ck.report", self.out.path, **given(overwrite=self.overwrite.value))
+            self.code.show(opening(self._checkpoint, self._storage_options), line)
 
     def _start(self) -> None:
         if (checkpoint := self._checkpoint) is not None:
-            out, overwrite = typed_path(self.out), self.overwrite.value
+            out, overwrite = self.out.use(), self.overwrite.value
             self.writer.start(
                 f"Writing {out}",
                 lambda **_: checkpoint.report(out, overwrite=overwrite),
@@ -66,4 +68,4 @@ class ReportForm(ipywidgets.VBox):
 
 
 def _extension(path: str) -> str:
-    return PurePath(path.strip()).suffix
+    return EXTENSION.findall(path.strip())[0]

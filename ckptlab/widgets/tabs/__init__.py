@@ -1,7 +1,5 @@
 """The explorer's tabs. Each also works alone, given a checkpoint or a path."""
 
-from collections.abc import Callable
-
 from ckptlab.widgets.tabs.base import Source, Tab
 from ckptlab.widgets.tabs.health import HealthTab
 from ckptlab.widgets.tabs.merge import MergeTab
@@ -24,7 +22,7 @@ __all__ = [
     "TrafficTab",
 ]
 
-TABS: dict[str, Callable[[], Tab]] = {
+TABS: dict[str, type[Tab]] = {
     "Overview": OverviewTab,
     "Tensors": TensorsTab,
     "Ranks": RanksTab,

@@ -1,8 +1,7 @@
 """What every tab shares."""
 
 import os
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import ipywidgets
@@ -10,20 +9,25 @@ import ipywidgets
 from ckptlab.checkpoint import Checkpoint
 from ckptlab.checkpoint import open as open_checkpoint
 from ckptlab.errors import CkptlabError
-from ckptlab.widgets.code import Code, hints_of, opening
+from ckptlab.widgets.code import Code, StorageOptions, call, hints_of, opening
 from ckptlab.widgets.notice import Notice
 from ckptlab.widgets.panel import clear_panels, wait_for
-from ckptlab.widgets.parts import DRAWING, StyleSheet, box, set_visible
+from ckptlab.widgets.parts import DRAWING, StyleSheet, box, given, set_visible
 
 Source = str | os.PathLike[str] | Checkpoint
 
-OUTPUT_FOLDER = "ckptlab-output"
+
+def opened(source: Source, hints: Mapping[str, Any] | None, storage_options: StorageOptions) -> Checkpoint:
+    if isinstance(source, Checkpoint):
+        return source
+    return open_checkpoint(source, hints=hints, storage_options=storage_options)
 
 
 class Tab(ipywidgets.VBox):
     """One view of a checkpoint. A subclass gives its widgets, starts their work in `fill`, and says it in `python`."""
 
-    def __init__(self, source: Source | None = None) -> None:
+    def __init__(self, source: Source | None = None, storage_options: StorageOptions = None) -> None:
+        self.storage_options = storage_options
         self._checkpoint: Checkpoint | None = None
         self.notice, self.code = Notice(), Code()
         self.body = box("stack", *self.build(), self.code)
@@ -31,7 +35,7 @@ class Tab(ipywidgets.VBox):
         self.add_class("ckptlab").add_class("ckptlab-tab")
         self.reset()
         if source is not None:
-            self.show(source if isinstance(source, Checkpoint) else open_checkpoint(source))
+            self.show(opened(source, None, storage_options))
             self.wait()
 
     def build(self) -> list[ipywidgets.Widget]:
@@ -75,30 +79,19 @@ class Tab(ipywidgets.VBox):
         with self.notice.catching():
             if self._checkpoint is not None:
                 action(*args)
-                self.code.show(opening(self.checkpoint), *self.python())
+                self.code.show(opening(self.checkpoint, self.storage_options), *self.python())
 
     def watch(self, *controls: ipywidgets.Widget, then: Callable[[], object] = lambda: None) -> None:
         for control in controls:
             control.observe(lambda _: self.act(then), "value")
 
+    def open_like(self, checkpoint: Checkpoint, path: str) -> Checkpoint:
+        """Another step of the same model needs the same hints."""
+        return opened(path, hints_of(checkpoint), self.storage_options)
+
+    def opening_like(self, path: str) -> str:
+        hints = given(hints=hints_of(self.checkpoint) or None)
+        return call("ckptlab.open", path, **hints, storage_options=self.storage_options)
+
     def __repr__(self) -> str:
         return f"<ckptlab {type(self).__name__}: run this cell in JupyterLab to see it live>"
-
-
-def open_like(checkpoint: Checkpoint, path: str) -> Checkpoint:
-    """Another step of the same model needs the same hints."""
-    return open_checkpoint(path, hints=hints_of(checkpoint))
-
-
-def opening_like(checkpoint: Checkpoint, path: str) -> str:
-    hints = hints_of(checkpoint)
-    return f"ckptlab.open({path!r}, hints={hints!r})" if hints else repr(path)
-
-
-def suggested_output(checkpoint: Checkpoint, kind: str) -> str:
-    """A path with no extension under the working folder, named for the checkpoint."""
-    source = Path(checkpoint.path)
-    # A step folder's name, such as global_step500, does not tell one run from another.
-    is_step = checkpoint.step is not None and source.name.endswith(str(checkpoint.step)) and "step" in source.name
-    name = f"{source.parent.name}-{source.name}" if is_step else source.name
-    return str(Path.cwd() / OUTPUT_FOLDER / f"{name.replace('.', '-')}-{kind}")

@@ -8,8 +8,9 @@ from ckptlab.comparing import diff
 from ckptlab.units import plural
 from ckptlab.widgets.job import JobPanel, Outcome
 from ckptlab.widgets.panel import Plot, Rows
-from ckptlab.widgets.parts import caption, card, on_enter, path_field, typed_path
-from ckptlab.widgets.tabs.base import Tab, open_like, opening_like
+from ckptlab.widgets.parts import caption, card, on_enter
+from ckptlab.widgets.paths import PathField
+from ckptlab.widgets.tabs.base import Tab
 
 NO_FINDINGS = "No fault was found."
 ABOUT_DEEP = "The quick check reads headers. The deep one reads every byte, for CRCs, NaN and replicas that differ."
@@ -19,7 +20,7 @@ class HealthTab(Tab):
     def build(self) -> list[ipywidgets.Widget]:
         self.findings = Rows("The gravest first.", NO_FINDINGS)
         self.checker = JobPanel("Deep check", self._check, caption(ABOUT_DEEP))
-        self.other = path_field("Other checkpoint", placeholder="Another step, a reshape or a merge of this model")
+        self.other = PathField("Other checkpoint", placeholder="Another step, a reshape or a merge of this model")
         self.comparer = JobPanel("Compare", self._compare, self.other)
         self.change, self.differences = Plot(), Rows("A row for each tensor.")
         on_enter(self.other, self.comparer.button)
@@ -42,7 +43,7 @@ class HealthTab(Tab):
         check = "ck.check(deep=True)" if self._deep else "ck.check()"
         if not self._compared:
             return [check]
-        comparing = f"changes = ckptlab.diff(ck, {opening_like(self.checkpoint, self._compared)})"
+        comparing = f"changes = ckptlab.diff(ck, {self.opening_like(self._compared)})"
         return [check, comparing, "from ckptlab import plots", "plots.diff_by_layer(changes)"]
 
     def _check(self) -> None:
@@ -62,7 +63,7 @@ class HealthTab(Tab):
         self.checker.start(f"Checking {checkpoint.path}", lambda **job: checkpoint.check(deep=True, **job), outcome)
 
     def _compare(self) -> None:
-        checkpoint, path = self.checkpoint, typed_path(self.other)
+        checkpoint, path = self.checkpoint, self.other.use()
 
         def show(changes: pd.DataFrame) -> None:
             self._compared = path
@@ -79,5 +80,5 @@ class HealthTab(Tab):
         self.change.clear()
         self.differences.clear()
         self.comparer.start(
-            f"Comparing with {path}", lambda **job: diff(checkpoint, open_like(checkpoint, path), **job), outcome
+            f"Comparing with {path}", lambda **job: diff(checkpoint, self.open_like(checkpoint, path), **job), outcome
         )

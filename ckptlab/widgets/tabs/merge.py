@@ -6,15 +6,17 @@ import ipywidgets
 
 from ckptlab.averaging import average
 from ckptlab.engine.jobs import JobResult
-from ckptlab.widgets.code import call
+from ckptlab.widgets.code import Name, call
 from ckptlab.widgets.job import JobPanel
-from ckptlab.widgets.parts import box, caption, card, choice, given, path_field, tick, typed, typed_path
-from ckptlab.widgets.tabs.base import Tab, open_like, opening_like, suggested_output
+from ckptlab.widgets.parts import box, caption, card, choice, given, tick, typed
+from ckptlab.widgets.paths import PathField, PathLines, suggested_output
+from ckptlab.widgets.tabs.base import Tab
 
 FORMATS = {"safetensors": None, "Hugging Face": "hf", "torch.save": "torch"}
 DTYPES = {"most precise": None, "float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 DEVICES = {"automatic": None, "CPU": "cpu", "GPU": "cuda"}
 ADAPTERS = {"leave as saved": None, "fold in": "fold", "extract": "extract"}
+SHARES = "Equal; or such as 2, 1, 1, with this checkpoint first"
 
 
 class MergeTab(Tab):
@@ -22,9 +24,9 @@ class MergeTab(Tab):
         self.format, self.dtype = choice("Format", FORMATS), choice("Data type", DTYPES)
         self.device, self.lora = choice("Device", DEVICES), choice("LoRA adapters", ADAPTERS)
         self.shard_size = ipywidgets.Text(description="Largest file", placeholder="e.g. 5GB")
-        self.out, self.overwrite = path_field("Folder"), tick("Overwrite if it exists")
-        self.others = ipywidgets.Textarea(description="Other steps", placeholder="A path on each line", rows=3)
-        self.weights = path_field("Their shares", placeholder="Equal; or such as 2, 1, 1, with this checkpoint first")
+        self.out, self.overwrite = PathField("Folder"), tick("Overwrite if it exists")
+        self.others = PathLines(description="Other steps", placeholder="A path on each line", rows=3)
+        self.weights = ipywidgets.Text(description="Their shares", placeholder=SHARES).add_class("ckptlab-grow")
         self.writer = JobPanel("Merge", self._start, self.overwrite)
         fields = [self.format, self.dtype, self.device, self.shard_size, self.lora]
         self.watch(*fields, self.out, self.overwrite, self.others, self.weights)
@@ -38,25 +40,23 @@ class MergeTab(Tab):
 
     def reset(self) -> None:
         super().reset()
-        self.overwrite.value, self.others.value, self.weights.value, self.lora.index = False, "", "", 0
+        self.overwrite.value, self.weights.value, self.lora.index = False, "", 0
+        self.others.show()
         self.writer.forget()
 
     def fill(self) -> None:
-        self.out.value = suggested_output(self.checkpoint, "merged")
+        self.out.show(suggested_output(self.checkpoint, "merged"))
 
     def python(self) -> list[str]:
-        out, options = self.out.value.strip(), self._options()
-        if not (paths := self._paths()):
+        out, options = self.out.path, self._options()
+        if not (paths := self.others.paths):
             return [call("ck.merge", out, **options)]
-        steps = ", ".join(["ck", *(opening_like(self.checkpoint, path) for path in paths)])
-        return [f"steps = [{steps}]", call("ckptlab.average", out, **options).replace("(", "(steps, ", 1)]
-
-    def _paths(self) -> list[str]:
-        return [line.strip() for line in self.others.value.splitlines() if line.strip()]
+        steps = ", ".join(["ck", *map(self.opening_like, paths)])
+        return [f"steps = [{steps}]", call("ckptlab.average", Name("steps"), out, **options)]
 
     def _options(self) -> dict[str, Any]:
         return given(
-            weights=typed(self.weights) if self._paths() else None,
+            weights=typed(self.weights) if self.others.paths else None,
             dtype=self.dtype.value,
             format=self.format.value,
             device=self.device.value,
@@ -66,11 +66,12 @@ class MergeTab(Tab):
         )
 
     def _start(self) -> None:
-        checkpoint, out, paths, options = self.checkpoint, typed_path(self.out), self._paths(), self._options()
+        checkpoint, out, paths, options = self.checkpoint, self.out.use(), self.others.use_all(), self._options()
 
         def work(**job: Any) -> JobResult:
             if paths:
-                return average([checkpoint, *(open_like(checkpoint, path) for path in paths)], out, **options, **job)
+                steps = [checkpoint, *(self.open_like(checkpoint, path) for path in paths)]
+                return average(steps, out, **options, **job)
             return checkpoint.merge(out, **options, **job)
 
         self.writer.start(f"{'Averaging' if paths else 'Merging'} {checkpoint.path}", work)

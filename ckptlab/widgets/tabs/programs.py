@@ -1,6 +1,5 @@
 """The part of the Traffic tab that reads Paddle's static sharding programs."""
 
-from collections.abc import Callable
 from typing import Any
 
 import ipywidgets
@@ -9,29 +8,30 @@ from ckptlab import bundled
 from ckptlab.programs import Programs, open_programs
 from ckptlab.widgets.code import call
 from ckptlab.widgets.panel import Panel, Plot, Rows, clear_panels
-from ckptlab.widgets.parts import box, field, given, on_enter, path_field, switch, typed, typed_path
+from ckptlab.widgets.parts import box, field, given, on_enter, switch, typed
+from ckptlab.widgets.paths import PathField
+from ckptlab.widgets.tabs.base import Tab
 
 FRAMES = {"Collectives": "ops", "Owners": "owners", "Check": "check()", "Fused": "fuse()"}
 
 
 class ProgramsView(ipywidgets.VBox):
-    """`programs` is what was opened, or None. `act` is the tab's."""
+    """`programs` is what was opened, or None."""
 
-    def __init__(self, act: Callable[[Callable[[], None]], None]) -> None:
+    def __init__(self, tab: Tab) -> None:
         self.programs: Programs | None = None
-        self._opening = ""
-        self.folder = path_field("Folder of programs", value=str(bundled.programs()))
+        self._tab, self._opening = tab, ""
+        self.folder = PathField("Folder of programs", value=str(bundled.programs()))
         self.button = ipywidgets.Button(description="Read", button_style="primary")
         self.tp = field("Tensor ranks", "as they show")
         self.counts = {"micro_batch": field("Batch, for size -1"), "accumulation": field("Micro-batches in a step")}
         self.volume, self.sizes = Plot(), Plot()
         self.which, self.rows = switch(*FRAMES), Rows(none="None was found.")
         self.view = Panel(box("pair", self.volume, self.sizes), self.which, self.rows)
-        self.button.on_click(lambda _: act(self._open))
+        self.button.on_click(lambda _: tab.act(self._open))
         on_enter(self.folder, self.button)
-        for control in (self.which, *self.counts.values()):
-            control.observe(lambda _: act(self._draw), "value")
-        self.tp.observe(lambda _: act(self._open), "value")
+        tab.watch(self.which, *self.counts.values(), then=self._draw)
+        tab.watch(self.tp, then=self._open)
         fields = box("fields", self.tp, *self.counts.values())
         super().__init__([box("row", self.folder, self.button), fields, self.view])
         self.add_class("ckptlab-stack")
@@ -46,7 +46,7 @@ class ProgramsView(ipywidgets.VBox):
         return given(**{name: typed(text) for name, text in self.counts.items()})
 
     def _open(self) -> None:
-        folder, options = typed_path(self.folder), given(tp=typed(self.tp))
+        folder, options = self.folder.use(), given(tp=typed(self.tp), storage_options=self._tab.storage_options)
         self.programs, self._opening = None, call("ckptlab.open_programs", folder, **options)
         clear_panels(self.view)
         self.view.ask(lambda _: open_programs(folder, **options), self._show, f"Reading {folder}")

@@ -12,9 +12,10 @@ from ckptlab.widgets.code import call
 from ckptlab.widgets.job import JobPanel, Outcome
 from ckptlab.widgets.notice import Notice
 from ckptlab.widgets.panel import Panel, Plot, Rows, clear_panels
-from ckptlab.widgets.parts import box, caption, card, choice, given, path_field, set_visible, switch, tick, typed_path
+from ckptlab.widgets.parts import box, caption, card, choice, given, set_visible, switch, tick
+from ckptlab.widgets.paths import PathField, suggested_output
 from ckptlab.widgets.tabs.advisor import Advisor
-from ckptlab.widgets.tabs.base import Tab, suggested_output
+from ckptlab.widgets.tabs.base import Tab
 
 # By the keyword of `reshape`: the slider's label and its stops. The saved degree is always a stop too.
 SLIDERS = {
@@ -39,7 +40,7 @@ class ReshapeTab(Tab):
         self.preview = Panel(self.heading, self.problems, box("pair", self.sizes, self.transfers))
         self.which, self.rows, self.stages = switch(*DETAILS), Rows(none="There is no problem."), Plot()
         self.advisor = Advisor(self, self._adopt)
-        self.out = path_field("Folder")
+        self.out = PathField("Folder")
         self.format = choice("Format", {"as the source": None} | {name: name for name in WRITERS})
         self.verify, self.overwrite = tick("Compare every byte afterwards"), tick("Overwrite if it exists")
         self.writer = JobPanel("Write", self._write, self.verify, self.overwrite)
@@ -59,12 +60,12 @@ class ReshapeTab(Tab):
         checkpoint = self.checkpoint
         self._set_sliders({keyword: getattr(checkpoint.topology, keyword) for keyword in SLIDERS})
         self.advisor.start_at(int(checkpoint.ranks["rank"].count()) or 1)
-        self.out.value = suggested_output(checkpoint, "reshaped")
+        self.out.show(suggested_output(checkpoint, "reshaped"))
 
     def python(self) -> list[str]:
         shown = [DETAILS[self.which.value]] if self.which.index else self.advisor.python()
         lines = ["plan.problems", "plan.plot.before_after()", "plan.plot.transfers()", *shown]
-        writing = call("plan.write", self.out.value.strip(), **self._options())
+        writing = call("plan.write", self.out.path, **self._options())
         return [f"plan = {call('ck.reshape', **self._degrees())}", *dict.fromkeys(lines), f"# {writing}"]
 
     def _degrees(self) -> dict[str, Any]:
@@ -130,7 +131,7 @@ class ReshapeTab(Tab):
 
     def _write(self) -> None:
         """From the sliders as they stand, since the preview may lag behind them."""
-        checkpoint, degrees, out, options = self.checkpoint, self._degrees(), typed_path(self.out), self._options()
+        checkpoint, degrees, out, options = self.checkpoint, self._degrees(), self.out.use(), self._options()
         self.writer.start(f"Writing {out}", lambda **job: checkpoint.reshape(**degrees).write(out, **options, **job))
 
 

@@ -33,7 +33,7 @@ class TrafficTab(Tab):
         self.rows = Rows(CAPTIONS["traffic"], "")
         self._controls = [*self.counts.values(), self.dp, self.stage, self.hpz, *self.quantized.values(), self.by]
         self.model = box("stack", box("fields", *self._controls), box("pair", self.volume, self.matrix), self.rows)
-        self.programs = ProgramsView(self.act)
+        self.programs = ProgramsView(self)
         self.watch(*self._controls, then=self._draw)
         self.watch(self.which, then=self._switch)
         return [self.which, self.model, self.programs]

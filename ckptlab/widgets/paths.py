@@ -1,0 +1,61 @@
+"""Paths as the user types them. One may be a URL, whose password or signature stays in the kernel."""
+
+import os
+from typing import Any
+
+import ipywidgets
+
+from ckptlab.checkpoint import Checkpoint
+from ckptlab.errors import CkptlabError
+from ckptlab.storage.urls import without_secrets
+
+OUTPUT_FOLDER = "ckptlab-output"
+
+
+class _Paths:
+    """Text with a path on each line. Once used, a path is shown without its secrets, and still means the whole."""
+
+    value: str
+
+    def __init__(self, **traits: Any) -> None:
+        self._whole: dict[str, str] = {}
+        super().__init__(**traits)
+
+    def show(self, *paths: str) -> None:
+        self._whole = {without_secrets(path): path for path in paths}
+        self.value = "\n".join(map(without_secrets, paths))
+
+    @property
+    def paths(self) -> list[str]:
+        return [self._whole.get(line, line) for line in map(str.strip, self.value.split("\n")) if line]
+
+    def use_all(self) -> list[str]:
+        self.show(*(paths := self.paths))
+        return paths
+
+
+class PathLines(_Paths, ipywidgets.Textarea):
+    pass
+
+
+class PathField(_Paths, ipywidgets.Text):
+    def __init__(self, label: str, **options: Any) -> None:
+        super().__init__(description=label, **options)
+        self.add_class("ckptlab-grow")
+
+    @property
+    def path(self) -> str:
+        return "\n".join(self.paths)
+
+    def use(self) -> str:
+        if not self.use_all():
+            raise CkptlabError(f"Type a path in the box named {self.description}.")
+        return self.path
+
+
+def suggested_output(checkpoint: Checkpoint, kind: str) -> str:
+    """A path with no extension under the working folder, named for the checkpoint."""
+    *_, run, name = without_secrets(checkpoint.path).split("/")
+    if run and checkpoint.step is not None and name.endswith(str(checkpoint.step)):
+        name = f"{run}-{name}"  # global_step500 does not tell one run from another
+    return os.path.join(os.getcwd(), OUTPUT_FOLDER, f"{name.replace('.', '-')}-{kind}")
