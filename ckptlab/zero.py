@@ -13,6 +13,7 @@ from ckptlab.analysis.zero_config.loading import ConfigLike, load_config
 from ckptlab.analysis.zero_config.resolving import DEFAULT, Resolution
 from ckptlab.display import Described, Description
 from ckptlab.findings import SEVERITIES
+from ckptlab.storage.urls import without_secrets
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,7 +27,7 @@ def zero_config(
     "auto" values are filled from `model`, its config.json, and from `trainer`: the Trainer's arguments, or
     ModelScope's configuration.json. Each is a dict or a path.
     """
-    file = os.fspath(dict_or_path) if isinstance(dict_or_path, str | os.PathLike) else None
+    file = without_secrets(os.fspath(dict_or_path)) if isinstance(dict_or_path, str | os.PathLike) else None
     return ZeroConfig(
         load_config(dict_or_path), file, *(None if s is None else load_config(s) for s in (model, trainer))
     )
@@ -52,12 +53,12 @@ class ZeroConfig(Described):
     @cached_property
     def table(self) -> pd.DataFrame:
         """A row per setting: setting, value, default, source, meaning."""
-        import pandas as pd
+        from ckptlab.analysis.frames import TEXT, frame_of
 
-        return pd.DataFrame(copy.deepcopy(self._rows), columns=list(explaining.Row._fields), dtype=object)
+        dtypes = dict.fromkeys(explaining.Row._fields, TEXT) | {"value": object, "default": object}
+        return frame_of(copy.deepcopy(self._rows), dtypes)
 
-    @cached_property
-    def findings(self) -> pd.DataFrame:
+    def check(self) -> pd.DataFrame:
         """A row per finding. With an `error`, DeepSpeed or the trainer would not start."""
         from ckptlab.analysis import frames
 
