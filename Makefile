@@ -3,7 +3,7 @@ BIN := .venv/bin
 PEERS := .venv-peers/bin
 BENCHMARKS ?= merge opening reshape advisor checks stats explorer
 
-.PHONY: lab test test-peers fuzz lint benchmarks screenshots
+.PHONY: lab test test-peers s3-server fuzz lint benchmarks screenshots
 
 lab: .venv/installed
 	$(BIN)/ckptlab lab $(ARGS)
@@ -13,6 +13,10 @@ test: .venv/installed
 
 test-peers: .venv/installed .venv-peers/installed
 	$(BIN)/python -m pytest tests/peers $(ARGS)
+
+# For the tests and the benchmark of S3.
+s3-server:
+	test -x build/seaweedfs/bin/weed || micromamba create --quiet --yes -p $(CURDIR)/build/seaweedfs -c conda-forge seaweedfs
 
 fuzz: .venv/installed
 	$(BIN)/pip install --quiet atheris

@@ -51,7 +51,7 @@ def _running(args: argparse.Namespace) -> dict[str, Any]:
 def lab(args: argparse.Namespace) -> int:
     from ckptlab import launch
 
-    return launch.lab(args.path, port=args.port, browser=not args.no_browser)
+    return launch.lab(args.path, port=args.port, browser=not args.no_browser, storage_options=_storage_options(args))
 
 
 def inspect(args: argparse.Namespace) -> int:
