@@ -58,13 +58,16 @@ def serving(folder):
         *(f"-{key}={value}" for key, value in flags.items()),
     ]
     with open(folder / "log", "wb") as log:
-        server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
+        server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder, env=os.environ | {"TMPDIR": str(folder)})
     try:
         _wait_until_ready(server, ports["s3.port"], folder / "log")
         yield ports["s3.port"]
     finally:
         server.kill()
         server.wait()
+        for port in ports.values():  # it has no flag to put all of these elsewhere
+            for left in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                left.unlink()
 
 
 def _wait_until_ready(server, port, log):

@@ -86,7 +86,7 @@ def _lost_contact(error: Exception) -> bool:
 
 def _status(error: BaseException | None) -> int | None:
     """The HTTP status, wherever botocore, aiohttp, httpx or gcsfs keeps it."""
-    while error is not None:
+    while error is not None and "Payload" not in type(error).__name__:  # aiohttp calls a reply that is cut a 400
         response = getattr(error, "response", None)
         reply = response.get("ResponseMetadata", {}) if isinstance(response, Mapping) else {}
         found = [reply.get("HTTPStatusCode"), getattr(response, "status_code", None)]
