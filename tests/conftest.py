@@ -33,7 +33,8 @@ class Place:
 
     def contents(self, name):
         root = self.fs._strip_protocol(f"{self.url}/{name}")
-        return {path.removeprefix(root).lstrip("/"): self.fs.cat_file(path) for path in self.fs.find(root)}
+        found = {path.removeprefix(root).lstrip("/"): self.fs.cat_file(path) for path in self.fs.find(root)}
+        return {} if found == {"": b""} else found  # SeaweedFS keeps an emptied folder, and s3fs takes it for a file
 
     def unfinished_uploads(self):
         if not self.options:

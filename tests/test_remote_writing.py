@@ -24,7 +24,7 @@ SOURCE = case("ds-zero3-buffers-dp3")
 JOBS = {
     "merge": (SOURCE, "ck.merge(out, **options)"),
     "shards": (SOURCE, "ck.merge(out, 'bf16', 'torch', max_shard_size=2000, **options)"),
-    "hf": (case("ds3d-autotp-llama-tp2-dp2-zero2"), "ck.merge(out, format='hf', **options)"),
+    "hf": (case("ds3d-llama-tp2-pp1-dp3-zero1"), "ck.merge(out, format='hf', **options)"),
     "average": (SOURCE, "ckptlab.average([ck, ck], out, [1, 2], **options)"),
     "deepspeed": (SOURCE, "ck.reshape(dp=2).write(out, verify=True, **options)"),
     "universal": (SOURCE, "ck.reshape().write(out, 'universal', **options)"),
