@@ -61,8 +61,8 @@ class LateLane(lanes.Lane):
 @pytest.fixture(autouse=True)
 def small_slices(monkeypatch):
     monkeypatch.setattr(tasks, "TASK_BYTES", 3000)
-    for module in ("tasks", "devices", "scan"):
-        monkeypatch.setattr(f"ckptlab.engine.{module}.SLICE_BYTES", 700)
+    for name in ("tasks.OUTPUT_SLICE_BYTES", "devices.OUTPUT_SLICE_BYTES", "devices.SLICE_BYTES", "scan.SLICE_BYTES"):
+        monkeypatch.setattr(f"ckptlab.engine.{name}", 700)
     monkeypatch.setattr(devices, "GPU_SLICE_BYTES", 2048)
     monkeypatch.setattr(devices, "LEAST_GPU_SLICE_BYTES", 256)
 

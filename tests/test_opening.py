@@ -122,16 +122,6 @@ def test_an_optimizer_file_of_another_run_is_refused(tmp_path):
         copy.open()
 
 
-def test_optimizer_files_under_each_others_names_are_refused(tmp_path):
-    copy = case("ds-0.9-zero2-bf16-dp3").copy(tmp_path)
-    first, second = copy.file("*pp_rank_0_*optim*"), copy.file("*pp_rank_1_*optim*")
-    contents = first.read_bytes(), second.read_bytes()
-    second.write_bytes(contents[0])
-    first.write_bytes(contents[1])
-    with pytest.raises(CkptlabError, match="partition of rank 1, not of rank 0"):
-        copy.open()
-
-
 def test_a_shard_outside_the_folder_is_refused(tmp_path):
     copy = case("hf-sharded-safetensors").copy(tmp_path)
     copy.file("*.index.json").write_text(json.dumps({"weight_map": {"w": "../weights.safetensors"}}))

@@ -107,12 +107,12 @@ def test_passing_faults_are_tried_again(s3, proxy, small_ranges, fault):
 
 
 @pytest.mark.parametrize(
-    ("fault", "words"), [(503, "try again"), ("cut", "try again"), (403, "denied"), (404, "exist")]
+    ("fault", "words"), [(503, "try again"), ("cut", "try again"), (403, "denied"), (404, "not exist")]
 )
 def test_a_lasting_fault_names_the_object_and_is_not_called_damage(s3, proxy, fault, words):
     url, name = s3.holding(SOURCE), SOURCE.file("*pp_rank_1_*optim*").name
     proxy.spoil = lambda request: fault if name in request.key else None
-    with pytest.raises(CkptlabError, match=f"{url}/global_step3/{name} cannot be read.*{words}"):
+    with pytest.raises(CkptlabError, match=f"{url}/global_step3/{name} .*{words}"):
         ckptlab.check(url, storage_options=proxy.options)
 
 

@@ -73,7 +73,7 @@ def _explained(error: Exception, name: str, verb: str, options: Mapping[str, Any
         return CkptlabError(f"{cause} Access is denied: check the credentials and what they permit."), False
     # fsspec's HTTP driver reports any failure as a missing file, and keeps the real one as the cause.
     if status == 404 or (status is None and isinstance(error, FileNotFoundError) and not _lost_contact(error)):
-        return PathNotFoundError(f"{cause} It does not exist: check its spelling, or restore it."), False
+        return PathNotFoundError(f"{name} does not exist. Check its spelling, or restore it."), False
     if status is None and isinstance(error, ValueError | TypeError | NotImplementedError):
         return StoreError(f"{cause} Check the URL and storage_options."), False
     may_pass = status is None or status >= 500 or status in (408, 429) or "timeout" in str(error).lower()
