@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
-BENCHMARKS ?= merge opening reshape advisor checks stats explorer
+BENCHMARKS ?= merge opening reshape advisor checks stats explorer remote cluster
 
 .PHONY: lab test test-peers s3-server fuzz lint benchmarks screenshots
 
@@ -16,7 +16,8 @@ test-peers: .venv/installed .venv-peers/installed
 
 # For the tests and the benchmark of S3.
 s3-server:
-	test -x build/seaweedfs/bin/weed || micromamba create --quiet --yes -p $(CURDIR)/build/seaweedfs -c conda-forge seaweedfs
+	command -v weed || test -x build/seaweedfs/bin/weed || \
+		micromamba create --quiet --yes -p $(CURDIR)/build/seaweedfs -c conda-forge seaweedfs
 
 fuzz: .venv/installed
 	$(BIN)/pip install --quiet atheris
@@ -29,7 +30,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-benchmarks: .venv/installed .venv-peers/installed
+benchmarks: .venv/installed .venv-peers/installed s3-server
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py $(ARGS); done
 
 screenshots: .venv/installed

@@ -20,7 +20,7 @@ def main() -> None:
         hollow = ("--stage", 3, "--size", "70b", "--hollow")
         small, large = (synthetic_zero(Path(scratch, str(dp)), "--dp", dp, *hollow) for dp in (128, 1024))
         contenders = {
-            "imports alone": ([sys.executable, "-c", "import ckptlab.checkpoint, pandas"], None),
+            "imports alone": ([sys.executable, "-c", "import ckptlab.api.checkpoint, pandas"], None),
             "128 ranks": ([sys.executable, "-c", OPEN, small], None),
             "1,024 ranks": ([sys.executable, "-c", OPEN, large], None),
             "DeepSpeed, lazy, 128 ranks": ([args.peer_python, "-c", PEER, small], None),

@@ -8,28 +8,28 @@ from typing import TYPE_CHECKING, Any
 from ckptlab.errors import CkptlabError, CkptlabWarning
 
 if TYPE_CHECKING:
-    from ckptlab.averaging import average
-    from ckptlab.checking import check
-    from ckptlab.checkpoint import Checkpoint, open
-    from ckptlab.comparing import diff
-    from ckptlab.programs import open_programs
-    from ckptlab.running import background
-    from ckptlab.scanning import scan
+    from ckptlab.api.averaging import average
+    from ckptlab.api.checking import check
+    from ckptlab.api.checkpoint import Checkpoint, open
+    from ckptlab.api.comparing import diff
+    from ckptlab.api.programs import open_programs
+    from ckptlab.api.running import background
+    from ckptlab.api.scanning import scan
+    from ckptlab.api.zero import zero_config
     from ckptlab.widgets import explore
-    from ckptlab.zero import zero_config
 
 # Each is imported when first used: start-up is a large part of a small job's time.
 _MODULE_OF = {
-    "Checkpoint": "checkpoint",
-    "average": "averaging",
-    "background": "running",
-    "check": "checking",
-    "diff": "comparing",
+    "Checkpoint": "api.checkpoint",
+    "average": "api.averaging",
+    "background": "api.running",
+    "check": "api.checking",
+    "diff": "api.comparing",
     "explore": "widgets",
-    "open": "checkpoint",
-    "open_programs": "programs",
-    "scan": "scanning",
-    "zero_config": "zero",
+    "open": "api.checkpoint",
+    "open_programs": "api.programs",
+    "scan": "api.scanning",
+    "zero_config": "api.zero",
 }
 
 __version__ = "0.1.0"

@@ -22,6 +22,10 @@ class DamagedError(CkptlabError):
     """A file of the checkpoint is missing, cut or malformed."""
 
 
+class NoTensorsError(CkptlabError):
+    """A sound file that is no checkpoint."""
+
+
 class HintError(CkptlabError, ValueError):
     """A hint is unknown or contradicts the files, or the files cannot be read without one."""
 

@@ -20,9 +20,9 @@ with atheris.instrument_imports(include=["ckptlab"]):
     from ckptlab.engine.gather import gather
     from ckptlab.formats import detect
     from ckptlab.formats.output import Values
-    from ckptlab.storage import containers, paddle_dump, paddle_program, paddle_save, paddle_variables
+    from ckptlab.storage.containers import paddle_dump, paddle_program, paddle_save, paddle_variables, sniffing
+    from ckptlab.storage.containers.plain import plain
     from ckptlab.storage.folders import locate
-    from ckptlab.storage.plain import plain
 
 from cases import CASES
 
@@ -59,7 +59,7 @@ def edited(original, offsets, source):
 def parse_alone(path):
     """Far quicker than opening the checkpoint, so most inputs go here."""
     file = locate(path)[1]
-    for parse in (containers.load, paddle_save.load, paddle_variables.load, paddle_program.load, paddle_dump.load):
+    for parse in (sniffing.load, paddle_save.load, paddle_variables.load, paddle_program.load, paddle_dump.load):
         with contextlib.suppress(CkptlabError):
             plain(parse(file))
 

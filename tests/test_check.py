@@ -163,7 +163,7 @@ def test_the_command(tmp_path, capsys):
 
 def test_the_page_lists_every_code():
     package = ROOT / "ckptlab"
-    ours = "".join(path.read_text() for path in [*package.glob("analysis/checks/*.py"), package / "checking.py"])
+    ours = "".join(path.read_text() for path in [*package.glob("analysis/checks/*.py"), package / "api/checking.py"])
     readers = "".join(path.read_text() for path in package.glob("formats/**/*.py"))
     codes = {*re.findall(r'"([a-z]+(?:-[a-z]+)+|gap|overlap|assumption)"', ours)}
     codes |= {*re.findall(r'\b[fF]ault\(\s*"([a-z-]+)"', readers)}

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.filesystem import SerializationFormat
 import ckptlab
 from ckptlab import CkptlabError
 from ckptlab.formats import detect
-from ckptlab.storage import nested_zip
+from ckptlab.storage.containers import nested_zip
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::ckptlab.CkptlabWarning"),

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -199,6 +200,24 @@ def test_a_worker_that_cannot_see_the_source_is_an_error_before_the_start(client
     with pytest.raises(CkptlabError, match=r"worker tcp://127.0.0.1:\d+ cannot see the source: memory://"):
         JOBS[job](ck, ck, tmp_path / "out", executor=client, progress=lambda *now: seen.append(now))
     assert (seen, os.listdir(tmp_path)) == ([], [])
+
+
+def test_a_worker_that_joins_without_the_source_does_not_make_it_damaged():
+    ck, tried = RUN.open(), threading.Event()
+
+    class Blind(ThreadPoolExecutor):
+        def submit(self, call):
+            def run():
+                if not tried.is_set():
+                    return tried.set()
+                with mock.patch("os.open", side_effect=FileNotFoundError):
+                    return call()
+
+            (future := super().submit(run)).exception()
+            return future
+
+    with Blind(1) as executor, pytest.raises(CkptlabError, match="is gone"):
+        ck.check(deep=True, executor=executor, progress=False)
 
 
 def test_a_worker_that_cannot_see_the_output_or_the_device(client, memory, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 import ckptlab
 from ckptlab import bundled
-from ckptlab.units import parse_bytes
+from ckptlab.basics.units import parse_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckptlab.CkptlabWarning")
 SAMPLES = bundled.samples()

@@ -13,16 +13,16 @@ from safetensors.torch import load_file
 
 from ckptlab import Checkpoint, CkptlabError
 from ckptlab.engine import tasks
+from ckptlab.formats.common.reading import Place, Reading
 from ckptlab.formats.hints import Hints
-from ckptlab.formats.reading import Place, Reading
 from ckptlab.layout.builder import TableBuilder
 from ckptlab.layout.overlap import overlaps
 from ckptlab.layout.regions import boxes_of_range
 from ckptlab.layout.shards import Cut, Shard
 from ckptlab.layout.table import TensorInfo
 from ckptlab.layout.zero import Spread
-from ckptlab.storage import containers
 from ckptlab.storage import tensors as stored
+from ckptlab.storage.containers import sniffing
 from ckptlab.storage.folders import locate
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
@@ -79,7 +79,7 @@ def checkpoint_of(folder, whole, cutting, transposed=False):
     torch.save(saved, folder / "parts.pt")
     home, file = locate(folder / "parts.pt")
     reading = Reading(Place(home, home, file), Hints())
-    for (shard, cuts), part in zip(cutting, containers.load(file), strict=True):
+    for (shard, cuts), part in zip(cutting, sniffing.load(file), strict=True):
         if cuts is None:
             reading.place("x", "weight", part, shard)
         else:

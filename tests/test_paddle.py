@@ -16,7 +16,7 @@ import ckptlab
 from ckptlab import bundled
 from ckptlab.errors import CkptlabError, DamagedError, HintError, UnsupportedError
 from ckptlab.formats import detect
-from ckptlab.storage import paddle_program, paddle_records
+from ckptlab.storage.containers import paddle_program, paddle_records
 from ckptlab.storage.folders import locate
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckptlab.CkptlabWarning", "ignore::DeprecationWarning")

@@ -10,9 +10,9 @@ import pytest
 
 import ckptlab
 from ckptlab import CkptlabError, bundled
-from ckptlab.analysis.programs.ranks import program_files
 from ckptlab.formats.paddle.static import shard_owners
-from ckptlab.storage import paddle_dump, paddle_program
+from ckptlab.formats.programs import program_files
+from ckptlab.storage.containers import paddle_dump, paddle_program
 from ckptlab.storage.folders import locate
 
 ARCHIVES = Path(__file__).parent / "programs"

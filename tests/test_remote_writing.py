@@ -104,7 +104,7 @@ def test_an_output_that_fails_its_check_is_removed(store, monkeypatch):
         assert "latest" not in store.contents("out")
         raise CkptlabError("not sound")
 
-    monkeypatch.setattr("ckptlab.writing.verify", refuse)
+    monkeypatch.setattr("ckptlab.api.writing.verify", refuse)
     with pytest.raises(CkptlabError, match="not sound"):
         run("deepspeed", store.open(SOURCE), f"{store.url}/out")
     assert_nothing_is_left(store)
@@ -140,7 +140,7 @@ def test_an_earlier_output_is_replaced_only_on_request_and_once_the_new_one_is_w
     with pytest.raises(CkptlabError, match="already exists"):
         run("merge", ck, out)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("ckptlab.writing.verify", lambda *_: 1 / 0)
+        patch.setattr("ckptlab.api.writing.verify", lambda *_: 1 / 0)
         run("deepspeed", ck, out, overwrite=True)
     assert store.contents("out") == before
     run("deepspeed", ck, out, overwrite=True)

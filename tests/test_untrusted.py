@@ -10,7 +10,7 @@ import torch
 
 import ckptlab
 from ckptlab import CkptlabError
-from ckptlab.storage.unpickling import unpickle_bytes
+from ckptlab.storage.containers.unpickling import unpickle_bytes
 
 HUGE = (2**40).to_bytes(8, "little")
 
@@ -58,13 +58,13 @@ def test_a_shape_is_held_to_its_storage(tmp_path, rows):
 
 
 def test_a_pickle_that_inflates_past_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("ckptlab.storage.torch_save.MAX_PICKLE_BYTES", 10**5)
+    monkeypatch.setattr("ckptlab.storage.containers.torch_save.MAX_PICKLE_BYTES", 10**5)
     with pytest.raises(CkptlabError, match="has a pickle of over"):
         ckptlab.open(with_pickle(tmp_path, lambda data: data + bytes(10**6)))
 
 
 def test_a_state_dict_that_repeats_itself(tmp_path, monkeypatch):
-    monkeypatch.setattr("ckptlab.formats.state_dicts.MAX_NODES", 10**4)
+    monkeypatch.setattr("ckptlab.formats.common.state_dicts.MAX_NODES", 10**4)
     tree = {}
     for _ in range(20):
         tree = dict.fromkeys("abcd", tree)

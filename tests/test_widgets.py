@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import ckptlab
 from ckptlab import bundled, plots
-from ckptlab.checkpoint import Checkpoint
+from ckptlab.api.checkpoint import Checkpoint
 from ckptlab.widgets import HealthTab, MergeTab, RanksTab, ReshapeTab, TensorsTab, TrafficTab, explore
 from ckptlab.widgets.notice import Notice
 from ckptlab.widgets.panel import Panel, wait_for

@@ -9,7 +9,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from test_widgets import cells, messages, run, type_path
 
 from ckptlab import bundled
-from ckptlab.checkpoint import Checkpoint
+from ckptlab.api.checkpoint import Checkpoint
 from ckptlab.widgets import MergeTab, explore
 from ckptlab.widgets.parts import descendants
 

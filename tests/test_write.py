@@ -12,9 +12,9 @@ from cases import CASES, case, fingerprint, identical
 import ckptlab
 from ckptlab import CkptlabError
 from ckptlab.engine import tasks
-from ckptlab.storage import containers, zips
+from ckptlab.storage.containers import sniffing, zips
+from ckptlab.storage.containers.unpickling import fields, global_name
 from ckptlab.storage.folders import locate
-from ckptlab.storage.unpickling import fields, global_name
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckptlab.CkptlabWarning")
 LLAMA, PLAIN = case("ds3d-llama-tp2-pp1-dp3-zero1"), case("ds3d-plain-pp3-dp2")
@@ -90,7 +90,7 @@ def test_zip64_records(tmp_path, monkeypatch):
 
 def test_the_trainers_state_is_written_back_with_the_new_degrees(tmp_path):
     result = write(LLAMA.open().reshape(tp=4, pp=2, dp=1), tmp_path / "out")
-    saved = containers.load(locate(next(result.path.rglob("mp_rank_00*")))[1])
+    saved = sniffing.load(locate(next(result.path.rglob("mp_rank_00*")))[1])
     args = fields(saved["args"])
     assert (args["tensor_model_parallel_size"], args["world_size"], args["padded_vocab_size"]) == (4, 8, 64)
     assert (global_name(args["model_type"]), args["model_type"].args) == ("megatron.core.enums.ModelType", (1,))
@@ -100,7 +100,7 @@ def test_the_trainers_state_is_written_back_with_the_new_degrees(tmp_path):
 
 def test_a_loose_fp16_loss_scale_becomes_zeros(tmp_path):
     result = write(case("ds-zero0-fp16-fused-dp2").open().reshape(zero_stage=3), tmp_path / "out")
-    saved = containers.load(locate(next(result.path.rglob("*optim_states.pt")))[1])["optimizer_state_dict"]
+    saved = sniffing.load(locate(next(result.path.rglob("*optim_states.pt")))[1])["optimizer_state_dict"]
     assert (fields(saved["loss_scaler"])["cur_scale"], saved["dynamic_loss_scale"]) == (128, True)
     assert saved["optimizer_state_dict"]["state"][0]["step"] == 4
 

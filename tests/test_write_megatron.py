@@ -11,7 +11,7 @@ from test_megatron import BUCKETS, EXPERTS, FLAT, FLATTENED, STEP, UNEVEN, VIRTU
 import ckptlab
 from ckptlab.errors import CkptlabError, CkptlabWarning
 from ckptlab.formats import detect
-from ckptlab.storage.plain import nested
+from ckptlab.storage.containers.plain import nested
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckptlab.errors.CkptlabWarning")
 LEGACY, DIST = "megatron-legacy", "megatron-dist"

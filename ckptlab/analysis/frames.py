@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ckptlab.findings import SEVERITIES, Finding
+from ckptlab.basics.findings import SEVERITIES, Finding
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.layers import Layers
 from ckptlab.layout.regions import Ints

@@ -18,13 +18,12 @@ from ckptlab.analysis.runs import Model, Run
 from ckptlab.analysis.schemes import scheme_for
 from ckptlab.analysis.traffic import pipeline, step_of
 from ckptlab.analysis.workload import Workload
+from ckptlab.basics.units import is_whole, parse_bytes
 from ckptlab.errors import CkptlabError
-from ckptlab.formats.hints import is_whole
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.placement import Scheme, target_states
 from ckptlab.layout.table import UNNAMED
 from ckptlab.layout.topology import AXES, MAX_RANKS, Grid, Topology
-from ckptlab.units import parse_bytes
 
 DEGREES = [*AXES, "zero_stage"]
 COSTS = ["accumulation", "memory_bytes", "traffic_bytes", "bubble", "reshape_bytes"]

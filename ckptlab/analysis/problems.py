@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ckptlab.analysis.schemes import blocks_of, whole_shapes
-from ckptlab.findings import Finding
+from ckptlab.basics.findings import Finding
+from ckptlab.basics.units import plural, some
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.experts import experts_of
 from ckptlab.layout.placement import Scheme
 from ckptlab.layout.table import UNNAMED, WEIGHT
 from ckptlab.layout.topology import Grid
-from ckptlab.units import plural, some
 
 
 def problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:

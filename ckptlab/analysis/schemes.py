@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from ckptlab.basics.units import is_whole
 from ckptlab.errors import CkptlabError
-from ckptlab.formats.hints import is_whole
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.families import Family, family_of
 from ckptlab.layout.layers import EMBEDDING

@@ -13,11 +13,11 @@ import pandas as pd
 
 from ckptlab.analysis.frames import TEXT, frame_of, in_order, nullable
 from ckptlab.analysis.stats_moments import Binning, Moments, moments
+from ckptlab.basics.units import is_whole
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scan import Scan, run_scans
 from ckptlab.engine.tensors import unknown_name
 from ckptlab.errors import CkptlabError, CkptlabWarning, UnknownNameError
-from ckptlab.formats.hints import is_whole
 from ckptlab.formats.output import Input, Values
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.regions import Ints

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptlab.analysis.zero_config import load_config, zero_settings
+from ckptlab.basics.units import is_whole
 from ckptlab.errors import CkptlabError
-from ckptlab.formats.hints import is_whole
-from ckptlab.formats.settings import first_whole
+from ckptlab.formats.common.settings import first_whole
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.storage.dtypes import SHORT_NAMES, TRAINING_FLOATS
 

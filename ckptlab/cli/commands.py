@@ -9,11 +9,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ckptlab.checkpoint import Checkpoint, open
+from ckptlab.api.checkpoint import Checkpoint, open
+from ckptlab.basics.units import plural
 from ckptlab.cli.printing import findings_text, scan_text, show
 from ckptlab.errors import CkptlabError
 from ckptlab.storage.urls import without_secrets
-from ckptlab.units import plural
 
 FOUND_FAULT = 1
 TABLES = ("layers", "ranks", "tensors", "files", "shards", "lost")
@@ -63,7 +63,7 @@ def inspect(args: argparse.Namespace) -> int:
 
 
 def check(args: argparse.Namespace) -> int:
-    from ckptlab import checking
+    from ckptlab.api import checking
 
     found = checking.check(args.source, args.deep, tag=args.tag, **_opening(args), **_running(args))
     path = without_secrets(args.source)
@@ -73,7 +73,7 @@ def check(args: argparse.Namespace) -> int:
 
 
 def scan(args: argparse.Namespace) -> int:
-    from ckptlab import scanning
+    from ckptlab.api import scanning
 
     rows = scanning.scan(args.source, args.deep, **_opening(args), **_running(args))
     path = without_secrets(args.source)
@@ -95,7 +95,7 @@ def merge(args: argparse.Namespace) -> int:
 
 
 def average(args: argparse.Namespace) -> int:
-    from ckptlab import averaging
+    from ckptlab.api import averaging
 
     checkpoints = [_open(args, source) for source in args.source]
     result = averaging.average(checkpoints, args.out, args.weights, args.dtype, **_job_options(args))
@@ -116,7 +116,7 @@ def reshape(args: argparse.Namespace) -> int:
 
 
 def diff(args: argparse.Namespace) -> int:
-    from ckptlab import comparing
+    from ckptlab.api import comparing
 
     a, b = (_open(args, source) for source in args.source)
     frame = comparing.diff(a, b, args.state, device=args.device, **_running(args))

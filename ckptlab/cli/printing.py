@@ -9,9 +9,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from ckptlab.display import printable
+from ckptlab.basics.display import printable
+from ckptlab.basics.units import format_bytes, plural
 from ckptlab.storage.urls import without_secrets
-from ckptlab.units import format_bytes, plural
 
 JSON_VERSION = 1
 MOST_OF_A_CODE = 10

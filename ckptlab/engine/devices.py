@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ckptlab.basics.units import plural
 from ckptlab.engine.compute import Compute
 from ckptlab.errors import CkptlabError
 from ckptlab.storage.buffers import OUTPUT_SLICE_BYTES, SLICE_BYTES
 from ckptlab.storage.dtypes import SHORT_NAMES, TRAINING_FLOATS
-from ckptlab.units import plural
 
 if TYPE_CHECKING:
     import torch

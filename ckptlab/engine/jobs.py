@@ -14,6 +14,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from ckptlab.basics.progress import Progress, reporting
+from ckptlab.basics.units import format_bytes, plural
 from ckptlab.engine.crew import Crew
 from ckptlab.engine.devices import Device
 from ckptlab.engine.executors import POLL_SECONDS, aside
@@ -25,12 +27,10 @@ from ckptlab.errors import CkptlabError
 from ckptlab.formats.detect import seals_among
 from ckptlab.formats.output import OutputFile, Values
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.progress import Progress, reporting
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.remote.store import at_once
 from ckptlab.storage.sinks.base import Call, Layout, Sink
-from ckptlab.units import format_bytes, plural
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ckptlab.basics.units import plural
 from ckptlab.engine.blends import Blend, Term
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scan import Scan, run_scans
@@ -19,7 +20,6 @@ from ckptlab.layout.model import is_vocabulary
 from ckptlab.layout.table import MASTER, WEIGHT
 from ckptlab.storage.dtypes import TRAINING_FLOATS
 from ckptlab.storage.sinks.protected import Protected
-from ckptlab.units import plural
 
 COUNTER_DTYPES = ("int64", "bool")  # narrower integers, and 8-bit floats, may be quantised weights
 

@@ -6,8 +6,8 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
+from ckptlab.basics.progress import Progress
 from ckptlab.errors import CancelledError
-from ckptlab.progress import Progress
 
 
 @dataclass(frozen=True)

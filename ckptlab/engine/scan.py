@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ckptlab.basics.progress import reporting
 from ckptlab.engine import tasks
 from ckptlab.engine.compute import Compute, Operand, bytes_read, operand
 from ckptlab.engine.crew import Bundle, Crew, batches
@@ -14,7 +15,6 @@ from ckptlab.engine.gather import Gather, filled, spans
 from ckptlab.engine.options import JobOptions
 from ckptlab.formats.output import Input, Raw
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.progress import reporting
 from ckptlab.storage.buffers import SLICE_BYTES
 from ckptlab.storage.files import confirm_reads
 

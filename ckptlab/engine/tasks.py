@@ -16,8 +16,8 @@ from ckptlab.engine.gather import Gather, gather, spans
 from ckptlab.formats.output import Computed, OutputFile, Raw, Run, Segment, Values, Zeros, size_of
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.storage.buffers import OUTPUT_SLICE_BYTES
+from ckptlab.storage.containers.zips import shifted_crc
 from ckptlab.storage.sinks.base import Range, Target
-from ckptlab.storage.zips import shifted_crc
 
 TASK_BYTES = 16 * 2**20  # read or written, whichever is more
 CRC_BYTES = 4

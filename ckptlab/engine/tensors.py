@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ckptlab.basics.units import plural
 from ckptlab.engine.gather import gather
 from ckptlab.errors import CkptlabError, UnknownNameError
 from ckptlab.formats.output import Values
@@ -15,7 +16,6 @@ from ckptlab.layout.regions import Shape
 from ckptlab.layout.shards import Shard
 from ckptlab.storage.fetching import MOST_BYTES, fetched
 from ckptlab.storage.files import confirm_reads
-from ckptlab.units import plural
 
 if TYPE_CHECKING:
     import torch

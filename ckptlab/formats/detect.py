@@ -7,8 +7,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ckptlab.basics.units import plural, some
 from ckptlab.errors import CkptlabError, DamagedError, PathNotFoundError, StoreError, unless_unreadable
 from ckptlab.formats import dtensor, huggingface, meta_llama, modelscope, single_file
+from ckptlab.formats.common.reading import Format, Place, Reading
 from ckptlab.formats.dcp import reader as dcp
 from ckptlab.formats.dcp import sharded_safetensors
 from ckptlab.formats.dcp.metadata import METADATA
@@ -18,12 +20,10 @@ from ckptlab.formats.hints import parse_hints
 from ckptlab.formats.megatron import legacy, torch_dist
 from ckptlab.formats.paddle import reader as paddle
 from ckptlab.formats.paddle.combined import is_program
-from ckptlab.formats.reading import Format, Place, Reading
 from ckptlab.formats.snapshot import Fault, FaultsError, Pointer, Snapshot
-from ckptlab.storage import containers
+from ckptlab.storage.containers import sniffing
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder, PathLike, locate
-from ckptlab.units import plural, some
 
 # The first that claims a folder reads it.
 FORMATS: tuple[Format, ...] = (
@@ -148,7 +148,7 @@ def _from_file(folder: Folder, file: File, tag: str | None, trail: _Trail) -> tu
 
 def _file_reader(file: File) -> Reader | None:
     with unless_unreadable():
-        if containers.container_of(file):
+        if sniffing.container_of(file):
             return single_file.read
         return next((format.read for format in FORMATS if format.claims_file and format.claims_file(file)), None)
     return None
@@ -250,7 +250,7 @@ def _was_a_step(folder: Folder) -> bool:
 
 
 def _lone_file(folder: Folder, trail: _Trail) -> tuple[Place, Reader]:
-    names = [name for name, file in folder.files.items() if _file_reader(file) or containers.evident_damage(file)]
+    names = [name for name, file in folder.files.items() if _file_reader(file) or sniffing.evident_damage(file)]
     if names:
         return _from_file(folder, folder.files[_newest(folder, names, trail.notes)], None, trail)  # maybe one rank's
     contents = [*(f"{name}/" for name in folder.folders), *folder.files]

@@ -7,22 +7,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptlab.errors import DamagedError, UnsupportedError
-from ckptlab.formats.agreement import require_agreement, require_one_series, step_count
+from ckptlab.formats.common.agreement import require_agreement, require_one_series, step_count
+from ckptlab.formats.common.positional import is_optimizer, scalars_of
+from ckptlab.formats.common.reading import Format, Reading
+from ckptlab.formats.common.state_dicts import storage_ties, tensors_in, unwrapper
 from ckptlab.formats.dcp.degrees import infer_degrees
 from ckptlab.formats.dcp.mesh import DTensor, is_dtensor, parse_dtensor, recorded_degrees
 from ckptlab.formats.dcp.metadata import Chunk, Entry
 from ckptlab.formats.dcp.placing import place_optimizer, place_weights, trained_names
 from ckptlab.formats.dcp.reader import finish
-from ckptlab.formats.positional import is_optimizer, scalars_of
-from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.snapshot import Group, Snapshot
-from ckptlab.formats.state_dicts import storage_ties, tensors_in, unwrapper
 from ckptlab.layout.topology import MAX_RANKS
+from ckptlab.storage.containers.plain import plain
+from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.files import File
-from ckptlab.storage.plain import plain
 from ckptlab.storage.probes import largest_difference
 from ckptlab.storage.tensors import StoredTensor
-from ckptlab.storage.unpickling import fields
 
 RANK_FILE = re.compile(r"(model|optim|extra_state)_world_size_([0-9]{1,6})_rank_([0-9]{1,6})\.pt")
 STEP_FOLDER = re.compile(r"global_step_([0-9]+)")

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ckptlab.basics.units import is_whole
 from ckptlab.errors import HintError
 
 
@@ -35,10 +35,6 @@ class Hints:
     def mentions_axis(self, name: str) -> bool:
         axes = self.split_axis or {}
         return name in axes or any(fnmatch.fnmatchcase(name, pattern) for pattern in axes)
-
-
-def is_whole(value: Any, least: int) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least
 
 
 def _is_mapping(value: Any, accepts: Callable[[Any], bool]) -> bool:

@@ -6,13 +6,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ckptlab.basics.units import some
 from ckptlab.errors import DamagedError
-from ckptlab.formats.positional import is_optimizer, place_optimizer
-from ckptlab.formats.reading import Format, Reading
-from ckptlab.formats.settings import first_whole, model_facts
-from ckptlab.formats.side_files import read_side_files
-from ckptlab.formats.snapshot import Loss, Snapshot, Training
-from ckptlab.formats.state_dicts import (
+from ckptlab.formats.common.positional import is_optimizer, place_optimizer
+from ckptlab.formats.common.reading import Format, Reading
+from ckptlab.formats.common.settings import first_whole, model_facts
+from ckptlab.formats.common.side_files import read_side_files
+from ckptlab.formats.common.state_dicts import (
     Tensors,
     note_placeholders,
     place_whole,
@@ -20,12 +20,12 @@ from ckptlab.formats.state_dicts import (
     tie_dropped_names,
     unwrapped,
 )
+from ckptlab.formats.snapshot import Loss, Snapshot, Training
 from ckptlab.layout.families import tied_names
 from ckptlab.layout.table import WEIGHT
-from ckptlab.storage import safetensors
+from ckptlab.storage.containers import safetensors
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
-from ckptlab.units import some
 
 # In the order in which from_pretrained looks for them.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")

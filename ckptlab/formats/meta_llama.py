@@ -6,17 +6,17 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ckptlab.formats.cuts import Cutter
-from ckptlab.formats.reading import Format, Reading
-from ckptlab.formats.settings import first_whole, model_facts
+from ckptlab.basics.units import some
+from ckptlab.formats.common.cuts import Cutter
+from ckptlab.formats.common.reading import Format, Reading
+from ckptlab.formats.common.settings import first_whole, model_facts
+from ckptlab.formats.common.state_dicts import Tensors, storage_ties, tensors_in
 from ckptlab.formats.snapshot import Snapshot, Training
-from ckptlab.formats.state_dicts import Tensors, storage_ties, tensors_in
 from ckptlab.layout.model import ModelFacts
 from ckptlab.layout.regions import Shape
 from ckptlab.layout.shards import REPLICATED, Cut
 from ckptlab.layout.table import WEIGHT, Role
 from ckptlab.layout.topology import Grid, Topology
-from ckptlab.units import some
 
 RANK_FILE = re.compile(r"consolidated\.([0-9]{2})\.pth")
 PROJECTION = re.compile(r"(tok_embeddings|output|layers\.[0-9]+\.(attention\.w[qkvo]|feed_forward\.w[123]))\.weight")

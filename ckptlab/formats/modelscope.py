@@ -9,19 +9,19 @@ from dataclasses import replace
 from typing import Any
 
 from ckptlab.errors import UnsupportedError
+from ckptlab.formats.common.reading import Format, Reading
+from ckptlab.formats.common.settings import first_whole
 from ckptlab.formats.deepspeed import names
 from ckptlab.formats.deepspeed import reader as deepspeed
 from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin, DeepSpeedTag
 from ckptlab.formats.output import OutputFile, copy_of
-from ckptlab.formats.reading import Format, Reading
-from ckptlab.formats.settings import first_whole
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.placement import Scheme
+from ckptlab.storage.containers.pickling import edited
+from ckptlab.storage.containers.plain import plain
+from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
-from ckptlab.storage.pickling import edited
-from ckptlab.storage.plain import plain
-from ckptlab.storage.unpickling import fields
 
 CONFIGURATION, OUTPUT = "configuration.json", "output"
 TRAINER_STATE = re.compile(r"(?P<tag>.+?)(?:_mp_rank_(?P<tensor>[0-9]+))?_trainer_state\.pth")

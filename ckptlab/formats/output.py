@@ -9,18 +9,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from ckptlab.findings import Finding
+from ckptlab.basics.findings import Finding
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.placement import Scheme
 from ckptlab.layout.regions import Shape, dense_strides
 from ckptlab.layout.shards import Shard
-from ckptlab.storage import zips
+from ckptlab.storage.containers import zips
+from ckptlab.storage.containers.pickling import PersistentId, call, dumps
+from ckptlab.storage.containers.unpickling import stand_in_class
 from ckptlab.storage.dtypes import DTYPES, itemsize
 from ckptlab.storage.files import File
-from ckptlab.storage.pickling import PersistentId, call, dumps
 from ckptlab.storage.records import Record
 from ckptlab.storage.tensors import StoredTensor, span
-from ckptlab.storage.unpickling import stand_in_class
 
 
 class Values(NamedTuple):

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ckptlab.basics.units import plural, some
 from ckptlab.errors import DamagedError
 from ckptlab.formats.output import OutputFile
 from ckptlab.formats.snapshot import Assumption, Loss, Snapshot
 from ckptlab.layout.builder import COLUMNS
 from ckptlab.layout.overlap import coverage_fault
 from ckptlab.layout.table import MASTER, WEIGHT, Boxes, Role, Table
-from ckptlab.units import plural, some
 
 GONE, FROM_REPLICA = "gone", "from a replica"
 NOTE_FILE = "rescue.json"

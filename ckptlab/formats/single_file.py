@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ckptlab.errors import CkptlabError
-from ckptlab.formats.positional import is_optimizer, place_optimizer
-from ckptlab.formats.reading import Reading
-from ckptlab.formats.settings import STEP_KEYS, first_whole, model_facts
+from ckptlab.errors import NoTensorsError
+from ckptlab.formats.common.positional import is_optimizer, place_optimizer
+from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.settings import STEP_KEYS, first_whole, model_facts
+from ckptlab.formats.common.state_dicts import (
+    note_placeholders,
+    place_whole,
+    split_weights,
+    tie_dropped_names,
+    unwrapped,
+)
 from ckptlab.formats.snapshot import Snapshot, Training
-from ckptlab.formats.state_dicts import note_placeholders, place_whole, split_weights, tie_dropped_names, unwrapped
-from ckptlab.storage import safetensors
-from ckptlab.storage.plain import nested, plain
-from ckptlab.storage.unpickling import fields
-
-
-class NoTensorsError(CkptlabError):
-    """A sound file that is no checkpoint."""
+from ckptlab.storage.containers import safetensors
+from ckptlab.storage.containers.plain import nested, plain
+from ckptlab.storage.containers.unpickling import fields
 
 
 def read(reading: Reading) -> Snapshot:

@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from ckptlab.basics.units import plural
 from ckptlab.errors import DamagedError
 from ckptlab.formats.hints import Hints
 from ckptlab.layout.layers import Layers, layers_of
@@ -20,7 +21,6 @@ from ckptlab.storage.files import File
 from ckptlab.storage.records import Record
 from ckptlab.storage.remote.store import Store
 from ckptlab.storage.sinks.protected import Protected
-from ckptlab.units import plural
 
 
 class Fault(NamedTuple):

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ckptlab.basics.limits import MAX_AXES, MAX_ELEMENTS, MAX_PIECES
 from ckptlab.errors import DamagedError, UnsupportedError
 from ckptlab.layout.regions import Column, Shape, dense_strides, padded
 from ckptlab.layout.shards import Block, Shard
 from ckptlab.layout.table import Boxes, Role, Table, TensorInfo, state_order
-from ckptlab.limits import MAX_AXES, MAX_ELEMENTS, MAX_PIECES
 
 COLUMNS = {
     "box": np.int32,

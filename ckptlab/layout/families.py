@@ -7,6 +7,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+# Transformer Engine fuses a norm with the projection after it, and names it so.
+FUSED_NORMS = {
+    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
+    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
+}
+
 
 class Rule(NamedTuple):
     """How tensor parallelism treats the modules whose path ends with `module`."""

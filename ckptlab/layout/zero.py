@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from ckptlab.basics.limits import MAX_PIECES
 from ckptlab.errors import UnsupportedError
 from ckptlab.layout.regions import Ints
-from ckptlab.limits import MAX_PIECES
 
 T = TypeVar("T")
 

@@ -6,10 +6,10 @@ from itertools import cycle, product
 import pandas as pd
 import plotly.graph_objects as go
 
+from ckptlab.basics.units import format_bytes, plural
 from ckptlab.errors import CkptlabError
 from ckptlab.layout.topology import AXES
 from ckptlab.plots import style
-from ckptlab.units import format_bytes, plural
 
 STATE_COLOURS = {
     "weight": style.BLUE,

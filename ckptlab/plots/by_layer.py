@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from ckptlab.basics.units import plural
 from ckptlab.errors import CkptlabError
 from ckptlab.layout.layers import BLOCK_NAME
 from ckptlab.plots import style
 from ckptlab.plots.matrix import FADE
-from ckptlab.units import plural
 
 STATISTICS = {"std": "Standard deviation", "norm": "Norm", "mean": "Mean", "min": "Minimum", "max": "Maximum"}
 STATISTICS |= {"zeros": "Zeros", "nans": "NaN", "infs": "Infinities"}

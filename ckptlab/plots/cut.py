@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import pandas as pd
 import plotly.graph_objects as go
 
+from ckptlab.basics.units import format_bytes, plural
 from ckptlab.plots import style
-from ckptlab.units import format_bytes, plural
 
 COLOURS = (style.BLUE, style.ORANGE, style.GREEN, style.SKY, style.VERMILION, style.PURPLE, style.YELLOW, style.GREY)
 MOST_TICKS = 6

@@ -3,8 +3,8 @@
 import pandas as pd
 import plotly.graph_objects as go
 
+from ckptlab.basics.units import format_bytes, plural
 from ckptlab.plots import style
-from ckptlab.units import format_bytes, plural
 
 KINDS = {"weight": "Weights", "master": "Masters", "unnamed": "Unnamed state"}
 MOMENTS = "Moments"

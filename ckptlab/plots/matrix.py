@@ -7,8 +7,8 @@ import numpy.typing as npt
 import pandas as pd
 import plotly.graph_objects as go
 
+from ckptlab.basics.units import format_bytes
 from ckptlab.plots import style
-from ckptlab.units import format_bytes
 
 MOST_CELLS = 64  # along a side; more ranks are summed in groups, so that a cell stays large enough to see
 # Small values fade into the page, be it light or dark.

@@ -3,9 +3,9 @@
 import pandas as pd
 import plotly.graph_objects as go
 
+from ckptlab.basics.units import format_bytes, plural
 from ckptlab.plots import style
 from ckptlab.plots.bars import OP_COLOURS
-from ckptlab.units import format_bytes, plural
 
 BINARY_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 MOST_LABELS = 12

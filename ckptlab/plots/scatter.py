@@ -5,9 +5,9 @@ import math
 import pandas as pd
 import plotly.graph_objects as go
 
+from ckptlab.basics.units import format_bytes, plural
 from ckptlab.layout.topology import AXES
 from ckptlab.plots import style
-from ckptlab.units import format_bytes, plural
 
 LOOKS = {
     "ZeRO-0": (style.BLUE, "circle"),

@@ -3,8 +3,8 @@
 import pandas as pd
 import plotly.graph_objects as go
 
+from ckptlab.basics.units import format_bytes, format_count, plural
 from ckptlab.plots import style
-from ckptlab.units import format_bytes, format_count, plural
 
 COLOURS = {"embedding": style.ORANGE, "block": style.BLUE, "other": style.GREY, "head": style.GREEN}
 MOST_LEVEL_LABELS, MOST_LABELLED_STAGES = 8, 32

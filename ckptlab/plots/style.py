@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from ckptlab.units import format_bytes, scale_of
+from ckptlab.basics.units import format_bytes, scale_of
 
 # Okabe and Ito's palette, which stays distinct without colour vision.
 BLUE, ORANGE, GREEN, SKY = "#0072B2", "#E69F00", "#009E73", "#56B4E9"

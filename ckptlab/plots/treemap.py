@@ -3,9 +3,9 @@
 import pandas as pd
 import plotly.graph_objects as go
 
+from ckptlab.basics.units import format_bytes, format_count, plural
 from ckptlab.plots import style
 from ckptlab.plots.bars import STATE_COLOURS
-from ckptlab.units import format_bytes, format_count, plural
 
 MOST_IN_LOW_PLOT = 40  # layers; with more, their labels would take half the room
 CLEAR = "rgba(0, 0, 0, 0)"

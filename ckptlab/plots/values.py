@@ -3,8 +3,8 @@
 import pandas as pd
 import plotly.graph_objects as go
 
+from ckptlab.basics.units import plural
 from ckptlab.plots import style
-from ckptlab.units import plural
 
 LOG_FROM = 1000  # the ratio of the tallest bar to the shortest at which outliers would not be seen
 

@@ -4,7 +4,7 @@ from typing import Any, TypedDict
 
 import pandas as pd
 
-from ckptlab.units import format_bytes, some
+from ckptlab.basics.units import format_bytes, some
 
 
 class Column(TypedDict):

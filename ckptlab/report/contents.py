@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from ckptlab.findings import SEVERITIES
-from ckptlab.units import plural
+from ckptlab.basics.findings import SEVERITIES
+from ckptlab.basics.units import plural
 
 VERSION = 1  # of the JSON report and of a folder's manifest
 CAPTIONS = {

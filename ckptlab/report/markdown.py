@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from ckptlab.display import printable
+from ckptlab.basics.display import printable
 from ckptlab.report.cells import columns_of
 from ckptlab.report.contents import Contents, label
 

@@ -7,7 +7,7 @@ import jinja2
 from plotly.graph_objects import Figure
 
 from ckptlab import plots
-from ckptlab.findings import SEVERITIES
+from ckptlab.basics.findings import SEVERITIES
 from ckptlab.plots.browser import draw_script, plotly_script
 from ckptlab.report.cells import columns_of
 from ckptlab.report.contents import Contents, label

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ckptlab.basics.limits import MAX_AXES, MAX_ELEMENTS
 from ckptlab.errors import DamagedError
-from ckptlab.limits import MAX_AXES, MAX_ELEMENTS
 from ckptlab.storage.dtypes import itemsize
 from ckptlab.storage.files import Handle
 from ckptlab.storage.records import Record

@@ -6,7 +6,7 @@ from typing import Any
 
 import ipywidgets
 
-from ckptlab.checkpoint import Checkpoint
+from ckptlab.api.checkpoint import Checkpoint
 from ckptlab.storage.urls import is_url, without_secrets
 from ckptlab.widgets.parts import given
 

@@ -7,9 +7,9 @@ from typing import Any
 import ipywidgets
 
 from ckptlab import bundled
-from ckptlab.checkpoint import Checkpoint
-from ckptlab.plan import Plan
-from ckptlab.running import Job
+from ckptlab.api.checkpoint import Checkpoint
+from ckptlab.api.plan import Plan
+from ckptlab.api.running import Job
 from ckptlab.widgets.code import StorageOptions, hints_of
 from ckptlab.widgets.header import Header
 from ckptlab.widgets.panel import wait_for

@@ -9,10 +9,10 @@ import ipywidgets
 import pandas as pd
 
 from ckptlab import bundled
-from ckptlab.checking import check
-from ckptlab.checkpoint import Checkpoint
+from ckptlab.api.checking import check
+from ckptlab.api.checkpoint import Checkpoint
+from ckptlab.basics.units import plural
 from ckptlab.errors import DamagedError, HintError
-from ckptlab.units import plural
 from ckptlab.widgets.code import StorageOptions
 from ckptlab.widgets.drawers import FolderBrowser, HintForm, ReportForm
 from ckptlab.widgets.notice import Notice

@@ -7,10 +7,10 @@ from typing import Any
 
 import ipywidgets
 
+from ckptlab.api.running import Job, background
+from ckptlab.basics.units import format_bytes
 from ckptlab.engine.jobs import JobResult
 from ckptlab.errors import CancelledError
-from ckptlab.running import Job, background
-from ckptlab.units import format_bytes
 from ckptlab.widgets.notice import Kind, Notice, explain
 from ckptlab.widgets.panel import quiet_warnings
 from ckptlab.widgets.parts import DRAWING, box, caption, set_visible

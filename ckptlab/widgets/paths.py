@@ -5,7 +5,7 @@ from typing import Any
 
 import ipywidgets
 
-from ckptlab.checkpoint import Checkpoint
+from ckptlab.api.checkpoint import Checkpoint
 from ckptlab.errors import CkptlabError
 from ckptlab.storage.urls import without_secrets
 

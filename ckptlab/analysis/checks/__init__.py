@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ckptlab.analysis.checks.deep import deep_findings
 from ckptlab.analysis.checks.headers import header_findings, require_sound, with_all_faults
+from ckptlab.basics.findings import Finding
 from ckptlab.engine.options import JobOptions
-from ckptlab.findings import Finding
 from ckptlab.formats.snapshot import Snapshot
 
 __all__ = ["findings", "require_sound", "with_all_faults"]

@@ -12,13 +12,13 @@ from ckptlab.analysis.checks import floats
 from ckptlab.analysis.checks.pieces import Piece, cover_fault, masters_of_weights
 from ckptlab.analysis.checks.steps import WHAT, Runner, Step
 from ckptlab.analysis.checks.sweep import Sweep, files_to_sweep, is_never_negative
+from ckptlab.basics.findings import Finding
+from ckptlab.basics.progress import reporting
+from ckptlab.basics.units import plural, some
 from ckptlab.engine.gather import Gather
 from ckptlab.engine.options import JobOptions
-from ckptlab.findings import Finding
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.table import WEIGHT, Role
-from ckptlab.progress import reporting
-from ckptlab.units import plural, some
 
 EARLIER = "Use an earlier save."
 

@@ -11,15 +11,15 @@ import numpy as np
 
 from ckptlab.analysis.checks import floats
 from ckptlab.analysis.checks.pieces import Piece, cover_fault, masters_of_weights
+from ckptlab.basics.findings import Finding
+from ckptlab.basics.units import plural, some
 from ckptlab.errors import DamagedError
-from ckptlab.findings import Finding
 from ckptlab.formats import detect
 from ckptlab.formats.snapshot import Fault, FaultsError, Snapshot
 from ckptlab.layout.overlap import whole_tensors
-from ckptlab.storage import containers
+from ckptlab.storage.containers import sniffing
 from ckptlab.storage.files import File
 from ckptlab.storage.probes import PROBE_ELEMENTS
-from ckptlab.units import plural, some
 
 FEWEST_PROBED = 8  # fewer elements could be flipped bits, which is for the deep check to say
 
@@ -127,5 +127,5 @@ def _unread_files(snapshot: Snapshot) -> Iterator[Finding]:
         if is_spare and not known and detect.is_rank_file(file.name):
             message = f"{file} is no part of this save; an earlier one may have left it. Move it away."
             yield Finding("warning", "leftover-file", message, file=str(file))
-        elif damage := containers.evident_damage(file):
+        elif damage := sniffing.evident_damage(file):
             yield Finding("warning", "damaged-side-file", f"{damage} No tensor needs it.", None, rank, str(file))

@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from ckptlab.basics.findings import Finding
 from ckptlab.engine.gather import Gather, Move, gather
-from ckptlab.findings import Finding
 from ckptlab.formats.output import Values
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.overlap import coverage_fault

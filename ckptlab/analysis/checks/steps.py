@@ -7,15 +7,15 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from ckptlab.basics.findings import Finding
+from ckptlab.basics.progress import Progress
 from ckptlab.engine import tasks
 from ckptlab.engine.crew import Bundle, Crew, batches
 from ckptlab.engine.devices import Device
 from ckptlab.engine.gather import Gather, filled, spans
 from ckptlab.engine.options import JobOptions
 from ckptlab.errors import DamagedError
-from ckptlab.findings import Finding
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.progress import Progress
 from ckptlab.storage.buffers import SLICE_BYTES
 from ckptlab.storage.files import File, confirm_reads
 
@@ -43,6 +43,8 @@ class Step(NamedTuple):
         try:
             return [self.look(part.gathers, *filled(part.gathers)) for part in slices]
         except DamagedError as error:
+            if isinstance(error.__cause__, FileNotFoundError):
+                raise  # it was there when listed, so the fault may be this worker's
             return error
 
 

@@ -13,18 +13,19 @@ import numpy as np
 from ckptlab.analysis.checks import floats
 from ckptlab.analysis.checks.pieces import Piece
 from ckptlab.analysis.checks.steps import Runner, Step
+from ckptlab.basics.findings import Finding
+from ckptlab.basics.units import plural, some
 from ckptlab.engine.gather import Gather
 from ckptlab.errors import DamagedError
-from ckptlab.findings import Finding
 from ckptlab.formats.output import Raw
 from ckptlab.formats.snapshot import FileEntry, Snapshot
 from ckptlab.layout.table import UNNAMED, TensorInfo
+from ckptlab.storage.containers.nested_zip import NestedZipRecord
+from ckptlab.storage.containers.sniffing import TORCH_SUFFIXES
+from ckptlab.storage.containers.torch_save import zip_records
+from ckptlab.storage.containers.zips import shifted_crc
 from ckptlab.storage.files import File
-from ckptlab.storage.nested_zip import NestedZipRecord
 from ckptlab.storage.records import Record, ZipRecord
-from ckptlab.storage.torch_save import zip_records
-from ckptlab.storage.zips import shifted_crc
-from ckptlab.units import plural, some
 
 SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq")
 
@@ -142,4 +143,4 @@ def files_to_sweep(snapshot: Snapshot) -> list[FileEntry]:
 
 
 def _is_torch_file_of(snapshot: Snapshot, file: File) -> bool:
-    return str(file).startswith(f"{snapshot.path}/") and file.name.endswith((".pt", ".pth"))
+    return str(file).startswith(f"{snapshot.path}/") and file.name.endswith(TORCH_SUFFIXES)

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from ckptlab.errors import CkptlabError, UnsupportedError
+from ckptlab.formats.common.reading import Place, Reading
+from ckptlab.formats.common.state_dicts import place_whole, tensors_in, unwrapped
 from ckptlab.formats.hints import Hints
-from ckptlab.formats.reading import Place, Reading
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.formats.state_dicts import place_whole, tensors_in, unwrapped
+from ckptlab.storage.containers.plain import MAX_DEPTH
 from ckptlab.storage.dtypes import DTYPES
 from ckptlab.storage.files import File, Handle
-from ckptlab.storage.plain import MAX_DEPTH
 from ckptlab.storage.records import Record
 from ckptlab.storage.tensors import StoredTensor, span
 

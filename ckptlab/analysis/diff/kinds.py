@@ -9,11 +9,11 @@ from ckptlab.analysis.diff import chunks, moves
 from ckptlab.analysis.diff.chunks import Gap
 from ckptlab.analysis.diff.questions import Inquiry, Question, holds_throughout
 from ckptlab.analysis.diff.sides import Tensor
+from ckptlab.basics.units import plural
 from ckptlab.engine.scan import Scan
 from ckptlab.layout.regions import Shape
 from ckptlab.layout.shards import with_axis
 from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
-from ckptlab.units import plural
 
 # The gap between 1 and the next number, and between 0 and the next. In fp64, sums are less exact than elements.
 EPSILON = {"float64": 1e-12, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}

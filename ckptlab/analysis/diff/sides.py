@@ -12,10 +12,9 @@ from ckptlab.analysis.schemes import family_for
 from ckptlab.analysis.stats import require_state, warn_of_assumptions
 from ckptlab.engine.tensors import LazyTensors
 from ckptlab.errors import CkptlabError
-from ckptlab.formats.megatron.names import FUSED_NORMS
 from ckptlab.formats.output import Input, Values
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.families import Family
+from ckptlab.layout.families import FUSED_NORMS, Family
 from ckptlab.layout.model import is_vocabulary
 from ckptlab.layout.regions import Shape
 from ckptlab.layout.shards import Shard

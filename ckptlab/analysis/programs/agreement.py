@@ -12,7 +12,7 @@ from ckptlab.analysis.programs import collectives as comm
 from ckptlab.analysis.programs.collectives import Collective
 from ckptlab.analysis.programs.ranks import RankProgram
 from ckptlab.analysis.programs.rings import Rings
-from ckptlab.findings import Finding
+from ckptlab.basics.findings import Finding
 
 COPY_NUMBER = re.compile(rf"{comm.RECEIVED}_[0-9]+")
 

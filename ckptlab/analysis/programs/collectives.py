@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from ckptlab.storage.containers.paddle_program import Block, Op, Program
 from ckptlab.storage.dtypes import DTYPES
-from ckptlab.storage.paddle_program import Block, Op, Program
 
 TP, SHARDING, DP, GLOBAL, PP = AXIS_OF_RING = ("tp", "sharding", "dp", "global", "pp")
 FIRST_PAIR_RING = 20  # from here, a ring joins two stages

@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 from ckptlab.analysis.programs import collectives as comm
 from ckptlab.analysis.programs.collectives import Collective, names_in
-from ckptlab.findings import Finding
-from ckptlab.storage.paddle_program import Block, Op, Program
+from ckptlab.basics.findings import Finding
+from ckptlab.storage.containers.paddle_program import Block, Op, Program
 
 SYNC_COMPUTE, SYNC_RING = "c_sync_calc_stream", "c_sync_comm_stream"
 

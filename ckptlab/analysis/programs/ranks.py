@@ -1,25 +1,19 @@
-"""Finding each rank's program, and keeping what we need of it. Only one whole program is in memory at a time."""
+"""What we need of each rank's program. Only one whole program is in memory at a time."""
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from dataclasses import dataclass
 
 from ckptlab.analysis.programs import collectives as comm
 from ckptlab.analysis.programs.collectives import Collective, Tensor
 from ckptlab.analysis.programs.ordering import ordering_faults
-from ckptlab.errors import CkptlabError, UnsupportedError
-from ckptlab.findings import Finding
-from ckptlab.layout.topology import MAX_RANKS
-from ckptlab.storage import paddle_dump, paddle_program
+from ckptlab.basics.findings import Finding
+from ckptlab.formats.programs import read_program
+from ckptlab.storage.containers.paddle_program import Program
+from ckptlab.storage.containers.unpickling import parsing
 from ckptlab.storage.files import File
-from ckptlab.storage.folders import Folder
-from ckptlab.storage.paddle_program import Program
-from ckptlab.storage.unpickling import parsing
 
-BINARY = re.compile(r"(?!start).*?([0-9]+)\.pdmodel")
-DUMP = re.compile(r"main_sharding_([0-9]+)(?:\.txt)?")
 SILENT = ("c_sync_comm_stream", "c_identity", "c_split", "c_wait_comm", "c_wait_compute")  # a ring, and no traffic
 
 
@@ -47,29 +41,8 @@ class RankProgram:
         return votes.most_common(1)[0][0] if votes else None
 
 
-def program_files(folder: Folder, only: File | None) -> dict[int, File]:
-    """By rank. A `.pdmodel` is taken before the text dump of the same rank."""
-    files: dict[int, File] = {}
-    for pattern in (DUMP, BINARY):
-        found: dict[int, File] = {}
-        for match, file in folder.matching(pattern):
-            if only is None or file.name == only.name:
-                if int(match[1]) >= MAX_RANKS or int(match[1]) in found:
-                    raise CkptlabError(f"{file} does not name a rank of its own. Keep one job's programs in a folder.")
-                found[int(match[1])] = file
-        files |= found
-    if not files:
-        raise CkptlabError(
-            f"{only or folder} holds no rank's program. Give a folder of files that are named "
-            "main_sharding_<rank> or rank_<rank>.pdmodel."
-        )
-    return dict(sorted(files.items()))
-
-
 def read_rank(rank: int, file: File) -> RankProgram:
-    program = (paddle_dump if DUMP.fullmatch(file.name) else paddle_program).load(file)
-    if not program.blocks[0].ops:
-        raise UnsupportedError(f"{file} has no ops that ckptlab reads. Save the program with FLAGS_enable_pir_api=0.")
+    program = read_program(file)
     with parsing(file, "a whole Paddle program"):
         collectives, live = tuple(comm.collectives(program)), _live_blocks(program)
         ops = [op for index in live for op in program.blocks[index].ops]

@@ -11,7 +11,7 @@ from ckptlab.analysis.programs import collectives as comm
 from ckptlab.analysis.programs.collectives import Collective, Tensor
 from ckptlab.analysis.programs.ranks import RankProgram
 from ckptlab.analysis.programs.rings import Rings
-from ckptlab.units import plural, some
+from ckptlab.basics.units import plural, some
 
 MIB = 2**20
 WHOLE, NULLABLE = "int64", "Int64"

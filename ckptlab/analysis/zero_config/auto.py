@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from ckptlab.analysis.zero_config.kinds import is_auto
 from ckptlab.analysis.zero_config.settings import SECTION
+from ckptlab.basics.findings import Finding
+from ckptlab.basics.units import is_whole
 from ckptlab.errors import CkptlabError
-from ckptlab.findings import Finding
-from ckptlab.formats.hints import is_whole
-from ckptlab.formats.settings import SPELLINGS, first_whole
+from ckptlab.formats.common.settings import SPELLINGS, first_whole
 
 Settings = Mapping[str, Any]
 ARGUMENTS: dict[str, tuple[Any, str, Any]] = {  # the Trainer's default; ModelScope's key under `train`, and its default

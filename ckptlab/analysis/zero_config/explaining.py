@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ckptlab.analysis.zero_config.resolving import GIVEN, Resolution
 from ckptlab.analysis.zero_config.settings import RELEASE, REPLACEMENTS, SECTION
-from ckptlab.findings import Finding
+from ckptlab.basics.findings import Finding
 
 
 class Row(NamedTuple):

@@ -9,10 +9,10 @@ from typing import Any, Protocol, runtime_checkable
 
 import hjson
 
+from ckptlab.basics.units import some
 from ckptlab.errors import CkptlabError, PathNotFoundError
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import PathLike, locate
-from ckptlab.units import some
 
 
 @runtime_checkable

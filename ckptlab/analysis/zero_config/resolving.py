@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 from ckptlab.analysis.zero_config.kinds import FractionError, is_auto
 from ckptlab.analysis.zero_config.settings import RELEASE, REPLACEMENTS, SECTION, SETTINGS, Setting
+from ckptlab.basics.findings import Finding
 from ckptlab.errors import CkptlabError, CkptlabWarning
-from ckptlab.findings import Finding
 
 DEFAULT, GIVEN, UNFILLED, REJECTED = "default", "config", "auto, not filled", "rejected"
 OLDER_RELEASES_ALLOW = ("unknown-key", "fraction")  # so a real run may have saved them

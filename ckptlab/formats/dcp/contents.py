@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckptlab.basics.progress import slow_loop
 from ckptlab.errors import DamagedError, HintError
+from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.state_dicts import EXTRA_STATE, WEIGHT_KEYS, assume_weights_key, unwrapper
 from ckptlab.formats.dcp.metadata import Blob, Entry, Metadata, Path
-from ckptlab.formats.reading import Reading
-from ckptlab.formats.state_dicts import EXTRA_STATE, WEIGHT_KEYS, assume_weights_key, unwrapper
-from ckptlab.progress import slow_loop
-from ckptlab.storage.plain import plain
+from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.tensors import StoredTensor
 
 OPTIMIZER_MARK = re.compile(r"(|.*?\.)(param_groups(\..+)?|state\..+\.(exp_avg|momentum_buffer))")

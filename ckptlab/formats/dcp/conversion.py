@@ -6,15 +6,15 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ckptlab.findings import Finding
+from ckptlab.basics.findings import Finding
+from ckptlab.basics.units import plural, some
+from ckptlab.formats.common.settings import STEP_KEYS
 from ckptlab.formats.dcp.metadata import Path
 from ckptlab.formats.dcp.origin import Item, Output
 from ckptlab.formats.output import NewTensor, torch_save
-from ckptlab.formats.settings import STEP_KEYS
 from ckptlab.formats.snapshot import Group, Snapshot
 from ckptlab.layout.table import MASTER, UNNAMED, WEIGHT, Table
-from ckptlab.storage.plain import plain
-from ckptlab.units import plural, some
+from ckptlab.storage.containers.plain import plain
 
 HYPERPARAMETERS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-2}  # AdamW's defaults
 SWITCHES = {

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from ckptlab.formats.dcp.metadata import METADATA, Path
 from ckptlab.formats.output import NewTensor, OutputFile, Run, Segment, Zeros, size_of, torch_save
 from ckptlab.layout.regions import Shape
-from ckptlab.storage.pickling import call, dumps, edited, instance
-from ckptlab.storage.unpickling import Size, StandIn, stand_in_class
+from ckptlab.storage.containers.pickling import call, dumps, edited, instance
+from ckptlab.storage.containers.unpickling import Size, StandIn, stand_in_class
 
 METADATA_MODULE = "torch.distributed.checkpoint.metadata"
 STORAGE_MODULE = "torch.distributed.checkpoint.filesystem"

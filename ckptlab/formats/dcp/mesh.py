@@ -14,8 +14,8 @@ from ckptlab.formats.dcp.degrees import Degrees
 from ckptlab.layout.regions import Shape
 from ckptlab.layout.shards import Cut
 from ckptlab.layout.topology import AXES, UNKNOWN, Topology, unknown_coordinates
+from ckptlab.storage.containers.unpickling import fields, global_name
 from ckptlab.storage.tensors import StoredTensor
-from ckptlab.storage.unpickling import fields, global_name
 
 AXIS_NAMES = {
     "tp": re.compile(r"tp|tensor(_parallel)?"),

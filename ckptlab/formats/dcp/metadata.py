@@ -8,20 +8,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ckptlab.basics.units import some
 from ckptlab.errors import DamagedError, UnsupportedError
-from ckptlab.formats.reading import Reading
+from ckptlab.formats.common.reading import Reading
 from ckptlab.layout.regions import Shape
 from ckptlab.layout.table import NO_RANK
-from ckptlab.storage.containers import container_of
+from ckptlab.storage.containers.nested_zip import nested_tensor
+from ckptlab.storage.containers.plain import plain
+from ckptlab.storage.containers.sniffing import container_of
+from ckptlab.storage.containers.torch_save import load_zip
+from ckptlab.storage.containers.unpickling import fields, global_name, parsing, unpickle
 from ckptlab.storage.dtypes import DTYPES
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
-from ckptlab.storage.nested_zip import nested_tensor
-from ckptlab.storage.plain import plain
 from ckptlab.storage.tensors import StoredTensor
-from ckptlab.storage.torch_save import load_zip
-from ckptlab.storage.unpickling import fields, global_name, parsing, unpickle
-from ckptlab.units import some
 
 METADATA = ".metadata"
 RANK_METADATA = re.compile(r"__([0-9]{1,6})\.metadata")  # of a save without collectives

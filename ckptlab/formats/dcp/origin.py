@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ckptlab.findings import Finding
+from ckptlab.basics.findings import Finding
+from ckptlab.basics.units import some
 from ckptlab.formats.dcp.contents import first_piece
 from ckptlab.formats.dcp.metadata import MEMBER, Metadata, Path, is_dcp
 from ckptlab.formats.output import NewTensor, Raw, Segment
@@ -15,7 +16,6 @@ from ckptlab.formats.snapshot import Origin, Snapshot
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.records import Record
-from ckptlab.units import some
 
 RANK_RNG = re.compile(r"(rng_state|random_states)(_[0-9]+)?\.(pth|pkl)")  # the Trainer's and accelerate's
 

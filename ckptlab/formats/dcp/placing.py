@@ -6,12 +6,12 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ckptlab.formats.common.positional import Optimizer, Slot, find_order, group_settings, scalars_of
+from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.state_dicts import unwrapper
 from ckptlab.formats.dcp.contents import SMALL_BLOB_BYTES, first_piece, load_values
 from ckptlab.formats.dcp.metadata import Blob, Entry
-from ckptlab.formats.positional import Optimizer, Slot, find_order, group_settings, scalars_of
-from ckptlab.formats.reading import Reading
 from ckptlab.formats.snapshot import Group
-from ckptlab.formats.state_dicts import unwrapper
 from ckptlab.layout.shards import Shard
 from ckptlab.layout.table import MASTER, UNNAMED, WEIGHT, Role, TensorInfo
 from ckptlab.storage.dtypes import itemsize

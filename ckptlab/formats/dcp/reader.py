@@ -7,22 +7,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ckptlab.basics.units import some
 from ckptlab.errors import UnsupportedError
+from ckptlab.formats.common.reading import Format, Reading
+from ckptlab.formats.common.settings import STEP_KEYS, first_whole, model_facts
+from ckptlab.formats.common.side_files import read_side_files
+from ckptlab.formats.common.state_dicts import EXTRA_STATE, storage_ties
 from ckptlab.formats.dcp import contents as saved
 from ckptlab.formats.dcp.degrees import Degrees, infer_degrees
 from ckptlab.formats.dcp.metadata import MEMBER, Blob, Entry, Metadata, is_dcp, read_metadata
 from ckptlab.formats.dcp.origin import DcpOrigin
 from ckptlab.formats.dcp.placing import Entries, is_cut, place_entry, place_optimizer, place_weights, trained_names
-from ckptlab.formats.reading import Format, Reading
-from ckptlab.formats.settings import STEP_KEYS, first_whole, model_facts
-from ckptlab.formats.side_files import read_side_files
 from ckptlab.formats.snapshot import Group, Snapshot, Training
-from ckptlab.formats.state_dicts import EXTRA_STATE, storage_ties
 from ckptlab.layout.table import UNNAMED, WEIGHT
+from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.dtypes import main_dtype
 from ckptlab.storage.folders import Folder
-from ckptlab.storage.plain import plain
-from ckptlab.units import some
 
 TRAINER_MODEL, TRAINER_OPTIMIZER = "pytorch_model_fsdp_0", "optimizer_0"
 RUN_KEYS = ("train_state", "trainer_state", "meta", "app")  # where scripts keep their step count

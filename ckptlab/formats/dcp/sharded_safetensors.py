@@ -8,17 +8,17 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ckptlab.formats.agreement import require_one_series
+from ckptlab.basics.units import plural
+from ckptlab.formats.common.agreement import require_one_series
+from ckptlab.formats.common.reading import Format, Reading
 from ckptlab.formats.dcp.metadata import Chunk, Entry, Metadata
 from ckptlab.formats.dcp.reader import read_chunks
-from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.snapshot import Assumption, Snapshot
 from ckptlab.layout.families import family_of
 from ckptlab.layout.model import is_vocabulary
-from ckptlab.storage import safetensors
+from ckptlab.storage.containers import safetensors
+from ckptlab.storage.containers.unpickling import parsing
 from ckptlab.storage.files import File
-from ckptlab.storage.unpickling import parsing
-from ckptlab.units import plural
 
 SHARD = re.compile(r"shard-([0-9]{5})-model-([0-9]{5})-of-([0-9]{5})\.safetensors")
 OFFSETS = "DCP_SHARDING_INFO"

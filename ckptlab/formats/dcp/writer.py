@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ckptlab.findings import Finding
+from ckptlab.basics.findings import Finding
 from ckptlab.formats.dcp.conversion import converted
 from ckptlab.formats.dcp.files import NewAlias, NewBlob, NewChunk, dcp_files
 from ckptlab.formats.dcp.origin import DcpOrigin, Item, Output

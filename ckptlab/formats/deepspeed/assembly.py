@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ckptlab.formats.common.positional import find_order, named_states, scalars_of
+from ckptlab.formats.common.reading import Reading
 from ckptlab.formats.deepspeed import experts
 from ckptlab.formats.deepspeed.job import Job, Part
 from ckptlab.formats.deepspeed.partitions import FLAT_MASTERS, FlatGroup, optimizer_order, states_of
 from ckptlab.formats.deepspeed.unpartitioned import plain_optimizer
 from ckptlab.formats.deepspeed.weights import Weights, module_of
-from ckptlab.formats.positional import find_order, named_states, scalars_of
-from ckptlab.formats.reading import Reading
 from ckptlab.formats.snapshot import Group
 from ckptlab.layout.experts import experts_of
 from ckptlab.layout.families import family_of
@@ -21,8 +21,8 @@ from ckptlab.layout.model import is_vocabulary
 from ckptlab.layout.shards import Shard
 from ckptlab.layout.table import MASTER, NO_RANK, WEIGHT, Role
 from ckptlab.layout.zero import per_parameter_partitions
+from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.tensors import StoredTensor
-from ckptlab.storage.unpickling import fields
 
 KNOWN_MOMENTS = ("exp_avg", "exp_avg_sq")
 

@@ -8,14 +8,14 @@ from dataclasses import replace
 from typing import Any
 
 from ckptlab.errors import DamagedError, UnsupportedError
+from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.state_dicts import Tensors, tensors_in
 from ckptlab.formats.deepspeed import names
 from ckptlab.formats.deepspeed.job import Job, Part
-from ckptlab.formats.reading import Reading
-from ckptlab.formats.state_dicts import Tensors, tensors_in
 from ckptlab.layout.experts import expert_number, experts_of, with_expert_number
 from ckptlab.layout.topology import MAX_RANKS
-from ckptlab.storage.plain import nested
-from ckptlab.storage.unpickling import fields
+from ckptlab.storage.containers.plain import nested
+from ckptlab.storage.containers.unpickling import fields
 
 GROUP_NAME = re.compile(r"ep_size_([0-9]+)")
 

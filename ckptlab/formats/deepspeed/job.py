@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckptlab.errors import DamagedError, UnsupportedError
+from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.settings import first_whole
 from ckptlab.formats.deepspeed import names
-from ckptlab.formats.reading import Reading
-from ckptlab.formats.settings import first_whole
 from ckptlab.layout.regions import Shape
 from ckptlab.layout.topology import MAX_RANKS, Grid
-from ckptlab.storage import containers
+from ckptlab.storage.containers import sniffing
+from ckptlab.storage.containers.plain import plain
+from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.files import File
-from ckptlab.storage.plain import plain
-from ckptlab.storage.unpickling import fields
 
 # The keys of a model-states file that hold or describe tensors, and so are no metadata.
 TENSOR_KEYS = ("module", "optimizer", "param_shapes", "frozen_param_shapes", "frozen_param_fragments", "buffer_names")
@@ -115,7 +115,7 @@ def _take_engine(reading: Reading, job: Job, part: Part, data_rank: int, file: F
     if data_rank and holds_tensors:
         part.other_engines[data_rank] = fields(reading.load(file, "weights", rank))
     elif data_rank:  # it only repeats the first rank's, and a thousand of them take seconds to unpickle
-        reading.load(file, "metadata", rank, containers.require_whole)
+        reading.load(file, "metadata", rank, sniffing.require_whole)
     else:
         weights = holds_tensors if job.partitions_weights else part.engine.get("module")
         roles = ["weights"] * bool(weights) + ["optimizer"] * bool(part.engine.get("optimizer"))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from ckptlab.findings import Finding
+from ckptlab.basics.findings import Finding
+from ckptlab.basics.units import some
 from ckptlab.formats.deepspeed import staging
 from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin
 from ckptlab.formats.deepspeed.target import Target
@@ -13,8 +14,7 @@ from ckptlab.formats.deepspeed.unpartitioned import FUSED_MASTERS, SHAPED_MASTER
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.placement import Scheme
 from ckptlab.layout.table import UNNAMED
-from ckptlab.storage.unpickling import fields
-from ckptlab.units import some
+from ckptlab.storage.containers.unpickling import fields
 
 UNIVERSAL = "write format='universal', which loads by name"
 MOST_IN_AN_EXPERT_GROUP = 178_956_971  # elements; DeepSpeed starts another group there

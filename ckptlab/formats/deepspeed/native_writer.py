@@ -17,7 +17,7 @@ from ckptlab.layout.experts import EXPERT_NAME, expert_number
 from ckptlab.layout.placement import Scheme
 from ckptlab.layout.table import WEIGHT
 from ckptlab.layout.zero import per_parameter_partitions
-from ckptlab.storage.unpickling import Size
+from ckptlab.storage.containers.unpickling import Size
 
 Contents = Iterator[tuple[str, Any]]  # file names, and the objects saved in them
 

@@ -7,17 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ckptlab.formats.common.positional import is_optimizer
 from ckptlab.formats.deepspeed.job import zero_section
 from ckptlab.formats.deepspeed.partitions import FLAT_MASTERS, STAGE3_MASTERS
 from ckptlab.formats.deepspeed.target import Target
 from ckptlab.formats.deepspeed.unpartitioned import FUSED_MASTERS, SHAPED_MASTERS
 from ckptlab.formats.output import NewTensor, Run, Segment, Zeros
-from ckptlab.formats.positional import is_optimizer
 from ckptlab.layout.table import MASTER
 from ckptlab.layout.zero import Partitions, flat_partitions, per_parameter_partitions
+from ckptlab.storage.containers.pickling import call, instance
+from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.dtypes import itemsize
-from ckptlab.storage.pickling import call, instance
-from ckptlab.storage.plain import plain
 
 DEFAULT_SUB_GROUP_SIZE = 10**9
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from ckptlab.formats.common.side_files import carried_side_files
 from ckptlab.formats.deepspeed import staging
 from ckptlab.formats.deepspeed.job import Job, zero_section
 from ckptlab.formats.deepspeed.staging import Groups
 from ckptlab.formats.deepspeed.weights import Weights
 from ckptlab.formats.output import OutputFile
-from ckptlab.formats.side_files import carried_side_files
 from ckptlab.formats.snapshot import Origin, Snapshot
 from ckptlab.layout.experts import EXPERT_NAME
 from ckptlab.layout.placement import Scheme

@@ -9,17 +9,17 @@ from functools import cached_property
 from typing import Any
 
 from ckptlab.errors import UnsupportedError
+from ckptlab.formats.common.positional import group_settings
+from ckptlab.formats.common.reading import Reading
 from ckptlab.formats.deepspeed import experts
 from ckptlab.formats.deepspeed.job import Job, Part, zero_section
-from ckptlab.formats.positional import group_settings
-from ckptlab.formats.reading import Reading
 from ckptlab.layout.experts import expert_number
 from ckptlab.layout.regions import Shape
 from ckptlab.layout.table import MASTER
 from ckptlab.layout.zero import Partitions, flat_partitions, per_parameter_partitions, round_robin
-from ckptlab.storage.plain import plain
+from ckptlab.storage.containers.plain import plain
+from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.tensors import StoredTensor
-from ckptlab.storage.unpickling import fields
 
 FLAT_MASTERS, STAGE3_MASTERS = "single_partition_of_fp32_groups", "fp32_flat_groups"
 

@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.state_dicts import Tensors, storage_ties, tensors_in
 from ckptlab.formats.deepspeed import names
 from ckptlab.formats.deepspeed.job import Job
 from ckptlab.formats.deepspeed.unpartitioned import plain_optimizer
 from ckptlab.formats.deepspeed.weights import Weights
-from ckptlab.formats.reading import Reading
-from ckptlab.formats.state_dicts import Tensors, storage_ties, tensors_in
 from ckptlab.layout.table import NO_RANK
 from ckptlab.storage.probes import is_constant, largest_difference, rounds_to
 from ckptlab.storage.tensors import StoredTensor

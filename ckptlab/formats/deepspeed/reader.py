@@ -6,7 +6,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckptlab.formats.cuts import Cutter
+from ckptlab.basics.units import some
+from ckptlab.formats.common.cuts import Cutter
+from ckptlab.formats.common.reading import Format, Reading
+from ckptlab.formats.common.settings import first_whole, model_facts
+from ckptlab.formats.common.side_files import read_side_files
 from ckptlab.formats.deepspeed import names, pipeline
 from ckptlab.formats.deepspeed.assembly import Assembly
 from ckptlab.formats.deepspeed.experts import read_experts
@@ -23,16 +27,12 @@ from ckptlab.formats.deepspeed.partitions import (
 from ckptlab.formats.deepspeed.recorded_cuts import recorded_cuts
 from ckptlab.formats.deepspeed.strangers import note_strangers, note_swapped
 from ckptlab.formats.deepspeed.weights import Weights, module_of, read_modules
-from ckptlab.formats.reading import Format, Reading
-from ckptlab.formats.settings import first_whole, model_facts
-from ckptlab.formats.side_files import read_side_files
 from ckptlab.formats.snapshot import Snapshot, Training
 from ckptlab.layout.model import ModelFacts
 from ckptlab.layout.regions import Shape
 from ckptlab.layout.topology import Topology
+from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.tensors import StoredTensor
-from ckptlab.storage.unpickling import fields
-from ckptlab.units import some
 
 
 def read(

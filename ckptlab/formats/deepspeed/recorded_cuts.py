@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ckptlab.errors import UnsupportedError
-from ckptlab.formats.cuts import Recorded
+from ckptlab.formats.common.cuts import Recorded
 from ckptlab.layout.families import family_of
 from ckptlab.layout.regions import Shape, dense_strides
 from ckptlab.layout.shards import REPLICATED, Block, Cut, Shard
-from ckptlab.storage.unpickling import fields
+from ckptlab.storage.containers.unpickling import fields
 
 AFFINE_MAP_VERSION = 1
 MAX_REPEATS = 4

@@ -14,7 +14,7 @@ from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.layers import EMBEDDING
 from ckptlab.layout.placement import Scheme
 from ckptlab.layout.shards import even_widths
-from ckptlab.storage.unpickling import fields
+from ckptlab.storage.containers.unpickling import fields
 
 Groups = list[list[str]]
 MOST_TRAILING_LAYERS = 3  # that have no state, and so no file

@@ -6,15 +6,15 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ckptlab.formats.agreement import require_agreement, step_count
+from ckptlab.formats.common.agreement import require_agreement, step_count
+from ckptlab.formats.common.reading import Reading
 from ckptlab.formats.deepspeed import names
 from ckptlab.formats.deepspeed.job import Job, Part, zero_section
 from ckptlab.formats.deepspeed.partitions import FlatGroup, states_of
-from ckptlab.formats.reading import Reading
 from ckptlab.layout.table import MASTER
+from ckptlab.storage.containers.plain import plain
+from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.files import File
-from ckptlab.storage.plain import plain
-from ckptlab.storage.unpickling import fields
 
 # Other settings, such as paths, may differ between the ranks of one run.
 RUN_SETTINGS = (

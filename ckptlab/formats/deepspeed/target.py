@@ -7,21 +7,21 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
+from ckptlab.formats.common.state_dicts import EXTRA_STATE
 from ckptlab.formats.deepspeed.experts import GROUP_NAME
 from ckptlab.formats.deepspeed.job import zero_section
 from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin, DeepSpeedTag
 from ckptlab.formats.output import NewTensor, OutputFile, Values
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.formats.state_dicts import EXTRA_STATE
 from ckptlab.layout.experts import expert_number, with_expert_number
 from ckptlab.layout.model import is_vocabulary
 from ckptlab.layout.placement import Scheme, target_states
 from ckptlab.layout.table import MASTER, WEIGHT
+from ckptlab.storage.containers.pickling import edited, instance
+from ckptlab.storage.containers.plain import plain
+from ckptlab.storage.containers.unpickling import StandIn, fields, stand_in_class
 from ckptlab.storage.dtypes import TRAINING_FLOATS
-from ckptlab.storage.pickling import edited, instance
-from ckptlab.storage.plain import plain
 from ckptlab.storage.tensors import StoredTensor
-from ckptlab.storage.unpickling import StandIn, fields, stand_in_class
 
 DS_VERSION = "0.20.3"  # claimed for a source that DeepSpeed did not write: the release whose files these follow
 SCALERS = "deepspeed.runtime.fp16.loss_scaler"

@@ -9,21 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from ckptlab.basics.units import some
 from ckptlab.errors import UnsupportedError
+from ckptlab.formats.common.positional import group_settings, scalars_of
+from ckptlab.formats.common.reading import Format, Reading
 from ckptlab.formats.deepspeed import names
 from ckptlab.formats.deepspeed.job import Job, read_job, zero_section
 from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin
 from ckptlab.formats.deepspeed.reader import assemble, describe, require_no_placeholders
 from ckptlab.formats.deepspeed.weights import Weights, read_modules
-from ckptlab.formats.positional import group_settings, scalars_of
-from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.snapshot import Group, Snapshot
 from ckptlab.layout.regions import Shape
 from ckptlab.layout.table import MASTER, UNNAMED
+from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.tensors import StoredTensor
-from ckptlab.storage.unpickling import fields
-from ckptlab.units import some
 
 PARAMETERS, OPTIMIZER, MASTER_FILE = "zero", "optimizer_state.pt", "fp32.pt"
 OURS, VERSION = "ckptlab", 1  # what we add to the optimizer's file, which DeepSpeed ignores

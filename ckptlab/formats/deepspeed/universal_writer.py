@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ckptlab.findings import Finding
+from ckptlab.basics.findings import Finding
+from ckptlab.basics.units import plural, some
 from ckptlab.formats.deepspeed import names
 from ckptlab.formats.deepspeed.origin import DeepSpeedTag
 from ckptlab.formats.deepspeed.target import Target
@@ -17,9 +18,8 @@ from ckptlab.layout.model import is_vocabulary
 from ckptlab.layout.placement import Scheme
 from ckptlab.layout.shards import REPLICATED, Shard, with_axis
 from ckptlab.layout.table import MASTER, UNNAMED, WEIGHT
-from ckptlab.storage.pickling import instance
-from ckptlab.storage.unpickling import Size
-from ckptlab.units import plural, some
+from ckptlab.storage.containers.pickling import instance
+from ckptlab.storage.containers.unpickling import Size
 
 MAX_NAME_BYTES = 255
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ckptlab.formats.positional import Optimizer, is_optimizer
-from ckptlab.storage.unpickling import fields
+from ckptlab.formats.common.positional import Optimizer, is_optimizer
+from ckptlab.storage.containers.unpickling import fields
 
 SHAPED_MASTERS, FUSED_MASTERS = "fp32_groups", "fp32_groups_flat"
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.state_dicts import Tensors, storage_ties, tensors_in, unwrapper
 from ckptlab.formats.deepspeed.job import Job, Part
-from ckptlab.formats.reading import Reading
-from ckptlab.formats.state_dicts import Tensors, storage_ties, tensors_in, unwrapper
 from ckptlab.layout.regions import Shape
 from ckptlab.storage.tensors import StoredTensor
 

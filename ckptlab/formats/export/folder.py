@@ -10,13 +10,13 @@ from dataclasses import replace
 from typing import Any
 
 from ckptlab.errors import CkptlabError, UnsupportedError
+from ckptlab.formats.common.settings import first_whole
 from ckptlab.formats.export.lora import has_adapters
 from ckptlab.formats.export.mapping import mapped, places
 from ckptlab.formats.export.model import Model
 from ckptlab.formats.export.parts import lacking, naming_of, no_place
 from ckptlab.formats.export.weights import json_file, weight_files
 from ckptlab.formats.output import NewTensor, OutputFile, copy_of, size_of
-from ckptlab.formats.settings import first_whole
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.families import tied_names
 from ckptlab.layout.hub import DERIVED, HUB_FAMILIES

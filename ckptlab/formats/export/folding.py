@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from ckptlab.basics.units import some
 from ckptlab.errors import CkptlabError, DamagedError, UnsupportedError
 from ckptlab.formats.export.lora import Adapter, Factors, has_adapters
 from ckptlab.formats.export.model import Formula, Model, Weight
 from ckptlab.storage.dtypes import TRAINING_FLOATS
-from ckptlab.units import some
 
 KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # of init_lora_weights; PiSSA and others change it
 CONV1D = re.compile(r".*\.(c_attn|q_attn|c_fc|c_proj)")  # GPT-2's layers, which are [in, out]; GPTBigCode's are not

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ckptlab.basics.units import some
 from ckptlab.errors import CkptlabError, DamagedError, UnsupportedError
 from ckptlab.formats.export.model import Model, Weight
 from ckptlab.formats.export.weights import json_file, weight_files
 from ckptlab.formats.output import OutputFile
 from ckptlab.layout.table import WEIGHT
-from ckptlab.units import some
 
 PREFIX = "base_model.model."
 # A live model's names have the adapter's own name in them, and a saved adapter's do not.

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ckptlab.basics.units import some
 from ckptlab.errors import CkptlabError, HintError, UnsupportedError
 from ckptlab.formats.export.model import Formula, Model, Runs, Weight
 from ckptlab.formats.export.parts import Part, Parts, lacking, no_place, parts_of, settings_of
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.hub import DERIVED, HUB_FAMILIES, META, HubFamily, Module, Naming
-from ckptlab.units import some
 
 Settings = Mapping[str, Any]
 # Shapes prove these, so `config` may not change them.

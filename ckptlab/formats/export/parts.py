@@ -6,11 +6,11 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from ckptlab.basics.units import some
 from ckptlab.errors import HintError, UnsupportedError
 from ckptlab.formats.export.model import Model, Weight
 from ckptlab.formats.export.recorded import recorded_settings
 from ckptlab.layout.hub import DERIVED, NAMINGS, Naming
-from ckptlab.units import some
 
 
 class Part(NamedTuple):

@@ -6,9 +6,9 @@ import fnmatch
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ckptlab.basics.units import is_whole
 from ckptlab.errors import CkptlabError, HintError, UnknownNameError
 from ckptlab.formats.export.model import Model, Weight
-from ckptlab.formats.hints import is_whole
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.families import NO_FAMILY, Family
 from ckptlab.layout.model import is_vocabulary

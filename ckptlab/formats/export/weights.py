@@ -8,10 +8,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ckptlab.basics.units import is_whole
 from ckptlab.errors import CkptlabError
-from ckptlab.formats.hints import is_whole
 from ckptlab.formats.output import NewTensor, OutputFile, Segment, size_of, torch_save
-from ckptlab.storage import safetensors
+from ckptlab.storage.containers import safetensors
 from ckptlab.storage.dtypes import itemsize
 
 FILE_NAMES = {"safetensors": "model.safetensors", "torch": "pytorch_model.bin"}

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptlab.formats.reading import Reading
+from ckptlab.basics.units import some
+from ckptlab.formats.common.reading import Reading
 from ckptlab.layout.shards import Shard
 from ckptlab.layout.table import MASTER, Role, TensorInfo
+from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
 from ckptlab.storage.probes import PROBE_ELEMENTS, nearly_equal, probe, rounded
 from ckptlab.storage.tensors import StoredTensor
-from ckptlab.storage.unpickling import fields
-from ckptlab.units import some
 
 ALIGNMENT = 64  # elements
 MASTER_KEYS = ("param", "fp32_param")

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ckptlab.errors import DamagedError
+from ckptlab.formats.common.reading import Reading
 from ckptlab.formats.dcp.metadata import Blob, Entry, Metadata
 from ckptlab.formats.megatron import groups, names
 from ckptlab.formats.megatron.buckets import (
@@ -23,15 +24,14 @@ from ckptlab.formats.megatron.buckets import (
 from ckptlab.formats.megatron.job import Job, chained
 from ckptlab.formats.megatron.names import OPTIMIZER_KEY
 from ckptlab.formats.megatron.stacked import Whole, as_stored, unflattened, unstacked, weight_keys
-from ckptlab.formats.reading import Reading
 from ckptlab.formats.snapshot import Group
 from ckptlab.layout.experts import expert_number
 from ckptlab.layout.shards import REPLICATED
 from ckptlab.layout.table import MASTER, UNNAMED
+from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.dtypes import TRAINING_FLOATS
 from ckptlab.storage.folders import natural_key
 from ckptlab.storage.probes import rounds_to
-from ckptlab.storage.unpickling import fields
 
 NAMED = re.compile(OPTIMIZER_KEY.pattern + r"state\.(\w+)\.(.+)")
 RANK_GROUP = rf"({OPTIMIZER_KEY.pattern}distributed\.dp_group_idx_[0-9]+)\."

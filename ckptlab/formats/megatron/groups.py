@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from ckptlab.formats.common.positional import group_settings
 from ckptlab.formats.megatron.job import Job
-from ckptlab.formats.positional import group_settings
 from ckptlab.formats.snapshot import Group
 from ckptlab.layout.experts import expert_number
 from ckptlab.layout.regions import Shape
-from ckptlab.storage.plain import plain
-from ckptlab.storage.unpickling import fields
+from ckptlab.storage.containers.plain import plain
+from ckptlab.storage.containers.unpickling import fields
 
 OF_EXPERTS = "is_expert_parallel"
 IDENTITY = ("wd_mult", "lr_mult", OF_EXPERTS, "is_decoupled_lr", "max_lr", "min_lr", "weight_decay")

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from ckptlab.errors import DamagedError
+from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.settings import first_whole, model_facts
 from ckptlab.formats.megatron.splits import is_gated
-from ckptlab.formats.reading import Reading
-from ckptlab.formats.settings import first_whole, model_facts
 from ckptlab.formats.snapshot import Group, Origin, Snapshot, Training
 from ckptlab.layout.model import ModelFacts
 from ckptlab.layout.regions import Ints, Shape
 from ckptlab.layout.topology import MAX_RANKS, Grid, Topology, unknown_coordinates
+from ckptlab.storage.containers.plain import plain
+from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.dtypes import main_dtype
-from ckptlab.storage.plain import plain
-from ckptlab.storage.unpickling import fields
 
 CHUNK_KEY = re.compile("model[0-9]*")  # numbered under virtual stages
 BULKY = ("state", "param_state", "fp32_from_fp16_params", "optimizer", "param_groups")  # of an optimizer's dict

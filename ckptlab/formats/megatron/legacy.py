@@ -7,22 +7,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ckptlab.errors import UnsupportedError
-from ckptlab.formats.cuts import Cutter
+from ckptlab.formats.common.cuts import Cutter
+from ckptlab.formats.common.positional import Optimizer, find_order, is_optimizer, named_states
+from ckptlab.formats.common.reading import Format, Reading
 from ckptlab.formats.megatron import groups, names
 from ckptlab.formats.megatron.buckets import Held, Roles, gathered_buffers, note_unnamed, place_buffers
 from ckptlab.formats.megatron.job import Job, chained
 from ckptlab.formats.megatron.origin import Loader, MegatronOrigin
 from ckptlab.formats.megatron.rank_files import Part, read_parts
 from ckptlab.formats.megatron.splits import INTERLEAVED, defined_cut
-from ckptlab.formats.positional import Optimizer, find_order, is_optimizer, named_states
-from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.snapshot import Group, Snapshot
 from ckptlab.layout.experts import expert_number
 from ckptlab.layout.shards import Shard
 from ckptlab.layout.table import WEIGHT
+from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.probes import largest_difference
 from ckptlab.storage.tensors import StoredTensor
-from ckptlab.storage.unpickling import fields
 
 OLD_TIE = ("word_embeddings_for_head.weight", f"language_model.{names.EMBEDDING}")
 Shards = Mapping[str, Sequence[Shard]]  # by tensor rank

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ckptlab.layout.experts import expert_number, with_expert_number
+from ckptlab.layout.families import FUSED_NORMS
 from ckptlab.layout.topology import Grid
 
 TRACKER, RELEASE = "latest_checkpointed_iteration.txt", "release"
@@ -20,11 +21,6 @@ OUTPUT_STATE = "output_layer._extra_state"
 PREDICTION_STACK = "mtp.layers."
 LAYER = re.compile(r"((?:[^.]+\.)*?layers\.)([0-9]+)\.")  # its stack, and its number
 STACKED_LAYERS, STACKED_EXPERTS = re.compile(r"(?<![^.])layers\.(?![0-9])"), ".experts.experts."
-# torch_dist stores a norm under Transformer Engine's name, which fuses it with the projection after it.
-FUSED_NORMS = {
-    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
-    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
-}
 # Siblings, in the order in which Megatron-Core's modules define them.
 MODULE_ORDER = (
     *("embedding", "word_embeddings", "position_embeddings", "tokentype_embeddings", "encoder", "decoder", "mtp"),

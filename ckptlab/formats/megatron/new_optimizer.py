@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ckptlab.formats.common.positional import group_settings
 from ckptlab.formats.megatron import groups, names
 from ckptlab.formats.megatron.target import Target
 from ckptlab.formats.output import NewTensor
-from ckptlab.formats.positional import group_settings
 from ckptlab.layout.table import MASTER
-from ckptlab.storage.unpickling import fields
+from ckptlab.storage.containers.unpickling import fields
 
 
 class NewGroup(NamedTuple):

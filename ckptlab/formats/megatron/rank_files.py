@@ -8,17 +8,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ckptlab.basics.progress import slow_loop
 from ckptlab.errors import DamagedError, UnsupportedError
+from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.settings import first_whole
+from ckptlab.formats.common.state_dicts import EXTRA_STATE, Tensors, tensors_in
 from ckptlab.formats.megatron import names
 from ckptlab.formats.megatron.job import CHUNK_KEY, Job, recorded_degrees, saved_state
-from ckptlab.formats.reading import Reading
-from ckptlab.formats.settings import first_whole
-from ckptlab.formats.state_dicts import EXTRA_STATE, Tensors, tensors_in
 from ckptlab.layout.experts import expert_number
 from ckptlab.layout.topology import Grid, Topology
-from ckptlab.progress import slow_loop
+from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.folders import natural_key
-from ckptlab.storage.unpickling import fields
 
 ROLE = "weights and optimizer"
 MAIN_STACKS = ("decoder.layers.", "language_model.encoder.layers.")  # what `num_layers` counts

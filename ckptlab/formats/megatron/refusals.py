@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ckptlab.findings import Finding
+from ckptlab.basics.findings import Finding
+from ckptlab.basics.units import some
 from ckptlab.formats.megatron import names, new_optimizer, stages
 from ckptlab.formats.megatron.buckets import ALIGNMENT
 from ckptlab.formats.megatron.origin import MegatronOrigin
@@ -13,7 +14,6 @@ from ckptlab.formats.megatron.splits import INTERLEAVED
 from ckptlab.formats.megatron.target import OF_OLD_RANKS, Target
 from ckptlab.layout.table import MASTER, UNNAMED
 from ckptlab.storage.dtypes import TRAINING_FLOATS
-from ckptlab.units import some
 
 ANY_SOURCE = "Give format='dcp' or 'universal'."
 BY_NAME = "Give format='megatron-dist', which loads by name"

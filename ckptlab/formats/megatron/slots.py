@@ -10,6 +10,7 @@ from ckptlab.formats.megatron import names
 from ckptlab.formats.megatron.origin import Slot
 from ckptlab.formats.megatron.target import Target
 from ckptlab.layout.experts import expert_number
+from ckptlab.layout.families import FUSED_NORMS
 
 OWN_EXPERT = re.compile(r"\.experts\.local_experts\.[0-9]+\.")
 GROUPED = ".experts.linear_fc"
@@ -34,7 +35,7 @@ def _layers_differ(args: Mapping[str, Any]) -> bool:
 
 
 def _fused(name: str) -> str:
-    for fused, own in names.FUSED_NORMS.items():
+    for fused, own in FUSED_NORMS.items():
         name = name.replace(f".{own}", f".{fused}")
     return name
 

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckptlab.errors import DamagedError
+from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.state_dicts import EXTRA_STATE, unwrapper
 from ckptlab.formats.dcp.metadata import Chunk, Entry, Metadata
 from ckptlab.formats.megatron import names
 from ckptlab.formats.megatron.buckets import place_range
-from ckptlab.formats.reading import Reading
-from ckptlab.formats.state_dicts import EXTRA_STATE, unwrapper
 from ckptlab.layout.regions import Shape
 from ckptlab.layout.shards import Shard
 from ckptlab.layout.table import Role, TensorInfo

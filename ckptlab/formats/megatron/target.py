@@ -18,7 +18,7 @@ from ckptlab.layout.placement import Scheme, target_states
 from ckptlab.layout.shards import Shard
 from ckptlab.layout.table import WEIGHT
 from ckptlab.layout.topology import Grid
-from ckptlab.storage.pickling import edited
+from ckptlab.storage.containers.pickling import edited
 
 REMADE = ("optimizer", "rng_state", "content_metadata")
 OF_OLD_RANKS = ("rerun_state_machine",)

@@ -10,6 +10,8 @@ from functools import partial
 from typing import Any
 
 from ckptlab.errors import DamagedError, UnsupportedError
+from ckptlab.formats.common.reading import Format, Reading
+from ckptlab.formats.common.state_dicts import EXTRA_STATE
 from ckptlab.formats.dcp.metadata import Metadata, is_dcp, read_metadata
 from ckptlab.formats.megatron import names
 from ckptlab.formats.megatron.dist_optimizer import load_object, place_optimizer, saved_optimizers, unlisted
@@ -17,15 +19,13 @@ from ckptlab.formats.megatron.job import Job, recorded_degrees, saved_state
 from ckptlab.formats.megatron.origin import Loader, MegatronOrigin, Slot
 from ckptlab.formats.megatron.splits import defined_cut
 from ckptlab.formats.megatron.stacked import Whole, as_stored, unstacked, weight_keys
-from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.formats.state_dicts import EXTRA_STATE
 from ckptlab.layout.shards import Cut
 from ckptlab.layout.table import WEIGHT
 from ckptlab.layout.topology import Grid, Topology
+from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
-from ckptlab.storage.unpickling import fields
 
 COMMON_KEY = "common_state/shard_0_1"  # in place of common.pt, from release 0.19
 RNG_KEY = re.compile(r"rng_state/shard_[0-9.]+_([1-9][0-9]*)\.([1-9][0-9]*)(?:\.([1-9][0-9]*))?")  # pp, tp, dp

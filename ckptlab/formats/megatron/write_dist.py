@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ckptlab.findings import Finding
+from ckptlab.basics.findings import Finding
 from ckptlab.formats.dcp.files import NewBlob, NewChunk, dcp_files
 from ckptlab.formats.megatron import names, new_optimizer, refusals
 from ckptlab.formats.megatron.origin import Slot

@@ -8,7 +8,8 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ckptlab.findings import Finding
+from ckptlab.basics.findings import Finding
+from ckptlab.formats.common.state_dicts import EXTRA_STATE
 from ckptlab.formats.megatron import names, new_optimizer, refusals
 from ckptlab.formats.megatron.buckets import ALIGNMENT
 from ckptlab.formats.megatron.groups import is_of_experts
@@ -17,12 +18,11 @@ from ckptlab.formats.megatron.stages import virtual_stages
 from ckptlab.formats.megatron.target import Target
 from ckptlab.formats.output import NewTensor, OutputFile, Run, Segment, Values, Writer, Zeros, size_of, torch_save
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.formats.state_dicts import EXTRA_STATE
 from ckptlab.layout.experts import expert_number
 from ckptlab.layout.placement import Scheme
 from ckptlab.layout.table import MASTER, WEIGHT
+from ckptlab.storage.containers.unpickling import stand_in_class
 from ckptlab.storage.dtypes import itemsize
-from ckptlab.storage.unpickling import stand_in_class
 
 GROUPED_STATE = re.compile(EXTRA_STATE + "[0-9]+$")  # torch_dist has one for each expert, a rank one for all
 Chunk = Mapping[str, str]  # one virtual stage of a rank: the model's names, by the rank's own

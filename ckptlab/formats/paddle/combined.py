@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from ckptlab.basics.units import plural, some
 from ckptlab.errors import DamagedError
-from ckptlab.formats.reading import Reading
-from ckptlab.formats.state_dicts import Tensors
-from ckptlab.storage import paddle_program
+from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.state_dicts import Tensors
+from ckptlab.storage.containers import paddle_program
+from ckptlab.storage.containers.paddle_program import Program, Variable
 from ckptlab.storage.files import File
-from ckptlab.storage.paddle_program import Program, Variable
 from ckptlab.storage.tensors import StoredTensor
-from ckptlab.units import plural, some
 
 HEAD_BYTES = 64
 BROADCAST = "@BroadCast"

@@ -6,22 +6,22 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ckptlab.basics.progress import slow_loop
 from ckptlab.errors import DamagedError
+from ckptlab.formats.common.reading import Format, Reading
 from ckptlab.formats.paddle import run
 from ckptlab.formats.paddle.distcp_names import Meaning, meanings_of
 from ckptlab.formats.paddle.names import COUNTERS
-from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.shards import REPLICATED, Cut, Shard
 from ckptlab.layout.table import NO_RANK, WEIGHT, Role, TensorInfo
 from ckptlab.layout.topology import MAX_RANKS, unknown_coordinates
-from ckptlab.progress import slow_loop
-from ckptlab.storage import containers, paddle_save
+from ckptlab.storage.containers import paddle_save, sniffing
+from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.dtypes import DTYPES, itemsize
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.tensors import StoredTensor
-from ckptlab.storage.unpickling import fields
 
 METADATA = re.compile(r"([0-9]{1,9})\.metadata")
 DATA = re.compile(r"([0-9]{1,6})_([0-9]{1,9})\.(distcp|safetensors)")
@@ -138,7 +138,7 @@ class _Placer:
             reading.missing(name, writer)
             return
         saved = reading.load(
-            file, "weights", writer, paddle_save.load if paddle_save.is_pickle(file) else containers.load
+            file, "weights", writer, paddle_save.load if paddle_save.is_pickle(file) else sniffing.load
         )
         if saved is None:
             return

@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from ckptlab.errors import HintError
+from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.state_dicts import WEIGHT_KEYS
 from ckptlab.formats.paddle.names import COUNTERS, MASTERS, state_name
-from ckptlab.formats.reading import Reading
-from ckptlab.formats.state_dicts import WEIGHT_KEYS
 from ckptlab.layout.table import MASTER, UNNAMED, WEIGHT
 
 MASTER_SUFFIX = ".w_0"  # after the model's own name; an internal name ends so too

@@ -6,23 +6,23 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ckptlab.basics.progress import slow_loop
+from ckptlab.basics.units import some
 from ckptlab.errors import DamagedError, UnsupportedError
-from ckptlab.formats.cuts import Cutter
+from ckptlab.formats.common.cuts import Cutter
+from ckptlab.formats.common.reading import Format, Reading
+from ckptlab.formats.common.settings import first_whole
+from ckptlab.formats.common.state_dicts import Tensors
 from ckptlab.formats.paddle import run
 from ckptlab.formats.paddle.optimizer import Optimizer, RankState, sharding_config
 from ckptlab.formats.paddle.weights import Held, buffers_in, load_weights, look_equal, place_weights, ties_in
-from ckptlab.formats.reading import Format, Reading
-from ckptlab.formats.settings import first_whole
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.formats.state_dicts import Tensors
 from ckptlab.layout.model import ModelFacts
 from ckptlab.layout.shards import REPLICATED, Shard
 from ckptlab.layout.table import Role
 from ckptlab.layout.topology import MAX_RANKS, Grid, Topology
-from ckptlab.progress import slow_loop
-from ckptlab.storage import paddle_save
+from ckptlab.storage.containers import paddle_save
 from ckptlab.storage.files import File
-from ckptlab.units import some
 
 TAGS = r"(?:tp|pp|shard|moe)[0-9]{2,6}(?:_[a-z]+[0-9]{2,6})*"
 RANK_FILE = re.compile(rf"model_state\.({TAGS})\.pdparams|optimizer\.({TAGS})\.pdopt")

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import re
 
+from ckptlab.basics.progress import slow_loop
 from ckptlab.errors import DamagedError
+from ckptlab.formats.common.reading import Format, Reading
+from ckptlab.formats.common.state_dicts import Tensors
 from ckptlab.formats.paddle import run
 from ckptlab.formats.paddle.optimizer import Optimizer, RankState, sharding_config
 from ckptlab.formats.paddle.weights import Held, buffers_in, entire, load_weights, look_equal, place_weights, ties_in
-from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.formats.state_dicts import Tensors
 from ckptlab.layout.table import Role
 from ckptlab.layout.topology import Grid, Topology
-from ckptlab.progress import slow_loop
-from ckptlab.storage import paddle_save
+from ckptlab.storage.containers import paddle_save
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
 

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ckptlab.basics.units import plural, some
+from ckptlab.formats.common.reading import Reading
 from ckptlab.formats.paddle.names import MASTERS, SLICED, state_name
 from ckptlab.formats.paddle.run import note_number
 from ckptlab.formats.paddle.weights import Held, buffers_in
-from ckptlab.formats.reading import Reading
 from ckptlab.layout.table import MASTER, Role, TensorInfo
+from ckptlab.storage.containers.paddle_save import internal_name
+from ckptlab.storage.containers.plain import nested, plain
+from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
-from ckptlab.storage.paddle_save import internal_name
-from ckptlab.storage.plain import nested, plain
 from ckptlab.storage.probes import probe
 from ckptlab.storage.tensors import StoredTensor
-from ckptlab.storage.unpickling import fields
-from ckptlab.units import plural, some
 
 PROBED_MASTERS = 8
 HALF_PRECISION = 2**-7  # bfloat16's step: some of Paddle's casts cut instead of rounding

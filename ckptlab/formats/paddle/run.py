@@ -7,21 +7,21 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from ckptlab.basics.units import is_whole
 from ckptlab.errors import HintError
-from ckptlab.formats.hints import is_whole
+from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.settings import STEP_KEYS, first_whole, model_facts
 from ckptlab.formats.paddle.names import SCHEDULER
-from ckptlab.formats.reading import Reading
-from ckptlab.formats.settings import STEP_KEYS, first_whole, model_facts
 from ckptlab.formats.snapshot import Group, Training
 from ckptlab.layout.families import PADDLE
 from ckptlab.layout.model import ModelFacts
 from ckptlab.layout.topology import MAX_RANKS
-from ckptlab.storage import paddle_save
+from ckptlab.storage.containers import paddle_save
+from ckptlab.storage.containers.plain import plain
+from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.dtypes import main_dtype
-from ckptlab.storage.plain import plain
 from ckptlab.storage.probes import values
 from ckptlab.storage.tensors import StoredTensor
-from ckptlab.storage.unpickling import fields
 
 SCHEDULER_FILE = "scheduler.pdparams"
 USUAL_BETAS = {"beta1_pow_acc": (0.9,), "beta2_pow_acc": (0.95, 0.98, 0.99, 0.999)}

@@ -7,18 +7,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptlab.errors import CkptlabError, UnsupportedError
+from ckptlab.formats.common.reading import Format, Reading
+from ckptlab.formats.common.state_dicts import Tensors, split_weights
 from ckptlab.formats.paddle import run
 from ckptlab.formats.paddle.names import is_optimizer_key
 from ckptlab.formats.paddle.optimizer import Optimizer, RankState
 from ckptlab.formats.paddle.weights import buffers_in, entire, place_weights, ties_in
-from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.formats.state_dicts import Tensors, split_weights
-from ckptlab.storage import paddle_save
+from ckptlab.storage.containers import paddle_save
+from ckptlab.storage.containers.plain import plain
+from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
-from ckptlab.storage.plain import plain
-from ckptlab.storage.unpickling import fields
 
 OPTIMIZER_SUFFIX = ".pdopt"
 ONE_OF_SEVERAL = re.compile(r".+-[0-9]{5}-of-[0-9]{5}\.pdparams")

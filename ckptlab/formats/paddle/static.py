@@ -7,21 +7,21 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ckptlab.basics.progress import slow_loop
+from ckptlab.basics.units import some
 from ckptlab.errors import CkptlabError, HintError
+from ckptlab.formats.common.reading import Format, Reading
+from ckptlab.formats.common.state_dicts import Tensors
 from ckptlab.formats.paddle import combined, run
 from ckptlab.formats.paddle.names import state_name
-from ckptlab.formats.reading import Format, Reading
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.formats.state_dicts import Tensors
 from ckptlab.layout.table import NO_RANK, UNNAMED, WEIGHT
 from ckptlab.layout.topology import MAX_RANKS, Grid, Topology
-from ckptlab.progress import slow_loop
-from ckptlab.storage import paddle_save, paddle_variables
+from ckptlab.storage.containers import paddle_save, paddle_variables
+from ckptlab.storage.containers.plain import plain
+from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
-from ckptlab.storage.plain import plain
-from ckptlab.storage.unpickling import fields
-from ckptlab.units import some
 
 SNIFFED_FILES = 16  # every folder is asked whether it is ours, so the answer must be cheap
 NOT_VARIABLES = (".json", ".safetensors", ".bin", ".pt", ".pth", ".txt", ".md", ".py", ".log", ".pdmodel")

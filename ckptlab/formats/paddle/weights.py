@@ -6,13 +6,13 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ckptlab.formats.reading import Reading
-from ckptlab.formats.state_dicts import Tensors, tensors_in
+from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.state_dicts import Tensors, tensors_in
 from ckptlab.layout.shards import Shard
 from ckptlab.layout.table import WEIGHT, Role
-from ckptlab.storage import paddle_save
+from ckptlab.storage.containers import paddle_save
+from ckptlab.storage.containers.paddle_save import internal_name
 from ckptlab.storage.files import File
-from ckptlab.storage.paddle_save import internal_name
 from ckptlab.storage.probes import PROBE_ELEMENTS, largest_difference
 from ckptlab.storage.tensors import StoredTensor
 

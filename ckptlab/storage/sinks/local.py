@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from ckptlab.basics.units import format_bytes
 from ckptlab.errors import CkptlabError
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.sinks import kernel
@@ -17,7 +18,6 @@ from ckptlab.storage.sinks.local_file import LocalFile, writing_errors
 from ckptlab.storage.sinks.protected import Protected
 from ckptlab.storage.sinks.workspace import Workspace
 from ckptlab.storage.urls import local_path
-from ckptlab.units import format_bytes
 
 
 class LocalSink:

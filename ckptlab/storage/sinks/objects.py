@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ckptlab.basics.units import format_bytes
 from ckptlab.errors import CkptlabError
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.remote.store import Store, at_once
 from ckptlab.storage.sinks.base import Bytes, Call, Layout, Log, Range, Receipts, already_exists, require_inside
 from ckptlab.storage.sinks.lease import Lease, ObjectLog, read_if_there
 from ckptlab.storage.sinks.protected import Protected
-from ckptlab.units import format_bytes
 
 VERSION = 1
 WORKSPACE = ".ckptlab-partial"  # inside the output, as a policy may allow no more than its prefix

@@ -8,8 +8,8 @@ import pandas as pd
 
 from ckptlab import bundled
 from ckptlab.analysis.frames import texts
+from ckptlab.api.scanning import STEP_NAME, scan
 from ckptlab.errors import PathNotFoundError
-from ckptlab.scanning import STEP_NAME, scan
 from ckptlab.storage.folders import Folder, locate
 from ckptlab.widgets.code import Code, StorageOptions, call
 from ckptlab.widgets.notice import Notice

@@ -5,7 +5,7 @@ from typing import Any
 
 import ipywidgets
 
-from ckptlab.checkpoint import Checkpoint
+from ckptlab.api.checkpoint import Checkpoint
 from ckptlab.widgets.code import Code, StorageOptions, call, opening
 from ckptlab.widgets.job import JobPanel
 from ckptlab.widgets.parts import box, choice, given, tick

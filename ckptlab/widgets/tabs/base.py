@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import ipywidgets
 
-from ckptlab.checkpoint import Checkpoint
-from ckptlab.checkpoint import open as open_checkpoint
+from ckptlab.api.checkpoint import Checkpoint
+from ckptlab.api.checkpoint import open as open_checkpoint
 from ckptlab.errors import CkptlabError
 from ckptlab.widgets.code import Code, StorageOptions, call, hints_of, opening
 from ckptlab.widgets.notice import Notice

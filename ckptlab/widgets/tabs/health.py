@@ -4,8 +4,8 @@ import ipywidgets
 import pandas as pd
 
 from ckptlab import plots
-from ckptlab.comparing import diff
-from ckptlab.units import plural
+from ckptlab.api.comparing import diff
+from ckptlab.basics.units import plural
 from ckptlab.widgets.job import JobPanel, Outcome
 from ckptlab.widgets.panel import Plot, Rows
 from ckptlab.widgets.parts import caption, card, on_enter

@@ -4,7 +4,7 @@ from typing import Any
 
 import ipywidgets
 
-from ckptlab.averaging import average
+from ckptlab.api.averaging import average
 from ckptlab.engine.jobs import JobResult
 from ckptlab.widgets.code import Name, call
 from ckptlab.widgets.job import JobPanel

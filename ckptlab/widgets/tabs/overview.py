@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 import ipywidgets
 import pandas as pd
 
-from ckptlab.checkpoint import Checkpoint
+from ckptlab.api.checkpoint import Checkpoint
+from ckptlab.basics.units import some
 from ckptlab.report.contents import CAPTIONS
-from ckptlab.units import some
 from ckptlab.widgets.panel import Plot, Rows
 from ckptlab.widgets.parts import box, switch
 from ckptlab.widgets.tabs.base import Tab

@@ -5,7 +5,7 @@ from typing import Any
 import ipywidgets
 
 from ckptlab import bundled
-from ckptlab.programs import Programs, open_programs
+from ckptlab.api.programs import Programs, open_programs
 from ckptlab.widgets.code import call
 from ckptlab.widgets.panel import Panel, Plot, Rows, clear_panels
 from ckptlab.widgets.parts import box, field, given, on_enter, switch, typed

@@ -6,8 +6,8 @@ from typing import Any
 import ipywidgets
 import pandas as pd
 
+from ckptlab.api.plan import Plan
 from ckptlab.formats.writers import WRITERS
-from ckptlab.plan import Plan
 from ckptlab.widgets.code import call
 from ckptlab.widgets.job import JobPanel, Outcome
 from ckptlab.widgets.notice import Notice

@@ -4,8 +4,8 @@ from typing import Any
 
 import ipywidgets
 
-from ckptlab.checkpoint import Checkpoint
-from ckptlab.plan import Plan
+from ckptlab.api.checkpoint import Checkpoint
+from ckptlab.api.plan import Plan
 from ckptlab.report.contents import CAPTIONS
 from ckptlab.widgets.code import call
 from ckptlab.widgets.panel import Plot, Rows

@@ -1,0 +1,85 @@
+"""Race two Dask workers against two threads, once the cluster is up; and measure what a task costs the client.
+
+The scheduler runs in this process, so its time counts as the client's.
+"""
+
+import os
+import pickle
+import shutil
+import statistics
+import tempfile
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from distributed import Client, LocalCluster
+from harness import arguments, machine, synthetic_zero
+
+import ckptlab
+from ckptlab.engine.journal import digest
+from ckptlab.engine.tasks import TASK_BYTES, tasks_of
+from ckptlab.formats.writers import writer_for
+
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": "127.0.0.1:0"}
+LOOPBACK |= {"scheduler_kwargs": {"dashboard_address": "127.0.0.1:0", "dashboard": False}}
+JOBS = {
+    "merge": lambda ck, out, **how: ck.merge(out, sync=False, **how),
+    "merge to bf16": lambda ck, out, **how: ck.merge(out, "bf16", sync=False, **how),
+    "average": lambda ck, out, **how: ckptlab.average([ck, ck], out, sync=False, **how),
+    "reshape, dp 4 to 3": lambda ck, out, **how: ck.reshape(dp=3).write(out, sync=False, **how),
+    "deep check": lambda ck, out, **how: ck.check(deep=True, **how),
+    "stats": lambda ck, out, **how: ck.stats(**how),
+    "diff": lambda ck, out, **how: ckptlab.diff(ck, ck.state_dict("exp_avg"), **how),
+}
+
+
+def timed(job: str, source: Path, out: Path, executor: Any) -> tuple[float, float]:
+    """Seconds on the clock, and of this process's processor time."""
+    os.sync()
+    shutil.rmtree(out, ignore_errors=True)
+    ck, wall, own = ckptlab.open(source), time.perf_counter(), time.process_time()
+    JOBS[job](ck, out, executor=executor, progress=False)
+    return time.perf_counter() - wall, time.process_time() - own
+
+
+def race_jobs(source: Path, out: Path, client: Client, rounds: int) -> None:
+    print(f"{'':22}{'threads, s':>12}{'Dask, s':>10}{'ratio':>8}{'of the client, s':>18}")
+    with ThreadPoolExecutor(2) as pool:
+        threads = None if os.cpu_count() == 2 else pool  # our own are as many as the cores
+        for job in JOBS:
+            runs = [(*timed(job, source, out, threads), *timed(job, source, out, client)) for _ in range(rounds + 1)]
+            ours, _, theirs, clients = map(statistics.median, zip(*runs[1:], strict=True))
+            print(f"{job:22}{ours:12.2f}{theirs:10.2f}{theirs / ours:8.2f}{clients:18.2f}", flush=True)
+
+
+def time_planning(hollow: Path) -> None:
+    """All that the client does for a task but to send it. The job itself would need a terabyte of disk."""
+    plan = ckptlab.open(hollow).reshape(dp=768)
+    snapshot, started = plan._snapshot, time.process_time()
+    files = list(writer_for(snapshot, None)[1].files(snapshot, plan._scheme))
+    print(f"\nThe hollow 70B from 1,024 ranks to 768: {time.process_time() - started:.1f} s to lay out its files")
+    size, count, started = 0, 0, time.process_time()
+    for task in (task for file in islice(files, 0, None, 97) for task in tasks_of(snapshot, file)):
+        pickle.dumps(task), digest(task)
+        size, count = size + task.nbytes, count + 1
+    each = (time.process_time() - started) / count
+    print(f"{each * 1e3:.2f} ms to make, pickle and journal a task of {size / count / TASK_BYTES * 16:.1f} MiB")
+
+
+def main() -> None:
+    args = arguments(__doc__).parse_args()
+    print(machine())
+    warnings.simplefilter("ignore", ckptlab.CkptlabWarning)
+    with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
+        source = synthetic_zero(Path(scratch, "source"), "--stage", 3)
+        cluster = LocalCluster(n_workers=2, threads_per_worker=1, local_directory=scratch, **LOOPBACK)
+        with cluster, Client(cluster) as client:
+            race_jobs(source, Path(scratch, "out"), client, args.rounds)
+        time_planning(synthetic_zero(Path(scratch, "hollow"), "--stage", 3, "--dp", 1024, "--size", "70b", "--hollow"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""The weighted mean of several checkpoints."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from ckptlab.api.checkpoint import Checkpoint, open
+from ckptlab.engine.jobs import JobResult
+from ckptlab.engine.matching import Matching
+from ckptlab.engine.options import JobOptions
+from ckptlab.errors import CkptlabError
+from ckptlab.storage.folders import PathLike
+
+
+def average(
+    checkpoints: Iterable[Checkpoint | PathLike],
+    out: PathLike,
+    weights: Iterable[float] | None = None,
+    dtype: Any = None,
+    **options: Any,
+) -> JobResult:
+    """Write the weighted mean of several steps or runs of one model, in any mix of layouts and formats.
+
+    Each is a path or an open checkpoint. `weights` are divided by their sum, and are equal by default. Sums are in
+    fp32. `dtype` and the other options are those of `Checkpoint.merge`; `storage_options` serve every URL.
+    """
+    single = isinstance(checkpoints, str | os.PathLike) or not isinstance(checkpoints, Iterable)
+    given = [] if single else list(checkpoints)
+    if not given:
+        raise CkptlabError(f"There is no list of checkpoints to average into {out}. Give their paths in a list.")
+    shares = _shares(weights, len(given))
+    stored = options.get("storage_options")
+    opened = [one if isinstance(one, Checkpoint) else open(one, storage_options=stored) for one in given]
+    matching = Matching([one._snapshot for one in opened], shares)
+    blend = matching.blend(JobOptions(cancel=options.get("cancel"), executor=options.get("executor")))
+    return Checkpoint(blend).merge(out, matching.common_dtype() if dtype is None else dtype, **options)
+
+
+def _shares(weights: Iterable[float] | None, count: int) -> list[float]:
+    given = [1.0] * count if weights is None else list(weights) if isinstance(weights, Iterable) else []
+    if len(given) != count or not all(isinstance(weight, numbers.Real) and weight >= 0 for weight in given):
+        raise CkptlabError(f"The weights {weights!r} do not fit. Give a number from 0 for each of {count} checkpoints.")
+    total = sum(map(float, given))
+    if not 0 < total < math.inf:
+        raise CkptlabError(f"The weights {given!r} add up to {total}. Give finite numbers, not all 0.")
+    return [float(weight) / total for weight in given]

@@ -1,0 +1,58 @@
+"""A verdict on what a path holds, even if it is too damaged to open."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ckptlab.analysis import checks
+from ckptlab.analysis.checks.headers import as_error
+from ckptlab.basics.findings import Finding
+from ckptlab.basics.progress import Progress
+from ckptlab.engine.options import JobOptions
+from ckptlab.formats import detect
+from ckptlab.formats.snapshot import FaultsError, Snapshot
+from ckptlab.storage.folders import PathLike
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def check(
+    path: PathLike | Sequence[PathLike],
+    deep: bool = False,
+    *,
+    tag: str | None = None,
+    hints: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: bool | Progress = True,
+    cancel: threading.Event | None = None,
+    executor: Any = None,
+) -> pd.DataFrame:
+    """A row per finding, the gravest first. Damage is a finding; a path that means no one checkpoint is an error.
+
+    `deep` also reads every byte. The rest is as for `ckptlab.open` and `Checkpoint.merge`.
+    """
+    from ckptlab.analysis import frames
+
+    options = JobOptions("cpu", progress, cancel, executor)
+    return frames.findings(examine(lambda: detect.read(path, tag, hints, storage_options), deep, options)[1])
+
+
+def examine(read: Callable[[], Snapshot], deep: bool, options: JobOptions) -> tuple[Snapshot | None, list[Finding]]:
+    """What `read` gives, unless it is too damaged, and the findings."""
+    snapshot: Snapshot | None
+    try:
+        snapshot = read()
+    except FaultsError as error:
+        snapshot, found, pointer = None, list(map(as_error, error.faults)), error.pointer
+    else:
+        found, pointer = checks.findings(snapshot, deep, options), snapshot.pointer
+    if pointer and any(finding.severity == "error" for finding in found):
+        message = (
+            f"{pointer.file} names a save that has errors, and a resume will start from it. Restore that save, or "
+            "name the newest good one, which `ckptlab scan` marks."
+        )
+        found.append(Finding("error", "bad-latest", message, file=pointer.file))
+    return snapshot, found

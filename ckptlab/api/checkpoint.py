@@ -1,0 +1,383 @@
+"""The checkpoint that users hold.
+
+pandas, plotly and torch take from half a second to several to import, and a plain merge needs none of them.
+So the floors that use them are imported when first needed.
+"""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ckptlab.analysis import checks
+from ckptlab.api.costs import CostPlots, Costs
+from ckptlab.basics.display import Described, Description
+from ckptlab.basics.progress import Progress
+from ckptlab.basics.units import format_bytes, format_count
+from ckptlab.engine.devices import parse_dtype
+from ckptlab.engine.jobs import JobResult, run_job
+from ckptlab.engine.merge import Config, MergeOptions, lay_out_merge
+from ckptlab.engine.options import JobOptions
+from ckptlab.engine.tensors import LazyTensors, read_tensor, unknown_name
+from ckptlab.errors import CkptlabError, CkptlabWarning, UnknownNameError
+from ckptlab.formats import detect
+from ckptlab.formats.output import Values
+from ckptlab.formats.rescue import rescued
+from ckptlab.formats.snapshot import FaultsError, Loss, Snapshot
+from ckptlab.layout.topology import Topology
+from ckptlab.storage.folders import PathLike
+from ckptlab.storage.sinks.outputs import Output
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import torch
+    from plotly.graph_objects import Figure
+
+    from ckptlab.api.plan import Plan
+    from ckptlab.api.zero import ZeroConfig
+
+
+def open(
+    path: PathLike | Sequence[PathLike],
+    tag: str | None = None,
+    hints: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    *,
+    rescue: bool = False,
+) -> Checkpoint:
+    """Open a checkpoint from its headers. No code in it is run, and nothing is written.
+
+    `path` is a run's folder, a step's folder, one file, or a list of per-node folders: on a disk, or as an fsspec URL
+    whose driver takes `storage_options`. `tag` picks a step of a run; by default the one that `latest` names.
+    `hints` say what the files do not, such as `{"heads": 32}`.
+    A damaged checkpoint is refused; with `rescue` it opens with the tensors that are whole, and `lost` lists the rest.
+    """
+    snapshot = detect.read(path, tag, hints, storage_options)
+    if rescue:
+        return Checkpoint(rescued(checks.with_all_faults(snapshot)))
+    if snapshot.faults:
+        raise FaultsError(snapshot.faults)
+    return Checkpoint(snapshot)
+
+
+class Checkpoint(Costs, Described):
+    """One saved step of a training run. Made by `ckptlab.open`."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self.path: str = snapshot.path
+        self.format: str = snapshot.format
+        self.step: int | None = snapshot.step
+        self.topology: Topology = snapshot.topology
+        self.metadata: dict[str, Any] = snapshot.metadata
+        self.assumptions: list[str] = [assumption.text for assumption in snapshot.assumptions]
+
+    @cached_property
+    def tensors(self) -> pd.DataFrame:
+        """A row per whole tensor and state."""
+        from ckptlab.analysis import frames
+
+        return frames.tensors(self._snapshot.table, self._snapshot.layers)
+
+    @cached_property
+    def layers(self) -> pd.DataFrame:
+        """A row per layer, in model order. Each tensor counts once."""
+        from ckptlab.analysis import frames
+
+        snapshot = self._snapshot
+        return frames.layers(snapshot.table, snapshot.layers, snapshot.coordinates, snapshot.training.buffers)
+
+    @cached_property
+    def shards(self) -> pd.DataFrame:
+        """A row per saved piece of a tensor."""
+        from ckptlab.analysis import frames
+
+        return frames.shards(self._snapshot.table, self._snapshot.coordinates, frames.record_files(self._snapshot))
+
+    @cached_property
+    def ranks(self) -> pd.DataFrame:
+        """A row per rank of the job, with the bytes that it saved."""
+        from ckptlab.analysis import frames
+
+        return frames.ranks(self._snapshot.table, self._snapshot.coordinates)
+
+    @cached_property
+    def files(self) -> pd.DataFrame:
+        """A row per file, with where its bytes went."""
+        from ckptlab.analysis import frames
+
+        return frames.files(self._snapshot)
+
+    @cached_property
+    def optimizer_groups(self) -> pd.DataFrame:
+        """A row per parameter group of the optimizer, with its settings and its names."""
+        from ckptlab.analysis.groups import optimizer_groups
+
+        return optimizer_groups(self._snapshot)
+
+    @cached_property
+    def lost(self) -> pd.DataFrame:
+        """A row per tensor and state that a rescue left out, or took from a replica."""
+        import pandas as pd
+
+        return pd.DataFrame(self._snapshot.losses, columns=list(Loss._fields))
+
+    def check(
+        self,
+        deep: bool = False,
+        *,
+        progress: bool | Progress = True,
+        cancel: threading.Event | None = None,
+        executor: Any = None,
+    ) -> pd.DataFrame:
+        """A row per finding, the gravest first. `deep` also reads every byte; the rest is as for `merge`."""
+        from ckptlab.analysis import frames
+
+        return frames.findings(checks.findings(self._snapshot, deep, JobOptions("cpu", progress, cancel, executor)))
+
+    @property
+    def summary(self) -> dict[str, str]:
+        """The main facts in words, for display."""
+        snapshot, table = self._snapshot, self._snapshot.table
+        uncounted = table.ties.keys() | snapshot.training.buffers
+        parameters = sum(table.tensors[index].numel for name, index in table.select().items() if name not in uncounted)
+        sizes = {entry.file.inode or entry.file: entry.file.size for entry in snapshot.files}
+        return {
+            "Format": self.format,
+            "Step": "not recorded" if self.step is None else f"{self.step:,}",
+            "Layout": str(self.topology),
+            "Ranks": f"{len(snapshot.coordinates):,}",
+            "Parameters": format_count(parameters),
+            "Size on disk": format_bytes(sum(sizes.values())),
+        }
+
+    def tensor(self, name: str, state: str | None = None, index: Any = None) -> torch.Tensor:
+        """A whole tensor; or with `index`, such as `(slice(0, 8), 3)`, just that part, and only it is read.
+
+        With no `state` it is the most precise copy of the weight: the master, if there is one.
+        """
+        return read_tensor(self._snapshot, _find(self._snapshot, name, state), index)
+
+    def state_dict(self, state: str | None = None) -> Mapping[str, torch.Tensor]:
+        """A mapping from name to whole tensor, which reads each when it is asked for."""
+        if state is not None and state not in self._snapshot.table.states:
+            raise UnknownNameError(f"{self.path} has no state {state!r}. Use one of {self._snapshot.table.states}.")
+        values = {name: Values.of(self._snapshot, index) for name, index in self._snapshot.table.select(state).items()}
+        return LazyTensors(self._snapshot, values, state or "the most precise weights")
+
+    def stats(
+        self,
+        names: str | Sequence[str] | None = None,
+        state: str | None = None,
+        by: str = "tensor",
+        *,
+        device: Any = "auto",
+        progress: bool | Progress = True,
+        cancel: threading.Event | None = None,
+        executor: Any = None,
+    ) -> pd.DataFrame:
+        """A row of statistics per tensor and state; or, `by="rank"`, per rank and state, of all that the rank saved.
+
+        Only `names` and `state` are read; by default, all. NaN and infinities are counted, and left out of the rest.
+        """
+        from ckptlab.analysis.stats import stats
+
+        return stats(self._snapshot, names, state, by, JobOptions(device, progress, cancel, executor))
+
+    def merge(
+        self,
+        out: PathLike,
+        dtype: Any = None,
+        format: str = "safetensors",
+        device: Any = "auto",
+        *,
+        max_shard_size: int | str | None = None,
+        include: str | Sequence[str] | None = None,
+        exclude: str | Sequence[str] | None = None,
+        states: str | Sequence[str] | None = None,
+        trim_vocab: bool | int = False,
+        config: Config = None,
+        lora: str | None = None,
+        base: Checkpoint | PathLike | None = None,
+        adapter_config: Config = None,
+        overwrite: bool = False,
+        sync: bool = True,
+        progress: bool | Progress = True,
+        cancel: threading.Event | None = None,
+        executor: Any = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> JobResult:
+        """Write every weight, whole, to the new folder `out`. A merge that fails leaves no output.
+
+        `format` is "safetensors", "torch", or "hf" for a folder that `from_pretrained` loads, whose config.json takes
+        the keys of `config`. `max_shard_size` is bytes, or such as "5GB". `include` and `exclude` are glob patterns.
+        `states` chooses among "weight", "master", "exp_avg" and so on. `trim_vocab` cuts the vocabulary's padding.
+        `lora` is "fold", into the checkpoint's own base or into `base`, or "extract"; `adapter_config` says what its
+        files do not.
+
+        `dtype` casts the floats, on `device`; without it each keeps its most precise copy. `sync=False` does not
+        wait for the disk. `progress` is a bar, or a function of the bytes done and in all. Setting `cancel` stops
+        the job with a `CancelledError`. `executor` is a Dask client or a `concurrent.futures.Executor` to run it on.
+        `out` may be a URL, with `storage_options`; by default the source's, if their protocol is the same.
+        """
+        output = Output(out, overwrite, sync, storage_options, self._snapshot.store)
+        named = (
+            base
+            if base is None or isinstance(base, Checkpoint)
+            else open(base, storage_options=output.options_for(base))
+        )
+        chosen = MergeOptions(
+            parse_dtype(dtype),
+            format,
+            max_shard_size=max_shard_size,
+            include=include,
+            exclude=exclude,
+            states=states,
+            trim_vocab=trim_vocab,
+            config=config,
+            lora=lora,
+            base=None if named is None else named._snapshot,
+            adapter_config=adapter_config,
+        )
+        for source in filter(None, (self._snapshot, chosen.base)):
+            checks.require_sound(source)
+        order, protected = lay_out_merge(self._snapshot, chosen)
+        sink = output.sink(protected)
+        for text in order.assumptions:
+            warnings.warn(f"This merge rests on an assumption: {text}", CkptlabWarning, stacklevel=2)
+        return run_job(order, sink, JobOptions(device, progress, cancel, executor))
+
+    def reshape(
+        self,
+        tp: int | None = None,
+        pp: int | None = None,
+        dp: int | None = None,
+        ep: int | None = None,
+        zero_stage: int | None = None,
+        *,
+        stage_bounds: Sequence[int] | None = None,
+    ) -> Plan:
+        """Preview another layout, which the plan can then write. A degree left out stays as it is.
+
+        `stage_bounds` has the layer number at which each pipeline stage starts, and then the end.
+        """
+        from ckptlab.api.plan import Plan
+
+        return Plan(self._snapshot, Topology(tp, pp, dp, ep, zero_stage), stage_bounds)
+
+    def layouts(
+        self, gpus: int, gpu_memory: float | str | None = None, *, illegal: bool = False, **settings: Any
+    ) -> pd.DataFrame:
+        """A row per layout on that many GPUs, the best first, all at one global batch.
+
+        `gpu_memory` is bytes, or text such as "80GB". `illegal` adds those that cannot run, each with its `reason`.
+        The `settings` are those of `traffic`; a figure that has to be assumed gives a warning.
+        """
+        from ckptlab.analysis import layouts
+        from ckptlab.analysis.workload import workload_of
+
+        saved, limit = workload_of(self._snapshot, **settings), layouts.memory_limit(gpu_memory)
+        workload = layouts.for_comparison(self._snapshot, saved, gpus, bool(settings.get("accumulation")))
+        for note in workload.notes:
+            warnings.warn(note, CkptlabWarning, stacklevel=2)
+        return layouts.Advisor(self._snapshot, workload).layouts(int(gpus), limit, illegal)
+
+    def zero_config(self) -> ZeroConfig:
+        """The ZeRO settings that the run saved, as `ckptlab.zero_config` gives them."""
+        from ckptlab.api.zero import zero_config
+
+        if not isinstance(config := self.metadata.get("ds_config"), Mapping):
+            raise CkptlabError(f"{self.path} holds no DeepSpeed config. Give the run's file to ckptlab.zero_config.")
+        return zero_config(config)
+
+    @property
+    def plot(self) -> CheckpointPlots:
+        return CheckpointPlots(self)
+
+    def report(
+        self, path: PathLike, *, overwrite: bool = False, storage_options: Mapping[str, Any] | None = None
+    ) -> Path | str:
+        """Write an `.html`, `.xlsx`, `.md` or `.json` file, or a `.csv` or `.parquet` folder, by the extension."""
+        names = ("layers", "optimizer_groups", "tensors", "ranks", "files", "shards")
+        frames = {"findings": self.check()} | {name: getattr(self, name) for name in names}
+        output = Output(path, overwrite, True, storage_options, self._snapshot.store)
+        return self._report(output, "checkpoint", self.summary, frames)
+
+    def _description(self) -> Description:
+        return f"Checkpoint {self.path}", self.summary, [f"Assumed: {text}" for text in self.assumptions]
+
+
+def _find(snapshot: Snapshot, name: str, state: str | None) -> int:
+    states = snapshot.table.by_name.get(name)
+    if states is None:
+        raise unknown_name(snapshot.path, name, snapshot.table.by_name)
+    found = snapshot.table.pick(name, state)
+    if found is None:
+        raise UnknownNameError(
+            f"{snapshot.path} has no {state or 'weight'} of {name!r}. Use a state of {list(states)}."
+        )
+    return found
+
+
+class CheckpointPlots(CostPlots):
+    """Each method returns a plotly Figure."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._checkpoint = checkpoint
+
+    def rank_sizes(self, held: bool = False) -> Figure:
+        """The bytes that each rank saved, stacked by state; or those that it held in training."""
+        from ckptlab import plots
+
+        return self.memory() if held else plots.rank_sizes(self._checkpoint.ranks)
+
+    def treemap(self) -> Figure:
+        """The model's bytes as areas, by layer and state."""
+        from ckptlab import plots
+
+        return plots.treemap(self._checkpoint.layers)
+
+    def cut(self, name: str, state: str | None = None) -> Figure:
+        """A picture of one tensor, coloured by the rank that saved each part."""
+        from ckptlab import plots
+
+        snapshot, shards = self._checkpoint._snapshot, self._checkpoint.shards
+        info = snapshot.table.tensors[_find(snapshot, name, state)]
+        return plots.cut(shards[(shards["name"] == info.name) & (shards["state"] == info.state)], info.shape)
+
+    def disk(self) -> Figure:
+        """Where the bytes of the files went: to each state, to replicas, to padding and to the rest."""
+        from ckptlab import plots
+
+        return plots.disk(self._checkpoint.files, self._checkpoint.tensors)
+
+    def layouts(self, *args: Any, **settings: Any) -> Figure:
+        """Each layout's memory against its traffic. Takes the arguments of `Checkpoint.layouts`."""
+        from ckptlab import plots
+
+        return plots.layouts(self._checkpoint.layouts(*args, **settings))
+
+    def stats(self, statistic: str = "std", state: str | None = None, **job: Any) -> Figure:
+        """A column of `Checkpoint.stats` as a heat map by layer. `job` is its options, such as `device`."""
+        from ckptlab.analysis.stats import stats_of_state
+        from ckptlab.plots import by_layer
+
+        by_layer.statistic_name(statistic)  # refuses a wrong one before any data is read
+        return by_layer.stats_by_layer(stats_of_state(self._checkpoint._snapshot, state, JobOptions(**job)), statistic)
+
+    def histogram(self, name: str, state: str | None = None, bins: int = 64, **job: Any) -> Figure:
+        """The values of one tensor. `job` is as for `stats`."""
+        from ckptlab import plots
+        from ckptlab.analysis.stats import histogram
+
+        snapshot = self._checkpoint._snapshot
+        return plots.value_histogram(histogram(snapshot, _find(snapshot, name, state), bins, JobOptions(**job)))
+
+    def __repr__(self) -> str:
+        plots = "rank_sizes(), disk(), traffic(), traffic_matrix(), memory(), layouts(), stats(), histogram()"
+        return f"Plots of a checkpoint: treemap(), cut(), {plots}"

@@ -1,0 +1,56 @@
+"""The difference between two checkpoints."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ckptlab.api.checkpoint import Checkpoint, open
+from ckptlab.basics.progress import Progress
+from ckptlab.engine.options import JobOptions
+from ckptlab.errors import CkptlabError
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.storage.folders import PathLike
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Comparable = Checkpoint | PathLike | Sequence[PathLike] | Mapping[str, Any]
+
+
+def diff(
+    a: Comparable,
+    b: Comparable,
+    state: str | None = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    device: Any = "auto",
+    progress: bool | Progress = True,
+    cancel: threading.Event | None = None,
+    executor: Any = None,
+) -> pd.DataFrame:
+    """A row per tensor, with the kind and the size of its difference, across layouts and formats.
+
+    Each side is a path, a checkpoint or a state dict. With no `state`, each side's most precise weights are compared.
+    `storage_options` are for a side that is a URL. The rest is as for `Checkpoint.merge`.
+    """
+    from ckptlab.analysis import diff as analysis  # late, as it imports pandas
+
+    if executor is not None and any(isinstance(side, Mapping) for side in (a, b)):
+        raise CkptlabError(
+            "A state dict is in this process, where no worker can see it. Save it, or drop the executor."
+        )
+    ours, theirs = (analysis.side_of(_source(side, storage_options), state) for side in (a, b))
+    return analysis.diff(ours, theirs, JobOptions(device, progress, cancel, executor))
+
+
+def _source(side: Comparable, storage_options: Mapping[str, Any] | None) -> Snapshot | Mapping[str, Any]:
+    if isinstance(side, Mapping):
+        return side
+    if isinstance(side, str | os.PathLike | list | tuple):
+        side = open(side, storage_options=storage_options)
+    if not isinstance(side, Checkpoint):
+        raise CkptlabError(f"A {type(side).__name__} cannot be compared. Give a path, a checkpoint or a state dict.")
+    return side._snapshot

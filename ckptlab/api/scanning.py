@@ -1,0 +1,144 @@
+"""Every checkpoint under a folder, with a verdict on each. Nothing is ever deleted."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import threading
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from ckptlab.api.checking import examine
+from ckptlab.basics.findings import SEVERITIES
+from ckptlab.basics.progress import Progress
+from ckptlab.engine.options import JobOptions
+from ckptlab.errors import CancelledError, CkptlabError, HintError, NoTensorsError, StoreError, UnsupportedError
+from ckptlab.formats import detect
+from ckptlab.formats.hints import parse_hints
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.layout.topology import AXES
+from ckptlab.storage.containers.sniffing import TENSOR_SUFFIXES
+from ckptlab.storage.files import File
+from ckptlab.storage.folders import Folder, PathLike, locate, natural_key
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+NUMBERS = ("step", *AXES, "zero_stage", "bytes")
+COLUMNS = ("path", "run", "format", *NUMBERS, "verdict", "newest_good", "reason")
+STEP_NAME = re.compile(r"(?:.*(?:step|iter|epoch|checkpoint|ckpt)\D{0,6})?([0-9]{1,18})\D*", re.IGNORECASE)
+Row = dict[str, Any]
+
+
+def scan(
+    folder: PathLike,
+    deep: bool = False,
+    *,
+    hints: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: bool | Progress = True,
+    cancel: threading.Event | None = None,
+    executor: Any = None,
+) -> pd.DataFrame:
+    """A row per checkpoint under `folder`, by run and step. The options are those of `ckptlab.check`."""
+    import pandas as pd
+
+    top, file = locate(folder, storage_options)
+    parse_hints(hints, top)
+    scanner = _Scanner(hints, deep, JobOptions("cpu", progress, cancel, executor))
+    rows = [scanner.row(top, file)[0]] if file else list(scanner.rows(top))
+    rows.sort(key=lambda row: (natural_key(row["run"]), _age(row), natural_key(row["path"])))
+    newest = {row["run"]: row for row in rows if row["verdict"] in ("good", "warning")}
+    for row in rows:
+        row["newest_good"] = newest.get(row["run"]) is row
+    return pd.DataFrame(rows, columns=list(COLUMNS)).astype(dict.fromkeys(NUMBERS, "Int64") | {"newest_good": "bool"})
+
+
+class _Scanner:
+    def __init__(self, hints: Mapping[str, Any] | None, deep: bool, options: JobOptions) -> None:
+        self._hints, self._deep, self._options = hints, deep, options
+
+    def rows(self, top: Folder) -> Iterator[Row]:
+        """Links are followed last, so that a folder is listed under its own name, and once."""
+        pending, seen = deque([top]), set[str]()
+        while pending:
+            folder = pending.popleft()
+            self._options.stop_if_cancelled("Scanning")
+            if (real := os.path.realpath(str(folder)) if folder.is_local else str(folder)) in seen:
+                continue
+            seen.add(real)
+            try:
+                rows, children = self._visit(folder)
+            except (CancelledError, StoreError):
+                raise
+            except CkptlabError as error:  # it may not be listed
+                rows, children = [_place(str(folder)) | {"verdict": "unknown", "reason": str(error)}], []
+            yield from rows
+            for child in children:
+                (pending.append if child.is_local and os.path.islink(str(child)) else pending.appendleft)(child)
+
+    def _visit(self, folder: Folder) -> tuple[list[Row], list[Folder]]:
+        """The checkpoints here, and the subfolders that are no part of one."""
+        children = [child for name, child in folder.folders.items() if not name.startswith(".")]
+        if detect.POINTERS.keys() & folder.files:
+            return [], children
+        if detect.is_step(folder):
+            row, snapshot = self.row(folder, None)
+            if snapshot is None:
+                return [row], [child for child in children if STEP_NAME.fullmatch(child.name)]
+            own = [str(entry.file) for entry in snapshot.files]
+            return [row], [child for child in children if not any(path.startswith(f"{child}/") for path in own)]
+        files = [file for name, file in folder.files.items() if name.endswith(TENSOR_SUFFIXES)]
+        if not (files or children) and STEP_NAME.fullmatch(folder.name) and not folder.name[0].isdigit():
+            reason = f"{folder} is named like a step, but holds no checkpoint. Its save may not have ended."
+            return [_place(str(folder)) | {"bytes": _size(folder.walk()), "verdict": "error", "reason": reason}], []
+        rows = []
+        for file in files:
+            with contextlib.suppress(NoTensorsError):
+                rows.append(self.row(folder, file)[0])
+        return rows, children
+
+    def row(self, folder: Folder, file: File | None) -> tuple[Row, Snapshot | None]:
+        path = str(file or folder)
+        row = _place(path) | {"bytes": file.size if file else _size(folder.walk())}
+        try:
+            snapshot, found = examine(
+                lambda: detect.read_at(folder, file, None, self._hints), self._deep, self._options
+            )
+        except (HintError, StoreError, UnsupportedError) as error:
+            return row | {"verdict": "unknown", "reason": str(error)}, None
+        worst = min(found, key=lambda one: (SEVERITIES.index(one.severity), one.code == "gap"), default=None)
+        row |= (
+            {"verdict": worst.severity, "reason": worst.message}
+            if worst and worst.severity != "info"
+            else {"verdict": "good"}
+        )
+        if snapshot:
+            row |= {"format": snapshot.format, "step": snapshot.step, **asdict(snapshot.topology)}
+        if snapshot and not file:
+            row["bytes"] = _size(entry.file for entry in snapshot.files if folder.relative(entry.file))
+        return row, snapshot
+
+
+def _size(files: Iterator[File]) -> int:
+    return sum({file.inode or file: file.size for file in files}.values())
+
+
+def _place(path: str) -> Row:
+    """A run is the folder above the parts of the path that name a step, such as `checkpoint-3/global_step3`."""
+    *above, parent, name = ["", *path.split("/")]
+    if STEP_NAME.fullmatch(parent) and not parent[0].isdigit():
+        part = "" if STEP_NAME.fullmatch(name) or "." in name else f"/*/{name}"  # an actor and a critic are two runs
+        return {"path": path, "run": "/".join(above[1:]) + part}
+    return {"path": path, "run": "/".join([*above[1:], parent])}
+
+
+def _age(row: Row) -> int:
+    """The step; where the files do not record it, the number in its name."""
+    if row.get("step") is not None:
+        return row["step"]
+    names = (STEP_NAME.fullmatch(name) for name in row["path"].split("/")[:-3:-1])
+    return next((int(match[1]) for match in names if match), -1)

@@ -1,0 +1,1 @@
+"""What readers are built from. Nothing here belongs to one framework."""

@@ -1,0 +1,251 @@
+"""Naming optimizer state that is keyed by position. Equal shapes make a wrong guess silent, so evidence leads."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ckptlab.basics.units import some
+from ckptlab.errors import HintError
+from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.state_dicts import Tensors, unwrapper
+from ckptlab.formats.snapshot import Group
+from ckptlab.layout.regions import Shape
+from ckptlab.layout.table import MASTER
+from ckptlab.storage.containers.plain import plain
+from ckptlab.storage.containers.unpickling import fields
+from ckptlab.storage.dtypes import TRAINING_FLOATS
+from ckptlab.storage.probes import nearly_equal, probe, rounded
+from ckptlab.storage.tensors import StoredTensor
+
+DEEP_PROBE_ELEMENTS = 2**16  # for weights that begin alike
+Order = list[list[str]]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """What an optimizer keeps at one position."""
+
+    key: str
+    states: Mapping[str, Any]
+
+    @property
+    def shape(self) -> Shape | None:
+        """The parameter's, if the states tell. A parameter that never had a gradient has none."""
+        tensors = {key: value for key, value in self.states.items() if isinstance(value, StoredTensor)}
+        if telling := tensors.get(MASTER) or tensors.get("exp_avg"):
+            return telling.shape
+        shapes = {tensor.shape for tensor in tensors.values() if tensor.shape}
+        return shapes.pop() if len(shapes) == 1 else None
+
+    def fits(self, weight: StoredTensor) -> bool:
+        return self.shape in (None, weight.shape)
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """A torch optimizer's state dict, by group."""
+
+    slots: list[list[Slot]]
+    settings: list[Mapping[str, Any]]
+    recorded: Order | None = None
+    flat: bool = False  # a group's one slot joins all of its parameters
+
+    @classmethod
+    def parse(cls, state_dict: Any, masters: Sequence[Sequence[StoredTensor]] = (), flat: bool = False) -> Optimizer:
+        """`masters` are by group, in the groups' order."""
+        state, groups = fields(state_dict["state"]), state_dict["param_groups"]
+        slots = [[Slot(str(key), fields(state.get(key))) for key in group["params"]] for group in groups]
+        for group, tensors in zip(slots, masters, strict=False):
+            if len(group) == len(tensors):
+                group[:] = [Slot(slot.key, {MASTER: m, **slot.states}) for slot, m in zip(group, tensors, strict=True)]
+        names = [list(group.get("param_names") or group["params"]) for group in groups]
+        named = all(isinstance(name, str) for group in names for name in group)
+        return cls(slots, [group_settings(group) for group in groups], names if named else None, flat)
+
+    def groups(self, order: Order | None) -> list[Group]:
+        groups = []
+        for number, (slots, settings) in enumerate(zip(self.slots, self.settings, strict=True)):
+            size = None if order else sum(int(np.prod(slot.shape)) for slot in slots if slot.shape is not None)
+            scalars = next((scalars_of(slot.states) for slot in slots if slot.shape), {})
+            groups.append(Group(tuple(order[number]) if order else (), settings, size, scalars))
+        return groups
+
+
+def scalars_of(states: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the state of a parameter that is no scalar itself, what is not per element."""
+    return {
+        key: value
+        for key, value in states.items()
+        if isinstance(value, int | float) or (isinstance(value, StoredTensor) and not value.shape)
+    }
+
+
+def is_optimizer(value: Any) -> bool:
+    groups = fields(value).get("param_groups")
+    return "state" in fields(value) and isinstance(groups, list) and all("params" in fields(g) for g in groups)
+
+
+def group_settings(group: Any) -> dict[str, Any]:
+    return plain({key: value for key, value in fields(group).items() if key not in ("params", "param_names")})
+
+
+def find_order(
+    reading: Reading,
+    optimizer: Optimizer,
+    weights: Tensors,
+    *,
+    ordered: bool = True,
+    stale: Collection[str] = (),
+    later: Collection[str] = (),
+) -> Order | None:
+    """The names in each group, or None if nothing shows them.
+
+    `weights` are this rank's parameters, with buffers too if the files don't mark them, and without aliases.
+    `ordered` says that they are in the model's order. This rank's masters of `stale` names need not round to them.
+    The groups of the `later` names follow all others.
+    """
+    floats = {name: weight for name, weight in weights.items() if weight.dtype in TRAINING_FLOATS}
+    if optimizer.recorded is not None:
+        rename = unwrapper([name for group in optimizer.recorded for name in group])
+        order = [[reading.table.owner(rename(name)) for name in group] for group in optimizer.recorded]
+        if _fits(optimizer, order, floats):
+            return order
+    hinted = _hinted(reading, floats)
+    has_masters = all(MASTER in slot.states for slots in optimizer.slots for slot in slots)
+    if has_masters and (proved := _by_values(reading, optimizer, floats, hinted, stale)) is not None:
+        return proved
+    if hinted is None:
+        return _by_convention(reading, optimizer, floats, later) if ordered and not has_masters else None
+    if not _fits(optimizer, hinted, floats):
+        raise HintError(
+            f"{reading}: the hint 'optimizer_groups' does not fit the saved optimizer, whose groups have "
+            f"{[len(slots) for slots in optimizer.slots]} entries. List each group's names in the optimizer's order."
+        )
+    return hinted
+
+
+def named_states(optimizer: Optimizer, order: Order, weights: Tensors) -> Iterator[tuple[str, str, Any]]:
+    """(name, state, value) for all that the optimizer keeps, its step counts aside."""
+    for slots, names in zip(optimizer.slots, order, strict=True):
+        for name, slot in zip(names, _unflattened(slots[0], names, weights) if optimizer.flat else slots, strict=True):
+            yield from ((name, str(state), value) for state, value in slot.states.items() if state != "step")
+
+
+def place_optimizer(reading: Reading, key: str, state_dict: Any, weights: Tensors, *, ordered: bool) -> list[Group]:
+    """Place the optimizer of a model that is not cut, under its parameters' names if they can be found."""
+    optimizer = Optimizer.parse(state_dict)
+    order = find_order(reading, optimizer, weights, ordered=ordered)
+    if order is None:
+        reading.place_unnamed(f"{key}.state", state_dict["state"])
+        return optimizer.groups(None)
+    for name, state, value in named_states(optimizer, order, weights):
+        if isinstance(value, StoredTensor) and value.shape == weights[name].shape:
+            reading.place(name, state, value)
+        else:
+            reading.place_unnamed(f"{key}.state.{name}.{state}", value)
+    return optimizer.groups(order)
+
+
+def _unflattened(slot: Slot, names: Sequence[str], weights: Tensors) -> Iterator[Slot]:
+    buffers = {key: v for key, v in slot.states.items() if isinstance(v, StoredTensor) and v.shape == slot.shape}
+    start = 0
+    for name in names:
+        yield replace(slot, states={key: buffer.part(start, weights[name].shape) for key, buffer in buffers.items()})
+        start += weights[name].numel
+
+
+def _fits(optimizer: Optimizer, order: Order, weights: Tensors) -> bool:
+    names = [name for group in order for name in group]
+    if len(order) != len(optimizer.slots) or len(set(names)) < len(names) or not weights.keys() >= set(names):
+        return False
+    groups = zip(optimizer.slots, ([weights[name] for name in group] for group in order), strict=True)
+    if optimizer.flat:
+        return all(slots[0].shape == (sum(weight.numel for weight in group),) for slots, group in groups)
+    return all(len(slots) == len(group) and all(map(Slot.fits, slots, group)) for slots, group in groups)
+
+
+def _hinted(reading: Reading, weights: Tensors) -> Order | None:
+    """The hint's names that this rank holds: a pipeline stage has only some."""
+    groups = reading.hints.optimizer_groups
+    owners = [[reading.table.owner(name) for name in group] for group in groups or ()]
+    return None if groups is None else [[name for name in group if name in weights] for group in owners]
+
+
+def _by_values(
+    reading: Reading, optimizer: Optimizer, weights: Tensors, hinted: Order | None, stale: Collection[str]
+) -> Order | None:
+    """A master rounds to its weight. Where several weights are equal, their order decides."""
+    preferred = [name for group in hinted or () for name in group]
+    if optimizer.flat:  # such weights are usually views of one buffer, in the same order
+        preferred += sorted(weights, key=lambda name: weights[name].offset)
+    free = {name: probe(weights[name]) for name in dict.fromkeys([*preferred, *weights])}
+    order: Order = []
+    doubtful: list[str] = []
+    for slots in optimizer.slots:
+        order.append([])
+        for slot in slots:
+            master, start = slot.states[MASTER], 0
+            while True:
+                rest = master.part(start, (master.numel - start,)) if optimizer.flat else master
+                matches = _matching(rest, free, weights, optimizer.flat)
+                spare = [name for name in stale if name in free and (optimizer.flat or slot.fits(weights[name]))]
+                if not (matches := matches or spare[:1]):
+                    return None
+                order[-1].append(matches[0])
+                doubtful += matches[:1] * (len(matches) > 1)
+                del free[matches[0]]
+                start += weights[matches[0]].numel
+                if start >= master.numel:
+                    break
+    if doubtful and order != hinted:
+        reading.assume(
+            f"Some weights are equal ({some(doubtful, 2)}), so their unnamed masters are taken in the model's order. "
+            "The hint 'optimizer_groups' overrides it."
+        )
+    return order
+
+
+def _matching(master: StoredTensor, free: Mapping[str, Any], weights: Tensors, flat: bool) -> list[str]:
+    def rounds(ours: Any, theirs: Any, name: str) -> bool:
+        return np.array_equal(rounded(ours[: len(theirs)], weights[name].dtype), theirs, equal_nan=True)
+
+    fitting = [n for n in free if (0 < weights[n].numel <= master.numel if flat else weights[n].shape == master.shape)]
+    first = probe(master)
+    matches = [name for name in fitting if rounds(first, free[name], name)]
+    if not matches:
+        near = [n for n in fitting if nearly_equal(rounded(first[: len(free[n])], weights[n].dtype), free[n])]
+        return near if len(near) == 1 else []
+    if len(matches) == 1:
+        return matches
+    deep = probe(master, DEEP_PROBE_ELEMENTS)
+    return [name for name in matches if rounds(deep, probe(weights[name], DEEP_PROBE_ELEMENTS), name)]
+
+
+def _by_convention(reading: Reading, optimizer: Optimizer, weights: Tensors, later: Collection[str]) -> Order | None:
+    names, usual = list(weights), "the state dict's order"
+    if sum(map(bool, optimizer.slots)) > 1:
+        names.sort(key=lambda name: (name in later, len(weights[name].shape) < 2))
+        usual = "the matrices in the state dict's order, then the vectors"
+    slots = [slot for group in optimizer.slots for slot in group]
+    # Buffers and frozen weights take no position. The fit is the only one if it is the same from either end.
+    forward, backward = _embed(slots, names, weights), _embed(slots[::-1], names[::-1], weights)
+    if len(forward) < len(slots) or forward != backward[::-1]:
+        return None
+    if any(slot.states for slot in slots):
+        reading.assume(
+            f"The optimizer's state has no names. It is taken to follow {usual}, which its shapes fit. "
+            "The hint 'optimizer_groups' overrides it.",
+            optimizer_only=True,
+        )
+    taken = iter(forward)
+    return [[next(taken) for _ in group] for group in optimizer.slots]
+
+
+def _embed(slots: Sequence[Slot], names: Sequence[str], weights: Tensors) -> list[str]:
+    rest = iter(names)
+    found = (next((name for name in rest if slot.fits(weights[name])), None) for slot in slots)
+    return [name for name in found if name is not None]

@@ -1,0 +1,45 @@
+"""Facts about a model and its run from the saved settings, whatever each framework calls them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ckptlab.basics.units import is_whole
+from ckptlab.formats.hints import Hints
+from ckptlab.layout.model import ModelFacts
+
+STEP_KEYS = ("global_step", "global_steps", "step", "iteration", "iter_num", "iter")
+SPELLINGS = {
+    "hidden": ("hidden_size", "n_embd", "d_model", "dim"),
+    "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads"),
+    "kv_heads": ("num_key_value_heads", "n_kv_heads", "num_kv_heads"),
+    "vocab_size": ("original_vocab_size", "vocab_size"),
+    "vocab_multiple": ("make_vocab_size_divisible_by",),
+}
+
+
+def first_whole(settings: Iterable[Any], keys: Iterable[str], least: int = 0) -> int | None:
+    """The first whole number under any of `keys`, the best key first, in any of the dicts among `settings`."""
+    dicts = [one for one in settings if isinstance(one, Mapping)]
+    found = (_as_whole(one.get(key)) for key in keys for one in dicts)
+    return next((int(value) for value in found if is_whole(value, least)), None)
+
+
+def _as_whole(value: Any) -> Any:
+    """People write 32.0 and "32" too."""
+    is_digits = isinstance(value, str) and value.isdecimal() and len(value) < 20
+    return int(value) if is_digits or (isinstance(value, float) and value.is_integer()) else value
+
+
+def model_facts(hints: Hints, *settings: Any) -> ModelFacts:
+    """What is saved outranks a hint."""
+    dicts = [one for one in settings if isinstance(one, Mapping)]
+    dicts += [one["text_config"] for one in dicts if isinstance(one.get("text_config"), Mapping)]
+    found: dict[str, Any] = {
+        fact: first_whole(dicts, keys, 1) or getattr(hints, fact, None) for fact, keys in SPELLINGS.items()
+    }
+    grouped = first_whole([one for one in dicts if one.get("group_query_attention")], ["num_query_groups"], 1)
+    found["kv_heads"] = grouped or found["kv_heads"] or found["heads"]
+    gated = any(one.get("swiglu") or one.get("glu_activation") for one in dicts) or None
+    return ModelFacts(**found, qkv_layout=hints.qkv_layout, gated=gated if hints.gated is None else hints.gated)

@@ -1,0 +1,73 @@
+"""The safetensors container: reading a header, and laying one out."""
+
+from __future__ import annotations
+
+import json
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ckptlab.errors import DamagedError, UnsupportedError
+from ckptlab.storage.containers.unpickling import parsing
+from ckptlab.storage.dtypes import DTYPES, itemsize
+from ckptlab.storage.files import File
+from ckptlab.storage.records import Record
+from ckptlab.storage.tensors import StoredTensor
+
+LENGTH = struct.Struct("<Q")
+MAX_HEADER_BYTES = 100_000_000  # the library's own limit
+METADATA = "__metadata__"
+DTYPE_OF_CODE = {info.safetensors: name for name, info in DTYPES.items() if info.safetensors}
+
+
+def is_safetensors(head: bytes) -> bool:
+    return head[8:9] == b"{" and LENGTH.unpack(head[:8])[0] <= MAX_HEADER_BYTES
+
+
+class TensorDict(dict[str, StoredTensor]):
+    """A file's tensors, and the strings in its header."""
+
+    metadata: Mapping[str, str]
+
+
+def load(file: File) -> TensorDict:
+    with file.open() as handle, parsing(file, "a whole safetensors file"):
+        (length,) = LENGTH.unpack(handle.read(0, LENGTH.size))
+        header = json.loads(handle.read(LENGTH.size, min(length, MAX_HEADER_BYTES)))
+        tensors, data_start, end = TensorDict(), LENGTH.size + length, 0
+        tensors.metadata = dict(header.pop(METADATA, None) or {})
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            tensor = tensors[name] = _tensor(file, name, entry, data_start)
+            if entry["data_offsets"] != [end, end + tensor.record.nbytes]:
+                raise DamagedError(f"{file} has a gap or an overlap at tensor {name!r}. Restore it from a copy.")
+            end += tensor.record.nbytes
+        handle.require(data_start, end)
+    if data_start + end != file.size:
+        raise DamagedError(f"{file} has {file.size - data_start - end:,} stray bytes at its end. Copy it again.")
+    return tensors
+
+
+def _tensor(file: File, name: str, entry: Mapping[str, Any], data_start: int) -> StoredTensor:
+    dtype = DTYPE_OF_CODE.get(entry["dtype"])
+    if dtype is None:
+        raise UnsupportedError(f"{file} holds {name!r} as {entry['dtype']}, which is not read. Use safetensors itself.")
+    nbytes = math.prod(map(int, entry["shape"])) * itemsize(dtype)
+    return StoredTensor(Record(file, data_start + entry["data_offsets"][0], nbytes), dtype, entry["shape"])
+
+
+def header(
+    tensors: Sequence[tuple[str, str, tuple[int, ...]]], metadata: Mapping[str, str], alignment: int = 8
+) -> bytes:
+    """The bytes that come before these (name, dtype, shape) tensors, which follow in the order given."""
+    entries: dict[str, Any] = {METADATA: dict(metadata)}
+    end = 0
+    for name, dtype, shape in tensors:
+        code = DTYPES[dtype].safetensors
+        if code is None or name == METADATA:
+            raise UnsupportedError(f"safetensors cannot hold {name!r} ({dtype}). Read it with tensor() instead.")
+        start, end = end, end + math.prod(shape) * itemsize(dtype)
+        entries[name] = {"dtype": code, "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-(LENGTH.size + len(text)) % alignment)
+    return LENGTH.pack(len(text)) + text
