@@ -32,7 +32,7 @@ JOBS = {
     "reshape, dp 4 to 3": lambda ck, out, **how: ck.reshape(dp=3).write(out, sync=False, **how),
     "deep check": lambda ck, out, **how: ck.check(deep=True, **how),
     "stats": lambda ck, out, **how: ck.stats(**how),
-    "diff": lambda ck, out, **how: ckptlab.diff(ck, ck.state_dict("exp_avg"), **how),
+    "diff": lambda ck, out, **how: ckptlab.diff(ck, out.with_name("other"), **how),
 }
 
 
@@ -75,6 +75,7 @@ def main() -> None:
     warnings.simplefilter("ignore", ckptlab.CkptlabWarning)
     with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
         source = synthetic_zero(Path(scratch, "source"), "--stage", 3)
+        ckptlab.open(source).merge(Path(scratch, "other"), "bf16", progress=False)  # every tensor differs
         cluster = LocalCluster(n_workers=2, threads_per_worker=1, local_directory=scratch, **LOOPBACK)
         with cluster, Client(cluster) as client:
             race_jobs(source, Path(scratch, "out"), client, args.rounds)

@@ -53,12 +53,12 @@ class OfMeans:
 
 
 def _sum(tensors: list[Any], weights: tuple[float, ...]) -> Any:
-    """Each product is rounded before it is added, so that every device gives the same bits."""
+    """Each product is rounded before it is added, so that every device gives the same bits. It uses up `tensors`."""
     if weights == (1.0,):
         return tensors[0]
-    total = tensors[0] * weights[0]
+    total = tensors[0].mul_(weights[0])
     for tensor, weight in zip(tensors[1:], weights[1:], strict=True):
-        total += tensor * weight
+        total += tensor.mul_(weight)
     return total
 
 

@@ -1,11 +1,12 @@
 """A lane takes computations through read, upload, compute and download. The same code serves the CPU and a GPU.
 
-Each worker has one lane, with its own stream and two buffers, so one lane's copies overlap another's arithmetic and
+Each worker has one lane, with its own stream and buffers, so one lane's copies overlap another's arithmetic and
 a third's reading and writing. This module imports torch, and so is itself imported late.
 """
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -27,14 +28,18 @@ class Lane:
         self._module: Any = torch.get_device_module(self._device)
         self._stream = self._module.Stream(self._device)
         self._buffers: dict[str, torch.Tensor] = {}
+        self._casts: dict[Hashable, torch.Tensor] = {}  # on the device: under Dask, fresh memory costs more than a cast
 
     def run(self, compute: Compute) -> torch.Tensor:
         """The result, in a buffer that the next call fills again."""
         with self._module.stream(self._stream), torch.inference_mode():
             try:
-                result = _in_dtype(compute, compute.function(*self._operands(compute)))
+                result = self._in_dtype(compute, compute.function(*self._operands(compute)))
                 host = self._buffer("out", result.nbytes).view(result.dtype).view(result.shape)
                 self.download(result, host)
+            except RuntimeError:
+                self._casts.clear()  # the GPU may be full
+                raise
             finally:
                 self.wait()  # after a failure too: an upload may still be reading its buffer
         return host
@@ -58,8 +63,25 @@ class Lane:
             host = room[: operand.gather.nbytes]
             operand.gather.fill(host.numpy())
             stored = host.view(getattr(torch, operand.gather.dtype)).view(operand.shape)
-            tensors.append(_cast(operand.gather.name, self.upload(stored), operand.dtype))
+            tensors.append(self._cast(len(tensors), operand.gather.name, self.upload(stored), operand.dtype))
         return tensors
+
+    def _in_dtype(self, compute: Compute, values: torch.Tensor) -> torch.Tensor:
+        if compute.dtype is None:
+            return values
+        if values.numel() != (wanted := (compute.stop - compute.start) * compute.width):
+            raise ValueError(f"the function of {compute.name!r} gave {values.numel()} elements, not {wanted}")
+        return self._cast("result", compute.name, values, compute.dtype)
+
+    def _cast(self, role: Hashable, name: str, values: torch.Tensor, dtype: str) -> torch.Tensor:
+        if (wanted := getattr(torch, dtype)) == values.dtype:
+            return values
+        nbytes = values.numel() * wanted.itemsize
+        if role not in self._casts or len(self._casts[role]) < nbytes:
+            self._casts[role] = torch.empty(max(nbytes, ALIGNMENT), dtype=torch.uint8, device=self._device)
+        result = self._casts[role][:nbytes].view(wanted).view(values.shape).copy_(values)
+        _require_no_overflow(name, values, result)
+        return result
 
     def _buffer(self, role: str, nbytes: int) -> torch.Tensor:
         if role not in self._buffers or len(self._buffers[role]) < nbytes:
@@ -70,28 +92,12 @@ class Lane:
         return self._buffers[role][:nbytes]
 
 
-def _in_dtype(compute: Compute, values: torch.Tensor) -> torch.Tensor:
-    if compute.dtype is None:
-        return values
-    if values.numel() != (wanted := (compute.stop - compute.start) * compute.width):
-        raise ValueError(f"the function of {compute.name!r} gave {values.numel()} elements, not {wanted}")
-    return _cast(compute.name, values, compute.dtype)
-
-
-def _cast(name: str, values: torch.Tensor, dtype: str) -> torch.Tensor:
-    """A finite value never becomes infinite."""
-    result = values.to(getattr(torch, dtype))
-    if (
-        not values.numel()
-        or not _is_narrower(result, values)
-        or all(bound.isfinite() for bound in torch.aminmax(result))
-    ):
-        return result
+def _require_no_overflow(name: str, values: torch.Tensor, result: torch.Tensor) -> None:
+    if not values.numel() or not _is_narrower(result, values) or all(end.isfinite() for end in torch.aminmax(result)):
+        return
     if (lost := result.isinf() & values.isfinite()).any():
-        raise CkptlabError(
-            f"{name!r} holds {values[lost].abs().max().item():.4g}, which overflows {dtype}. Use a wider dtype."
-        )
-    return result
+        largest, dtype = values[lost].abs().max().item(), str(result.dtype).removeprefix("torch.")
+        raise CkptlabError(f"{name!r} holds {largest:.4g}, which overflows {dtype}. Use a wider dtype.")
 
 
 def _is_narrower(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from ckptlab.errors import DamagedError, unless_unreadable
+from ckptlab.storage.buffers import reused
 from ckptlab.storage.files import AT_HAND, File
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.records import Record
@@ -22,9 +23,9 @@ Extent = tuple[Record, int, int]  # from one of its bytes to another
 
 @contextlib.contextmanager
 def fetched(extents: Iterable[Extent]) -> Iterator[None]:
-    """Meanwhile this thread's reads of these extents need no request."""
+    """Meanwhile this thread's reads of these extents need no request. Its one buffer serves the outermost call."""
     remote = [extent for extent in extents if not extent[0].file.is_local]
-    token = AT_HAND.set(_fetch(remote) if remote else None)
+    token = AT_HAND.set(AT_HAND.get() or (_fetch(remote) if remote else None))
     try:
         yield
     finally:
@@ -38,12 +39,12 @@ def _fetch(extents: list[Extent]) -> Ranges:
     for record, start, stop in extents:
         if (place := places[record]) is not None and place + stop <= record.file.size:
             spans.setdefault(record.file, []).append((place + start, place + stop))
-    wanted, room, ranges = [], MOST_BYTES, Ranges(math.inf)
+    wanted, used = [], 0
     for file, (start, stop) in ((one, span) for one in spans for span in joined(spans[one])):
-        if 0 < stop - start <= room and len(file.cached(start) or b"") < stop - start:
-            wanted.append((file, start, stop))
-            room -= stop - start
-    at_once(lambda one: ranges.add(one[0], one[1], one[0].fetch(*one[1:])), wanted)
+        if 0 < stop - start <= MOST_BYTES - used and len(file.cached(start) or b"") < stop - start:
+            wanted.append((file, start, slice(used, used := used + stop - start)))
+    room, ranges = reused("fetched", used).data, Ranges(math.inf)
+    at_once(lambda one: ranges.add(one[0], one[1], one[0].fetch(one[1], room[one[2]])), wanted)
     return ranges
 
 

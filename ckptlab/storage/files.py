@@ -11,8 +11,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from ckptlab.errors import CkptlabError, DamagedError
 from ckptlab.storage.remote.faults import changed
 from ckptlab.storage.remote.ranges import Ranges, around
@@ -91,16 +89,15 @@ class File:
             if self.store and self.store.stat(self.path) != (self.size, self.version):
                 raise changed(self)
 
-    def fetch(self, start: int, stop: int) -> memoryview:
-        """Of a remote file, in one request."""
+    def fetch(self, start: int, buffer: memoryview) -> memoryview:
+        """Fill `buffer` from a remote file, in one request."""
         assert self.store is not None
-        data = np.empty(stop - start, np.uint8).data
-        self.store.fetch(self.path, str(self.version), start, data)
-        return data
+        self.store.fetch(self.path, str(self.version), start, buffer)
+        return buffer
 
     def keep(self, start: int, stop: int) -> memoryview:
         assert self.store is not None
-        self.store.cache.add(self, start, data := self.fetch(start, stop))
+        self.store.cache.add(self, start, data := self.fetch(start, memoryview(bytearray(stop - start))))
         return data
 
     def cached(self, offset: int) -> memoryview | None:
@@ -162,7 +159,9 @@ class Handle:
         if data is None and len(buffer) <= MOST_CACHED_BYTES:
             start, stop = around(offset, stop, file.size)
             data = file.keep(start, stop)[offset - start :]
-        data = (data or file.fetch(offset, min(stop, offset + MOST_FETCHED_BYTES)))[: len(buffer)]
+        if data is None:
+            return len(file.fetch(offset, buffer[:MOST_FETCHED_BYTES]))
+        data = data[: len(buffer)]
         buffer[: len(data)] = data
         return len(data)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -87,11 +88,13 @@ class S3Store(Store):
             return bool(self._request("list_parts", path, "listed", UploadId=upload, MaxParts=1))
         return False
 
-    def put_part(self, path: str, upload: str, number: int, data: bytearray) -> str:
-        return self._request("upload_part", path, "written", UploadId=upload, PartNumber=number, Body=data)["ETag"]
+    def put_part(self, path: str, upload: str, number: int, data: memoryview) -> str:
+        bucket, _, key = path.partition("/")
+        part = {"Bucket": bucket, "Key": key, "UploadId": upload, "PartNumber": number}
+        return self.call(path, "written", lambda: self.fs.call_s3("upload_part", Body=_Body(data), **part))["ETag"]
 
     def complete(self, path: str, upload: str, receipts: Sequence[str]) -> None:
-        receipts = receipts or [self.put_part(path, upload, 1, bytearray())]
+        receipts = receipts or [self.put_part(path, upload, 1, memoryview(b""))]
         parts = [{"PartNumber": number, "ETag": receipt} for number, receipt in enumerate(receipts, 1)]
         self._request("complete_multipart_upload", path, "written", UploadId=upload, MultipartUpload={"Parts": parts})
         self.fs.invalidate_cache(path)
@@ -106,6 +109,25 @@ class S3Store(Store):
             listed = self._request("list_multipart_uploads", folder, "listed", Prefix=_prefix(folder))
             bucket = folder.partition("/")[0]
             at_once(drop, [(f"{bucket}/{one['Key']}", one["UploadId"]) for one in listed.get("Uploads", ())])
+
+
+class _Body(io.RawIOBase):
+    """As a stream it is sent a piece at a time. As bytes it would be copied whole, several times over."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data, self._position = data, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        self._position = offset + (0, self._position, len(self._data))[whence]
+        return self._position
+
+    def read(self, size: int = -1, /) -> bytes:
+        piece = self._data[self._position :][: None if size < 0 else size]
+        self._position += len(piece)
+        return bytes(piece)
 
 
 def _prefix(path: str) -> str:

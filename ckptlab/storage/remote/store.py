@@ -168,7 +168,7 @@ class Store:
     def has_upload(self, path: str, upload: str) -> bool:
         return True
 
-    def put_part(self, path: str, upload: str, number: int, data: bytearray) -> str:
+    def put_part(self, path: str, upload: str, number: int, data: memoryview) -> str:
         """Returns a receipt. Parts are numbered from 1."""
         self.put(f"{upload}/{number}", bytes(data))
         return str(zlib.crc32(data))

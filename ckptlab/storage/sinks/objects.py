@@ -13,10 +13,9 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ckptlab.basics.units import format_bytes
 from ckptlab.errors import CkptlabError
+from ckptlab.storage.buffers import reused
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.remote.store import Store, at_once
 from ckptlab.storage.sinks.base import Bytes, Call, Layout, Log, Range, Receipts, already_exists, require_inside
@@ -31,11 +30,11 @@ LEAST_PART_BYTES, MOST_PART_BYTES, MOST_PARTS = 5 * 2**20, 5 * 2**30, 10_000
 
 class _Part(Range):
     def __init__(self, offset: int, count: int) -> None:
-        self.data, self._offset, self._filled = bytearray(count), offset, 0
+        self.data, self._offset, self._filled = reused("output", count), offset, 0
 
     @contextlib.contextmanager
     def room(self, count: int) -> Iterator[Bytes]:
-        yield np.frombuffer(self.data, np.uint8, count, self._filled)
+        yield self.data[self._filled : self._filled + count]
         self._filled += count
 
     def write(self, data: bytes | memoryview) -> None:
@@ -57,7 +56,7 @@ class Upload(NamedTuple):
     def open(self, number: int, offset: int, count: int) -> Iterator[Range]:
         yield (part := _Part(offset, count))
         if not part.is_withheld:
-            part.receipt = self.store.put_part(self.path, self.id, number, part.data)
+            part.receipt = self.store.put_part(self.path, self.id, number, part.data.data)
 
 
 class ObjectSink:
