@@ -58,7 +58,7 @@ class Lane:
     def _operands(self, compute: Compute) -> list[torch.Tensor]:
         """Each is on its way up while the next is read."""
         sizes = [-(-operand.gather.nbytes // ALIGNMENT) * ALIGNMENT for operand in compute.operands]
-        tensors = []
+        tensors: list[torch.Tensor] = []
         for operand, room in zip(compute.operands, self._buffer("in", sum(sizes)).split(sizes), strict=True):
             host = room[: operand.gather.nbytes]
             operand.gather.fill(host.numpy())
