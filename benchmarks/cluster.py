@@ -10,7 +10,7 @@ import statistics
 import tempfile
 import time
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -50,19 +50,30 @@ def race_jobs(source: Path, out: Path, client: Client, rounds: int) -> None:
     with ThreadPoolExecutor(2) as pool:
         threads = None if os.cpu_count() == 2 else pool  # our own are as many as the cores
         for job in JOBS:
-            runs = [(*timed(job, source, out, threads), *timed(job, source, out, client)) for _ in range(rounds + 1)]
-            ours, _, theirs, clients = map(statistics.median, zip(*runs[1:], strict=True))
+            runs: dict[Any, list[tuple[float, float]]] = {threads: [], client: []}
+            for number in range(rounds + 1):  # the first warms up, and neither always follows the other
+                for executor in (threads, client)[:: (-1) ** number]:
+                    runs[executor].append(timed(job, source, out, executor))
+            (ours, _), (theirs, clients) = (map(statistics.median, zip(*r[1:], strict=True)) for r in runs.values())
             print(f"{job:22}{ours:12.2f}{theirs:10.2f}{theirs / ours:8.2f}{clients:18.2f}", flush=True)
 
 
+def time_sending(client: Client, count: int = 1000) -> None:
+    executor, started = client.get_executor(pure=False), time.process_time()
+    for _ in range(count // 8):
+        wait([executor.submit(int) for _ in range(8)])
+    print(f"{(time.process_time() - started) / count * 1e3:.2f} ms to send a batch through the scheduler")
+
+
 def time_planning(hollow: Path) -> None:
-    """All that the client does for a task but to send it. The job itself would need a terabyte of disk."""
+    """All that the client does for a task but to send it. The job itself would need terabytes of disk."""
     plan = ckptlab.open(hollow).reshape(dp=768)
     snapshot, started = plan._snapshot, time.process_time()
     files = list(writer_for(snapshot, None)[1].files(snapshot, plan._scheme))
-    print(f"\nThe hollow 70B from 1,024 ranks to 768: {time.process_time() - started:.1f} s to lay out its files")
+    print(f"\nThe hollow 1T from 1,024 ranks to 768: {time.process_time() - started:.1f} s to lay out its files")
+    print(f"They have {sum(file.nbytes for file in files) / 1e12:.1f} TB")
     size, count, started = 0, 0, time.process_time()
-    for task in (task for file in islice(files, 0, None, 97) for task in tasks_of(snapshot, file)):
+    for task in (task for file in islice(files, 0, None, 61) for task in tasks_of(snapshot, file)):
         pickle.dumps(task), digest(task)
         size, count = size + task.nbytes, count + 1
     each = (time.process_time() - started) / count
@@ -79,7 +90,8 @@ def main() -> None:
         cluster = LocalCluster(n_workers=2, threads_per_worker=1, local_directory=scratch, **LOOPBACK)
         with cluster, Client(cluster) as client:
             race_jobs(source, Path(scratch, "out"), client, args.rounds)
-        time_planning(synthetic_zero(Path(scratch, "hollow"), "--stage", 3, "--dp", 1024, "--size", "70b", "--hollow"))
+            time_sending(client)
+        time_planning(synthetic_zero(Path(scratch, "hollow"), "--stage", 3, "--dp", 1024, "--size", "1t", "--hollow"))
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ class Values(NamedTuple):
 
 
 class Input(NamedTuple):
-    """An argument of a function. It arrives as a torch tensor of `values.dtype`, which must not be changed."""
+    """An argument of a function. It arrives as a torch tensor of `values.dtype`, which is the function's to change."""
 
     values: Values
     snapshot: Snapshot | None = None  # by default the job's own

@@ -11,7 +11,7 @@ from ckptlab.formats.deepspeed.native_problems import problems
 from ckptlab.formats.deepspeed.optimizer_writer import OptimizerWriter, flat_tensor
 from ckptlab.formats.deepspeed.origin import DeepSpeedTag
 from ckptlab.formats.deepspeed.target import Target, refilled
-from ckptlab.formats.output import NewTensor, OutputFile, Writer, torch_save
+from ckptlab.formats.output import NewTensor, OutputFile, Segment, Writer, torch_save
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.experts import EXPERT_NAME, expert_number
 from ckptlab.layout.placement import Scheme
@@ -25,8 +25,8 @@ Contents = Iterator[tuple[str, Any]]  # file names, and the objects saved in the
 def files(snapshot: Snapshot, scheme: Scheme) -> Iterator[OutputFile]:
     target, weight_files = Target(snapshot, scheme), []
     for tp_rank, stage in scheme.parts():
-        for name, value in _PartWriter(target, tp_rank, stage).contents():
-            file = OutputFile(f"{target.tag}/{name}", torch_save(value))
+        for name, segments in _PartWriter(target, tp_rank, stage).files():
+            file = OutputFile(f"{target.tag}/{name}", segments)
             weight_files += [file] * name.startswith("mp_rank_")
             yield file
     yield from target.side_files(DeepSpeedTag(target.tag, weight_files))
@@ -47,13 +47,21 @@ class _PartWriter:
         self._frozen = [name for name in target.frozen if self._scheme.holds(stage, name)]
         self._weight: Callable[[str], NewTensor] = functools.cache(self._new_weight)  # so that ties share a storage
 
-    def contents(self) -> Contents:
+    def files(self) -> Iterator[tuple[str, list[Segment]]]:
+        """An object that is saved in several files in a row is pickled once."""
+        last, segments = None, list[Segment]()
+        for name, value in self._contents():
+            last, segments = value, segments if value is last else torch_save(value)
+            yield name, segments
+
+    def _contents(self) -> Contents:
         target, scheme = self._target, self._scheme
         yield from self._layer_files()
         yield from self._expert_files()
+        first = self._model_states(0)  # other ranks' differ only by their fragments of frozen weights
         for dp_rank in range(target.grid.dp if scheme.zero_stage == 3 else 1):
             name = names.model_states(self._model_rank, dp_rank if scheme.zero_stage == 3 else None)
-            yield name, self._model_states(dp_rank)
+            yield name, self._model_states(dp_rank) if dp_rank and self._frozen else first
         if target.has_optimizer and scheme.partition != "none":
             prefix = "bf16_" if scheme.weight_dtype[0] == "bfloat16" else ""
             stamp = {key: self._engine[key] for key in ("ds_config", "ds_version")}
