@@ -75,10 +75,12 @@ def gap(a: Tensor, b: Tensor) -> Tensor:
         finite = x.isfinite() & y.isfinite()
         not_finite, broken = int((~finite).sum()), int((~finite & ~_same(a, b)).sum())
         x, y = x[finite], y[finite]
-    distance = (y - x).abs()
-    differing = int((~_same(a, b)).sum()) if _is_whole(a) or _is_whole(b) else int(distance.count_nonzero()) + broken
+    whole = int((~_same(a, b)).sum()) if _is_whole(a) or _is_whole(b) else None
+    norms = _norm(x), _norm(y)
+    distance = y.sub_(x).abs_() if not (x.is_complex() or y.is_complex()) else (y - x).abs()  # no fresh memory
+    differing = int(distance.count_nonzero()) + broken if whole is None else whole
     largest = float(distance.max()) if len(distance) else 0
-    found = Gap(largest, _norm(distance), _norm(x), _norm(y), differing, not_finite, broken)
+    found = Gap(largest, _norm(distance), *norms, differing, not_finite, broken)
     return torch.tensor(found, dtype=torch.float64)
 
 

@@ -14,7 +14,7 @@ from ckptlab.storage.files import File
 BLOCK = re.compile(r"\{ // block(?:_idx:| )(\d+)(?: +parent_idx:(-?\d+) +forward_idx:.*)?")
 VARIABLE = re.compile(
     r"(?P<persist>persist )?(?:trainable )?(?P<role>param|var) (?P<name>.+?) : (?P<kind>\w+)"
-    r"(?:\.shape\((?P<shape>[^)]*)\)\.dtype\((?P<dtype>[\w.]+)\)\.stop_gradient\((?P<stop>\w+)\).*|\))"
+    r"(?:\.shape\((?P<shape>[^)]*)\)\.dtype\((?P<dtype>[\w.]+)\)\.stop_gradient\(\w+\).*|\))"
 )
 OP = re.compile(r"(?:\{(?P<outputs>.*?)\} = )?(?P<type>\w+)\(inputs=\{(?P<inputs>.*?)\}(?P<attrs>.*)\)")
 SLOT = re.compile(r"([\w@]+)=\[([^\]]*)\]")
@@ -61,7 +61,6 @@ def _variable(match: re.Match[str]) -> Variable:
         tuple(map(int, (match["shape"] or "").replace(",", " ").split())),
         persistable=bool(match["persist"]),
         is_parameter=match["role"] == "param",
-        stop_gradient=match["stop"] == "True",
     )
 
 

@@ -34,7 +34,6 @@ class Variable:
     shape: tuple[int, ...]  # -1 where it is known only at run time
     persistable: bool
     is_parameter: bool
-    stop_gradient: bool = False
 
 
 @dataclass(frozen=True)
@@ -101,7 +100,7 @@ def _variable(variable: Message) -> Variable:
     described = variable.message(2)
     tensor = described.message(2) if 2 in described else described.message(3 if 3 in described else 4).message(1)
     dtype, shape = DTYPE_OF_CODE.get(tensor.integer(1, -1)), tuple(tensor.integers(2))
-    flags = (bool(variable.integer(number)) for number in (3, 5, 6))
+    flags = (bool(variable.integer(number)) for number in (3, 5))
     return Variable(variable.text(1), KINDS.get(described.integer(1), "other"), dtype, shape, *flags)
 
 
