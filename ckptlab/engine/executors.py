@@ -65,7 +65,7 @@ class _Lent(Workers):
 class _Cluster(_Lent):
     def __init__(self, client: Any) -> None:
         if not (count := sum(client.nthreads().values())):
-            raise CkptlabError("The Dask cluster has no workers. Start some, or call client.wait_for_workers(1).")
+            raise CkptlabError("The Dask cluster has no workers. Start some, or wait until they have joined.")
         super().__init__(client.get_executor(pure=False), count)
         self._client = client
 
