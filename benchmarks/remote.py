@@ -46,8 +46,14 @@ def run(stage: int, size: str, rounds: int, port: int, scratch: Path) -> None:
     contenders = {"ckptlab": ([*merge, out], out), "s3fs get": ([*get, f"{url}/needed", needed], needed)}
     show("Merging from S3 to the disk", race(contenders, rounds), ours="s3fs get")
     require_same_tensors(out, local)
-    seconds, megabytes = measure([*merge, f"{url}/merged"])
-    print(f"From S3 to S3, once: {seconds:.2f} s, {megabytes:.0f} MB")
+    singles = {
+        "to S3": [f"{url}/merged"],
+        "to bf16 on the disk": [out, "--overwrite", "--dtype", "bf16"],
+        "to bf16 on S3": [f"{url}/bf16", "--dtype", "bf16"],
+    }
+    for title, rest in singles.items():
+        seconds, megabytes = measure([*merge, *rest])
+        print(f"From S3 {title}, once: {seconds:.2f} s, {megabytes:.0f} MB")
     for folder in (source, local, out, needed):
         shutil.rmtree(folder)
 

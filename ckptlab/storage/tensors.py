@@ -111,7 +111,7 @@ def read_strided(record: Record, handle: Handle, offset: int, strides: Sequence[
     gap = GAP_BYTES if handle.file.is_local else NEAR_BYTES
     step = 1 if (stride - row_reach) * size > gap else (SCRATCH_BYTES // size - row_reach) // max(stride, 1) + 1
     if step >= rows:
-        scratch = np.empty(reach * size, np.uint8)
+        scratch = np.empty(reach * size, np.uint8)  # never a reused one: a record's read may call this again
         record.readinto(handle, offset * size, scratch.data)
         out[...] = np.ndarray(out.shape, out.dtype, scratch, strides=[stride * size for stride in strides])
         return
