@@ -3,12 +3,13 @@
 import subprocess
 import sys
 import threading
+import warnings
 import zlib
 
 import pytest
 import torch
 from cases import assert_same, case, identical, raw
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import ckptlab
 from ckptlab import CkptlabError, CkptlabWarning
@@ -110,6 +111,69 @@ def test_an_average_is_the_same_on_every_device(tmp_path, device):
     want = {name: w * 0.3 + w * 0.7 for name, w in SOURCE.weights().items()}
     assert_same(load_file(result.files[0]), want)
     assert result.device == device
+
+
+def test_statistics_and_diffs_are_the_same_on_every_device(tmp_path, device):
+    values = torch.randn(5000, generator=torch.manual_seed(0))
+    a = {"balanced": torch.cat([values[:50], -values[:50]]), "offset": values + 1000, "half": values.bfloat16()}
+    a |= {"broken": torch.tensor([1, torch.nan, torch.inf, 0]), "steps": torch.arange(9), "flags": values > 0}
+    b = a | {"offset": a["offset"].flip(0), "half": a["half"] * 2, "balanced": a["balanced"].half()}
+    for name, state in {"a": a, "b": b}.items():
+        save_file(state, tmp_path / f"{name}.safetensors")
+    ck = ckptlab.open(tmp_path / "a.safetensors")
+    with warnings.catch_warnings(action="error"):  # a fall back to the CPU warns
+        found = ck.stats(device=device, progress=False).set_index("name")
+        kinds = ckptlab.diff(ck, tmp_path / "b.safetensors", device=device, progress=False).set_index("name")["kind"]
+        assert sum(ck.plot.histogram("offset", device=device, progress=False).data[0].y) == 5000
+    for name in ("balanced", "offset", "half", "steps", "flags"):
+        want = [a[name].double().mean().item(), a[name].double().std(correction=0).item()]
+        assert found.loc[name, ["mean", "std"]].tolist() == pytest.approx(want, rel=1e-5, abs=1e-6)
+    assert found.loc["broken", ["zeros", "nans", "infs"]].tolist() == [1, 1, 1]
+    assert kinds[["offset", "half", "balanced", "broken"]].tolist() == ["reordered", "scaled", "rounding", "equal"]
+
+
+@pytest.mark.parametrize("figure", range(8))
+def test_a_gpu_that_gets_one_statistic_wrong_is_not_believed(tmp_path, late, monkeypatch, figure):
+    monkeypatch.setattr(devices, "GPU_SLICE_BYTES", 2**24)
+    monkeypatch.setattr(tasks, "TASK_BYTES", 2**24)
+    values = torch.randn(2**20, generator=torch.manual_seed(0))
+    save_file({"w": values}, tmp_path / "w.safetensors")
+
+    def download(lane, result, host):
+        result[figure] += lane.name != "cpu"
+        LateLane.download(lane, result, host)
+
+    late.download = download
+    with pytest.warns(CkptlabWarning, match="different values"):
+        found = ckptlab.open(tmp_path / "w.safetensors").stats(device="cuda", progress=False)
+    assert found.loc[0, "numel"] == 2**20
+    assert found.loc[0, ["mean", "std"]].tolist() == pytest.approx([values.mean().item(), values.std().item()], abs=1e-5)
+
+
+def test_a_fold_ignores_the_setting_that_lets_products_lose_digits(tmp_path, device):
+    w, a, b = (torch.randn(shape, generator=torch.manual_seed(1)) for shape in [(256, 256), (64, 256), (256, 64)])
+    live = {"x.base_layer.weight": w, "x.lora_A.default.weight": a, "x.lora_B.default.weight": b}
+    save_file(live, tmp_path / "live.safetensors")
+    options = {"lora": "fold", "adapter_config": {"lora_alpha": 64, "use_rslora": False}, "progress": False}
+    torch.set_float32_matmul_precision("medium")
+    try:
+        result = ckptlab.open(tmp_path / "live.safetensors").merge(tmp_path / "out", device=device, **options)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert result.device == device
+    want = (w.double() + b.double() @ a.double()).float()
+    torch.testing.assert_close(load_file(result.files[0])["x.weight"], want, rtol=2e-7, atol=0)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_a_job_on_one_gpu_leaves_the_others_alone(tmp_path):
+    script = """if True:
+        import sys, ckptlab, torch
+        ckptlab.open(sys.argv[1]).merge(sys.argv[2], "bf16", device="cuda:1", progress=False)
+        print([torch._C._cuda_hasPrimaryContext(index) for index in (0, 1)])
+    """
+    said = subprocess.check_output([sys.executable, "-c", script, SOURCE.path, tmp_path / "out"], text=True)
+    assert said == "[False, True]\n"
 
 
 def test_several_gpus_share_the_work(tmp_path, late, monkeypatch):

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ckptlab.analysis.frames import TEXT, frame_of, in_order, nullable
-from ckptlab.analysis.stats_moments import Binning, Moments, moments
+from ckptlab.analysis.stats_moments import Binning, Moments, error_scale, moments
 from ckptlab.basics.units import is_whole
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scan import Scan, run_scans
@@ -73,7 +73,8 @@ def _chosen(snapshot: Snapshot, names: str | Iterable[str] | None, state: str | 
 
 def _measured(snapshot: Snapshot, parts: Sequence[Values], options: JobOptions) -> list[Moments]:
     found = [Moments()] * len(parts)
-    for chunk in run_scans("Measuring", snapshot, [Scan(moments, (Input(part),)) for part in parts], options):
+    scans = [Scan(moments, (Input(part),), error_scale=error_scale) for part in parts]
+    for chunk in run_scans("Measuring", snapshot, scans, options):
         found[chunk.scan] = found[chunk.scan].merged(Moments(*chunk.result.tolist()))
     return found
 

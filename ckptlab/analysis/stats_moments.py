@@ -77,6 +77,12 @@ def moments(chunk: torch.Tensor) -> torch.Tensor:
     return torch.tensor([count, low, high, mean, std, zeros, nans, len(chunk) - count - nans], dtype=torch.float64)
 
 
+def error_scale(sizes: torch.Tensor) -> torch.Tensor:
+    """Return how far each figure of `moments` may be off, relatively. Counts and extremes are exact."""
+    found = Moments(*sizes.tolist())
+    return sizes.new_tensor(Moments(low=0, high=0, mean=found.mean + found.std, std=found.std))
+
+
 def _mean_and_std(values: Any, largest: float) -> tuple[float, float]:
     """Sums are taken about a first estimate of the mean, so that a large mean costs no digits."""
     exponent, count, scale = math.frexp(largest)[1], len(values), 1.0

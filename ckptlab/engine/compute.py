@@ -45,6 +45,7 @@ class Compute:
     stop: int
     dtype: str | None = None  # of the result; None leaves it as the function gives it
     width: int = 0  # the result's elements for each row, if it is output
+    error_scale: Callable[[Any], Any] | None = None  # as a `Scan` has it
 
     @property
     def nbytes(self) -> int:

@@ -6,6 +6,7 @@ a third's reading and writing. This module imports torch, and so is itself impor
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Hashable
 from typing import Any
 
@@ -32,7 +33,7 @@ class Lane:
 
     def run(self, compute: Compute) -> torch.Tensor:
         """The result, in a buffer that the next call fills again."""
-        with self._module.stream(self._stream), torch.inference_mode():
+        with self._selected(), self._module.stream(self._stream), torch.inference_mode():
             try:
                 result = self._in_dtype(compute, compute.function(*self._operands(compute)))
                 host = self._buffer("out", result.nbytes).view(result.dtype).view(result.shape)
@@ -43,6 +44,10 @@ class Lane:
             finally:
                 self.wait()  # after a failure too: an upload may still be reading its buffer
         return host
+
+    def _selected(self) -> contextlib.AbstractContextManager[Any]:
+        """Make this GPU the thread's current one. Otherwise streams and pinned memory open a context on GPU 0."""
+        return torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext()
 
     def upload(self, host: torch.Tensor) -> torch.Tensor:
         return host.to(self._device, non_blocking=True)
@@ -111,8 +116,11 @@ def agrees_with_cpu(compute: Compute, result: torch.Tensor) -> bool:
         return torch.equal(result, expected)
     tolerance = 0 if compute.function is unchanged else max(torch.finfo(expected.dtype).eps, LEAST_TOLERANCE)
     ours, theirs = result.double(), expected.double()
-    scale = theirs.nan_to_num(0, 0, 0).abs().max().item()
-    return torch.allclose(ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True)
+    sizes = theirs.nan_to_num(0, 0, 0).abs()
+    # The elements of a weight are of one kind. The figures of a scan are not: a count says nothing of a mean's error.
+    scale = sizes.max() if compute.dtype else compute.error_scale(sizes) if compute.error_scale else sizes
+    same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+    return bool((same | ((ours - theirs).abs() <= tolerance * scale)).all())
 
 
 def bytes_of(result: torch.Tensor) -> memoryview:

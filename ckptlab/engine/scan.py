@@ -30,6 +30,8 @@ class Scan(NamedTuple):
     function: Callable[..., Any]
     inputs: tuple[Input | Raw, ...]
     raw: bool = False
+    # From the sizes of a result's figures, the size that each one's rounding error follows; by default its own.
+    error_scale: Callable[[Any], Any] | None = None
 
 
 class Chunk(NamedTuple):
@@ -89,7 +91,7 @@ def _steps(snapshot: Snapshot, index: int, scan: Scan, size: int) -> Iterator[_S
     (count,) = {one.nbytes if isinstance(one, Raw) else one.values.stop - one.values.start for one in scan.inputs}
     for start, stop in spans(0, count, count * tasks.TASK_BYTES // max(size, 1)):
         operands = tuple(_operand(snapshot, one, start, stop) for one in scan.inputs)
-        compute = Compute(operands[0].gather.name, scan.function, operands, start, stop)
+        compute = Compute(operands[0].gather.name, scan.function, operands, start, stop, error_scale=scan.error_scale)
         yield _Step(index, scan.raw, compute, size // count * (stop - start))
 
 

@@ -99,10 +99,11 @@ class Update:
     is_flipped: bool  # the weight is [in, out]
 
     def __call__(self, weight: Any, part: Any, whole: Any) -> Any:
-        return weight.addmm(*((part.T, whole.T) if self.is_flipped else (part, whole)), alpha=self.scale)
+        return weight.addmm_(*((part.T, whole.T) if self.is_flipped else (part, whole)), alpha=self.scale)
 
     def formula(self, factors: Factors, weight: Weight) -> Formula:
-        rows, dtype = weight.shape[0], "float64" if weight.info.dtype == "float64" else "float32"
+        # A product of fp32 matrices obeys the process's TF32 setting, which NVIDIA's images turn on. fp64 obeys none.
+        rows, dtype = weight.shape[0], "float64"
         if self.is_flipped:
             inputs = factors.a.first(rows, 1).input("columns", dtype), factors.b.input("whole", dtype)
         else:
