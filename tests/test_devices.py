@@ -147,7 +147,9 @@ def test_a_gpu_that_gets_one_statistic_wrong_is_not_believed(tmp_path, late, mon
     with pytest.warns(CkptlabWarning, match="different values"):
         found = ckptlab.open(tmp_path / "w.safetensors").stats(device="cuda", progress=False)
     assert found.loc[0, "numel"] == 2**20
-    assert found.loc[0, ["mean", "std"]].tolist() == pytest.approx([values.mean().item(), values.std().item()], abs=1e-5)
+    assert found.loc[0, ["mean", "std"]].tolist() == pytest.approx(
+        [values.mean().item(), values.std().item()], abs=1e-5
+    )
 
 
 def test_a_fold_ignores_the_setting_that_lets_products_lose_digits(tmp_path, device):

@@ -185,3 +185,48 @@ def test_the_command_has_the_options(tmp_path):
     assert main(["merge", str(MEGATRON.path), str(tmp_path / "out"), *flags, "--trim-vocab", "--no-sync"]) == 0
     assert config_in(tmp_path / "out").items() >= {"eos_token_id": 2, "vocab_size": 19, "dtype": "bfloat16"}.items()
     assert (tmp_path / "out/model.safetensors.index.json").exists()
+
+
+def with_config(tmp_path, **changes):
+    source = HUB.copy(tmp_path)
+    config = {key: value for key, value in config_in(source.path).items() if "rope" not in key} | changes
+    (source.path / "config.json").write_text(json.dumps(config))
+    return source.open()
+
+
+LINEAR, PLAIN = {"rope_type": "linear", "factor": 2.0}, {"rope_type": "default"}
+
+
+@pytest.mark.parametrize(
+    ("saved", "given", "theta", "scaling"),
+    [
+        ({"rope_parameters": LINEAR | {"rope_theta": 5e5}}, {"rope_theta": "1e6"}, 1e6, LINEAR),
+        ({"rope_parameters": PLAIN | {"rope_theta": 5e5}}, {"rope_scaling": LINEAR}, 5e5, LINEAR),
+        ({"rope_parameters": LINEAR | {"rope_theta": 5e5}}, {"rope_scaling": None}, 5e5, None),
+        ({"rope_theta": 5e5, "rope_scaling": LINEAR}, {"rope_parameters": PLAIN}, 5e5, None),
+        ({"rope_theta": 5e5, "rope_scaling": None}, {"rope_parameters": LINEAR | {"rope_theta": 9}}, 9, LINEAR),
+    ],
+)
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_rotary_setting_changes_alone_in_both_spellings(merged, tmp_path, saved, given, theta, scaling, nested):
+    source = with_config(tmp_path, **({"text_config": saved} if nested else saved))
+    config = config_in(merged(source, format="hf", config=given))
+    config = config["text_config"] if nested else config
+    assert (config["rope_theta"], config["rope_scaling"]) == (theta, scaling)
+    assert config["rope_parameters"] == (scaling or PLAIN) | {"rope_theta": theta}
+
+
+@pytest.mark.parametrize("family", [{}, {"model_type": "unheard-of", "architectures": ["UnheardOfForCausalLM"]}])
+@pytest.mark.parametrize("key", ["hidden_size", "vocab_size", "num_key_value_heads", "intermediate_size", "head_dim"])
+def test_sizes_that_the_tensors_prove_cannot_be_overridden(merged, tmp_path, family, key):
+    source, size = with_config(tmp_path, **family), config_in(HUB.path)[key]
+    with pytest.raises(CkptlabError, match=r"Give config the true sizes|have another size"):
+        merged(source, format="hf", config={key: 2 * size})
+    assert config_in(merged(source, format="hf", config={key: str(size)}))[key] == size
+
+
+def test_a_huge_config_is_refused_unread(merged, tmp_path):
+    with (tmp_path / "huge.json").open("wb") as file:
+        file.truncate(2**40)
+    with pytest.raises(CkptlabError, match=r"huge\.json.*larger than"):
+        merged(HUB.open(), format="hf", config=tmp_path / "huge.json")

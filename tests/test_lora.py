@@ -95,3 +95,64 @@ def test_variants_are_known_by_their_tensors(tmp_path, changes, message):
     save_file({name: torch.ones(shape) for name, shape in LIVE.items()} | changes, tmp_path / "live.safetensors")
     with pytest.raises(CkptlabError, match=message):
         ckptlab.open(tmp_path / "live.safetensors").merge(tmp_path / "out", lora="fold", adapter_config=SCALE, **QUIET)
+
+
+def adapter_at(folder, tensors):
+    folder.mkdir()
+    save_file({PREFIX + name: tensor for name, tensor in tensors.items()}, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 1, "lora_alpha": 1}))
+    return ckptlab.open(folder)
+
+
+@pytest.mark.parametrize(
+    ("embedding", "head", "config", "saves_head"),
+    [
+        ("model.embed_tokens", "lm_head", {}, False),
+        ("model.embed_tokens", "lm_head", {"tie_word_embeddings": True}, True),
+        ("language_model.model.embed_tokens", "language_model.lm_head", {"text_config": {"vocab_size": 4}}, False),
+        ("odd.embed_tokens", None, {}, False),
+    ],
+)
+def test_an_adapter_on_a_tied_embedding_leaves_the_head(tmp_path, embedding, head, config, saves_head):
+    (base := tmp_path / "base").mkdir()
+    names = [embedding, head][: 1 + saves_head]
+    save_file({f"{name}.weight": torch.zeros(4, 3) for name in names}, base / "model.safetensors")
+    (base / "config.json").write_text(json.dumps({"model_type": "x", "architectures": ["XForCausalLM"], **config}))
+    factors = {f"{embedding}.lora_embedding_A": torch.ones(1, 4), f"{embedding}.lora_embedding_B": torch.ones(3, 1)}
+    adapter, options = adapter_at(tmp_path / "adapter", factors), {"format": "hf", "lora": "fold", "base": base}
+    if head is None:
+        with pytest.raises(CkptlabError, match="ties a head to it whose name is not known"):
+            adapter.merge(tmp_path / "out", **options, **QUIET)
+        return
+    out = adapter.merge(tmp_path / "out", **options, **QUIET).path
+    want = {f"{embedding}.weight": torch.ones(4, 3), f"{head}.weight": torch.zeros(4, 3)}
+    assert_same(load_file(out / "model.safetensors"), want)
+    written = json.loads((out / "config.json").read_text())
+    assert written["tie_word_embeddings"] is False
+    assert not written.get("text_config", {}).get("tie_word_embeddings")
+
+
+def test_settings_typed_as_text_mean_what_they_say(tmp_path):
+    given = {"lora_alpha": "6", "use_rslora": "False", "alpha_pattern": {"h.1.attn.c_attn": "3.0"}}
+    meant = SCALE | {"alpha_pattern": {"h.1.attn.c_attn": 3}}
+    a, b = (
+        RUN.open().merge(tmp_path / n, lora="fold", adapter_config=c, **QUIET) for n, c in [("a", given), ("b", meant)]
+    )
+    assert_same(load_file(a.files[0]), load_file(b.files[0]))
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"lora_alpha": float("inf")}, {"lora_alpha": True}, {"use_rslora": "no"}, {"alpha_pattern": {"a": "nan"}}]
+)
+def test_settings_of_the_wrong_type_are_refused(tmp_path, wrong):
+    with pytest.raises(CkptlabError, match=r"Give (a number|True or False)"):
+        RUN.open().merge(tmp_path / "out", lora="fold", adapter_config=SCALE | wrong, **QUIET)
+
+
+def test_a_fold_into_rows_that_the_export_moves_is_refused(tmp_path):
+    base = case("torch-llama2-tp2")
+    rows, columns = base.weights()["layers.0.attention.wq.weight"].shape
+    factors = {"lora_A.weight": torch.ones(1, columns), "lora_B.weight": torch.ones(rows, 1)}
+    adapter = adapter_at(tmp_path / "adapter", {f"layers.0.attention.wq.{key}": t for key, t in factors.items()})
+    with pytest.raises(CkptlabError, match="rows are rearranged"):
+        adapter.merge(tmp_path / "out", format="hf", lora="fold", base=base.path, **QUIET)

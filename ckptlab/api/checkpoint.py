@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,11 +21,12 @@ from ckptlab.basics.progress import Progress
 from ckptlab.basics.units import format_bytes, format_count
 from ckptlab.engine.devices import parse_dtype
 from ckptlab.engine.jobs import JobResult, run_job
-from ckptlab.engine.merge import Config, MergeOptions, lay_out_merge
+from ckptlab.engine.merge import MergeOptions, lay_out_merge
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.tensors import LazyTensors, read_tensor, unknown_name
 from ckptlab.errors import CkptlabError, CkptlabWarning, UnknownNameError
 from ckptlab.formats import detect
+from ckptlab.formats.export.settings import Config
 from ckptlab.formats.output import Values
 from ckptlab.formats.rescue import rescued
 from ckptlab.formats.snapshot import FaultsError, Loss, Snapshot
@@ -204,6 +206,7 @@ class Checkpoint(Costs, Described):
         lora: str | None = None,
         base: Checkpoint | PathLike | None = None,
         adapter_config: Config = None,
+        keep_dtype: str | Sequence[str] | None = None,
         overwrite: bool = False,
         sync: bool = True,
         progress: bool | Progress = True,
@@ -219,9 +222,11 @@ class Checkpoint(Costs, Described):
         `lora` is "fold", into the checkpoint's own base or into `base`, or "extract"; `adapter_config` says what its
         files do not.
 
-        `dtype` casts the floats, on `device`; without it each keeps its most precise copy. `sync=False` does not
-        wait for the disk. `progress` is a bar, or a function of the bytes done and in all. Setting `cancel` stops
-        the job with a `CancelledError`. `executor` is a Dask client or a `concurrent.futures.Executor` to run it on.
+        `dtype` casts the floats, on `device`; without it each keeps its most precise copy. It leaves alone the parts of
+        quantised weights, routers that stay in fp32, and names that match `keep_dtype`.
+
+        `sync=False` does not wait for the disk. `progress` is a bar, or a function of the bytes done and in all.
+        Setting `cancel` stops the job with a `CancelledError`. `executor` is a Dask client or another executor.
         `out` may be a URL, with `storage_options`; by default the source's, if their protocol is the same.
         """
         output = Output(out, overwrite, sync, storage_options, self._snapshot.store)
@@ -242,14 +247,15 @@ class Checkpoint(Costs, Described):
             lora=lora,
             base=None if named is None else named._snapshot,
             adapter_config=adapter_config,
+            keep_dtype=keep_dtype,
         )
         for source in filter(None, (self._snapshot, chosen.base)):
             checks.require_sound(source)
-        order, protected = lay_out_merge(self._snapshot, chosen)
+        order, protected, not_cast = lay_out_merge(self._snapshot, chosen)
         sink = output.sink(protected)
         for text in order.assumptions:
             warnings.warn(f"This merge rests on an assumption: {text}", CkptlabWarning, stacklevel=2)
-        return run_job(order, sink, JobOptions(device, progress, cancel, executor))
+        return replace(run_job(order, sink, JobOptions(device, progress, cancel, executor)), not_cast=not_cast)
 
     def reshape(
         self,

@@ -30,6 +30,7 @@ def _json_or_path(text: str) -> Any:
 def _add_merge_options(verb: Parser) -> None:
     add = verb.add_argument
     add("--format", default="safetensors", help="safetensors, torch, or hf for a folder that from_pretrained loads")
+    add("--keep-dtype", action="append", metavar="GLOB", help="names that --dtype leaves alone; repeatable")
     add("--max-shard-size", metavar="SIZE", help="such as 5GB; by default one file")
     add("--include", action="append", metavar="GLOB", help="only these names; repeatable")
     add("--exclude", action="append", metavar="GLOB", help="not these names; repeatable")
@@ -88,7 +89,7 @@ def parser() -> Parser:
 
     job = Parser(add_help=False, parents=[cluster])
     job.add_argument("--device", default="auto", help="where arithmetic runs: auto, cpu, cuda, cuda:N or cuda:0,cuda:1")
-    job.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
+    job.add_argument("--overwrite", action="store_true", help="replace an earlier output in OUT; other files stay")
     job.add_argument("--no-sync", action="store_true", help="do not wait for the output to reach the disk")
 
     verb = verbs.add_parser("merge", parents=[source, job, rescue], help="write the whole weights to the folder OUT")
@@ -102,6 +103,7 @@ def parser() -> Parser:
     verb.add_argument("out", metavar="OUT", help="a new folder")
     verb.add_argument("--weights", type=_fractions, metavar="W,W,...", help="one for each SRC; by default equal")
     verb.add_argument("--dtype", help="as for merge")
+    verb.add_argument("--keep-dtype", action="append", metavar="GLOB", help="as for merge")
     verb.set_defaults(run=commands.average)
 
     verb = verbs.add_parser("reshape", parents=[source, job], help="preview another layout, or write it to OUT")
@@ -126,6 +128,6 @@ def parser() -> Parser:
     verb.add_argument("out", metavar="OUT", help="a file ending .html, .xlsx, .md or .json; a folder .csv or .parquet")
     for degree in ("tp", "pp", "dp", "ep", "zero-stage"):
         verb.add_argument(f"--{degree}", type=int, metavar="N", help="report on a reshape to this")
-    verb.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
+    verb.add_argument("--overwrite", action="store_true", help="replace an earlier output in OUT; other files stay")
     verb.set_defaults(run=commands.report)
     return top

@@ -88,7 +88,7 @@ def _job_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def merge(args: argparse.Namespace) -> int:
     keys = ("max_shard_size", "include", "exclude", "states", "trim_vocab", "config", "lora", "base", "adapter_config")
-    chosen = {key: getattr(args, key) for key in keys}
+    chosen = {key: getattr(args, key) for key in (*keys, "keep_dtype")}
     result = _open(args).merge(args.out, args.dtype, args.format, **chosen, **_job_options(args))
     show(args, result, {}, True, **vars(result))
     return 0
@@ -98,7 +98,9 @@ def average(args: argparse.Namespace) -> int:
     from ckptlab.api import averaging
 
     checkpoints = [_open(args, source) for source in args.source]
-    result = averaging.average(checkpoints, args.out, args.weights, args.dtype, **_job_options(args))
+    result = averaging.average(
+        checkpoints, args.out, args.weights, args.dtype, keep_dtype=args.keep_dtype, **_job_options(args)
+    )
     show(args, result, {}, True, **vars(result))
     return 0
 

@@ -147,5 +147,9 @@ class Device:
             if not self.choice.is_fallback:
                 self.choice = Choice(reason=reason, is_fallback=True)
 
-    def output(self, compute: Compute) -> Iterator[memoryview]:
-        return (_lanes().bytes_of(result) for _, result in self.run(compute))
+    def output(self, compute: Compute, non_finite: set[str]) -> Iterator[memoryview]:
+        """Yield the bytes of the result. Its name is added to `non_finite` if it has a NaN or an infinity."""
+        for _, result in self.run(compute):
+            if not _lanes().is_finite(result):
+                non_finite.add(compute.name)
+            yield _lanes().bytes_of(result)

@@ -7,6 +7,7 @@ import functools
 import html
 import operator
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptlab.basics.progress import Progress, reporting
-from ckptlab.basics.units import format_bytes, plural
+from ckptlab.basics.units import format_bytes, plural, some
 from ckptlab.engine.crew import Crew
 from ckptlab.engine.devices import Device
 from ckptlab.engine.executors import POLL_SECONDS, aside
@@ -23,7 +24,7 @@ from ckptlab.engine.gather import require_whole
 from ckptlab.engine.journal import Journal
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.tasks import CRC_BYTES, Checksum, Done, Task, tasks_of
-from ckptlab.errors import CkptlabError
+from ckptlab.errors import CkptlabError, CkptlabWarning
 from ckptlab.formats.detect import seals_among
 from ckptlab.formats.output import OutputFile, Values
 from ckptlab.formats.snapshot import Snapshot
@@ -45,11 +46,15 @@ class JobResult:
     assumptions: tuple[str, ...]
     device_reason: str
     resumed_bytes: int
+    not_cast: tuple[str, ...] = ()  # the floats that `dtype` left alone
+    non_finite: tuple[str, ...] = ()  # the tensors that were computed, and have a NaN or an infinity
 
     def __repr__(self) -> str:
         written = f"{format_bytes(self.bytes)} in {plural(len(self.files), 'file')}"
         resumed = f", resumed after {format_bytes(self.resumed_bytes)}" * bool(self.resumed_bytes)
-        return f"Wrote {written} to {self.path} ({self.seconds:.1f} s{resumed}; {self.device}, as {self.device_reason})"
+        how = f"{self.seconds:.1f} s{resumed}; {self.device}, as {self.device_reason}"
+        spared = f". Not cast: {some(list(self.not_cast))}" * bool(self.not_cast)
+        return f"Wrote {written} to {self.path} ({how}){spared}"
 
     def _repr_html_(self) -> str:
         return f"<p>{html.escape(repr(self))}</p>"
@@ -81,7 +86,12 @@ def run_job(order: Order, sink: Sink, options: JobOptions) -> JobResult:
         sink.commit()
     paths, (names, reason, _) = tuple(sink.place(file.name) for file in files), crew.choice
     seconds, assumptions = time.monotonic() - started, tuple(order.assumptions)
-    return JobResult(sink.out, paths, job.total, seconds, ",".join(names), assumptions, reason, job.resumed)
+    result = JobResult(sink.out, paths, job.total, seconds, ",".join(names), assumptions, reason, job.resumed)
+    # A buffer may well hold an infinity, as an attention mask does.
+    if non_finite := [name for name in job.non_finite if name not in order.snapshot.training.buffers]:
+        text = f"{sink.out} was written with NaN or infinity in {some(non_finite)}. Run a deep check of the source."
+        warnings.warn(text, CkptlabWarning, stacklevel=3)
+    return replace(result, non_finite=tuple(non_finite))
 
 
 class _Filling:
@@ -95,6 +105,7 @@ class _Filling:
         self._receipts: dict[str, dict[int, str]] = defaultdict(dict)
         self._withheld: set[str] = set()  # files with a task that must run again
         self._unmatched = 0  # the shares of such tasks, which the second run cancels
+        self.non_finite: dict[str, None] = {}
         self._unsynced: set[str] = set()
         self._syncing: Future[None] | None = None
         self._syncing_tasks = 0
@@ -177,6 +188,7 @@ class _Filling:
         nbytes = task.nbytes // 2 if task.is_withheld else task.nbytes - task.nbytes // 2 * bool(task.crcs)
         self._done, self._tasks = self._done + nbytes, self._tasks + 1
         self._unsynced.add(task.file)
+        self.non_finite |= dict.fromkeys(done.non_finite)
         if task.is_withheld or task.crcs:
             self._withheld.add(task.file)
             self._unmatched = functools.reduce(operator.xor, done.shares.values(), self._unmatched)

@@ -89,7 +89,7 @@ class Journal:
                 return chain([task], pending)
             self._kept.append(entry)
             shares = {Checksum(end, tuple(places)): share for end, places, share in entry["shares"]}
-            skip(task, Done(shares, entry["receipt"]))
+            skip(task, Done(shares, entry["receipt"], tuple(entry.get("non_finite", ()))))
         return pending
 
     def forget_the_rest(self) -> None:
@@ -100,7 +100,8 @@ class Journal:
 
     def note_done(self, task: Task, done: Done) -> None:
         shares = [(*checksum, share) for checksum, share in done.shares.items()]
-        self._sink.journal.append(_line({"task": digest(task), "receipt": done.receipt, "shares": shares}))
+        noted = {"non_finite": done.non_finite} if done.non_finite else {}
+        self._sink.journal.append(_line({"task": digest(task), "receipt": done.receipt, "shares": shares, **noted}))
 
     def note_synced(self, tasks: int) -> None:
         self._sink.journal.append(_line({"synced": tasks}))

@@ -123,5 +123,11 @@ def agrees_with_cpu(compute: Compute, result: torch.Tensor) -> bool:
     return bool((same | ((ours - theirs).abs() <= tolerance * scale)).all())
 
 
+def is_finite(result: torch.Tensor) -> bool:
+    if not result.is_floating_point() or result.itemsize == 1 or not result.numel():
+        return True
+    return all(end.isfinite() for end in torch.aminmax(result))
+
+
 def bytes_of(result: torch.Tensor) -> memoryview:
     return result.view(-1).view(torch.uint8).numpy().data

@@ -17,6 +17,7 @@ from ckptlab.formats.output import Input, Values
 from ckptlab.formats.snapshot import Assumption, Snapshot
 from ckptlab.layout.families import family_of
 from ckptlab.layout.model import is_vocabulary
+from ckptlab.layout.precision import quantised_names
 from ckptlab.layout.table import MASTER, WEIGHT
 from ckptlab.storage.dtypes import TRAINING_FLOATS
 from ckptlab.storage.sinks.protected import Protected
@@ -34,6 +35,10 @@ class Matching:
         for name, states in self.model.table.by_name.items():
             for tensor in states.values():
                 self._names.setdefault(tensor, []).append(name)
+        quantised = quantised_names(self.model.table.tensors, self.model.metadata.get("config"))
+        self._has_mean = [
+            info.dtype in TRAINING_FLOATS and info.name not in quantised for info in self.model.table.tensors
+        ]
         self._family = family_of({info.name: info.shape for info in self.model.table.tensors})
         self._matches = {tensor: self._match(tensor) for tensor in dict.fromkeys(self.model.table.select().values())}
         for position, other in enumerate(snapshots):
@@ -73,7 +78,7 @@ class Matching:
 
     def terms(self, tensor: int) -> list[Term]:
         terms = self._matches.get(tensor) or self._match(tensor)
-        if self.model.table.tensors[tensor].dtype not in TRAINING_FLOATS:
+        if not self._has_mean[tensor]:
             return [terms[-1]._replace(weight=1.0)]
         return [term for term in terms if term.weight]
 
@@ -98,7 +103,7 @@ class Matching:
         pairs = [
             (tensors[tensor], term, terms[-1])
             for tensor, terms in self._matches.items()
-            if tensors[tensor].dtype not in TRAINING_FLOATS
+            if not self._has_mean[tensor]
             for term in terms[:-1]
         ]
         scans = [Scan(np.array_equal, (_input(a, b), _input(b, b)), raw=True) for _, a, b in pairs]
@@ -108,7 +113,7 @@ class Matching:
             if info.dtype not in COUNTER_DTYPES:
                 raise CkptlabError(
                     f"{term.snapshot.path} and {last.snapshot.path} cannot be averaged, as {info.name!r} differs and "
-                    f"is {info.dtype}, which has no mean. Give checkpoints that are not quantised."
+                    f"is quantised or an integer ({info.dtype}), so it has no mean. Give unquantised checkpoints."
                 )
         if not (names := list(dict.fromkeys(info.name for info, _, _ in differing))):
             return []

@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
-import json
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 from ckptlab.engine.jobs import Order
 from ckptlab.errors import CkptlabError
 from ckptlab.formats.export.folder import as_hugging_face, companion_files, folder_files
 from ckptlab.formats.export.folding import folded
-from ckptlab.formats.export.lora import adapter_files, adapter_in
+from ckptlab.formats.export.lora import adapter_files, adapter_in, adapter_weights
 from ckptlab.formats.export.model import Model
-from ckptlab.formats.export.selection import Words, selected, trimmed, words
+from ckptlab.formats.export.selection import Words, selected, spared, trimmed, words
+from ckptlab.formats.export.settings import Config, read_settings
 from ckptlab.formats.export.weights import FILE_NAMES, weight_files
 from ckptlab.formats.output import OutputFile
 from ckptlab.formats.rescue import rescue_note
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.table import MASTER, WEIGHT
-from ckptlab.storage.folders import PathLike
 from ckptlab.storage.sinks.protected import Protected
 
 FORMATS = (*FILE_NAMES, "hf")
-Config = Mapping[str, Any] | PathLike | None
 
 
 @dataclass(frozen=True)
@@ -43,6 +38,7 @@ class MergeOptions:
     lora: str | None = None
     base: Snapshot | None = None
     adapter_config: Config = None
+    keep_dtype: Words = None
 
     @property
     def takes_weights(self) -> bool:
@@ -68,8 +64,8 @@ class MergeOptions:
         }
 
 
-def lay_out_merge(snapshot: Snapshot, options: MergeOptions) -> tuple[Order, Protected]:
-    """Reads no tensor data."""
+def lay_out_merge(snapshot: Snapshot, options: MergeOptions) -> tuple[Order, Protected, tuple[str, ...]]:
+    """Return the job, what it must not touch, and the names that its cast leaves alone. It reads no tensor data."""
     for objection, holds in options.objections().items():
         if holds:
             raise CkptlabError(f"Cannot merge {snapshot.path}: {objection}.")
@@ -84,30 +80,24 @@ def lay_out_merge(snapshot: Snapshot, options: MergeOptions) -> tuple[Order, Pro
         [file for source in sources for file in source.sources],
         [*assumptions, *model.assumptions],
     )
-    return order, Protected.union(source.protected for source in sources)
+    not_cast = tuple(name for name, weight in model.weights.items() if weight.keeps_dtype)
+    return order, Protected.union(source.protected for source in sources), not_cast
 
 
 def _laid_out(model: Model, options: MergeOptions, sources: Sequence[Snapshot]) -> tuple[Model, list[OutputFile]]:
     if options.lora:
-        adapter = adapter_in(model, _settings("adapter_config", options.adapter_config))
+        if options.lora == "extract":
+            model = spared(model, options.dtype, options.keep_dtype)
+        adapter = adapter_in(model, read_settings("adapter_config", options.adapter_config))
         if options.lora == "extract":
             files = [*adapter_files(model, adapter, options.dtype), *companion_files(model.snapshot).values()]
-            return Model(model.snapshot, {}, assumptions=adapter.assumptions), files
+            return Model(model.snapshot, adapter_weights(adapter), assumptions=adapter.assumptions), files
         model = folded(model, adapter, None if options.base is None else selected(options.base))
     if options.trim_vocab not in (False, None):
         model = trimmed(model, options.trim_vocab)
+    if options.format == "hf":
+        model = as_hugging_face(model, read_settings("config", options.config))
+    model = spared(model, options.dtype, options.keep_dtype)
     if options.format != "hf":
         return model, weight_files(model.tensors(options.dtype), options.format, options.max_shard_size)
-    model = as_hugging_face(model, _settings("config", options.config))
     return model, folder_files(model, options.dtype, options.max_shard_size, sources)
-
-
-def _settings(option: str, given: Config) -> dict[str, Any]:
-    """A dict as JSON would hold it, or the one in a JSON file."""
-    try:
-        text = Path(given).expanduser().read_bytes() if isinstance(given, str | os.PathLike) else None
-        return {**json.loads(json.dumps({**(given or {})}) if text is None else text)}  # type: ignore[dict-item]
-    except (OSError, TypeError, ValueError) as error:
-        raise CkptlabError(
-            f"The option {option} is {given!r:.200} ({error}). Give a dict of plain values, or a JSON file's path."
-        ) from None

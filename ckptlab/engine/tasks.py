@@ -45,6 +45,7 @@ Shares = dict[Checksum, int]
 class Done(NamedTuple):
     shares: Shares
     receipt: str  # the sink's
+    non_finite: tuple[str, ...] = ()  # the tensors that were computed, and have a NaN or an infinity
 
 
 @dataclass(frozen=True)
@@ -82,16 +83,17 @@ class Task:
     def run(self, device: Device) -> Done:
         assert self.target is not None
         shares: Shares = {}
+        non_finite: set[str] = set()
         with self.target.open(self.number, self.steps[0].offset, self.nbytes) as out:
             for step in self.steps:
-                crc = _write(step.content, out, device, bool(step.checksum))
+                crc = _write(step.content, out, device, non_finite, bool(step.checksum))
                 if checksum := step.checksum:
                     following = checksum.end - step.offset - step.nbytes
                     shares[checksum] = shares.get(checksum, 0) ^ shifted_crc(crc, following)
             out.is_withheld = self.is_withheld
             if not out.is_withheld:
                 self._fill_holes(out, self.crcs or [shares[hole] for hole in self.holes])
-        return Done(shares, out.receipt)
+        return Done(shares, out.receipt, tuple(sorted(non_finite)))
 
     def _fill_holes(self, out: Range, crcs: Iterable[int]) -> None:
         for hole, crc in zip(self.holes, crcs, strict=True):
@@ -99,7 +101,7 @@ class Task:
                 out.patch(place, crc.to_bytes(CRC_BYTES, "little"))
 
 
-def _write(content: Content, out: Range, device: Device, summed: bool) -> int:
+def _write(content: Content, out: Range, device: Device, non_finite: set[str], summed: bool) -> int:
     """Returns the CRC of its bytes, if they are `summed`."""
     crc = 0
     if isinstance(content, Gather):
@@ -108,17 +110,17 @@ def _write(content: Content, out: Range, device: Device, summed: bool) -> int:
                 part.fill(room)
                 crc = zlib.crc32(room.data, crc) if summed else 0
         return crc
-    for data in _made(content, device):
+    for data in _made(content, device, non_finite):
         out.write(data)
         crc = zlib.crc32(data, crc) if summed else 0
     return crc
 
 
-def _made(content: bytes | Zeros | Compute, device: Device) -> Iterable[bytes | memoryview]:
+def _made(content: bytes | Zeros | Compute, device: Device, non_finite: set[str]) -> Iterable[bytes | memoryview]:
     """Each holds only until the next is asked for."""
     if isinstance(content, Zeros):
         return (bytes(stop - start) for start, stop in spans(0, content.nbytes, OUTPUT_SLICE_BYTES))
-    return [content] if isinstance(content, bytes) else device.output(content)
+    return [content] if isinstance(content, bytes) else device.output(content, non_finite)
 
 
 def tasks_of(snapshot: Snapshot, file: OutputFile, least: int = 0, with_holes: bool = False) -> Iterator[Task]:

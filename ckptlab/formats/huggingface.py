@@ -114,11 +114,9 @@ def _checked(reading: Reading, file: File, tensors: Tensors, earlier: Tensors, l
 
 def _tie_by_config(reading: Reading, config: Mapping[str, Any], weights: Tensors) -> None:
     """safetensors files leave a tied head out, and only the config says so."""
-    architectures = config.get("architectures")
-    if config.get("tie_word_embeddings") is True and isinstance(architectures, list) and architectures:
-        for alias, owner in tied_names(str(architectures[0]), weights).items():
-            if alias not in weights:
-                reading.table.tie(alias, owner)
+    for alias, owner in tied_names(config, weights).items():
+        if alias not in weights:
+            reading.table.tie(alias, owner)
 
 
 FORMAT = Format(

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 # Transformer Engine fuses a norm with the projection after it, and names it so.
 FUSED_NORMS = {
@@ -124,6 +124,8 @@ TIES = (
     Tie("Whisper" + GENERATES, r"model\.decoder\.embed_tokens\.weight", ("proj_out.weight",)),
     Tie("(?!Whisper).*" + GENERATES, r"(model\.)?((decoder\.)?embed_tokens|shared)\.weight", ("lm_head.weight",)),
     Tie(".*" + GENERATES, r"(transformer\.(wte|word_embeddings)|backbone\.embeddings)\.weight", ("lm_head.weight",)),
+    Tie(".*" + GENERATES, r"model\.language_model\.embed_tokens\.weight", ("lm_head.weight",)),
+    Tie(".*" + GENERATES, r"(language_model\.)model\.embed_tokens\.weight", (r"\1lm_head.weight",)),
     Tie(".*" + GENERATES, r"gpt_neox\.embed_in\.weight", ("embed_out.weight",)),
     Tie(".*ForMaskedLM", r"bert\.embeddings\.word_embeddings\.weight", ("cls.predictions.decoder.weight",)),
     Tie(".*ForMaskedLM", r"cls\.predictions\.bias", ("cls.predictions.decoder.bias",)),
@@ -133,11 +135,30 @@ TIES = (
 )
 
 
-def tied_names(architecture: str, names: Collection[str]) -> dict[str, str]:
-    """The aliases that a tied model of this architecture has for `names`."""
+def architecture_of(config: Mapping[str, Any]) -> str:
+    listed = config.get("architectures")
+    return str(listed[0]) if isinstance(listed, list) and listed else ""
+
+
+def has_head(config: Mapping[str, Any]) -> bool:
+    """Return whether the config is that of a model which predicts tokens."""
+    return bool(re.fullmatch(f".*({GENERATES}|ForMaskedLM)", architecture_of(config)))
+
+
+def ties_embeddings(config: Mapping[str, Any]) -> bool:
+    """Return whether a config ties the head to the embedding. transformers 4 leaves the key out when it is true."""
+    text = config.get("text_config")
+    default = config.get("model_type") not in ("llama", "qwen2")
+    inner = text.get("tie_word_embeddings", default) if isinstance(text, Mapping) else default
+    return config.get("tie_word_embeddings", inner) is True
+
+
+def tied_names(config: Mapping[str, Any], names: Collection[str]) -> dict[str, str]:
+    """Return each alias that a model of this config has for one of `names`, with that name."""
+    architecture = architecture_of(config)
     return {
         match.expand(alias): name
-        for tie in TIES
+        for tie in (TIES if ties_embeddings(config) else ())
         if re.fullmatch(tie.architecture, architecture)
         for name in names
         if (match := re.fullmatch(tie.embedding, name))

@@ -8,7 +8,7 @@ from typing import Any
 import ipywidgets
 
 from ckptlab.api.running import Job, background
-from ckptlab.basics.units import format_bytes
+from ckptlab.basics.units import format_bytes, some
 from ckptlab.engine.jobs import JobResult
 from ckptlab.errors import CancelledError
 from ckptlab.widgets.notice import Kind, Notice, explain
@@ -22,6 +22,8 @@ SECONDS_BETWEEN_UPDATES = 0.1
 
 def written(result: JobResult) -> Outcome:
     outcome: Outcome = [("success", str(result))]
+    if result.non_finite:
+        outcome.append(("warning", f"There is NaN or infinity in {some(list(result.non_finite))}."))
     return outcome + [("warning", f"Assumed: {assumption}") for assumption in result.assumptions]
 
 

@@ -12,14 +12,16 @@ from typing import Any
 from ckptlab.errors import CkptlabError, UnsupportedError
 from ckptlab.formats.common.settings import first_whole
 from ckptlab.formats.export.lora import has_adapters
-from ckptlab.formats.export.mapping import mapped, places
+from ckptlab.formats.export.mapping import SIZE_KEYS, expected_shape, mapped, places
 from ckptlab.formats.export.model import Model
-from ckptlab.formats.export.parts import lacking, naming_of, no_place
+from ckptlab.formats.export.parts import Part, lacking, naming_of, no_place
+from ckptlab.formats.export.settings import overridden, typed
 from ckptlab.formats.export.weights import json_file, weight_files
 from ckptlab.formats.output import NewTensor, OutputFile, copy_of, size_of
 from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.families import tied_names
-from ckptlab.layout.hub import DERIVED, HUB_FAMILIES
+from ckptlab.layout.families import NO_FAMILY, architecture_of, tied_names, ties_embeddings
+from ckptlab.layout.hub import DERIVED, HUB_FAMILIES, HubFamily
+from ckptlab.layout.model import is_vocabulary
 from ckptlab.storage.dtypes import TRAINING_FLOATS
 
 COMPANIONS = re.compile(
@@ -47,39 +49,80 @@ def as_hugging_face(model: Model, given: Mapping[str, Any]) -> Model:
 
 def _passed_through(model: Model, given: Mapping[str, Any]) -> Model:
     saved = model.snapshot.metadata.get("config")
-    config = {**(saved if isinstance(saved, Mapping) else {}), **given, **model.config}
+    saved = saved if isinstance(saved, Mapping) else {}
+    config = overridden(overridden(saved, typed("config", given, dict.fromkeys(SIZE_KEYS, 1))), model.config)
     if "model_type" not in config:
         raise UnsupportedError(
             f"{model.snapshot.path} has no config.json, and its names are not Megatron's or Meta's. If they are a "
             "Hugging Face model's, give its config, as in config='path/to/config.json'."
         )
-    if "vocab_size" in model.config and isinstance(config.get("text_config"), Mapping):
-        config["text_config"] = {**config["text_config"], "vocab_size": model.config["vocab_size"]}
-    listed = config.get("architectures")
-    architecture = str(listed[0]) if isinstance(listed, list) and listed else ""
-    ties = tied_names(architecture, model.weights) if config.get("tie_word_embeddings") is True else {}
+    ties = tied_names(config, model.weights)
     weights = {name: one for name, one in model.weights.items() if one is not model.weights.get(ties.get(name, ""))}
     passed = replace(model, weights=weights, config=config)
-    _check_names(passed, architecture)
+    if not _check_names(passed):
+        _check_sizes(passed, saved, given)
     return passed
 
 
-def _check_names(model: Model, architecture: str) -> None:
-    """from_pretrained would drop a stray tensor, and fill a missing one at random."""
-    config = model.config
+def _check_sizes(model: Model, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """Refuse the given sizes that cannot be right, for a model whose family is not known."""
+    lengths = {length for weight in model.weights.values() for length in weight.shape}
+    vocabularies = {one.shape[0] for name, one in model.weights.items() if one.shape and is_vocabulary(name, NO_FAMILY)}
+    numbers = {int(number) for name in model.weights for number in re.findall(r"\.([0-9]{1,9})\.", name)[:1]}
+    for key in sorted(SIZE_KEYS & given.keys()):
+        value, before = (first_whole([one, one.get("text_config")], [key]) for one in (model.config, saved))
+        if key == "vocab_size":
+            fits = value in (vocabularies or lengths)
+        elif "layer" in key and before:
+            fits = value == len(numbers)
+        else:
+            fits = before is None and (value in lengths or key not in ("hidden_size", "n_embd"))
+        if value != before and not fits:
+            raise CkptlabError(
+                f"The config gives {key}={given[key]!r:.80}, but the tensors of {model.snapshot.path} have another "
+                "size. Leave that key out."
+            )
+
+
+def _check_shapes(model: Model, family: HubFamily, parts: Mapping[str, Part]) -> None:
+    sizes = {setting: first_whole([model.config], [key], 1) for key, setting in family.config.items()}
+    if not (sizes["hidden"] and sizes["heads"] and sizes["vocab"]):
+        return
+    defaults = {"kv_heads": sizes["heads"], "head_dim": sizes["hidden"] // sizes["heads"], "ffn": 4 * sizes["hidden"]}
+    settings = defaults | {setting: size for setting, size in sizes.items() if size}
+    for name, part in parts.items():
+        shape = expected_shape(part, settings, gated=False)
+        shape = shape[::-1] if family.modules[part.name].transposed else shape
+        if model.weights[name].shape != shape:
+            raise CkptlabError(
+                f"The config makes {name!r} of shape {shape}, but {model.snapshot.path} has "
+                f"{model.weights[name].shape}. Give config the true sizes, or use trim_vocab for padding."
+            )
+
+
+def _check_names(model: Model) -> bool:
+    """Hold the tensors to the config, and return whether its family is known.
+
+    from_pretrained would drop a stray tensor, and fill a missing one at random.
+    """
+    config, architecture = model.config, architecture_of(model.config)
     for family in HUB_FAMILIES if not (config.get("auto_map") or config.get("quantization_config")) else ():
         fits = architecture == family.architecture if architecture else config["model_type"] == family.model_type
         layers = first_whole([config], [key for key, setting in family.config.items() if setting == "layers"])
         if not fits or layers is None or config.get("add_cross_attention"):
             continue
         short = re.compile(r"^(model|transformer)\.")  # from_pretrained takes names with this or without
-        expected = {short.sub("", name): name for name, *_ in places(family, config, layers)}
+        parts = {name: part for name, part, _ in places(family, config, layers)}
+        expected = {short.sub("", name): name for name in parts}
         held = {short.sub("", name): name for name in model.weights if not re.fullmatch(DERIVED, name)}
         if stray := [name for key, name in held.items() if key not in expected]:
             raise no_place(model, stray, family.architecture)
-        tied = config.get("tie_word_embeddings", family.positions != "rotary") or not architecture
+        tied = ties_embeddings(config) or not architecture
         if missing := [name for key, name in expected.items() if key not in held and not (tied and "lm_head" in key)]:
             raise lacking(model, missing, family.architecture)
+        _check_shapes(model, family, {name: parts[expected[key]] for key, name in held.items()})
+        return True
+    return False
 
 
 def folder_files(

@@ -13,6 +13,9 @@ from ckptlab.basics.units import some
 from ckptlab.errors import CkptlabError, DamagedError, UnsupportedError
 from ckptlab.formats.export.lora import Adapter, Factors, has_adapters
 from ckptlab.formats.export.model import Formula, Model, Weight
+from ckptlab.formats.snapshot import Snapshot
+from ckptlab.layout.families import NO_FAMILY, has_head, ties_embeddings
+from ckptlab.layout.model import is_vocabulary
 from ckptlab.storage.dtypes import TRAINING_FLOATS
 
 KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # of init_lora_weights; PiSSA and others change it
@@ -27,10 +30,23 @@ def folded(model: Model, adapter: Adapter, base: Model | None) -> Model:
     weights = before | adapter.replacements
     for module, factors in adapter.factors.items():
         weights[f"{module}.weight"] = _with_update(path, module, factors, weights, _scale(path, adapter, module))
-    # An adapter on one name of a tie does not act on the other.
-    untied = len(set(weights.values())) > len(set(before.values()))
+    untied = _unties((base or model).snapshot, before, weights)
     assumptions = [*model.assumptions, *adapter.assumptions]
     return Model((base or model).snapshot, weights, {"tie_word_embeddings": False} if untied else {}, assumptions)
+
+
+def _unties(snapshot: Snapshot, before: Mapping[str, Weight], after: Mapping[str, Weight]) -> bool:
+    """Return whether the fold parts the head from the embedding: an adapter on one does not act on the other."""
+    config = snapshot.metadata.get("config") or {}
+    vocabularies = [name for name, one in after.items() if len(one.shape) == 2 and is_vocabulary(name, NO_FAMILY)]
+    changed = [name for name in vocabularies if after[name] is not before.get(name)]
+    if changed and len(vocabularies) == 1 and ties_embeddings(config) and has_head(config):
+        raise UnsupportedError(
+            f"The adapter changes {changed[0]!r}, and {snapshot.path} ties a head to it whose name is not known. "
+            f"Open the base with the hint ties={{'lm_head.weight': {changed[0]!r}}}, with the head's own name."
+        )
+    parted = len(set(after.values())) > len(set(before.values()))
+    return parted or (bool(changed) and len({after[name] for name in vocabularies}) > 1)
 
 
 def _on_base(path: str, adapter: Adapter, base: Model) -> dict[str, Weight]:
@@ -71,7 +87,7 @@ def _scale(path: str, adapter: Adapter, module: str) -> float:
 
 def _with_update(path: str, module: str, factors: Factors, weights: Mapping[str, Weight], scale: float) -> Weight:
     weight, shape = weights[f"{module}.weight"], (factors.b.shape[0], factors.a.shape[1])
-    if weight.info.dtype not in TRAINING_FLOATS:
+    if weight.info.dtype not in TRAINING_FLOATS or f"{module}.weight.absmax" in weights:
         raise UnsupportedError(
             f"{weight.snapshot.path} holds {module} quantized, as {weight.info.dtype}. Give the unquantized model "
             "as base."

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ckptlab.basics.units import some
 from ckptlab.errors import CkptlabError, DamagedError, UnsupportedError
 from ckptlab.formats.export.model import Model, Weight
+from ckptlab.formats.export.settings import typed
 from ckptlab.formats.export.weights import json_file, weight_files
 from ckptlab.formats.output import OutputFile
 from ckptlab.layout.table import WEIGHT
@@ -70,7 +71,8 @@ def has_adapters(names: Iterable[str]) -> bool:
 def adapter_in(model: Model, given: Mapping[str, Any]) -> Adapter:
     """`given` has the user's keys for its adapter_config.json."""
     path, saved = model.snapshot.path, model.snapshot.metadata.get("adapter_config")
-    config = {**(saved if isinstance(saved, Mapping) else {}), **given}
+    saved = saved if isinstance(saved, Mapping) else {}
+    config = typed(f"adapter_config of {path}", {**saved, **given}, {})
     _refuse_variants(model, config)
     adapter = Adapter(config, is_alone=model.snapshot.format == "peft")
     halves, owners = dict[str, dict[str, Weight]](), set[str | None]()
@@ -140,8 +142,8 @@ def _require_scale(path: str, adapter: Adapter, has_saved_config: bool) -> None:
         )
 
 
-def adapter_files(model: Model, adapter: Adapter, dtype: str | None) -> list[OutputFile]:
-    """PEFT reads no shards."""
+def adapter_weights(adapter: Adapter) -> dict[str, Weight]:
+    """Return what the adapter's run trained, under the names that PEFT saves."""
     weights: dict[str, Weight] = {}
     for module, factors in adapter.factors.items():
         for letter, weight in (("A", factors.a), ("B", factors.b)):
@@ -151,8 +153,12 @@ def adapter_files(model: Model, adapter: Adapter, dtype: str | None) -> list[Out
         module, _, kind = name.rpartition(".")
         if name not in adapter.replacements:
             weights[f"{module}.base_layer.{kind}" if module in adapter.factors else name] = weight
-    named = {PREFIX + name: weight for name, weight in (weights | adapter.replacements).items()}
-    tensors = Model(model.snapshot, named).tensors(dtype)
+    return {PREFIX + name: weight for name, weight in (weights | adapter.replacements).items()}
+
+
+def adapter_files(model: Model, adapter: Adapter, dtype: str | None) -> list[OutputFile]:
+    """Lay out the adapter as one file, since PEFT cannot load shards."""
+    tensors = Model(model.snapshot, adapter_weights(adapter)).tensors(dtype)
     config = json_file("adapter_config.json", _proved_config(model, adapter) | adapter.config)
     return [*weight_files(tensors, file_name="adapter_model.safetensors"), config]
 

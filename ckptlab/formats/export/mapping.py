@@ -11,20 +11,21 @@ from ckptlab.basics.units import some
 from ckptlab.errors import CkptlabError, HintError, UnsupportedError
 from ckptlab.formats.export.model import Formula, Model, Runs, Weight
 from ckptlab.formats.export.parts import Part, Parts, lacking, no_place, parts_of, settings_of
+from ckptlab.formats.export.settings import overridden, typed
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.hub import DERIVED, HUB_FAMILIES, META, HubFamily, Module, Naming
 
 Settings = Mapping[str, Any]
 # Shapes prove these, so `config` may not change them.
-PROVED = {"vocab", "hidden", "ffn", "layers", "heads", "kv_heads", "head_dim", "position_rows", "tied"}
-PROVED |= {"attention_bias", "mlp_bias"}
+SIZES = {"vocab", "hidden", "ffn", "layers", "heads", "kv_heads", "head_dim", "position_rows"}
+PROVED = SIZES | {"tied", "attention_bias", "mlp_bias"}
+SIZE_KEYS = {key for family in HUB_FAMILIES for key, setting in family.config.items() if setting in SIZES}
 ROTARY_ORDER = "rotary_interleaved"  # a key of `config` that is about the source, and is not written
-ROPE_KEYS = ("rope_theta", "rope_scaling")  # transformers 5 also takes them together, as rope_parameters
 
 
 def mapped(model: Model, naming: Naming, given: Settings) -> Model:
     """Its `config` is whole. `given` has the user's keys for it."""
-    parts = parts_of(model, naming)
+    parts, given = parts_of(model, naming), typed("config", given, dict.fromkeys(SIZE_KEYS, 1))
     settings, guesses = settings_of(model, naming, parts)
     family = _family(model.snapshot, settings, given)
     config, assumed = _config(model.snapshot, family, settings, {**family.defaults, **guesses}, given)
@@ -81,21 +82,21 @@ def _config(
     snapshot: Snapshot, family: HubFamily, settings: Settings, defaults: Settings, given: Settings
 ) -> tuple[dict[str, Any], list[str]]:
     config: dict[str, Any] = {"model_type": family.model_type, "architectures": [family.architecture]}
-    assumed = []
+    assumed, rope = [], given.get("rope_parameters") or {}
     for key, setting in family.config.items():
         if setting in PROVED and given.get(key, settings[setting]) != settings[setting]:
             raise CkptlabError(
                 f"The config gives {key}={given[key]!r:.80}, but {snapshot.path} has {settings[setting]}. Leave that "
                 f"key out{', or use trim_vocab' * (setting == 'vocab')}."
             )
-        if key not in given and not (key in ROPE_KEYS and "rope_parameters" in given):
-            config[key] = settings[setting] if setting in settings else defaults[setting]
-            assumed += [f"{key}={config[key]!r}"] * (setting not in settings)
+        config[key] = settings[setting] if setting in settings else defaults[setting]
+        is_given = key in given or (bool(rope) and (key in rope or key == "rope_scaling"))
+        assumed += [f"{key}={config[key]!r}"] * (setting not in settings and not is_given)
     note = (
         f"The files do not record some of {family.name}'s settings, so config.json has {', '.join(assumed)}. "
         "The option config={...} overrides them."
     )
-    return config | dict(given), [note] * bool(assumed)
+    return overridden(config, given), [note] * bool(assumed)
 
 
 def _unrecorded(model: Model, naming: Naming, family: HubFamily, settings: Settings, parts: Parts) -> Iterator[str]:
@@ -127,7 +128,7 @@ def _made(
     source = part if part in parts else part._replace(name=fused.get(part.name, part.name))
     if source not in parts:
         raise lacking(model, [str(part)], family.name)
-    weight, expected = parts[source], _shape(source, settings, gated="gate" in family.modules)
+    weight, expected = parts[source], expected_shape(source, settings, gated="gate" in family.modules)
     if weight.shape != expected:
         raise UnsupportedError(
             f"{model.snapshot.path} has {weight.info.name!r} of shape {weight.shape}, where a {family.name} model with "
@@ -138,6 +139,11 @@ def _made(
         runs = _qkv_runs(settings, layout, part.name, family.qkv_layout)
     elif source != part:
         runs = ((settings["ffn"] * (part.name == "up"), settings["ffn"]),)
+    if weight.formula and (runs or module.transposed or (part.name in ("q", "k") and settings["interleaved"])):
+        raise UnsupportedError(
+            f"An adapter cannot be folded into {weight.info.name!r} of {model.snapshot.path} while its rows are "
+            "rearranged. Fold with format='safetensors', then export that."
+        )
     if module.transposed and part.kind == "weight":
         return replace(weight, formula=Transposed(runs).formula, transposed=True)
     weight = weight.rows(runs) if runs else weight
@@ -146,7 +152,7 @@ def _made(
     return weight
 
 
-def _shape(part: Part, settings: Settings, gated: bool) -> tuple[int, ...]:
+def expected_shape(part: Part, settings: Settings, gated: bool) -> tuple[int, ...]:
     hidden, ffn, vocab = (int(settings[size]) for size in ("hidden", "ffn", "vocab"))
     q, kv = (settings[heads] * settings["head_dim"] for heads in ("heads", "kv_heads"))
     rows: dict[str, int] = {

@@ -34,6 +34,7 @@ class Weight:
     shard: Shard  # what it takes of the tensor
     formula: Callable[[Weight], Formula] | None = None  # given the weight as it is at last, after any trimming
     transposed: bool = False  # by its formula
+    keeps_dtype: bool = False  # a cast leaves it alone
 
     @property
     def info(self) -> TensorInfo:
@@ -62,7 +63,7 @@ class Weight:
 
     def laid_out(self, job: Snapshot, dtype: str | None) -> NewTensor:
         """Only floats are cast."""
-        dtype = dtype if dtype and self.info.dtype in TRAINING_FLOATS else self.info.dtype
+        dtype = dtype if dtype and self.info.dtype in TRAINING_FLOATS and not self.keeps_dtype else self.info.dtype
         if self.formula is None and self.snapshot is job:
             return NewTensor.of(Values.of(job, self.tensor, self.shard, dtype))
         function, inputs, rows = self.formula(self) if self.formula else Formula(unchanged, (self.input(),), None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from ckptlab.basics.units import is_whole
@@ -12,6 +12,8 @@ from ckptlab.formats.export.model import Model, Weight
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.families import NO_FAMILY, Family
 from ckptlab.layout.model import is_vocabulary
+from ckptlab.layout.precision import fp32_names, quantised_names
+from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
 
 Words = str | Sequence[str] | None
 STATE_MARK = "::"
@@ -29,8 +31,8 @@ def selected(snapshot: Snapshot, states: Words = None, include: Words = None, ex
     table, wanted = snapshot.table, words("states", states)
     if unknown := [state for state in wanted if state not in table.states]:
         raise UnknownNameError(f"{snapshot.path} has no state {unknown[0]!r}. Use one of {table.states}.")
-    kept = set(table.by_name) if include is None else _matching(snapshot, "include", include)
-    kept -= _matching(snapshot, "exclude", exclude)
+    kept = set(table.by_name) if include is None else _matching(snapshot.path, table.by_name, "include", include)
+    kept -= _matching(snapshot.path, table.by_name, "exclude", exclude)
     tensors = {
         f"{name}{STATE_MARK}{state}" if len(wanted) > 1 else name: tensor
         for name in table.by_name
@@ -44,17 +46,33 @@ def selected(snapshot: Snapshot, states: Words = None, include: Words = None, ex
     return Model.of(snapshot, tensors)
 
 
-def _matching(snapshot: Snapshot, option: str, patterns: Words) -> set[str]:
+def _matching(path: str, among: Collection[str], option: str, patterns: Words) -> set[str]:
     found: set[str] = set()
     for pattern in words(option, patterns):
-        names = {name for name in snapshot.table.by_name if name == pattern or fnmatch.fnmatchcase(name, pattern)}
+        names = {name for name in among if name == pattern or fnmatch.fnmatchcase(name, pattern)}
         if not names:
             raise UnknownNameError(
-                f"No name in {snapshot.path} matches {option}={pattern!r}. A pattern covers a whole name, as "
-                "'*.mlp.*' does."
+                f"No name in {path} matches {option}={pattern!r}. A pattern covers a whole name, as '*.mlp.*' does."
             )
         found |= names
     return found
+
+
+def spared(model: Model, dtype: str | None, keep_dtype: Words) -> Model:
+    """Mark the weights that a cast to `dtype` leaves alone. A pattern may match a name of the source or the output."""
+    snapshot = model.snapshot
+    names = {name: weight.info.name for name, weight in model.weights.items()}
+    kept = _matching(snapshot.path, {*names, *names.values()}, "keep_dtype", keep_dtype)
+    if dtype is None:
+        return model
+    kept |= quantised_names(snapshot.table.tensors, snapshot.metadata.get("config"))
+    kept |= fp32_names(snapshot.table.by_name) if itemsize(dtype) < 4 else set()
+    marked = {
+        weight: replace(weight, keeps_dtype=True)
+        for name, weight in model.weights.items()
+        if (name in kept or names[name] in kept) and weight.info.dtype in TRAINING_FLOATS and weight.info.dtype != dtype
+    }
+    return replace(model, weights={name: marked.get(weight, weight) for name, weight in model.weights.items()})
 
 
 def trimmed(model: Model, size: bool | int) -> Model:

@@ -24,11 +24,12 @@ class MergeTab(Tab):
         self.format, self.dtype = choice("Format", FORMATS), choice("Data type", DTYPES)
         self.device, self.lora = choice("Device", DEVICES), choice("LoRA adapters", ADAPTERS)
         self.shard_size = ipywidgets.Text(description="Largest file", placeholder="e.g. 5GB")
+        self.keep_dtype = ipywidgets.Text(description="Do not cast", placeholder="e.g. *.gate.*, *norm*")
         self.out, self.overwrite = PathField("Folder"), tick("Overwrite if it exists")
         self.others = PathLines(description="Other steps", placeholder="A path on each line", rows=3)
         self.weights = ipywidgets.Text(description="Their shares", placeholder=SHARES).add_class("ckptlab-grow")
         self.writer = JobPanel("Merge", self._start, self.overwrite)
-        fields = [self.format, self.dtype, self.device, self.shard_size, self.lora]
+        fields = [self.format, self.dtype, self.keep_dtype, self.device, self.shard_size, self.lora]
         self.watch(*fields, self.out, self.overwrite, self.others, self.weights)
         return [
             caption("Joins the shards into whole weights, in a new folder. The source is only read."),
@@ -41,6 +42,7 @@ class MergeTab(Tab):
     def reset(self) -> None:
         super().reset()
         self.overwrite.value, self.weights.value, self.lora.index = False, "", 0
+        self.keep_dtype.value = ""
         self.others.show()
         self.writer.forget()
 
@@ -58,6 +60,7 @@ class MergeTab(Tab):
         return given(
             weights=typed(self.weights) if self.others.paths else None,
             dtype=self.dtype.value,
+            keep_dtype=self.keep_dtype.value.replace(",", " ").split() or None,
             format=self.format.value,
             device=self.device.value,
             max_shard_size=typed(self.shard_size),

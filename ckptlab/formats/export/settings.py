@@ -1,0 +1,101 @@
+"""The keys that a user gives for config.json or adapter_config.json: their types, and how they override saved ones."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ckptlab.basics.units import format_bytes
+from ckptlab.errors import CkptlabError
+from ckptlab.storage.folders import PathLike
+
+Config = Mapping[str, Any] | PathLike | None
+MAX_CONFIG_BYTES = 64 * 2**20  # a config that lists every quantised module of the largest models has a few MB
+ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
+# Values of the right type, for keys that a saved config may lack.
+EXAMPLES: dict[str, Any] = {
+    **dict.fromkeys(("use_rslora", "use_dora", "lora_bias", "fan_in_fan_out", "rotary_interleaved"), False),
+    **dict.fromkeys(("tie_word_embeddings", "attention_bias", "mlp_bias"), False),
+    **dict.fromkeys(("lora_alpha", "r", "rope_theta", "factor", "max_position_embeddings", "rms_norm_eps"), 1),
+    **{key: {} for key in ("rope_scaling", "rope_parameters", "alpha_pattern", "rank_pattern", "text_config")},
+}
+
+
+def read_settings(option: str, given: Config) -> dict[str, Any]:
+    """Return a dict as JSON would hold it, or the one in a JSON file."""
+    try:
+        if not isinstance(given, str | os.PathLike):
+            return json.loads(json.dumps({**(given or {})}))
+        with Path(given).expanduser().open("rb") as file:
+            if len(text := file.read(MAX_CONFIG_BYTES + 1)) > MAX_CONFIG_BYTES:
+                raise ValueError(f"it is larger than {format_bytes(MAX_CONFIG_BYTES)}")
+        return {**json.loads(text)}
+    except (OSError, TypeError, ValueError, RecursionError) as error:
+        raise CkptlabError(
+            f"The option {option} is {given!r:.200} ({error}). Give a dict of plain values, or a JSON file's path."
+        ) from None
+
+
+def typed(option: str, given: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `given` with each value in the type that its key has. Text such as "false" or "1e6" is converted."""
+    return {key: _typed(option, key, value, EXAMPLES.get(key, saved.get(key))) for key, value in given.items()}
+
+
+def _typed(option: str, key: str, value: Any, example: Any) -> Any:
+    if isinstance(value, str) and (value.strip().lower() in ("true", "false") or isinstance(example, int | float)):
+        with contextlib.suppress(ValueError):
+            value = json.loads(value.lower())
+    if isinstance(value, dict):
+        of_numbers = key in ("alpha_pattern", "rank_pattern")
+        value = typed(option, value, dict.fromkeys(value, 1) if of_numbers else _as_dict(example))
+    if isinstance(example, bool):
+        fits, wanted = value in (True, False), "True or False"
+    elif isinstance(example, int | float) or isinstance(value, float):  # a token id may be a list of them
+        fits, wanted = isinstance(value, list) or (type(value) in (int, float) and math.isfinite(value)), "a number"
+    else:
+        fits, wanted = isinstance(value, dict) or not isinstance(example, dict), "a dict"
+    if not fits and value is not None:
+        raise CkptlabError(f"The {option} has {key}={value!r:.80}. Give {wanted}.")
+    return bool(value) if isinstance(example, bool) and value is not None else value
+
+
+def overridden(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a model's config with the `given` keys, each put where transformers 4 and 5 will read it."""
+    text = _as_dict(saved.get("text_config")) if "text_config" not in given else {}
+    of_text = {*text, *(ROPE_KEYS if text.keys() & ROPE_KEYS else ())} - {"model_type", "architectures"}
+    in_both = {"tie_word_embeddings", *(saved.keys() & of_text)} if text else set()
+    inner = {key: value for key, value in given.items() if key in of_text | in_both}
+    outer = typed("config", {key: value for key, value in given.items() if key not in of_text - in_both}, saved)
+    config = {**saved, **outer, **_rope(saved, outer)}
+    return config | {"text_config": overridden(text, inner)} if inner else config
+
+
+def _rope(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the rotary keys, in both spellings. transformers 5 holds theta and the scaling in `rope_parameters`."""
+    sides = [_as_dict(side.get("rope_parameters")) for side in (saved, given)]
+    if not any(sides) or not given.keys() & ROPE_KEYS:
+        return {}
+    if any(isinstance(value, dict) for value in (sides[1] or sides[0]).values()):
+        if not sides[1]:
+            raise CkptlabError("The config has rotary settings for each type of layer. Give them as rope_parameters.")
+        return {}
+    shared, scaling = dict[str, Any](), dict[str, Any]()
+    for side, parameters in zip((saved, given), sides, strict=True):
+        if parameters or "rope_scaling" in side:
+            scaling = dict(_as_dict(side.get("rope_scaling")) or parameters)
+        for key in ("rope_theta", "partial_rotary_factor"):
+            values = [value for value in (scaling.pop(key, None), parameters.get(key), side.get(key)) if value]
+            shared |= {key: values[0]} if values else {}
+    kind = scaling.get("rope_type", scaling.get("type", "default"))
+    parameters = {**scaling, **shared, "rope_type": kind}
+    is_scaled = kind != "default" or scaling.keys() - {"rope_type", "type"}
+    return {**shared, "rope_parameters": parameters, "rope_scaling": scaling if is_scaled else None}
+
+
+def _as_dict(value: Any) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else {}
