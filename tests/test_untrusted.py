@@ -1,12 +1,15 @@
 """Small files that ask for much: each is refused with a CkptlabError, or read, in bounded time and memory."""
 
 import io
+import os
 import pickle
+import struct
 import tracemalloc
 import zipfile
 
 import pytest
 import torch
+from cases import case
 
 import ckptlab
 from ckptlab import CkptlabError
@@ -96,3 +99,32 @@ def test_deepspeed_settings_that_ask_too_much(tmp_path, state, message):
 
 def test_the_standard_unpickler_is_left_as_it_was():
     assert pickle._Unpickler.dispatch[pickle.TUPLE[0]] is pickle._Unpickler.load_tuple
+
+
+def peak_bytes(call):
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("name", ["dcp-fsdp2-dp2-tp2", "megatron-dist-moe-ep2"])
+def test_metadata_is_never_held_whole(tmp_path, name):
+    copy = case(name).copy(tmp_path)
+    os.truncate(copy.file(".metadata"), 2**30)  # torch reads the pickle at its start, and no more
+    assert peak_bytes(copy.open) < 2**27
+    os.truncate(copy.file(".metadata"), 3 * 2**30)
+    with pytest.raises(CkptlabError, match=r"\.metadata has 3.* is not read"):
+        copy.open()
+
+
+def test_a_zip_directory_past_the_limit(tmp_path):
+    size = 2**30 + 2**20
+    with open(tmp_path / "file.pt", "wb") as file:
+        file.write(b"PK\x03\x04")
+        file.seek(size + 4)
+        file.write(struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, 1, 1, size, 4, 0))
+    with pytest.raises(CkptlabError, match=r"file\.pt has a header field of over"):
+        ckptlab.open(tmp_path / "file.pt")

@@ -17,6 +17,7 @@ from ckptlab.storage.remote.ranges import Ranges, around
 from ckptlab.storage.remote.store import Store, at_once
 
 MAX_TEXT_BYTES = 256 * 2**20
+MAX_FIELD_BYTES = 2**30  # of what a parser asks a stream for at once, such as a zip's directory
 MOST_CACHED_BYTES, MOST_FETCHED_BYTES = 2 * 2**20, 32 * 2**20  # of one read of a remote file
 AT_HAND = ContextVar[Ranges | None]("at_hand", default=None)  # fetched for the task that this thread is running
 
@@ -178,11 +179,11 @@ class Handle:
         self.readinto(offset, memoryview(buffer))
         return bytes(buffer)
 
-    def stream(self, start: int = 0, size: int | None = None) -> io.BufferedReader:
-        """Part of the file as a file of its own, for parsers that want one."""
+    def stream(self, start: int = 0, size: int | None = None, step: int = 2**13) -> io.BufferedReader:
+        """Part of the file as a file of its own, for parsers that want one. It reads `step` bytes at a time."""
         size = self.file.size - start if size is None else size
         self.require(start, size)
-        return io.BufferedReader(_Window(self, start, size))
+        return io.BufferedReader(_Window(self, start, size), step)
 
 
 class _Window(io.RawIOBase):
@@ -204,6 +205,8 @@ class _Window(io.RawIOBase):
 
     def readinto(self, buffer: Any, /) -> int:
         count = max(0, min(len(buffer), self._size - self._position))
+        if count > MAX_FIELD_BYTES:
+            raise DamagedError(f"{self._handle.file} has a header field of over 1 GiB. Restore it from a copy.")
         if count:
             self._handle.readinto(self._start + self._position, memoryview(buffer)[:count])
         self._position += count

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import io
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ckptlab.basics.units import some
+from ckptlab.basics.units import format_bytes, some
 from ckptlab.errors import DamagedError, UnsupportedError
 from ckptlab.formats.common.reading import Reading
 from ckptlab.layout.regions import Shape
@@ -27,6 +26,8 @@ METADATA = ".metadata"
 RANK_METADATA = re.compile(r"__([0-9]{1,6})\.metadata")  # of a save without collectives
 DATA = re.compile(r"__([0-9]{1,6})_[0-9]+\.distcp")
 MEMBER = re.compile(rf"\.metadata|{DATA.pattern}|{RANK_METADATA.pattern}")
+MAX_METADATA_BYTES = 2**31  # about ten million chunks
+READ_STEP = 2**25  # bytes; few requests to a store, and no second copy of a large file
 Path = tuple[str | int, ...]
 
 
@@ -78,6 +79,13 @@ def _is_pickle(file: File | None) -> bool:
     return file is not None and b"torch.distributed" in file.head(128)
 
 
+def mentions(file: File, key: str) -> bool:
+    """Tell whether a metadata file has this key among its bytes, without parsing it or holding it whole."""
+    with file.open() as handle:
+        starts = range(0, min(file.size, MAX_METADATA_BYTES), READ_STEP)
+        return any(key.encode() in handle.read(at, min(READ_STEP + len(key), file.size - at)) for at in starts)
+
+
 def read_metadata(reading: Reading, folder: Folder | None = None, role: str = "weights and optimizer") -> Metadata:
     """The metadata of `folder`, by default the reading's. Its data files are noted with `role`; damage is a fault."""
     folder, metadata = folder or reading.folder, Metadata()
@@ -116,7 +124,13 @@ def _metadata_files(reading: Reading, folder: Folder) -> list[File]:
 
 
 def _unpickled(file: File) -> Mapping[str, Any]:
-    attributes = fields(unpickle(io.BytesIO(file.head(file.size)), file))
+    if file.size > MAX_METADATA_BYTES:
+        raise UnsupportedError(
+            f"{file} has {format_bytes(file.size)}, and metadata of over {format_bytes(MAX_METADATA_BYTES)} is not "
+            "read. Restore it from a copy; if it is sound, load it with torch and save it from fewer ranks."
+        )
+    with file.open() as handle:
+        attributes = fields(unpickle(handle.stream(step=READ_STEP), file))
     if not all(isinstance(attributes.get(key), Mapping) for key in ("state_dict_metadata", "storage_data")):
         raise DamagedError(f"{file} is not the metadata of a distributed checkpoint. Restore it from a copy.")
     return attributes

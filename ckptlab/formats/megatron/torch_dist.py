@@ -12,7 +12,7 @@ from typing import Any
 from ckptlab.errors import DamagedError, UnsupportedError
 from ckptlab.formats.common.reading import Format, Reading
 from ckptlab.formats.common.state_dicts import EXTRA_STATE
-from ckptlab.formats.dcp.metadata import Metadata, is_dcp, read_metadata
+from ckptlab.formats.dcp.metadata import Metadata, is_dcp, mentions, read_metadata
 from ckptlab.formats.megatron import names
 from ckptlab.formats.megatron.dist_optimizer import load_object, place_optimizer, saved_optimizers, unlisted
 from ckptlab.formats.megatron.job import Job, recorded_degrees, saved_state
@@ -168,7 +168,7 @@ def _claims(folder: Folder) -> bool:
 def _lists_common_state(folder: Folder) -> bool:
     """Later releases have no common.pt, so a save that lost its metadata.json would pass for plain DCP."""
     file = folder.files.get(".metadata")
-    return bool(file and folder.name.startswith("iter_") and COMMON_KEY.encode() in file.head(file.size))
+    return bool(file and folder.name.startswith("iter_") and mentions(file, COMMON_KEY))
 
 
 FORMAT = Format(
