@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
+NEWEST := build/newest-python
 BENCHMARKS ?= merge opening reshape advisor checks stats explorer remote cluster
 
-.PHONY: lab test test-peers s3-server fuzz lint benchmarks screenshots
+.PHONY: lab test test-peers test-newest s3-server fuzz lint benchmarks screenshots
 
 lab: .venv/installed
 	$(BIN)/ckptlab lab $(ARGS)
@@ -13,6 +14,14 @@ test: .venv/installed
 
 test-peers: .venv/installed .venv-peers/installed
 	$(BIN)/python -m pytest tests/peers $(ARGS)
+
+# The readers lean on the standard library's zipfile and pickle, which change. torch lags behind Python, so these are
+# the tests that need none. The environment is made anew, so that it is the newest each time.
+test-newest:
+	rm -rf $(NEWEST)
+	micromamba create --quiet --yes -p $(CURDIR)/$(NEWEST) -c conda-forge python pip
+	$(NEWEST)/bin/python -m pip install --quiet --only-binary :all: fsspec numpy pandas pyarrow pytest s3fs tqdm
+	$(NEWEST)/bin/python -m pytest tests/test_damage.py tests/test_folders.py tests/test_healthy.py $(ARGS)
 
 # For the tests and the benchmark of S3.
 s3-server:

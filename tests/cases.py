@@ -1,13 +1,10 @@
-"""The test corpus, and ways to compare with its truth."""
+"""The test corpus, and ways to compare with its truth. torch is imported late, for `make test-newest`."""
 
 import hashlib
 import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-
-import torch
-from safetensors.torch import load_file
 
 import ckptlab
 
@@ -18,6 +15,12 @@ HINT_NAMES = {
     "tp_split_axis": "split_axis",
     "sharding_degree": "dp",
 }
+
+
+def load_file(path):
+    import safetensors.torch
+
+    return safetensors.torch.load_file(path)
 
 
 @dataclass(frozen=True)
@@ -71,12 +74,14 @@ CASES = [Case(path.parent) for path in sorted(CORPUS.glob("*/case.json"))]
 
 
 def raw(tensor):
+    import torch
+
     return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).reshape(-1).view(torch.uint8)
 
 
 def identical(a, b):
     """Bit for bit, so that NaN equals itself and 0 differs from -0."""
-    return a.shape == b.shape and a.dtype == b.dtype and torch.equal(raw(a), raw(b))
+    return a.shape == b.shape and a.dtype == b.dtype and raw(a).equal(raw(b))
 
 
 def assert_same(got, want):

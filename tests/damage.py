@@ -65,6 +65,10 @@ def with_bits(piece, at, change):
     return bytes(data)
 
 
+def verdicts(findings):
+    return {(row.severity, row.code) for row in findings.itertuples() if row.severity != "info"}
+
+
 def naming(findings, path, severities=("error", "warning")):
     rows = findings[findings["severity"].isin(severities)]
     return rows[(rows["file"] == str(path)) | rows["message"].str.contains(str(path), regex=False)]

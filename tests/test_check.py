@@ -1,4 +1,4 @@
-"""Verdicts: on healthy checkpoints, on particular faults, and in the shell."""
+"""Verdicts: on particular faults, and in the shell."""
 
 import json
 import pickle
@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from cases import CASES, case, raw
+from cases import case, raw
+from damage import verdicts
 from safetensors.torch import save_file
 
 import ckptlab
@@ -23,25 +24,10 @@ from ckptlab.errors import CancelledError
 
 ROOT = Path(__file__).parent.parent
 ZERO2 = case("ds-zero2-bf16-dp4-accum2")
-EXPECTED = {
-    "ds3d-bloom-tp2-pp2-dp2-drift": {("warning", "replicas-differ")},
-    "torch-odd-tensors": {("error", "not-finite")},
-}
-
-
-def verdicts(findings):
-    return {(row.severity, row.code) for row in findings.itertuples() if row.severity != "info"}
 
 
 def deep(path):
     return ckptlab.check(path, deep=True, progress=False)
-
-
-@pytest.mark.parametrize("source", CASES, ids=lambda one: one.name)
-def test_healthy_checkpoints_pass(source):
-    ck = source.open()
-    assert verdicts(ck.check()) == set()
-    assert verdicts(ck.check(deep=True, progress=False)) == EXPECTED.get(source.name, set())
 
 
 def test_findings_do_not_depend_on_where_slices_end(monkeypatch):

@@ -19,6 +19,7 @@ from ckptlab.storage.containers.unpickling import (
     unpickle,
     unpickle_bytes,
 )
+from ckptlab.storage.containers.zips import END, END64, LOCATOR, LOCATOR_MAGIC
 from ckptlab.storage.dtypes import DTYPES, itemsize
 from ckptlab.storage.files import File, Handle
 from ckptlab.storage.records import ZIP_MAGIC, NegatedRecord, Record, ZipRecord
@@ -79,9 +80,25 @@ def zip_records(handle: Handle) -> Iterator[tuple[str, ZipRecord]]:
     end = handle.file.size if handle.file.head(len(ZIP_MAGIC)) == ZIP_MAGIC else 0
     while end:
         with parsing(handle.file, f"made of whole zips up to byte {end:,}"):
-            members = zipfile.ZipFile(handle.stream(0, end)).infolist()
-            end = min(member.header_offset for member in members)
-        yield from ((member.filename.partition("/")[2], _zip_record(handle, 0, member)) for member in members)
+            start = _zip64_start(handle, end)
+            members = zipfile.ZipFile(handle.stream(start, end - start)).infolist()
+            if (first := start + min(member.header_offset for member in members)) >= end:
+                raise ValueError("its members lie past its end")
+            end = first
+        yield from ((member.filename.partition("/")[2], _zip_record(handle, start, member)) for member in members)
+
+
+def _zip64_start(handle: Handle, end: int) -> int:
+    """Return where the ZIP64 archive that ends at `end` begins, or 0 for another kind, whose start zipfile finds.
+
+    The locator counts from its own archive's start. Current Pythons follow it from the start of the stream, where it
+    can land on the end record of an earlier archive.
+    """
+    end_record = end - END.size - LOCATOR.size - END64.size
+    if end_record < 0:
+        return 0
+    magic, _, offset, _ = LOCATOR.unpack(handle.read(end_record + END64.size, LOCATOR.size))
+    return max(end_record - offset, 0) if magic == LOCATOR_MAGIC else 0
 
 
 def has_altered_pickle(file: File) -> bool:

@@ -12,6 +12,7 @@ CENTRAL = struct.Struct("<4s6H3I5H2I")
 END64 = struct.Struct("<4sQ2H2I4Q")
 LOCATOR = struct.Struct("<4sIQI")
 END = struct.Struct("<4s4H2IH")
+LOCATOR_MAGIC = b"PK\x06\x07"
 LOCAL_CRC_AT, CENTRAL_CRC_AT = 14, 16
 ALIGNMENT = 64  # as torch aligns, so that it can map a record
 ZIP64_FROM = 0xFFFFFFFF
@@ -49,7 +50,7 @@ def lay_out(members: Sequence[tuple[str, int]]) -> tuple[list[Member], bytes]:
     count, directory = len(members), b"".join(entries)
     ending = (
         END64.pack(b"PK\x06\x06", END64.size - 12, VERSION, VERSION, 0, 0, count, count, len(directory), position)
-        + LOCATOR.pack(b"PK\x06\x07", 0, position + len(directory), 1)
+        + LOCATOR.pack(LOCATOR_MAGIC, 0, position + len(directory), 1)
         + END.pack(b"PK\x05\x06", 0, 0, *[min(count, 0xFFFF)] * 2, len(directory), min(position, 0xFFFFFFFF), 0)
     )
     return laid, directory + ending
