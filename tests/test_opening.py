@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from argparse import Namespace
 
 import pytest
 import torch
@@ -42,6 +43,65 @@ def test_a_trainers_output_folder_opens_its_checkpoint():
     assert ckptlab.open(case("hf-trainer").path.parent).step == 3
 
 
+def test_a_latest_that_is_a_path_into_its_own_run_is_no_guess(tmp_path):
+    run = RUN.copy(tmp_path)
+    for text in ("./global_step9/", str(run.path / "global_step9")):
+        (run.path / "latest").write_text(text)
+        assert (run.open().step, run.open().assumptions) == (9, [])
+
+
+def test_a_renamed_step_is_a_guess_that_a_merge_repeats(tmp_path):
+    run = RUN.copy(tmp_path)
+    (run.path / "global_step10").rename(run.path / "best")
+    with pytest.warns(ckptlab.CkptlabWarning, match="names 'global_step10'.*best records that step"):
+        run.open().merge(tmp_path / "out", progress=False)
+
+
+def save_model(folder, step, state=None):
+    """Save a model that only its head tells from those of other steps."""
+    folder.mkdir(parents=True, exist_ok=True)
+    weights = {f"layers.{n:03}.weight": torch.ones(2, 4) for n in range(200)}
+    save_file(weights | {"score.weight": torch.full((2, 4), float(step))}, folder / "model.safetensors")
+    if state is not None:
+        (folder / "trainer_state.json").write_text(json.dumps(state))
+
+
+@pytest.mark.parametrize(
+    ("saved", "recorded", "ends_with_best", "opened", "is_guess"),
+    [
+        (10, None, False, 10, False),
+        (10, 2, False, 10, False),
+        (12, 12, False, 12, False),
+        (9, None, True, 9, False),
+        (9, None, False, 10, True),
+        (2, None, True, 10, True),
+        (1, 1, False, 10, True),
+        (1, None, False, 1, True),
+    ],
+)
+def test_a_model_beside_the_steps(tmp_path, saved, recorded, ends_with_best, opened, is_guess):
+    for step in (2, 9, 10):
+        folder = tmp_path / f"checkpoint-{step}"
+        save_model(folder, step, {"global_step": step, "best_model_checkpoint": "out/checkpoint-9"})
+        torch.save(Namespace(load_best_model_at_end=ends_with_best), folder / "training_args.bin")
+    save_model(tmp_path, saved, recorded and {"global_step": recorded})
+    ck, itself = ckptlab.open(tmp_path), ckptlab.open(tmp_path, tag=".")
+    assert ck.tensor("score.weight")[0, 0] == opened
+    assert ["checkpoint-10" in text for text in ck.assumptions] == [True] * is_guess
+    assert (itself.tensor("score.weight")[0, 0], itself.assumptions) == (saved, [])
+    assert ckptlab.scan(tmp_path).set_index("path")["step"].fillna(0)[str(tmp_path)] == (recorded or 0)
+
+
+@pytest.mark.parametrize("name", ["ds-0.16-zero3-bf16-dp4", "dcp-fsdp2-dp2-tp2"])
+def test_a_final_model_is_known_by_the_shards_of_the_last_step(tmp_path, name):
+    shutil.copytree(case(name).path, tmp_path / "checkpoint-3")
+    for scale, is_guess in ((1, False), (1.1, True)):
+        weights = {key: (value * scale).bfloat16() for key, value in case(name).weights().items()}
+        save_file(weights, tmp_path / "model.safetensors")
+        ck = ckptlab.open(tmp_path)
+        assert (ck.format, bool(ck.assumptions)) == ("huggingface", is_guess)
+
+
 def test_per_node_folders_open_as_one(tmp_path):
     source = case("ds-zero3-lora-dp3")
     nodes = [source.copy(tmp_path / node).path for node in "ab"]
@@ -76,7 +136,7 @@ def test_two_runs_in_one_folder_are_for_the_user_to_choose(tmp_path):
         ckptlab.open(tmp_path)
 
 
-@pytest.mark.parametrize("text", ["global_step11", "", "../elsewhere"])
+@pytest.mark.parametrize("text", ["global_step11", "", "../elsewhere", "best_epoch_2", "../other/global_step2"])
 def test_a_latest_that_names_nothing_lists_the_steps(tmp_path, text):
     run = RUN.copy(tmp_path)
     (run.path / "latest").write_text(text)

@@ -106,7 +106,9 @@ class _Scanner:
         row = _place(path) | {"bytes": file.size if file else _size(folder.walk())}
         try:
             snapshot, found = examine(
-                lambda: detect.read_at(folder, file, None, self._hints), self._deep, self._options
+                lambda: detect.read_at(folder, file, None if file else detect.ITSELF, self._hints),
+                self._deep,
+                self._options,
             )
         except (HintError, StoreError, UnsupportedError) as error:
             return row | {"verdict": "unknown", "reason": str(error)}, None

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
+import string
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckptlab.basics.units import plural, some
 from ckptlab.errors import CkptlabError, DamagedError, PathNotFoundError, StoreError, unless_unreadable
-from ckptlab.formats import dtensor, huggingface, meta_llama, modelscope, single_file
+from ckptlab.formats import dtensor, final_model, huggingface, meta_llama, modelscope, single_file
 from ckptlab.formats.common.reading import Format, Place, Reading
 from ckptlab.formats.dcp import reader as dcp
 from ckptlab.formats.dcp import sharded_safetensors
@@ -51,6 +53,8 @@ RUN_MARKS = (
 )  # of a step's parent that is its run
 MAX_DEPTH = 3  # a Trainer's output holds checkpoints, which hold DeepSpeed's tags
 SERIES_OF_STEPS = re.compile(r"(?!.*(rank|shard|part|node|-of-|[_.-][tpm]p\b)).*(step|iter|epoch|checkpoint|ckpt).*")
+NAMES_A_STEP = re.compile(r"(|[^/]*(?:step|iter|checkpoint|ckpt)[^/0-9]{0,6})([0-9]{1,30})", re.IGNORECASE)
+ITSELF = "."  # the tag that means the folder's own files, not one of the steps in it
 Reader = Callable[[Reading], Snapshot]
 
 
@@ -79,7 +83,10 @@ def read(
 def read_at(folder: Folder, file: File | None, tag: str | None, hints: Mapping[str, Any] | None) -> Snapshot:
     parsed, trail = parse_hints(hints, file or folder), _Trail()
     place, reader = _from_file(folder, file, tag, trail) if file else _from_folder(folder, tag, trail)
-    reading = Reading(place, parsed)
+    return _read(Reading(place, parsed), reader, trail)
+
+
+def _read(reading: Reading, reader: Reader, trail: _Trail) -> Snapshot:
     for note in trail.notes:
         reading.assume(note)
     try:
@@ -158,19 +165,21 @@ def _pointed(folder: Folder, file: File) -> str:
     """Two frameworks may keep one pointer file, and name their folders differently."""
     text = file.text().strip()
     names = [format.pointers[file.name](text) for format in FORMATS if file.name in format.pointers]
-    stems = {name.rstrip("0123456789") for name in folder.folders}  # if its folder is lost, the others show the style
-    return max(names, key=lambda name: (name in folder.folders, name.rstrip("0123456789") in stems))
+    stems = {name.rstrip(string.digits) for name in folder.folders}  # if its folder is lost, the others show the style
+    return max(names, key=lambda name: (name in folder.folders, name.rstrip(string.digits) in stems))
 
 
 def _from_folder(folder: Folder, tag: str | None, trail: _Trail) -> tuple[Place, Reader]:
     for _ in range(MAX_DEPTH + 1):
         format = _claimant(folder)
-        if tag is not None and (tag != folder.name or tag in folder.folders):
+        if tag not in (None, ITSELF) and (tag != folder.name or tag in folder.folders):
             folder = _child(folder, str(tag))
         elif pointer := next((folder.files[name] for name in POINTERS if name in folder.files), None):
             folder = _follow(folder, pointer, trail)
         elif format and (format.pointers or not _tags(folder)):  # a tag has more than the model exported beside it
-            return _step(folder, format)
+            if tag or format.pointers or not (later := _later_step(folder, trail.notes)):
+                return _step(folder, format)
+            folder = later
         elif steps := _tags(folder) or _steps(folder):
             folder = folder.folders[_newest(folder, steps, trail.notes)]
         else:
@@ -179,13 +188,57 @@ def _from_folder(folder: Folder, tag: str | None, trail: _Trail) -> tuple[Place,
     raise CkptlabError(f"{folder} is not a checkpoint. Give the folder of one step.")
 
 
+def _later_step(folder: Folder, notes: list[str]) -> Folder | None:
+    """Return the newest step in `folder`, if the model that lies beside the steps is of an earlier one."""
+    numbered = _subfolders(folder, _is_numbered_step)
+    if not numbered:
+        return None
+    numbered.sort(key=lambda name: int(name[len(name.rstrip(string.digits)) :]))
+    newest = numbered[-1]
+    age = final_model.age(_opened(folder), numbered, lambda name: _opened(folder.folders[name]))
+    if age == "earlier":
+        notes.append(
+            f"The model in {folder} itself is of an earlier step than {newest}, so {newest} was opened. "
+            f"For that model, give the tag {ITSELF!r}."
+        )
+        return folder.folders[newest]
+    if age == "unknown":
+        notes.append(
+            f"The model in {folder} itself was opened. It is not shown to be that of the newest step, {newest}, and "
+            f"may be older. Give the tag {newest!r} for that step, or {ITSELF!r} to confirm this model."
+        )
+    return None
+
+
+def _is_numbered_step(folder: Folder) -> bool:
+    return (
+        folder.name[-1] in string.digits
+        and bool(SERIES_OF_STEPS.fullmatch(folder.name.lower()))
+        and _holds_a_step(folder)
+    )
+
+
+def _opened(folder: Folder) -> Snapshot | None:
+    """Read a folder for comparison. A model saved beside a DeepSpeed step stands for it, and has the export's names."""
+    with unless_unreadable():
+        if format := _claimant(folder):
+            place, reader = _step(folder, format)
+            return _read(Reading(place, parse_hints(None, folder)), reader, _Trail())
+        return read_at(folder, None, None, None)
+    return None
+
+
 def _tags(folder: Folder) -> list[str]:
     """The subfolders that a pointer file could name."""
     return _subfolders(folder, lambda child: any(format.pointers and format.claims(child) for format in FORMATS))
 
 
 def _steps(folder: Folder) -> list[str]:
-    return _subfolders(folder, lambda child: bool(POINTERS.keys() & child.files or _claimant(child) or _tags(child)))
+    return _subfolders(folder, _holds_a_step)
+
+
+def _holds_a_step(folder: Folder) -> bool:
+    return bool(POINTERS.keys() & folder.files or _claimant(folder) or _tags(folder))
 
 
 def _subfolders(folder: Folder, accepts: Callable[[Folder], bool]) -> list[str]:
@@ -205,22 +258,27 @@ def _child(folder: Folder, tag: str) -> Folder:
 
 def _follow(folder: Folder, pointer: File, trail: _Trail) -> Folder:
     named = _pointed(folder, pointer).rstrip("/")
+    above, name = posixpath.split(posixpath.normpath(posixpath.join(str(folder), named)))
+    named = name if above == posixpath.normpath(str(folder)) else named  # a path may lead back into this folder
     trail.pointer = Pointer(str(pointer), stale=named not in folder.folders)
-    if child := folder.folders.get(named) or _renamed(folder, named):
+    if child := folder.folders.get(named):
+        return child
+    if child := _renamed(folder, named):
+        trail.notes.append(
+            f"{pointer} names {named!r}, which is not there. {child.name} records that step, so it was opened. "
+            "Correct the file, or give a tag."
+        )
         return child
     message = _with_choices(folder, f"{pointer} names {named!r:.100}, which is not there")
     raise BadPointerError([Fault("bad-latest", message, str(pointer))])
 
 
 def _renamed(folder: Folder, old_name: str) -> Folder | None:
-    """The one folder, outside the numbered series, whose files record the step that `old_name` ends with."""
-    stem, found = old_name.rstrip("0123456789"), []
-    digits = old_name[len(stem) :][:30]
-    for name in _steps(folder) if digits else ():
-        child = folder.folders[name]
-        with unless_unreadable():
-            if name.rstrip("0123456789") != stem and read_at(child, None, None, None).step == int(digits):
-                found.append(child)
+    """The one folder, outside the numbered series, whose files record the step that `old_name` states."""
+    if not (match := NAMES_A_STEP.fullmatch(old_name)):  # its number may be an epoch, or another run's step
+        return None
+    others = (folder.folders[name] for name in _steps(folder) if name.rstrip(string.digits) != match[1])
+    found = [child for child in others if (opened := _opened(child)) and opened.step == int(match[2])]
     return found[0] if len(found) == 1 else None
 
 
