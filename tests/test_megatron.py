@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from cases import assert_same, case, identical
+from cases import assert_same, case, identical, load_file
+from damage import verdicts
 
 import ckptlab
+from ckptlab.analysis.checks.pieces import Piece
 from ckptlab.errors import DamagedError, HintError, UnsupportedError
 from ckptlab.formats import detect
 from ckptlab.formats.megatron import names
@@ -237,7 +239,53 @@ def test_torch_dist_masters_that_do_not_round_are_unnamed(source, tmp_path):
     master = ckptlab.open(source).tensor(names.EMBEDDING, "master")[0].numpy().tobytes()
     for path in Path(shutil.copytree(source, tmp_path / "run")).rglob("*.distcp"):
         path.write_bytes(path.read_bytes().replace(master, bytes(len(master))))
-    assert states(ckptlab.open(tmp_path / "run")) == {"weight", "unnamed"}
+    ck = ckptlab.open(tmp_path / "run")
+    assert states(ck) == {"weight", "unnamed"}
+    with pytest.warns(ckptlab.CkptlabWarning, match="masters do not round"):
+        ck.merge(tmp_path / "out", progress=False)
+
+
+def through_fp8(weight, recipe):
+    """Round a matrix as Megatron saves an FP8 parameter: with one scale, or with a power of two for each row."""
+    scale = 448 / weight.float().abs().amax((0, 1) if recipe == "tensor" else 1, keepdim=True)
+    scale = scale if recipe == "tensor" else 2 ** scale.log2().floor()
+    return ((weight.float() * scale).to(torch.float8_e4m3fn).float() / scale).to(weight.dtype)
+
+
+def with_fp8_weights(source, folder, change):
+    """Copy a torch_dist checkpoint, and pass each stored chunk of a linear layer's weight through `change`."""
+    snapshot = detect.read(source)
+    shutil.copytree(source, folder)
+    for piece in (Piece(snapshot, row) for row in range(len(snapshot.table))):
+        if piece.info.state == "weight" and re.search(r"linear_\w+\.weight", piece.info.name):
+            path, record = folder / Path(piece.file.path).relative_to(source), piece.own().moves[0].record
+            data, end = bytearray(path.read_bytes()), record.start + record.length
+            chunk = torch.load(io.BytesIO(data[record.start : end]))
+            torch.save(change(chunk.flatten(0, -2)).view(chunk.shape).clone(), saved := io.BytesIO())
+            assert len(saved.getvalue()) == record.length
+            data[record.start : end] = saved.getvalue()
+            path.write_bytes(data)
+    return ckptlab.open(folder)
+
+
+@pytest.mark.parametrize("recipe", ["tensor", "rows"])
+@pytest.mark.parametrize(
+    "source", [SAMPLE, case(FLATTENED).path, case(BUCKETS).path], ids=["gathered", "by name", "in buckets"]
+)
+def test_fp8_parameters_merge_as_their_masters(source, recipe, tmp_path):
+    clean, ck = ckptlab.open(source), with_fp8_weights(source, tmp_path / "run", lambda w: through_fp8(w, recipe))
+    name = "decoder.layers.0.mlp.linear_fc2.weight"
+    assert not identical(ck.tensor(name, "weight"), clean.tensor(name, "weight"))
+    assert (ck.assumptions, verdicts(ck.check(deep=True, progress=False))) == ([], set())
+    ck.merge(tmp_path / "out", progress=False)
+    assert_same(load_file(tmp_path / "out/model.safetensors"), clean.state_dict("master"))
+
+
+@pytest.mark.parametrize(
+    "change", [lambda w: w * 1.02, lambda w: through_fp8(w * 1.2, "tensor")], ids=["near, not FP8", "FP8, not near"]
+)
+def test_other_weights_do_not_pass_for_fp8_parameters(change, tmp_path):
+    assert states(with_fp8_weights(case(BUCKETS).path, tmp_path / "run", change)) == {"weight", "unnamed"}
 
 
 def test_a_step_whose_optimizer_files_were_deleted_opens_as_weights(tmp_path):

@@ -11,6 +11,9 @@ from ckptlab.storage.tensors import StoredTensor
 
 PROBE_ELEMENTS = 256
 LEAST_VARIETY = 4
+FP8_TILE = 128  # elements in a row that share one scale, or a few scales that are powers of two
+FP8_MANTISSAS = 8  # of e4m3
+FP8_ERROR, FP8_UNDERFLOW = 2**-4 + 2**-7, 2**-10  # e4m3's rounding and then bf16's; a share of the largest value
 
 
 def values(tensor: StoredTensor) -> NDArray[Any]:
@@ -43,7 +46,31 @@ def rounds_to(master: StoredTensor, weight: StoredTensor) -> bool:
     """Whether the first elements of `master`, rounded, are those of `weight`. Their shapes may differ."""
     ours, theirs = probe(master), probe(weight)
     count = min(len(ours), len(theirs))
-    return nearly_equal(rounded(ours[:count], weight.dtype), theirs[:count])
+    return is_rounding(ours[:count], theirs[:count], weight.dtype)
+
+
+def is_rounding(master: NDArray[Any], weight: NDArray[Any], dtype: str) -> bool:
+    """Tell whether `weight` is `master` rounded to `dtype`, directly or by way of FP8."""
+    return nearly_equal(rounded(master, dtype), weight) or is_fp8_rounding(master, weight)
+
+
+def was_fp8(weight: NDArray[Any]) -> bool:
+    """Tell whether these values were widened from scaled FP8, as Megatron saves FP8 parameters.
+
+    Whatever the scale, they vary in sign and exponent but have few mantissas. The run may cross into a second tile.
+    """
+    first = weight[:FP8_TILE].astype(np.float32)
+    mantissas = len(np.unique(np.abs(np.frexp(first[first != 0])[0])))
+    return mantissas <= 2 * FP8_MANTISSAS and len(np.unique(first)) >= 2 * max(mantissas, FP8_MANTISSAS)
+
+
+def is_fp8_rounding(master: NDArray[Any], weight: NDArray[Any]) -> bool:
+    """Tell whether `weight` has been through FP8, and is as near to `master` as that leaves it."""
+    if not was_fp8(weight):
+        return False
+    size = np.abs(master)
+    with np.errstate(all="ignore"):
+        return bool((np.abs(weight - master) <= size * FP8_ERROR + size.max() * FP8_UNDERFLOW).all())
 
 
 def nearly_equal(ours: NDArray[Any], theirs: NDArray[Any]) -> bool:

@@ -19,6 +19,7 @@ from ckptlab.engine.gather import Gather
 from ckptlab.engine.options import JobOptions
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.table import WEIGHT, Role
+from ckptlab.storage.probes import is_fp8_rounding
 
 EARLIER = "Use an earlier save."
 
@@ -91,10 +92,12 @@ class Difference:
 
 def _difference(gathers: Sequence[Gather], ours: floats.Bytes, theirs: floats.Bytes) -> Difference | None:
     dtype, twin = gathers[0].dtype, gathers[1]
-    theirs = floats.narrowed(theirs, twin.dtype, dtype)
+    exact, theirs = theirs, floats.narrowed(theirs, twin.dtype, dtype)
     if np.array_equal(ours, theirs):
         return None
     a, b = floats.numbers(ours, dtype), floats.numbers(theirs, dtype)
+    if twin.dtype != dtype and is_fp8_rounding(floats.numbers(exact, twin.dtype), a):
+        return None
     with np.errstate(all="ignore"):
         differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
         sizes = np.abs(a[differs].astype(np.result_type(a, np.float64)) - b[differs])

@@ -13,13 +13,14 @@ from ckptlab.analysis.checks import floats
 from ckptlab.analysis.checks.pieces import Piece, cover_fault, masters_of_weights
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import plural, some
+from ckptlab.engine.gather import Gather
 from ckptlab.errors import DamagedError
 from ckptlab.formats import detect
 from ckptlab.formats.snapshot import Fault, FaultsError, Snapshot
 from ckptlab.layout.overlap import whole_tensors
 from ckptlab.storage.containers import sniffing
 from ckptlab.storage.files import File
-from ckptlab.storage.probes import PROBE_ELEMENTS
+from ckptlab.storage.probes import PROBE_ELEMENTS, is_fp8_rounding
 
 FEWEST_PROBED = 8  # fewer elements could be flipped bits, which is for the deep check to say
 
@@ -99,10 +100,14 @@ def _unlike_files(snapshot: Snapshot) -> Iterator[tuple[File, File]]:
         ours, theirs = master.region_of(weight).part(0, count), master.own().part(0, count)
         holders = {move.record.file for move in ours.moves} - {master.file}
         with contextlib.suppress(DamagedError):  # the deep check says what is wrong there
-            if count >= FEWEST_PROBED and holders:
-                rounded = floats.narrowed(theirs.read(), theirs.dtype, ours.dtype)
-                if floats.far_apart(ours.read(), rounded, ours.dtype).mean() > 0.5:
-                    yield from ((master.file, file) for file in sorted(holders, key=str))
+            if count >= FEWEST_PROBED and holders and _are_unlike(ours, theirs):
+                yield from ((master.file, file) for file in sorted(holders, key=str))
+
+
+def _are_unlike(weight: Gather, master: Gather) -> bool:
+    ours, theirs = weight.read(), master.read()
+    far = floats.far_apart(ours, floats.narrowed(theirs, master.dtype, weight.dtype), weight.dtype).mean() > 0.5
+    return bool(far) and not is_fp8_rounding(floats.numbers(theirs, master.dtype), floats.numbers(ours, weight.dtype))
 
 
 def _probes(snapshot: Snapshot) -> Iterator[tuple[Piece, int]]:

@@ -20,7 +20,7 @@ from ckptlab.layout.shards import Shard
 from ckptlab.layout.table import MASTER, Role, TensorInfo
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
-from ckptlab.storage.probes import PROBE_ELEMENTS, nearly_equal, probe, rounded
+from ckptlab.storage.probes import PROBE_ELEMENTS, is_rounding, probe, rounded, was_fp8
 from ckptlab.storage.tensors import StoredTensor
 
 ALIGNMENT = 64  # elements
@@ -81,15 +81,17 @@ def place_buffers(reading: Reading, ranks: Sequence[tuple[Sequence[Held], Sequen
     """
     found: list[Found] = []
     doubtful: list[str] = []
-    head_of = cache(lambda weight: probe(weight).tobytes())
+    head_of = cache(probe)
+    likeness_of = cache(lambda weight: _likeness(head_of(weight)))
     for held, buffers in ranks:
-        free = {one: head_of(one.weight) for one in held if one.weight.dtype in TRAINING_FLOATS and one.shard.numel}
-        alike = Counter(free.values())
+        floats = (one for one in held if one.weight.dtype in TRAINING_FLOATS and one.shard.numel)
+        free = {one: head_of(one.weight).tobytes() for one in floats}
+        alike = Counter(likeness_of(one.weight) for one in free)
         for buffer in buffers:
             if (places := _walk(buffer, free)) is None:
                 return None
             found += places
-            doubtful += [one.name for one, _, _ in places if alike[head_of(one.weight)] > 1]
+            doubtful += [one.name for one, _, _ in places if alike[likeness_of(one.weight)] > 1]
     if doubtful:
         reading.assume(
             f"Some weights begin alike ({some(doubtful, 2)}), so their unnamed masters are taken in Megatron's order."
@@ -134,9 +136,13 @@ def _match(masters: Sequence[Stretch], start: int, length: int, free: Mapping[He
 
 
 def _is_near(head: NDArray[Any], one: Held, probed: bytes) -> bool:
-    ours = rounded(head, one.weight.dtype)
-    theirs = np.frombuffer(probed, ours.dtype)
-    return len(ours) >= len(theirs) and nearly_equal(ours[: len(theirs)], theirs)
+    theirs = np.frombuffer(probed, rounded(head[:0], one.weight.dtype).dtype)
+    return len(head) >= len(theirs) and is_rounding(head[: len(theirs)], theirs, one.weight.dtype)
+
+
+def _likeness(head: NDArray[Any]) -> bytes:
+    """Return what is equal for weights that one master could round to. FP8 keeps little but the signs."""
+    return (np.signbit(head) if was_fp8(head) else head).tobytes()
 
 
 def _overlaps(stretches: Sequence[Stretch], start: int, stop: int) -> Iterator[tuple[Stretch, int, int]]:
@@ -161,9 +167,10 @@ def place_range(
     reading.table.add(info, shard, rank=rank, role=role, span=span, record=record, origin=flat.offset - start)
 
 
-def note_unnamed(reading: Reading) -> None:
+def note_unnamed(reading: Reading, dtypes: Mapping[str, str]) -> None:
+    """Say that the masters are not used. That picks a merge's values too, unless the weights are all in fp32."""
     reading.assume(
         "The optimizer's state is listed as unnamed: its masters do not round to the weights, or lie in an order "
-        "that is not known. The weights are read from the model's own copy.",
-        optimizer_only=True,
+        "that is not known. The weights are read from the model's own copy, which is less precise than any master.",
+        optimizer_only=all(itemsize(dtype) >= 4 for dtype in dtypes.values()),
     )

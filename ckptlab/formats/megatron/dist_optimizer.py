@@ -77,7 +77,7 @@ def place_optimizer(
         gathers = any(one.get("param_state_sharding_type") == "fully_reshardable" for one in optimizers)
         trained = _place_named(reading, job, stored, entries, weights, verify=gathers)
     if trained is None:
-        note_unnamed(reading)
+        note_unnamed(reading, job.dtypes)
         for key, entry in entries.items():
             _place_unnamed(reading, key, entry)
         for key, value in gathered.items():

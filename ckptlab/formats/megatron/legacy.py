@@ -119,12 +119,12 @@ def _place_optimizers(reading: Reading, job: Job, parts: Sequence[Part], shards:
     saved = [(part, one) for part in parts if part.chunks for one in chained(part.saved.get("optimizer")) if one]
     if saved and not any("state" in groups.torch_state(one) for _, one in saved):
         settings = [group for _, one in saved for group in groups.settings_of(one)]
-        return groups.by_rule(job, settings, _place_flat(reading, parts, shards))
+        return groups.by_rule(job, settings, _place_flat(reading, job, parts, shards))
     orders = [_order(reading, part, one) for part, one in saved]
     if not all(orders):  # a tensor needs the shards of all ranks
         for part in parts:
             reading.place_unnamed(f"{part.folder}.optimizer", part.saved.get("optimizer"), part.rank)
-        note_unnamed(reading)
+        note_unnamed(reading, job.dtypes)
         return groups.by_rule(job, [group for _, one in saved for group in groups.settings_of(one)], ())
     roles, found = Roles(), list[Group]()
     for (part, one), (optimizer, order) in zip(saved, filter(None, orders), strict=True):
@@ -157,7 +157,7 @@ def _has_expert_groups(part: Part) -> bool:
     return any(groups.is_of_experts(g) for one in chained(part.saved["optimizer"]) for g in groups.settings_of(one))
 
 
-def _place_flat(reading: Reading, parts: Sequence[Part], shards: Shards) -> set[str]:
+def _place_flat(reading: Reading, job: Job, parts: Sequence[Part], shards: Shards) -> set[str]:
     """The distributed optimizer's state, from the files beside the weights."""
     files = [(part, reading.folder.find(f"{part.folder}/{names.FLAT_FILE}")) for part in parts]
     if not any(file for _, file in files):
@@ -174,7 +174,7 @@ def _place_flat(reading: Reading, parts: Sequence[Part], shards: Shards) -> set[
         return placed
     for part, one in saved:
         reading.place_unnamed(f"{part.folder}.distrib_optim", one, part.rank)
-    note_unnamed(reading)
+    note_unnamed(reading, job.dtypes)
     return set()
 
 
