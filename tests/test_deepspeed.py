@@ -34,6 +34,15 @@ def test_nameless_masters_are_named_by_rounding_with_no_hint(name):
     assert all(identical(ck.tensor(*key), want) for key, want in case(name).moments().items())
 
 
+def test_a_merge_warns_of_masters_that_it_cannot_name(tmp_path):
+    copy = case("ds-zero0-fp16-fused-dp2").copy(tmp_path)
+    saved = torch.load(path := copy.file("*model_states.pt"), weights_only=False)
+    saved["optimizer"]["fp32_groups_flat"][0].data.neg_()
+    torch.save(saved, path)
+    with pytest.warns(ckptlab.CkptlabWarning, match="masters do not round"):
+        copy.open(hints=None).merge(tmp_path / "out", progress=False)
+
+
 def test_uneven_stages_are_found_from_the_size_of_each_optimizer():
     plain = case("ds3d-plain-pp3-dp2")
     bounds, layers = plain.facts["truth"]["stage_bounds"], plain.open().layers

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from ckptlab.layout.regions import Shape
 from ckptlab.layout.table import MASTER
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.containers.unpickling import fields
-from ckptlab.storage.dtypes import TRAINING_FLOATS
+from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
 from ckptlab.storage.probes import nearly_equal, probe, rounded
 from ckptlab.storage.tensors import StoredTensor
 
@@ -119,6 +119,8 @@ def find_order(
     if has_masters and (proved := _by_values(reading, optimizer, floats, hinted, stale)) is not None:
         return proved
     if hinted is None:
+        if has_masters and any(optimizer.slots):
+            note_unnamed(reading, [weight.dtype for weight in floats.values()])
         return _by_convention(reading, optimizer, floats, later) if ordered and not has_masters else None
     if not _fits(optimizer, hinted, floats):
         raise HintError(
@@ -156,6 +158,15 @@ def _unflattened(slot: Slot, names: Sequence[str], weights: Tensors) -> Iterator
     for name in names:
         yield replace(slot, states={key: buffer.part(start, weights[name].shape) for key, buffer in buffers.items()})
         start += weights[name].numel
+
+
+def note_unnamed(reading: Reading, dtypes: Iterable[str]) -> None:
+    """Say that the masters are not used. That picks a merge's values too, unless the weights' `dtypes` are all fp32."""
+    reading.assume(
+        "The optimizer's state is listed as unnamed: its masters do not round to the weights, or lie in an order "
+        "that is not known. The weights are read from the model's own copy, which is less precise than any master.",
+        optimizer_only=all(itemsize(dtype) >= 4 for dtype in dtypes),
+    )
 
 
 def _fits(optimizer: Optimizer, order: Order, weights: Tensors) -> bool:

@@ -165,12 +165,3 @@ def place_range(
     info = TensorInfo(name, state, shard.whole, flat.dtype, itemsize(flat.dtype))
     record, span = reading.record(flat.record), (start, start + flat.numel)
     reading.table.add(info, shard, rank=rank, role=role, span=span, record=record, origin=flat.offset - start)
-
-
-def note_unnamed(reading: Reading, dtypes: Mapping[str, str]) -> None:
-    """Say that the masters are not used. That picks a merge's values too, unless the weights are all in fp32."""
-    reading.assume(
-        "The optimizer's state is listed as unnamed: its masters do not round to the weights, or lie in an order "
-        "that is not known. The weights are read from the model's own copy, which is less precise than any master.",
-        optimizer_only=all(itemsize(dtype) >= 4 for dtype in dtypes.values()),
-    )

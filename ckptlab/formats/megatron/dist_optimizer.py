@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ckptlab.errors import DamagedError
+from ckptlab.formats.common.positional import note_unnamed
 from ckptlab.formats.common.reading import Reading
 from ckptlab.formats.dcp.metadata import Blob, Entry, Metadata
 from ckptlab.formats.megatron import groups, names
@@ -17,7 +18,6 @@ from ckptlab.formats.megatron.buckets import (
     Held,
     Stretch,
     gathered_buffers,
-    note_unnamed,
     place_buffers,
     state_name,
 )
@@ -77,7 +77,7 @@ def place_optimizer(
         gathers = any(one.get("param_state_sharding_type") == "fully_reshardable" for one in optimizers)
         trained = _place_named(reading, job, stored, entries, weights, verify=gathers)
     if trained is None:
-        note_unnamed(reading, job.dtypes)
+        note_unnamed(reading, job.dtypes.values())
         for key, entry in entries.items():
             _place_unnamed(reading, key, entry)
         for key, value in gathered.items():

@@ -8,10 +8,10 @@ from typing import Any
 
 from ckptlab.errors import UnsupportedError
 from ckptlab.formats.common.cuts import Cutter
-from ckptlab.formats.common.positional import Optimizer, find_order, is_optimizer, named_states
+from ckptlab.formats.common.positional import Optimizer, find_order, is_optimizer, named_states, note_unnamed
 from ckptlab.formats.common.reading import Format, Reading
 from ckptlab.formats.megatron import groups, names
-from ckptlab.formats.megatron.buckets import Held, Roles, gathered_buffers, note_unnamed, place_buffers
+from ckptlab.formats.megatron.buckets import Held, Roles, gathered_buffers, place_buffers
 from ckptlab.formats.megatron.job import Job, chained
 from ckptlab.formats.megatron.origin import Loader, MegatronOrigin
 from ckptlab.formats.megatron.rank_files import Part, read_parts
@@ -124,7 +124,7 @@ def _place_optimizers(reading: Reading, job: Job, parts: Sequence[Part], shards:
     if not all(orders):  # a tensor needs the shards of all ranks
         for part in parts:
             reading.place_unnamed(f"{part.folder}.optimizer", part.saved.get("optimizer"), part.rank)
-        note_unnamed(reading, job.dtypes)
+        note_unnamed(reading, job.dtypes.values())
         return groups.by_rule(job, [group for _, one in saved for group in groups.settings_of(one)], ())
     roles, found = Roles(), list[Group]()
     for (part, one), (optimizer, order) in zip(saved, filter(None, orders), strict=True):
@@ -174,7 +174,7 @@ def _place_flat(reading: Reading, job: Job, parts: Sequence[Part], shards: Shard
         return placed
     for part, one in saved:
         reading.place_unnamed(f"{part.folder}.distrib_optim", one, part.rank)
-    note_unnamed(reading, job.dtypes)
+    note_unnamed(reading, job.dtypes.values())
     return set()
 
 
