@@ -33,8 +33,9 @@ class Place:
 
     def contents(self, name):
         root = self.fs._strip_protocol(f"{self.url}/{name}")
-        found = {path.removeprefix(root).lstrip("/"): self.fs.cat_file(path) for path in self.fs.find(root)}
-        return {} if found == {"": b""} else found  # SeaweedFS keeps an emptied folder, and s3fs takes it for a file
+        # SeaweedFS keeps an emptied folder for a while, and s3fs takes it for an empty file.
+        paths = [path for path, info in self.fs.find(root, detail=True).items() if path != root or info["size"]]
+        return {path.removeprefix(root).lstrip("/"): self.fs.cat_file(path) for path in paths}
 
     def unfinished_uploads(self):
         if not self.options:

@@ -88,6 +88,7 @@ def _wait_until_ready(server, port, log):
 class Request:
     method: str
     target: str
+    is_copy: bool
     nbytes: int = 0  # of the reply
 
     @property
@@ -104,21 +105,26 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def forward(self):
-        request = Request(self.command, self.path)
+        request = Request(self.command, self.path, "x-amz-copy-source" in self.headers)
         self.server.requests.append(request)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         fault = self.server.spoil(request)
         if isinstance(fault, int):
-            return self.reply(fault, [("Content-Length", "0")], b"")
+            data = b"<Error><Code>SlowDown</Code></Error>" * (fault == 503 and self.command != "HEAD")
+            return self.reply(fault, [("Content-Length", str(len(data)))], data)
+        self.close_connection = fault is not None
+        if fault == "drop":
+            return None
         headers = {key: value for key, value in self.headers.items() if key != "Expect" or self.command != "PUT"}
         with contextlib.closing(http.client.HTTPConnection(HOST, self.server.behind)) as connection:
             connection.request(self.command, self.path, body, headers)
             answer = connection.getresponse()
             data = answer.read()
+        if fault == "lose":
+            return None
         request.nbytes = len(data)
         kept = [pair for pair in answer.getheaders() if pair[0].lower() not in ("transfer-encoding", "content-length")]
         length = answer.getheader("Content-Length") if self.command == "HEAD" else len(data)
-        self.close_connection = fault == "cut"
         sent = data[: len(data) // 2] if fault == "cut" else data
         return self.reply(answer.status, [*kept, ("Content-Length", str(length or 0))], sent)
 
@@ -141,7 +147,10 @@ class _Proxy(ThreadingHTTPServer):
 
 @contextlib.contextmanager
 def proxy(port):
-    """Its `spoil(request)` may give a status to answer with, or "cut" to send half of the reply."""
+    """Its `spoil(request)` may give a status to answer with, or a way to hang up.
+
+    That is "drop" before the server hears the request, "lose" after it has acted, or "cut" halfway through the reply.
+    """
     with _Proxy((HOST, 0), _Handler) as server:
         server.behind, server.requests, server.spoil = port, [], lambda request: None
         server.options = options(server.server_port)

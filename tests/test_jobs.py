@@ -109,14 +109,6 @@ def test_what_was_synced_survives_a_restart(tmp_path, monkeypatch):
     assert contents(tmp_path / "out") == contents(run(tmp_path / "unbroken").path)
 
 
-def test_an_earlier_output_outlives_a_kill_in_the_midst_of_replacing_it(tmp_path):
-    before = contents(run(tmp_path / "out", dtype="bf16").path)
-    kill(tmp_path / "out", 2, "os.replace = lambda *_: os.kill(os.getpid(), 9); " + JOBS["merge"])
-    with pytest.raises(CkptlabError, match="already exists"):
-        run(tmp_path / "out")
-    assert (os.listdir(tmp_path), contents(tmp_path / "out")) == (["out"], before)
-
-
 def test_ctrl_c_cleans_up(tmp_path):
     kill(tmp_path / "out", 0.3, how=signal.SIGINT)
     assert os.listdir(tmp_path) == []

@@ -117,15 +117,57 @@ def test_a_cancelled_job_aborts_its_uploads(store):
     assert_nothing_is_left(store)
 
 
-def test_parts_are_sent_again_and_a_lasting_fault_aborts(s3, proxy, tmp_path):
-    ck, failed = SOURCE.open(), set()
-    proxy.spoil = lambda one: None if one.target in failed else failed.add(one.target) or 500
-    run("shards", ck, f"{s3.url}/first", storage_options=proxy.options)
-    assert s3.contents("first") == contents(run("shards", ck, tmp_path / "out").path)
+def kind_of(request):
+    query = sorted(part.partition("=")[0] for part in request.target.partition("?")[2].split("&"))
+    return request.method, *query, request.is_copy
+
+
+@pytest.mark.parametrize("fault", [503, 500, "drop", "lose"])
+def test_every_kind_of_request_outlasts_a_passing_fault(s3, proxy, tmp_path, monkeypatch, fault):
+    """The first request of each kind, to each key, fails."""
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 60)
+    monkeypatch.setattr(faults, "PAUSES", (0.001,) * 5)
+    failed, fresh = set(), run("merge", SOURCE.open(), tmp_path / "out")
+    proxy.spoil = lambda one: None if (key := (kind_of(one), one.key)) in failed else failed.add(key) or fault
+    ck = s3.open(SOURCE, storage_options=proxy.options)
+    cancel = threading.Event()
+    with pytest.raises(CancelledError):
+        run("merge", ck, f"{s3.url}/cancelled", cancel=cancel, progress=lambda *_: cancel.set())
+    assert_nothing_is_left(s3, "cancelled")
+    ck.merge(f"{s3.url}/out", max_shard_size=fresh.bytes // 2, progress=False)
+    assert s3.contents("out") == contents(ck.merge(tmp_path / "two", max_shard_size=fresh.bytes // 2).path)
+    assert s3.unfinished_uploads() == []
+    run("merge", ck, f"{s3.url}/out", overwrite=True)
+    assert (s3.contents("out"), s3.unfinished_uploads()) == (contents(fresh.path), [])
+    ck.report(f"{s3.url}/report.json")
+    assert s3.contents("report.json") == {"": ck.report(tmp_path / "report.json").read_bytes()}
+    kinds = {(method, "uploadId" in rest, rest[-1]) for (method, *rest), _ in failed}
+    assert kinds >= {(method, of_upload, False) for method in ("PUT", "POST", "DELETE") for of_upload in (True, False)}
+    assert kinds >= {("GET", False, False), ("HEAD", False, False), ("PUT", False, True)}
+
+
+def test_a_lasting_fault_aborts(s3, proxy):
     proxy.spoil = lambda one: 500 if "partNumber" in one.target and "00002" in one.key else None
     with pytest.raises(CkptlabError, match=r"out/pytorch_model-00002.* cannot be written"):
-        run("shards", ck, f"{s3.url}/out", storage_options=proxy.options)
+        run("shards", SOURCE.open(), f"{s3.url}/out", storage_options=proxy.options)
     assert_nothing_is_left(s3)
+
+
+@pytest.mark.parametrize("job", ["merge", "deepspeed"])
+def test_a_file_that_the_store_cuts_short_fails_the_job(store, monkeypatch, job):
+    ck = store.open(SOURCE)
+    put = (kind := type(ck._snapshot.store)).put_part
+    monkeypatch.setattr(kind, "put_part", lambda *args: put(*args[:-1], args[-1][:-1]))
+    with pytest.raises(CkptlabError, match=r"bytes, though .* were written"):
+        run(job, ck, f"{store.url}/out")
+    assert_nothing_is_left(store)
+
+
+def test_the_uploads_of_others_go_on(s3):
+    key = f"{s3.url}/out/theirs.bin".removeprefix(f"s3://{s3_server.BUCKET}/")
+    s3.fs.call_s3("create_multipart_upload", Bucket=s3_server.BUCKET, Key=key)
+    run("merge", s3.open(SOURCE), f"{s3.url}/out", overwrite=True)
+    assert [upload["Key"] for upload in s3.unfinished_uploads()] == [key]
 
 
 def test_an_output_that_is_denied(s3, s3_port):
@@ -135,7 +177,7 @@ def test_an_output_that_is_denied(s3, s3_port):
 
 def test_an_earlier_output_is_replaced_only_on_request_and_once_the_new_one_is_whole(store, tmp_path, monkeypatch):
     ck, out = store.open(SOURCE), f"{store.url}/out"
-    run("shards", ck, out)
+    ck.reshape(dp=5).write(out, progress=False)
     before = store.contents("out")
     with pytest.raises(CkptlabError, match="already exists"):
         run("merge", ck, out)

@@ -17,6 +17,7 @@ from ckptlab.engine.options import JobOptions
 from ckptlab.engine.verify import verify
 from ckptlab.errors import CkptlabError, CkptlabWarning
 from ckptlab.formats import detect
+from ckptlab.formats.replacing import seals_among, stale_files
 from ckptlab.formats.snapshot import FaultsError, Snapshot
 from ckptlab.formats.writers import writer_for
 from ckptlab.layout.placement import Scheme
@@ -88,7 +89,9 @@ class Writing:
             repadded = vocabularies(snapshot, whole_shapes(snapshot))
             verify(snapshot, written, repadded, deep, options)
 
-        return run_job(Order("Reshaping", snapshot, self._files, snapshot.sources, cautions, check), sink, options)
+        files = self._files
+        order = Order("Reshaping", snapshot, files, snapshot.sources, cautions, check, seals_among(files), stale_files)
+        return run_job(order, sink, options)
 
     def _hints(self) -> dict[str, Any]:
         """The source's, and the cuts that were made: most formats do not record them."""

@@ -25,13 +25,12 @@ from ckptlab.engine.journal import Journal
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.tasks import CRC_BYTES, Checksum, Done, Task, tasks_of
 from ckptlab.errors import CkptlabError, CkptlabWarning
-from ckptlab.formats.detect import seals_among
 from ckptlab.formats.output import OutputFile, Values
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.remote.store import at_once
-from ckptlab.storage.sinks.base import Call, Layout, Sink
+from ckptlab.storage.sinks.base import Call, FindStale, Layout, Sink
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,6 +68,8 @@ class Order(NamedTuple):
     sources: Sequence[File]
     assumptions: Sequence[str] = ()
     check: Callable[[Folder], None] | None = None  # sees the output before it is published, and may raise
+    seals: Sequence[str] = ()  # the files to write last, in order
+    find_stale: FindStale | None = None
 
 
 def run_job(order: Order, sink: Sink, options: JobOptions) -> JobResult:
@@ -112,12 +113,13 @@ class _Filling:
 
         files = order.files if sink.is_seekable else [replace(file, same_as=None) for file in order.files]
         sizes = {file.name: file.nbytes for file in files if not file.same_as}
-        layout = Layout(sizes, seals_among(sizes), is_checked=order.check is not None)
+        links = [file.name for file in files if file.same_as]
+        sink.admit(Layout(sizes, order.seals, order.check is not None, links, order.find_stale))
         shape = [(file.name, file.nbytes, file.same_as) for file in files]
         self._journal = Journal(sink, (list(order.sources), shape, crew.wanted))
-        if not (sink.holds(layout) and self._journal.is_of_this_job):
+        if not (sink.is_begun() and self._journal.is_of_this_job):
             self._journal.forget_the_rest()
-            sink.begin(layout)
+            sink.begin()
         self._files = [file for file in files if not (file.same_as and sink.link(file.name, file.same_as))]
         self.total = sum(file.nbytes for file in self._files)
         crew.require_access(sink.witness())

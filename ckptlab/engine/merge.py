@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,10 +16,12 @@ from ckptlab.formats.export.selection import Words, selected, spared, trimmed, w
 from ckptlab.formats.export.settings import Config, read_settings
 from ckptlab.formats.export.weights import FILE_NAMES, weight_files
 from ckptlab.formats.output import OutputFile
+from ckptlab.formats.replacing import seals_among, stale_files
 from ckptlab.formats.rescue import rescue_note
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.table import MASTER, WEIGHT
 from ckptlab.storage.sinks.protected import Protected
+from ckptlab.storage.urls import local_path
 
 FORMATS = (*FILE_NAMES, "hf")
 
@@ -79,9 +82,13 @@ def lay_out_merge(snapshot: Snapshot, options: MergeOptions) -> tuple[Order, Pro
         [*files, *rescue_note(snapshot)],
         [file for source in sources for file in source.sources],
         [*assumptions, *model.assumptions],
+        seals=seals_among(files),
+        find_stale=stale_files,
     )
     not_cast = tuple(name for name, weight in model.weights.items() if weight.keeps_dtype)
-    return order, Protected.union(source.protected for source in sources), not_cast
+    paths = [one for one in (options.config, options.adapter_config) if isinstance(one, str | os.PathLike)]
+    settings = Protected(files=tuple(local_path(os.fspath(path)) for path in paths))
+    return order, Protected.union([settings, *(source.protected for source in sources)]), not_cast
 
 
 def _laid_out(model: Model, options: MergeOptions, sources: Sequence[Snapshot]) -> tuple[Model, list[OutputFile]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 import re
 import string
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,6 +26,7 @@ from ckptlab.formats.snapshot import Fault, FaultsError, Pointer, Snapshot
 from ckptlab.storage.containers import sniffing
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder, PathLike, locate
+from ckptlab.storage.sinks.handover import INCOMING, RECORD
 
 # The first that claims a folder reads it.
 FORMATS: tuple[Format, ...] = (
@@ -116,11 +117,6 @@ def _stopped(reading: Reading, message: str, trail: _Trail) -> FaultsError:
     return FaultsError(reading.faults, trail.pointer)
 
 
-def seals_among(names: Collection[str]) -> list[str]:
-    """The files of an output that must be written last, in order."""
-    return [name for seal in SEALS for name in names if name.rpartition("/")[2] == seal]
-
-
 def is_step(folder: Folder) -> bool:
     return _claimant(folder) is not None
 
@@ -171,6 +167,10 @@ def _pointed(folder: Folder, file: File) -> str:
 
 def _from_folder(folder: Folder, tag: str | None, trail: _Trail) -> tuple[Place, Reader]:
     for _ in range(MAX_DEPTH + 1):
+        incoming = folder.folders.get(INCOMING)
+        if incoming and RECORD in incoming.files and (tag not in folder.folders or tag in incoming.folders):
+            trail.notes.append(f"A job was stopped while it moved its output into {folder}; {incoming} was opened.")
+            folder = incoming
         format = _claimant(folder)
         if tag not in (None, ITSELF) and (tag != folder.name or tag in folder.folders):
             folder = _child(folder, str(tag))

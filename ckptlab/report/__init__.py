@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 
 from ckptlab.errors import CkptlabError
 from ckptlab.report.contents import Contents
-from ckptlab.report.folders import csv_files, parquet_files
+from ckptlab.report.folders import csv_files, parquet_files, stale_tables
 from ckptlab.report.json_file import json_document
 from ckptlab.report.markdown import markdown_page
 from ckptlab.report.page import html_page
@@ -40,6 +40,6 @@ def write_report(output: Output, contents: Contents, protect: Protected) -> Path
             "End the path in .html, .xlsx, .md or .json for one file, or in .csv or .parquet for a folder."
         )
     content = render(contents)
-    return (
-        output.write_folder(content, protect) if isinstance(content, Mapping) else output.write_file(content, protect)
-    )
+    if isinstance(content, Mapping):
+        return output.write_folder(content, protect, stale_tables)
+    return output.write_file(content, protect)

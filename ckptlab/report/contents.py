@@ -9,6 +9,7 @@ import pandas as pd
 from ckptlab.basics.findings import SEVERITIES
 from ckptlab.basics.units import plural
 
+FORMAT = "ckptlab-report"
 VERSION = 1  # of the JSON report and of a folder's manifest
 CAPTIONS = {
     "findings": "A row for each finding, the gravest first.",
@@ -83,7 +84,7 @@ class Contents:
             for name, frame in self.frames.items()
         }
         return {
-            "format": "ckptlab-report",
+            "format": FORMAT,
             "version": VERSION,
             "kind": self.kind,
             "title": self.title,

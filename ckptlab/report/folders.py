@@ -1,17 +1,21 @@
 """A report as a folder: every row of each frame as CSV or Parquet, and a manifest for the rest."""
 
+import contextlib
 import csv
 import io
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import pandas as pd
 
-from ckptlab.report.contents import Contents
+from ckptlab.errors import DamagedError
+from ckptlab.report.contents import FORMAT, Contents
 from ckptlab.report.values import as_json, batches, converted, plain, scalar
+from ckptlab.storage.folders import Folder
 
 # A spreadsheet runs text that starts with one of these. The quote is here too, so that guarding can be undone.
 GUARDED_STARTS = ("=", "+", "-", "@", "'")
+MANIFEST = "manifest.json"
 
 Files = dict[str, bytes | Iterable[bytes]]
 
@@ -27,7 +31,16 @@ def parquet_files(contents: Contents) -> Files:
 def _folder(contents: Contents, extension: str, encode: Callable[[pd.DataFrame], Iterator[bytes]]) -> Files:
     manifest = as_json(contents.manifest(extension), indent=2) + "\n"
     tables = {name + extension: encode(frame) for name, frame in contents.frames.items()}
-    return {**tables, "manifest.json": manifest.encode()}
+    return {**tables, MANIFEST: manifest.encode()}
+
+
+def stale_tables(names: Collection[str], out: Folder) -> list[str]:
+    """Return the tables that an earlier report in `out` lists, and that a report of these `names` lacks."""
+    with contextlib.suppress(DamagedError, AttributeError, KeyError, TypeError):  # it is no manifest of ours
+        if (manifest := out.files[MANIFEST].json())["format"] == FORMAT:
+            listed = {table["file"] for table in manifest["tables"].values()}
+            return sorted(listed.intersection(out.files).difference(names))
+    return []
 
 
 def _csv(frame: pd.DataFrame) -> Iterator[bytes]:

@@ -16,6 +16,7 @@ T = TypeVar("T")
 PAUSES = (0.1, 0.3, 1.0, 3.0, 8.0)  # seconds before each further try
 HARMLESS_OPTIONS = re.compile(r"endpoint.*|region.*|host|project|profile|addressing_style|mode")
 SECRET_VARIABLES = re.compile(r"(AWS|HF|AZURE|GOOGLE|FSSPEC)_.*(KEY|SECRET|TOKEN|PASS).*")
+PASSING = re.compile("timeout|SlowDown|SHA256Mismatch|BadDigest", re.IGNORECASE)  # whatever their status
 SHORTEST_SECRET = 4
 
 
@@ -76,7 +77,9 @@ def _explained(error: Exception, name: str, verb: str, options: Mapping[str, Any
         return PathNotFoundError(f"{name} does not exist. Check its spelling, or restore it."), False
     if status is None and isinstance(error, ValueError | TypeError | NotImplementedError):
         return StoreError(f"{cause} Check the URL and storage_options."), False
-    may_pass = status is None or status >= 500 or status in (408, 429) or "timeout" in str(error).lower()
+    may_pass = (
+        status is None or status >= 500 or status in (408, 429) or bool(PASSING.search(f"{error} {error.__cause__}"))
+    )
     return StoreError(f"{cause} Check the network and the store, and try again."), may_pass
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import io
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -25,6 +26,10 @@ def tuned(options: Mapping[str, Any]) -> dict[str, Any]:
 
 class S3Store(Store):
     checks_reads = joins_parts = True
+
+    def __init__(self, fs: Any, url: str, path: str, options: Mapping[str, Any]) -> None:
+        super().__init__(fs, url, path, options)
+        fs.retries = 1  # s3fs would try again with a body that is spent, and so store an empty part
 
     def _request(self, method: str, path: str, verb: str, **arguments: Any) -> Any:
         bucket, _, key = path.partition("/")
@@ -96,19 +101,23 @@ class S3Store(Store):
     def complete(self, path: str, upload: str, receipts: Sequence[str]) -> None:
         receipts = receipts or [self.put_part(path, upload, 1, memoryview(b""))]
         parts = [{"PartNumber": number, "ETag": receipt} for number, receipt in enumerate(receipts, 1)]
-        self._request("complete_multipart_upload", path, "written", UploadId=upload, MultipartUpload={"Parts": parts})
+        with contextlib.suppress(PathNotFoundError):  # a try whose reply was lost has ended it; the size will tell
+            self._request(
+                "complete_multipart_upload", path, "written", UploadId=upload, MultipartUpload={"Parts": parts}
+            )
         self.fs.invalidate_cache(path)
 
-    def abort(self, folder: str, known: Iterable[tuple[str, str]]) -> None:
+    def abort(self, folder: str, known: Iterable[tuple[str, str]], paths: Collection[str]) -> None:
         def drop(upload: tuple[str, str]) -> None:
             with unless_unreadable():  # it may have been completed
                 self._request("abort_multipart_upload", upload[0], "removed", UploadId=upload[1])
 
         at_once(drop, known)
-        with unless_unreadable():  # those that a killed job had no time to record, if we may list them
+        with unless_unreadable():  # those whose ids never came or were never recorded, if we may list them
             listed = self._request("list_multipart_uploads", folder, "listed", Prefix=_prefix(folder))
             bucket = folder.partition("/")[0]
-            at_once(drop, [(f"{bucket}/{one['Key']}", one["UploadId"]) for one in listed.get("Uploads", ())])
+            found = [(f"{bucket}/{one['Key']}", one["UploadId"]) for one in listed.get("Uploads", ())]
+            at_once(drop, [upload for upload in found if upload[0] in paths])
 
 
 class _Body(io.RawIOBase):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import posixpath
 import secrets
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -147,7 +148,7 @@ class Store:
         at_once(lambda path: self.call(path, "removed", self._remove, path), paths)
 
     def _remove(self, path: str) -> None:
-        if self.fs.exists(path):
+        with contextlib.suppress(FileNotFoundError):  # `exists` would take any fault for absence
             self.fs.rm_file(path)
 
     def remove_folder(self, path: str) -> None:
@@ -181,8 +182,8 @@ class Store:
 
         self.stream(path, lambda: (part(*numbered) for numbered in enumerate(receipts, 1)))
 
-    def abort(self, folder: str, known: Iterable[tuple[str, str]]) -> None:
-        """Drop the unfinished uploads below `folder`, of which these (path, id) are known."""
+    def abort(self, folder: str, known: Iterable[tuple[str, str]], paths: Collection[str]) -> None:
+        """Drop these unfinished uploads, each a (path, id), and any others to `paths`, which lie below `folder`."""
 
 
 def _entry(info: Mapping[str, Any]) -> Entry | None:

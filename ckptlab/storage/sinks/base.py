@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, Protocol
@@ -11,18 +11,30 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptlab.errors import CkptlabError
+from ckptlab.errors import CkptlabError, StoreError
 from ckptlab.storage.folders import Folder
 
 Bytes = NDArray[np.uint8]
 Receipts = Mapping[str, Sequence[str]]  # for each file, those of its ranges in order
 Call = Callable[[], None]
+# From an output's names and the folder as it stands, to the other files there that must go. It may refuse the folder.
+FindStale = Callable[[Collection[str], Folder], Sequence[str]]
+WORKSPACE = ".ckptlab-partial"  # where an output is built, inside its own folder
 
 
 class Layout(NamedTuple):
     sizes: Mapping[str, int]  # by path within the output
     seals: Sequence[str] = ()  # the files that make the rest pass for a checkpoint, in the order to write them
     is_checked: bool = False  # whether it will be read before it is published
+    links: Sequence[str] = ()  # further names for its files
+    find_stale: FindStale | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.sizes, *self.links]
+
+    def stale_in(self, folder: Folder) -> Sequence[str]:
+        return self.find_stale(self.names, folder) if self.find_stale else []
 
 
 class Range(ABC):
@@ -61,7 +73,10 @@ class Log(Protocol):
 
 
 class Sink(Protocol):
-    """A folder of output. While `claimed`: `begin` it or find that it `holds` a killed job's, fill it, `commit`."""
+    """A folder of output.
+
+    While it is `claimed`: `admit` a layout, `begin` unless it `is_begun` by a killed job, fill, `assemble`, `commit`.
+    """
 
     journal: Log
     syncs: bool  # whether written bytes can be lost until `flush`, and should not be
@@ -76,9 +91,12 @@ class Sink(Protocol):
     def claimed(self) -> AbstractContextManager[None]:
         """No other job writes this output meanwhile. Whatever is not committed by the end is removed."""
 
-    def holds(self, layout: Layout) -> bool: ...
+    def admit(self, layout: Layout) -> None:
+        """Take this layout, or refuse it if it cannot take its place among the files that are there."""
 
-    def begin(self, layout: Layout) -> None: ...
+    def is_begun(self) -> bool: ...
+
+    def begin(self) -> None: ...
 
     def least_bytes(self, size: int) -> int:
         """Of every range but the last, in a file of `size` bytes."""
@@ -100,13 +118,26 @@ class Sink(Protocol):
     def flush(self, names: Iterable[str] | None = None) -> None: ...
 
     def assemble(self, receipts: Receipts, on_workers: Callable[[Sequence[Call]], None]) -> Folder:
-        """The whole output, not yet published. `on_workers` runs calls through which its bytes pass."""
+        """Return the whole output, with the layout's sizes, not yet published. `on_workers` runs calls that move it."""
 
     def commit(self) -> None: ...
 
 
 def already_exists(out: object) -> CkptlabError:
-    return CkptlabError(f"{out} already exists. Choose another name, or pass overwrite=True (--overwrite).")
+    return CkptlabError(
+        f"{out} already exists. Choose another name, or pass overwrite=True (--overwrite) to replace an earlier output."
+    )
+
+
+def unlike(path: object, kind: str) -> CkptlabError:
+    return CkptlabError(f"{path} is a {kind}, unlike the output. Choose another name, or move it away.")
+
+
+def require_size(path: object, size: int | None, wanted: int) -> None:
+    if size != wanted:
+        raise StoreError(
+            f"{path} has {size or 0:,} bytes, though {wanted:,} were written. Check its storage, and run the job again."
+        )
 
 
 def another_job(out: object) -> CkptlabError:

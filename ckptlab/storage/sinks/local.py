@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import os
 import shutil
@@ -13,7 +14,18 @@ from ckptlab.basics.units import format_bytes
 from ckptlab.errors import CkptlabError
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.sinks import kernel
-from ckptlab.storage.sinks.base import Call, Layout, Log, Receipts, already_exists, require_inside
+from ckptlab.storage.sinks.base import (
+    WORKSPACE,
+    Call,
+    Layout,
+    Log,
+    Receipts,
+    already_exists,
+    require_inside,
+    require_size,
+    unlike,
+)
+from ckptlab.storage.sinks.handover import Handover
 from ckptlab.storage.sinks.local_file import LocalFile, writing_errors
 from ckptlab.storage.sinks.protected import Protected
 from ckptlab.storage.sinks.workspace import Workspace
@@ -24,40 +36,78 @@ class LocalSink:
     is_seekable = True
 
     def __init__(
-        self, out: str | os.PathLike[str], protect: Protected, *, overwrite: bool = False, sync: bool = True
+        self,
+        out: str | os.PathLike[str],
+        protect: Protected,
+        *,
+        overwrite: bool = False,
+        sync: bool = True,
+        is_file: bool = False,
     ) -> None:
+        """With `is_file`, the layout's one file becomes `out` itself."""
         self.out = Path(os.path.realpath(local_path(os.fspath(out))))
-        self._protect, self._overwrite, self.syncs = protect, overwrite, sync
-        self._workspace, self._machine = Workspace(self.out), kernel.boot_id()
-        self._staging = self._workspace.staging
-        self.journal: Log = _FileLog(self._workspace.journal)
+        self._protect, self._overwrite, self.syncs, self._is_file = protect, overwrite, sync, is_file
+        self._machine, self._layout = kernel.boot_id(), Layout({})
         with writing_errors(self.out):
-            self._require_free()
+            self._beside = Workspace(self.out, inside=False, syncs=sync)
+            self._workspace = Workspace(self.out, inside=True, syncs=sync) if self.out.is_dir() else self._beside
+            self._staging = self._workspace.staging
+            self.journal: Log = _FileLog(self._workspace.journal)
+            protect.guard(str(self.out), str(self._workspace.path), str(self._beside.path))
+            self._require_free(yet=not (self._workspace.needs_tidying or self._beside.needs_tidying))
 
-    def _require_free(self) -> None:
-        self._protect.guard(str(self.out))
-        self._protect.guard(str(self._workspace.path))
-        taken = any(self.out.iterdir()) if self.out.is_dir() else self.out.exists()
-        if Path.cwd().is_relative_to(self.out):
-            raise CkptlabError(f"{self.out} holds the working folder, so it cannot be replaced. Name a new folder.")
-        if taken and not self._overwrite:
-            raise already_exists(self.out)
+    def _require_free(self, yet: bool = True) -> None:
+        out = self.out
+        if out.exists() and out.is_dir() == self._is_file:
+            raise unlike(out, "folder" if self._is_file else "file")
+        is_taken = any(path.name != WORKSPACE for path in out.iterdir()) if out.is_dir() else out.exists()
+        if yet and is_taken and not self._overwrite:
+            raise already_exists(out)
 
     def place(self, name: str) -> Path:
         return self.out / name
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        with writing_errors(self.out), self._workspace.held():
-            self._require_free()
-            yield
+        with writing_errors(self.out):
+            if self._beside is not self._workspace and self._beside.path.exists():
+                with self._beside.held():  # clears what a job left there before the folder existed
+                    pass
+            with self._workspace.held():
+                self._require_free()
+                yield
 
-    def holds(self, layout: Layout) -> bool:
-        paths = {self._staging / name: size for name, size in layout.sizes.items()}
+    def admit(self, layout: Layout) -> None:
+        require_inside(self.out, layout.names)
+        self._layout = layout
+        if self.out.is_dir():
+            self._plan_handover()
+
+    def _plan_handover(self) -> Handover:
+        """Refuse now whatever would stop the handover halfway, or carry it out of the folder."""
+        layout, out = self._layout, self.out
+        stale = layout.stale_in(Folder(None, [str(out)]))
+        paths = [out / name for name in (*layout.names, *stale)]
+        inner = {folder for path in paths for folder in path.parents[: -len(out.parts)]}
+        folders = sorted(filter(os.path.lexists, inner))
+        for folder in folders:
+            if folder.is_symlink() or not folder.is_dir():
+                raise unlike(folder, "link" if folder.is_symlink() else "file")
+            if not os.access(folder, os.W_OK) or _is_on_another_mount(folder, self._workspace.path):
+                raise CkptlabError(f"{folder} is read-only or a mount of its own. Choose another place.")
+        if taken := next((path for path in paths if path.is_dir()), None):
+            raise unlike(taken, "folder")
+        # A link, of either kind, is only a name: replacing it changes nothing that it leads to.
+        sole = (path for path in paths if path.exists() and not path.is_symlink() and path.stat().st_nlink == 1)
+        self._protect.guard(*map(str, (out, *folders, *sole)))
+        return Handover(stale, [name for name in layout.names if name not in layout.seals], layout.seals)
+
+    def is_begun(self) -> bool:
+        paths = {self._staging / name: size for name, size in self._layout.sizes.items()}
         return self._staging.is_dir() and all(p.is_file() and p.stat().st_size == size for p, size in paths.items())
 
-    def begin(self, layout: Layout) -> None:
-        require_inside(self.out, layout.sizes)
+    def begin(self) -> None:
+        layout = self._layout
         shutil.rmtree(self._staging, ignore_errors=True)
         self._staging.mkdir()
         needed, free = sum(layout.sizes.values()), shutil.disk_usage(self._staging).free
@@ -81,7 +131,6 @@ class LocalSink:
         return functools.partial(_require_writable, self._staging, self.out)
 
     def link(self, name: str, to: str) -> bool:
-        require_inside(self.out, [name])
         (self._staging / name).parent.mkdir(parents=True, exist_ok=True)
         try:
             os.link(self._staging / to, self._staging / name)
@@ -106,14 +155,35 @@ class LocalSink:
                     kernel.sync(self._staging / path)
 
     def assemble(self, receipts: Receipts, on_workers: Callable[[Sequence[Call]], None]) -> Folder:
+        for name, size in self._layout.sizes.items():
+            require_size(self.place(name), (self._staging / name).stat().st_size, size)
         return Folder(None, [str(self._staging)])
 
-    def commit(self, only: str | None = None) -> None:
-        """Move the flushed folder into place; or, with `only`, that one file of it."""
+    def commit(self) -> None:
+        """Move the flushed output into place, in one step where that is possible."""
         self._require_free()
-        self._workspace.publish(self._staging / only if only else self._staging)
+        new, to, names = self._staging, self.out, self._layout.names
+        if self._is_file:
+            new /= names[0]
+        elif to.is_dir():
+            handover = self._plan_handover()
+            if handover.stale or len(names) > 1 or "/" in names[0]:
+                self._workspace.hand_over(handover)
+                return
+            new, to = new / names[0], to / names[0]
+        os.replace(new, to)
         if self.syncs:
-            kernel.sync(self.out.parent)
+            kernel.sync(to.parent)
+
+
+def _is_on_another_mount(folder: Path, workspace: Path) -> bool:
+    """A bind mount keeps its device's number. But Linux refuses a move across mounts before it looks for the file."""
+    try:
+        os.rename(workspace / "no-such-file", folder / "no-such-file")
+    except OSError as error:
+        if error.errno == errno.EXDEV:
+            return True
+    return folder.stat().st_dev != workspace.stat().st_dev
 
 
 def _require_writable(staging: Path, out: Path) -> None:

@@ -1,8 +1,8 @@
 """Output in an object store. Each file is a multipart upload, and each task one part of it.
 
 Nothing shows until an upload is completed. There is no rename, so the files that seal the output come last. What
-must be whole before it may take its place is completed in the workspace, and copied from there by the server: the
-seals of an output that will be checked, and every file of one that replaces another.
+must be whole before it may take its place is completed aside, and copied from there by the server: the seals of an
+output that will be checked, and every file of one that goes into a folder with other files.
 """
 
 from __future__ import annotations
@@ -11,19 +11,32 @@ import contextlib
 import functools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from ckptlab.basics.units import format_bytes
-from ckptlab.errors import CkptlabError
+from ckptlab.errors import CkptlabError, PathNotFoundError
 from ckptlab.storage.buffers import reused
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.remote.store import Store, at_once
-from ckptlab.storage.sinks.base import Bytes, Call, Layout, Log, Range, Receipts, already_exists, require_inside
+from ckptlab.storage.sinks.base import (
+    WORKSPACE,
+    Bytes,
+    Call,
+    Layout,
+    Log,
+    Range,
+    Receipts,
+    already_exists,
+    require_inside,
+    require_size,
+    unlike,
+)
+from ckptlab.storage.sinks.handover import INCOMING, RECORD, Handover, unfinished
 from ckptlab.storage.sinks.lease import Lease, ObjectLog, read_if_there
 from ckptlab.storage.sinks.protected import Protected
 
 VERSION = 1
-WORKSPACE = ".ckptlab-partial"  # inside the output, as a policy may allow no more than its prefix
 # https://docs.aws.amazon.com/AmazonS3/latest/userguide/qfacts.html
 LEAST_PART_BYTES, MOST_PART_BYTES, MOST_PARTS = 5 * 2**20, 5 * 2**30, 10_000
 
@@ -65,16 +78,18 @@ class ObjectSink:
     def __init__(self, store: Store, protect: Protected, *, overwrite: bool = False) -> None:
         self._store, self._root, self._overwrite = store, store.path, overwrite
         self.out, self._workspace = store.name(store.path), f"{store.path}/{WORKSPACE}"
-        self._aside, self._record = f"{self._workspace}/output", f"{self._workspace}/uploads.json"
+        self._record, self._incoming = f"{self._workspace}/uploads.json", self._path(INCOMING)
         log = ObjectLog(store, f"{self._workspace}/journal")
         self.journal: Log = log
         self._lease = Lease(store, f"{self._workspace}/lease", self.out, log)
-        self._layout, self._is_replacing = Layout({}), False
+        self._layout, self._handover = Layout({}), f"{self._incoming}/{RECORD}"
         protect.guard(store.address(store.path))
         self._survey()
+        if not self._needs_tidying:
+            self._require_free()
 
     def _survey(self) -> None:
-        """Tell an earlier output from what a killed job had completed."""
+        """Tell the files that were there from what a killed job had completed."""
         try:
             record = json.loads(read_if_there(self._store, self._record))
         except ValueError:
@@ -82,12 +97,15 @@ class ObjectSink:
         left: dict[str, Any] = record["uploads"] if record.get("version") == VERSION else {}
         self._uploads = {name: Upload(self._store, path, id) for name, (_, path, id) in left.items()}
         self._sizes = {name: size for name, (size, _, _) in left.items()}
-        there = {path for path in self._store.objects(self._root) if not path.startswith(f"{self._workspace}/")}
-        if self._root in there:
-            raise CkptlabError(f"{self.out} is a file, unlike the output. Choose another name.")
-        there = {path for path in there if not path.endswith("/")}
+        found = {path for path in self._store.objects(self._root) if not path.endswith("/")}
+        if self._root in found:
+            raise unlike(self.out, "file")
+        there = {path for path in found if not path.startswith((f"{self._workspace}/", f"{self._incoming}/"))}
         is_whole = all(self._path(name) in there for name in left)
         self._earlier = there if is_whole else there - {upload.path for upload in self._uploads.values()}
+        self._needs_tidying = self._handover in found or (is_whole and found != there)
+
+    def _require_free(self) -> None:
         if self._earlier and not self._overwrite:
             raise already_exists(self.out)
 
@@ -101,37 +119,59 @@ class ObjectSink:
     def claimed(self) -> Iterator[None]:
         with contextlib.ExitStack() as cleaning, self._lease.held():
             cleaning.callback(self._clear)
+            self._finish_handover()
             self._survey()
+            self._require_free()
             yield
 
     def _clear(self) -> None:
         """If the store is out of reach, the next job on this output finds what is left."""
-        if self._is_replacing:
-            return  # the earlier output is gone, and the only whole copy of the new one is in the workspace
         with contextlib.suppress(CkptlabError):
             self._lease.require()
-            self._drop_uploads()
-            self._store.remove([self._record])
-            self._store.remove_folder(self._workspace)
+            if not read_if_there(self._store, self._handover):  # or the incoming output is the only whole one
+                self._drop_uploads()
+                self._store.remove([self._record])
+                self._store.remove_folder(self._workspace)
 
     def _drop_uploads(self) -> None:
         uploads = self._uploads.values()
-        self._store.abort(self._root, [(upload.path, upload.id) for upload in uploads])
+        ours = {*self._paths().values(), *(upload.path for upload in uploads)}
+        self._store.abort(self._root, [(upload.path, upload.id) for upload in uploads], ours)
         completed = {upload.path for upload in uploads}.intersection(self._store.objects(self._root))
         self._store.remove(completed - self._earlier)
+        self._store.remove_folder(self._incoming)
         self._uploads = {}
 
-    def _paths(self, layout: Layout) -> dict[str, str]:
+    @property
+    def _aside(self) -> str:
+        return self._incoming if self._earlier else f"{self._workspace}/output"
+
+    def _paths(self) -> dict[str, str]:
+        layout = self._layout
         aside = layout.sizes if self._earlier else layout.seals if layout.is_checked else ()
         return {name: f"{self._aside}/{name}" if name in aside else self._path(name) for name in layout.sizes}
 
-    def holds(self, layout: Layout) -> bool:
-        self._layout, uploads = layout, self._uploads
-        same = self._sizes == layout.sizes and {name: one.path for name, one in uploads.items()} == self._paths(layout)
+    def admit(self, layout: Layout) -> None:
+        require_inside(self.out, layout.names)
+        self._layout = layout
+        if self._earlier:
+            self._plan_handover()
+
+    def _plan_handover(self) -> Handover:
+        layout, there = self._layout, [path.removeprefix(self._path("")) for path in self._earlier]
+        for kind, files, below in (("file", there, layout.names), ("folder", layout.names, there)):
+            if both := {str(folder) for name in below for folder in PurePosixPath(name).parents}.intersection(files):
+                raise unlike(self.place(min(both)), kind)
+        stale = layout.stale_in(Folder(self._store, [self._root]))
+        return Handover(stale, [name for name in layout.names if name not in layout.seals], layout.seals)
+
+    def is_begun(self) -> bool:
+        uploads = self._uploads
+        same = self._sizes == self._layout.sizes and {name: one.path for name, one in uploads.items()} == self._paths()
         return same and all(at_once(lambda one: self._store.has_upload(one.path, one.id), uploads.values()))
 
-    def begin(self, layout: Layout) -> None:
-        require_inside(self.out, layout.sizes)
+    def begin(self) -> None:
+        layout, paths = self._layout, self._paths()
         for name, size in layout.sizes.items():
             if self.least_bytes(size) > MOST_PART_BYTES * 0.99:  # a task may overshoot the least
                 raise CkptlabError(
@@ -139,7 +179,6 @@ class ObjectSink:
                 )
         self._drop_uploads()
         self._store.remove_folder(self._aside)
-        self._layout, paths = layout, self._paths(layout)
         ids = at_once(lambda path: self._store.begin_upload(path, f"{self._workspace}/parts"), paths.values())
         self._uploads = {name: Upload(self._store, paths[name], id) for name, id in zip(paths, ids, strict=True)}
         uploads = {name: (layout.sizes[name], one.path, one.id) for name, one in self._uploads.items()}
@@ -178,23 +217,53 @@ class ObjectSink:
                 at_once(lambda call: call(), calls)
             else:
                 on_workers(calls)
+            at_once(lambda name: self._require_size(self._uploads[name].path, self._layout.sizes[name]), names)
         folders = dict.fromkeys(self._root if self._is_in_place(name) else self._aside for name in self._uploads)
         return Folder(self._store, sorted(folders), folders)
 
     def _is_in_place(self, name: str) -> bool:
         return self._uploads[name].path == self._path(name)
 
+    def _size(self, path: str) -> int | None:
+        with contextlib.suppress(PathNotFoundError):
+            return entry.size if (entry := self._store.stat(path)) else None
+        return None
+
+    def _require_size(self, path: str, size: int) -> None:
+        require_size(self._store.name(path), self._size(path), size)
+
+    def _copy_in(self, name: str, folder: str) -> None:
+        self._store.copy(f"{folder}/{name}", self._path(name))
+        self._require_size(self._path(name), self._size(f"{folder}/{name}") or 0)
+
     def commit(self) -> None:
-        """An earlier output loses its seals first, so that no mixture of the two passes for a checkpoint."""
         self._lease.require()
-        seals = [name for name in self._layout.seals if not self._is_in_place(name)]
-        rest = [name for name in self._uploads if name not in seals and not self._is_in_place(name)]
-        self._is_replacing = bool(self._earlier)
-        self._store.remove(self._earlier.intersection(map(self._path, seals)))
-        self._store.remove(self._earlier)
-        for names in (rest, *([seal] for seal in seals)):
-            at_once(lambda name: self._store.copy(self._uploads[name].path, self._path(name)), names)
-        self._uploads, self._is_replacing = {}, False
+        if self._earlier:
+            self._store.put(self._handover, record := self._plan_handover().encoded())
+            self._require_size(self._handover, len(record))
+            self._finish_handover()
+        else:
+            for seal in (name for name in self._layout.seals if not self._is_in_place(name)):
+                # From here on, a failure must remove the copy too.
+                self._uploads[seal] = self._uploads[seal]._replace(path=self._path(seal))
+                self._copy_in(seal, self._aside)
+        self._uploads = {}
+
+    def _finish_handover(self) -> None:
+        """Do what the record in the incoming folder says. It is safe to repeat, from wherever it was stopped."""
+        if not (record := read_if_there(self._store, self._handover)):
+            return
+        stale, files, seals = Handover.decoded(record, self.out)
+        if not {f"{self._incoming}/{name}" for name in (*files, *seals)} <= {*self._store.objects(self._incoming)}:
+            raise CkptlabError(f"{self.place(INCOMING)} has lost files. Remove it, and run the job again.")
+        try:
+            for names in (seals, [*stale, *files]):
+                self._store.remove(map(self._path, names))
+            for names in (files, *([seal] for seal in seals)):
+                at_once(lambda name: self._copy_in(name, self._incoming), names)
+            self._store.remove([self._handover])
+        except CkptlabError as error:
+            raise unfinished(self.out, error) from None
 
 
 def _require_same_store(store: Store, lease: str, token: bytes, out: str) -> None:

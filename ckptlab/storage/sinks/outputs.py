@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ckptlab.errors import CkptlabError, StoreError
+from ckptlab.errors import CkptlabError
 from ckptlab.storage.folders import PathLike
 from ckptlab.storage.remote.drivers import store_at
 from ckptlab.storage.remote.store import Store
-from ckptlab.storage.sinks.base import Layout, Sink, already_exists
+from ckptlab.storage.sinks.base import FindStale, Layout, Sink, already_exists, require_size, unlike
 from ckptlab.storage.sinks.local import LocalSink
 from ckptlab.storage.sinks.objects import LEAST_PART_BYTES, ObjectSink
 from ckptlab.storage.sinks.protected import Protected
@@ -59,58 +61,55 @@ class Output:
 
     def write_file(self, content: Content, protect: Protected) -> Path | str:
         if not is_url(self.path):
-            sink = LocalSink(self.path, protect, overwrite=self.overwrite)
-            with sink.claimed():
-                _fill(sink, {"file": content})
-                sink.commit(only="file")
-            return sink.out
+            return _write(LocalSink(self.path, protect, overwrite=self.overwrite, is_file=True), {"file": content})
         store = self._store()
         out, there = store.name(store.path), store.objects(store.path)
         protect.guard(store.address(store.path))
         if there and there != [store.path]:
-            raise CkptlabError(f"{out} is a folder, unlike the output. Choose another name.")
+            raise unlike(out, "folder")
         if there and not self.overwrite:
             raise already_exists(out)
-        tries = iter([_parts(content)])
+        with tempfile.SpooledTemporaryFile(LEAST_PART_BYTES) as held:  # a further try needs the bytes again
 
-        def chunks() -> Iterator[bytes]:
-            if (parts := _parts(content) if isinstance(content, bytes) else next(tries, None)) is None:
-                raise StoreError(f"{out} cannot be written. Check the network and the store, and try again.")
-            return parts
+            def chunks() -> Iterator[bytes]:
+                held.seek(0)
+                return iter(functools.partial(held.read, LEAST_PART_BYTES), b"")
 
-        store.stream(store.path, chunks)
+            size = sum(map(held.write, _parts(content)))
+            store.stream(store.path, chunks)
+        stored = store.stat(store.path)
+        require_size(out, stored.size if stored else None, size)
         return out
 
-    def write_folder(self, files: Mapping[str, Content], protect: Protected) -> Path | str:
+    def write_folder(self, files: Mapping[str, Content], protect: Protected, find_stale: FindStale) -> Path | str:
         """The last of the files seals the folder."""
-        sink = self.sink(protect)
-        with sink.claimed():
-            _fill(sink, files)
-            sink.commit()
-        return sink.out
+        return _write(self.sink(protect), files, find_stale)
 
 
 def _same_driver(a: str, b: str) -> bool:
     return protocol_of(a) == protocol_of(b) and "::" not in a + b
 
 
-def _fill(sink: Sink, files: Mapping[str, Content]) -> None:
-    sink.begin(Layout(dict.fromkeys(files, 0), list(files)[-1:]))
-    receipts: dict[str, list[str]] = {name: [] for name in files}
-    for name, content in files.items():
-        offset = 0
-        for number, data in enumerate(_parts(content), 1):
-            with sink.target(name).open(number, offset, len(data)) as part:
-                part.write(data)
-            offset += len(data)
-            receipts[name].append(part.receipt)
-
+def _write(sink: Sink, files: Mapping[str, Content], find_stale: FindStale | None = None) -> Path | str:
     def here(calls: Iterable[Any]) -> None:
         for call in calls:
             call()
 
-    sink.flush()
-    sink.assemble(receipts, here)
+    sizes = dict.fromkeys(files, 0)  # they grow as the files are made
+    receipts: dict[str, list[str]] = {name: [] for name in files}
+    with sink.claimed():
+        sink.admit(Layout(sizes, list(files)[-1:], find_stale=find_stale))
+        sink.begin()
+        for name, content in files.items():
+            for number, data in enumerate(_parts(content), 1):
+                with sink.target(name).open(number, sizes[name], len(data)) as part:
+                    part.write(data)
+                sizes[name] += len(data)
+                receipts[name].append(part.receipt)
+        sink.flush()
+        sink.assemble(receipts, here)
+        sink.commit()
+    return sink.out
 
 
 def _parts(content: Content) -> Iterator[bytes]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from ckptlab.errors import CkptlabError
 from ckptlab.storage.urls import is_url
+
+Identity = tuple[int, int] | str
 
 
 @dataclass(frozen=True)
@@ -23,26 +24,46 @@ class Protected:
         sources = list(sources)
         return cls(sum((one.folders for one in sources), ()), sum((one.files for one in sources), ()))
 
-    def guard(self, out: str) -> None:
-        real = _spellings(out)[-1]
-        for folder in self.folders:
-            if _is_within(real, _spellings(folder)[-1]):
+    def guard(self, *outs: str) -> None:
+        """Refuse to write or remove any of these files and folders if a source would change."""
+        folders = {_identity(_real(folder)): folder for folder in self.folders}
+        for place, out in _with_parents((_real(out), out) for out in outs):
+            if folder := folders.get(_identity(place)):
                 raise CkptlabError(
                     f"{out} is inside the source {folder}, which is never changed. Choose a place outside it."
                 )
-        for path in (*self.folders, *self.files) if is_url(out) or os.path.lexists(out) else ():
-            if any(_is_within(spelling, real) for spelling in _spellings(path)):
+        there = {_identity(_real(out)): out for out in outs if is_url(out) or os.path.lexists(out)}
+        sources = (*self.folders, *self.files) if there else ()
+        for place, source in _with_parents((spelling, one) for one in sources for spelling in _spellings(one)):
+            if holder := there.get(_identity(place)):
                 raise CkptlabError(
-                    f"{out} is or holds the source {path}, which is never changed. Choose another place."
+                    f"{holder} is or holds the source {source}, which is never changed. Choose another place."
                 )
 
 
+def _real(path: str) -> str:
+    return path if is_url(path) else os.path.realpath(path)
+
+
 def _spellings(path: str) -> list[str]:
-    """A link and, last, its target: the Hugging Face cache keeps them apart."""
-    if is_url(path):
-        return [path]
-    return [str(Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))), os.path.realpath(path)]
+    """Return a link and its target: the Hugging Face cache keeps them apart."""
+    return [os.path.join(_real(os.path.dirname(path)), os.path.basename(path)), _real(path)]
 
 
-def _is_within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(folder.rstrip("/") + "/")
+def _with_parents(paths: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    """Yield each path and each folder above it, once, with the label that came with the path."""
+    seen = set()
+    for path, label in paths:
+        while path and path not in seen:
+            seen.add(path)
+            yield path, label
+            path = os.path.dirname(path)
+
+
+def _identity(path: str) -> Identity:
+    """Return what is the same for a place however it is reached, as through a second mount."""
+    try:
+        stat = None if is_url(path) else os.lstat(path)
+    except OSError:
+        return path
+    return (stat.st_dev, stat.st_ino) if stat and stat.st_ino else path  # some file systems number nothing

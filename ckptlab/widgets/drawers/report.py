@@ -27,7 +27,7 @@ class ReportForm(ipywidgets.VBox):
         self._storage_options = storage_options
         self._checkpoint: Checkpoint | None = None
         self.out, self.format = PathField("Save as"), choice("Kind", EXTENSIONS)
-        self.overwrite, self.code = tick("Overwrite if it exists"), Code()
+        self.overwrite, self.code = tick("Replace an earlier output"), Code()
         self.writer = JobPanel("Export", self._start, self.overwrite, stops=False)
         self.format.observe(self._change_extension, "value")
         self.out.observe(self._follow_extension, "value")

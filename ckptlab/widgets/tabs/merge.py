@@ -25,7 +25,7 @@ class MergeTab(Tab):
         self.device, self.lora = choice("Device", DEVICES), choice("LoRA adapters", ADAPTERS)
         self.shard_size = ipywidgets.Text(description="Largest file", placeholder="e.g. 5GB")
         self.keep_dtype = ipywidgets.Text(description="Do not cast", placeholder="e.g. *.gate.*, *norm*")
-        self.out, self.overwrite = PathField("Folder"), tick("Overwrite if it exists")
+        self.out, self.overwrite = PathField("Folder"), tick("Replace an earlier output")
         self.others = PathLines(description="Other steps", placeholder="A path on each line", rows=3)
         self.weights = ipywidgets.Text(description="Their shares", placeholder=SHARES).add_class("ckptlab-grow")
         self.writer = JobPanel("Merge", self._start, self.overwrite)

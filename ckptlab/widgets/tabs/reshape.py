@@ -42,7 +42,7 @@ class ReshapeTab(Tab):
         self.advisor = Advisor(self, self._adopt)
         self.out = PathField("Folder")
         self.format = choice("Format", {"as the source": None} | {name: name for name in WRITERS})
-        self.verify, self.overwrite = tick("Compare every byte afterwards"), tick("Overwrite if it exists")
+        self.verify, self.overwrite = tick("Compare every byte afterwards"), tick("Replace an earlier output")
         self.writer = JobPanel("Write", self._write, self.verify, self.overwrite)
         self.watch(self.which, then=self._show_details)
         self.watch(self.out, self.format, self.verify, self.overwrite)
