@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ckptlab.analysis.checks.headers import as_error, with_all_faults
@@ -52,12 +53,12 @@ class DryRun(Described):
 class Writing:
     def __init__(self, snapshot: Snapshot, scheme: Scheme, format: str | None) -> None:
         self._snapshot, self._scheme = snapshot, scheme
-        self._format, writer = writer_for(snapshot, format)
+        self._format, self._writer = writer_for(snapshot, format)
         self._faults = with_all_faults(snapshot).faults
         self._findings = [*map(as_error, self._faults), *problems(snapshot, scheme)]
         if not self._errors():
-            self._findings += writer.problems(snapshot, scheme)
-        self._files = [] if self._errors() else list(writer.files(snapshot, scheme))
+            self._findings += self._writer.problems(snapshot, scheme)
+        self._files = [] if self._errors() else list(self._writer.files(snapshot, scheme))
 
     def _errors(self) -> list[str]:
         return [finding.message for finding in self._findings if finding.severity == "error"]
@@ -87,7 +88,8 @@ class Writing:
         def check(folder: Folder) -> None:
             written = detect.read_at(folder, None, None, self._hints())
             repadded = vocabularies(snapshot, whole_shapes(snapshot))
-            verify(snapshot, written, repadded, deep, options)
+            misplaced = partial(self._writer.misplaced, snapshot, self._scheme)
+            verify(snapshot, written, repadded, misplaced, deep, options)
 
         files = self._files
         order = Order("Reshaping", snapshot, files, snapshot.sources, cautions, check, seals_among(files), stale_files)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import numpy as np
@@ -17,10 +17,18 @@ from ckptlab.layout.shards import Shard
 from ckptlab.layout.table import MASTER, UNNAMED, WEIGHT, TensorInfo
 
 
-def verify(source: Snapshot, written: Snapshot, repadded: Collection[str], deep: bool, options: JobOptions) -> None:
+def verify(
+    source: Snapshot,
+    written: Snapshot,
+    repadded: Collection[str],
+    misplaced: Callable[[Snapshot], str | None],
+    deep: bool,
+    options: JobOptions,
+) -> None:
     """Every tensor of `source` must be whole in `written`; with `deep`, equal to the byte.
 
-    Only the `repadded` names may differ in their rows.
+    Only the `repadded` names may differ in their rows. Those checks go by name, so `misplaced` says what a loader that
+    goes by position would get wrong.
     """
 
     def fail(cause: str) -> CkptlabError:
@@ -28,6 +36,8 @@ def verify(source: Snapshot, written: Snapshot, repadded: Collection[str], deep:
 
     if written.faults:
         raise fail(written.faults[0].message)
+    if cause := misplaced(written):
+        raise fail(f"{cause}. Write format='universal', which loads by name.")
     for tensor in range(len(written.table.tensors)):
         require_whole(written, tensor)
     pairs: list[tuple[TensorInfo, Scan]] = []

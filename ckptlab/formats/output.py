@@ -125,6 +125,8 @@ class Writer(NamedTuple):
 
     problems: Callable[[Snapshot, Scheme], Iterable[Finding]]
     files: Callable[[Snapshot, Scheme], Iterable[OutputFile]]
+    # For a framework that loads by position: what is out of place in the last argument, the output read back.
+    misplaced: Callable[[Snapshot, Scheme, Snapshot], str | None] = lambda *_: None
 
 
 @dataclass(frozen=True, eq=False)

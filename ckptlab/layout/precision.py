@@ -15,6 +15,14 @@ BITSANDBYTES = re.compile(r"(.*)\.weight\.(absmax|quant_map|quant_state\..*)")
 SCALE = re.compile(r".*[._]scale_inv|.*\.(weight|input|output|[qkv]|kv)(_global)?_scale(_2|_ub)?")
 ROUTER_BIAS = re.compile(r"(.*\.|)(e_score_correction_bias|expert_bias)")
 
+# transformers' model types that keep parameters in fp32 and may have no such bias to show it, by the training dtype.
+KEEP_FP32 = {"bfloat16": r"deepseek_.*", "float16": r"deepseek_.*|u?m?t5|gpt_oss|rwkv|blip-2|instructblip.*"}
+
+
+def may_keep_fp32(names: Iterable[str], model_type: object, dtype: str) -> bool:
+    """Say whether this looks like a model of which transformers keeps some parameters in fp32."""
+    return bool(fp32_names(names) or re.fullmatch(KEEP_FP32.get(dtype, ""), str(model_type)))
+
 
 def fp32_names(names: Iterable[str]) -> set[str]:
     """Return the names that frameworks keep in fp32: a router's bias, and in transformers the weight beside it.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -38,6 +38,25 @@ class Partitions(NamedTuple):
 def round_robin(items: Sequence[T], parts: int) -> list[T]:
     """The flat order under `round_robin_gradients`: 0, N, 2N, ..., 1, N + 1, ..."""
     return [item for part in range(parts) for item in items[part::parts]]
+
+
+def by_precision(names: Iterable[str], fp32: Collection[str]) -> list[list[str]]:
+    """Split a group as stage 3 does: the 16-bit names, then those kept in `fp32`. An empty run is left out."""
+    runs: list[list[str]] = [[], []]
+    for name in names:
+        runs[name in fp32].append(name)
+    return [run for run in runs if run]
+
+
+def sub_groups(numels: Mapping[str, int], fp32: Collection[str], parts: int, limit: float) -> Iterator[list[str]]:
+    """Split a group into stage 3's flat buffers. Each has one dtype, and ends once a rank's share reaches `limit`."""
+    for run in by_precision(numels, fp32):
+        first, share = 0, 0
+        for end, name in enumerate(run, 1):
+            share += -(-numels[name] // parts)
+            if share >= limit or end == len(run):
+                yield run[first:end]
+                first, share = end, 0
 
 
 def flat_length(total: int, parts: int) -> int:

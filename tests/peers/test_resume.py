@@ -80,3 +80,46 @@ def test_a_reshaped_run_has_the_unbroken_runs_losses(peer, tmp_path):
         out = plan.write(tmp_path / format, format, progress=False).path
         resumed = json.loads(verdict(peer("train_deepspeed.py", dp, stage, 9, "--resume", out)))
         assert resumed == pytest.approx({step: unbroken[step] for step in "45678"}, abs=1e-5, rel=0)
+
+
+def trainer_losses(peer, runs):
+    return json.loads(verdict(peer("train_trainer.py", json.dumps(runs))))
+
+
+SMALL_SUB_GROUPS = {"zero": {"sub_group_size": 900}}
+LISTED_FP32 = {"config": {"data_types": {"keep_in_fp32_modules": ["layers.0.mlp.gate.weight"]}}}
+NO_FP32 = {"config": {"data_types": {"keep_in_fp32_modules": []}}}
+ROUND_ROBIN = {"zero": {"round_robin_gradients": True}, "config": {"data_types": {"grad_accum_dtype": "fp32"}}}
+FROZEN_GROUP = {"frozen": "norm"}
+# A run at dp=2: its model, stage and settings. Then each reshape of it: the stage, the dp and the resume's settings.
+TRAINER_RUNS = {
+    "dense": ("llama", 2, ROUND_ROBIN, [(3, 3, {}), (1, 3, ROUND_ROBIN), (2, 3, ROUND_ROBIN)]),
+    "mixture": ("mixtral", 3, {}, [(2, 3, {}), (3, 1, {})]),
+    "fp32 routers": ("deepseek_v3", 3, SMALL_SUB_GROUPS, [(2, 2, {}), (3, 3, SMALL_SUB_GROUPS)]),
+    "one fp32 router": ("deepseek_v3", 3, LISTED_FP32, [(1, 1, {}), (3, 3, LISTED_FP32)]),
+    "a frozen group": ("llama", 3, FROZEN_GROUP, [(3, 3, FROZEN_GROUP)]),
+    "fp32 routers turned off": ("deepseek_v3", 2, NO_FP32, [(3, 3, NO_FP32)]),
+}
+
+
+@pytest.mark.parametrize("name", TRAINER_RUNS)
+def test_the_trainer_resumes_at_the_unbroken_runs_losses(peer, tmp_path, name):
+    model, saved_stage, settings, reshapes = TRAINER_RUNS[name]
+    first = {"model": model, "stage": saved_stage, "dp": 2, "save": str(tmp_path / "run")}
+    (unbroken,) = trainer_losses(peer, [first | settings])
+    ck, resumes = ckptlab.open(tmp_path / "run/checkpoint-3"), []
+    for stage, dp, settings in reshapes:
+        out = tmp_path / f"zero{stage}-dp{dp}/checkpoint-3"
+        ck.reshape(dp=dp, zero_stage=stage).write(out, progress=False)
+        resumes.append({"model": model, "stage": stage, "dp": dp, "resume": str(out)} | settings)
+    same = pytest.approx({step: unbroken[step] for step in "4567"}, abs=0.005, rel=0)  # bf16 rounds by stage and dp
+    assert trainer_losses(peer, resumes) == [same] * len(resumes)
+
+
+def test_universal_takes_fp32_routers_up_to_stage_3(peer, tmp_path):
+    run, out = {"model": "deepseek_v3", "stage": 2, "dp": 2}, tmp_path / "out/checkpoint-3"
+    (unbroken,) = trainer_losses(peer, [run | {"save": str(tmp_path / "run")}])
+    ckptlab.open(tmp_path / "run/checkpoint-3").reshape(zero_stage=3).write(out, "universal", progress=False)
+    resume = {"stage": 3, "dp": 3, "resume": str(out), "config": {"checkpoint": {"load_universal": True}}}
+    # At stage 3 that loader mixes up the groups' settings and steps, so later losses drift.
+    assert trainer_losses(peer, [run | resume]) == [pytest.approx({step: unbroken[step] for step in "4567"}, abs=0.03)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,7 @@ from ckptlab.storage.files import File
 
 # The keys of a model-states file that hold or describe tensors, and so are no metadata.
 TENSOR_KEYS = ("module", "optimizer", "param_shapes", "frozen_param_shapes", "frozen_param_fragments", "buffer_names")
+DEFAULT_SUB_GROUP_SIZE = 10**9
 
 
 @dataclass
@@ -76,6 +78,14 @@ class Job:
 
 def zero_section(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return fields(config.get("zero_optimization"))
+
+
+def sub_group_size(config: Mapping[str, Any]) -> float:
+    """Return the elements per rank at which stage 3 starts another flat buffer. DeepSpeed accepts them as text too."""
+    try:
+        return float(zero_section(config).get("sub_group_size", DEFAULT_SUB_GROUP_SIZE))
+    except (TypeError, ValueError, OverflowError):
+        return math.inf
 
 
 def read_job(reading: Reading, *, complete: bool = True, least_tp: int = 1) -> Job:

@@ -7,13 +7,15 @@ from collections.abc import Iterator
 
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import some
-from ckptlab.formats.deepspeed import staging
+from ckptlab.formats.deepspeed import fp32_modules, staging
 from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin
 from ckptlab.formats.deepspeed.target import Target
 from ckptlab.formats.deepspeed.unpartitioned import FUSED_MASTERS, SHAPED_MASTERS
 from ckptlab.formats.snapshot import Snapshot
+from ckptlab.layout.experts import experts_of
 from ckptlab.layout.placement import Scheme
-from ckptlab.layout.table import UNNAMED
+from ckptlab.layout.precision import fp32_names, may_keep_fp32
+from ckptlab.layout.table import UNNAMED, WEIGHT
 from ckptlab.storage.containers.unpickling import fields
 
 UNIVERSAL = "write format='universal', which loads by name"
@@ -43,6 +45,8 @@ def problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
                 "no-layer-files", f"A pipeline needs layer files, and the source has none. Instead, {UNIVERSAL}."
             )
     yield from _stage_problems(target)
+    if target.has_optimizer and scheme.partition != "none":
+        yield from _buffer_problems(target)
     if origin:
         yield from _expert_problems(target, origin)
         has_map = "affine_map" in fields(snapshot.metadata.get("universal_checkpoint_info"))
@@ -71,6 +75,45 @@ def _stage_problems(target: Target) -> Iterator[Finding]:
     form_is_known = scheme.weight_dtype[0] == "float32" or saved.keys() & {SHAPED_MASTERS, FUSED_MASTERS}
     if target.has_optimizer and scheme.partition == "none" and not form_is_known:
         yield _error("stage-0", "At stage 0 the form of 16-bit state depends on the optimizer's class. Use stage 1.")
+
+
+def _buffer_problems(target: Target) -> Iterator[Finding]:
+    """Yield what leaves the members of the flat buffers, or their order, in doubt."""
+    snapshot, scheme, origin = target.snapshot, target.scheme, target.origin
+    for group in scheme.groups:
+        idle = [name for name in group if not target.moments(name)]
+        if idle and (len(idle) < len(group) or snapshot.table.by_name[idle[0]].keys() == {WEIGHT}):
+            message = f"The optimizer has no state for {some(idle)}. ZeRO leaves frozen parameters out of its buffers"
+            yield _error(
+                "unknown-order", f"{message}, and nothing says whether these are. Use stage 0, or format='dcp'."
+            )
+    if origin and not origin.explains_sub_groups():
+        message = (
+            "The saved sub groups do not follow from the saved dtypes and sub_group_size, so new ones are unknown."
+        )
+        yield _error("unknown-order", f"{message} Instead, {UNIVERSAL}.")
+    elif scheme.zero_stage == 3 and target.known_fp32 is None:
+        yield from _unknown_fp32_problems(target)
+    elif scheme.zero_stage != 3 and origin and (fp32 := origin.kept_in_fp32(snapshot)):
+        unknown = [group for group in scheme.groups if not fp32_modules.restored_order(snapshot, group, fp32)]
+        if moved := [name for group in unknown for name in group if name in fp32]:
+            message = f"Stage 3 moved the fp32 {some(moved)} to the end of their group, and did not save from where."
+            yield _error("unknown-order", f"{message} Give the hint 'optimizer_groups', keep stage 3, or {UNIVERSAL}.")
+
+
+def _unknown_fp32_problems(target: Target) -> Iterator[Finding]:
+    """Refuse where the files show that some parameters will be in fp32, and warn where the model only looks so."""
+    snapshot, scheme = target.snapshot, target.scheme
+    named = fp32_names(scheme.shapes)
+    kept = {info.name for info in snapshot.table.tensors if (info.state, info.dtype) == (WEIGHT, "float32")}
+    model_type = fields(snapshot.metadata.get("config")).get("model_type")
+    cause = "Stage 3 gives the modules that a model keeps in fp32 buffers of their own"
+    if named & scheme.trained and named & kept:
+        message = f"{cause}. This model has some, and the files do not show which. Use stage 1 or 2, or {UNIVERSAL}."
+        yield _error("fp32-modules", message)
+    elif model_type and may_keep_fp32(scheme.shapes, model_type, scheme.weight_dtype[0]):
+        message = f"{cause}, and {model_type} may have some. The output is for none: resume with DeepSpeed's"
+        yield Finding("warning", "fp32-modules", f"{message} data_types.keep_in_fp32_modules=[], or {UNIVERSAL}.")
 
 
 def _pipeline_problems(target: Target, origin: DeepSpeedOrigin) -> Iterator[Finding]:
@@ -112,6 +155,11 @@ def _expert_problems(target: Target, origin: DeepSpeedOrigin) -> Iterator[Findin
         if group.settings.get("moe")
     ]
     was_split = any(a.settings == b.settings and a.settings.get("moe") for a, b in itertools.pairwise(groups))
+    counts = {expert.count for expert in experts_of(scheme.shapes).values()}
+    degrees = {scheme.grid.ep, origin.job.grid.ep}
+    if len(degrees) > 1 and len(counts) > 1 and min(counts) < max(degrees) and target.has_optimizer:
+        message = "Layers with fewer experts than ep have optimizer groups of their own, in an order that is not saved."
+        yield _error("unknown-order", f"{message} Keep ep, or use format='dcp'.")
     regrouped = (scheme.grid.ep, scheme.grid.tp) != (origin.job.grid.ep, origin.job.grid.tp)
     if regrouped and (was_split or max(sizes, default=0) > MOST_IN_AN_EXPERT_GROUP):
         message = "Expert groups this large are split by a size that is not saved, so their new order is unknown."

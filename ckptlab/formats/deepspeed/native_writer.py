@@ -9,14 +9,14 @@ from typing import Any
 from ckptlab.formats.deepspeed import names
 from ckptlab.formats.deepspeed.native_problems import problems
 from ckptlab.formats.deepspeed.optimizer_writer import OptimizerWriter, flat_tensor
-from ckptlab.formats.deepspeed.origin import DeepSpeedTag
+from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin, DeepSpeedTag
 from ckptlab.formats.deepspeed.target import Target, refilled
 from ckptlab.formats.output import NewTensor, OutputFile, Segment, Writer, torch_save
 from ckptlab.formats.snapshot import Snapshot
 from ckptlab.layout.experts import EXPERT_NAME, expert_number
 from ckptlab.layout.placement import Scheme
 from ckptlab.layout.table import WEIGHT
-from ckptlab.layout.zero import per_parameter_partitions
+from ckptlab.layout.zero import by_precision, per_parameter_partitions
 from ckptlab.storage.containers.unpickling import Size
 
 Contents = Iterator[tuple[str, Any]]  # file names, and the objects saved in them
@@ -31,6 +31,26 @@ def files(snapshot: Snapshot, scheme: Scheme) -> Iterator[OutputFile]:
             yield file
     yield from target.side_files(DeepSpeedTag(target.tag, weight_files))
     yield OutputFile("latest", [target.tag.encode()])
+
+
+def misplaced(snapshot: Snapshot, scheme: Scheme, written: Snapshot) -> str | None:
+    """Say what DeepSpeed, which fills its flat buffers by position, would load into the wrong place."""
+    target, origin = Target(snapshot, scheme), written.origin
+    if scheme.partition == "none" or not target.has_optimizer or not isinstance(origin, DeepSpeedOrigin):
+        return None
+    if not origin.explains_sub_groups():
+        return "its sub groups are not those that DeepSpeed builds from its dtypes and sub_group_size"
+    fp32 = target.fp32 if scheme.zero_stage == 3 else ()
+    for stage, found in enumerate(origin.stage_groups):
+        planned = scheme.groups if scheme.stage_groups is None else scheme.stage_groups[stage]
+        for dp_rank in range(scheme.grid.ep):
+            ours, theirs = (
+                [held for group in groups if (held := [name for name in group if scheme.holds(stage, name, dp_rank)])]
+                for groups in (planned, found)
+            )
+            if [[name for run in by_precision(group, fp32) for name in run] for group in ours] != theirs:
+                return f"the flat buffers of stage {stage} do not have their parameters in the optimizer's order"
+    return None
 
 
 class _PartWriter:
@@ -75,7 +95,7 @@ class _PartWriter:
 
     def _new_weight(self, name: str) -> NewTensor:
         if self._scheme.zero_stage == 3 and name not in self._scheme.buffers:
-            return NewTensor(self._scheme.weight_dtype[0], (0,), b"")
+            return self._target.placeholder(name)
         return self._target.tensor(name, WEIGHT, self._tp_rank)
 
     def _weight_of(self, name: str) -> NewTensor | None:
@@ -143,4 +163,4 @@ class _PartWriter:
         return {self._target.engine_name(name): fragment(name) for name in self._frozen}
 
 
-WRITER = Writer(problems, files)
+WRITER = Writer(problems, files, misplaced)

@@ -8,18 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptlab.formats.common.positional import is_optimizer
-from ckptlab.formats.deepspeed.job import zero_section
+from ckptlab.formats.deepspeed.job import sub_group_size
 from ckptlab.formats.deepspeed.partitions import FLAT_MASTERS, STAGE3_MASTERS
 from ckptlab.formats.deepspeed.target import Target
 from ckptlab.formats.deepspeed.unpartitioned import FUSED_MASTERS, SHAPED_MASTERS
 from ckptlab.formats.output import NewTensor, Run, Segment, Zeros
 from ckptlab.layout.table import MASTER
-from ckptlab.layout.zero import Partitions, flat_partitions, per_parameter_partitions
+from ckptlab.layout.zero import Partitions, flat_partitions, per_parameter_partitions, sub_groups
 from ckptlab.storage.containers.pickling import call, instance
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.dtypes import itemsize
-
-DEFAULT_SUB_GROUP_SIZE = 10**9
 
 
 @dataclass(frozen=True)
@@ -60,20 +58,20 @@ class OptimizerWriter:
     def __init__(self, target: Target, tp_rank: int, stage: int) -> None:
         self._target, self._scheme, self._tp_rank, self._stage = target, target.scheme, tp_rank, stage
         origin = target.origin
-        self._bf16_optimizer = bool(origin and origin.keeps_bf16_optimizer(target.snapshot, target.scheme))
+        self._bf16_optimizer = bool(origin and origin.for_bf16_optimizer(target.snapshot, target.scheme))
         self._of_expert_rank = functools.cache(lambda expert_rank: list(self._buffers(expert_rank)))
 
     def buffers(self, dp_rank: int) -> list[Buffer]:
         return self._of_expert_rank(dp_rank % self._scheme.grid.ep)
 
     def _buffers(self, dp_rank: int) -> Iterator[Buffer]:
-        scheme, zero = self._scheme, zero_section(self._target.config)
+        scheme, target = self._scheme, self._target
         for number, group in enumerate(scheme.local_groups(self._tp_rank, self._stage, dp_rank)):
             if not group:
                 continue
             holders = scheme.data_ranks(next(iter(group)))
             if scheme.zero_stage == 3:
-                for names in _sub_groups(group, len(holders), zero.get("sub_group_size", DEFAULT_SUB_GROUP_SIZE)):
+                for names in sub_groups(group, target.fp32, len(holders), sub_group_size(target.config)):
                     yield Buffer(
                         number, names, [], holders, per_parameter_partitions([group[n] for n in names], len(holders))
                     )
@@ -107,6 +105,9 @@ class OptimizerWriter:
             "zero_stage": call("deepspeed.runtime.zero.config", "ZeroStageEnum", self._scheme.zero_stage)
         }
         if self._scheme.zero_stage == 3:
+            for position, group in enumerate(target.origin.stage3_groups if target.origin else ()):
+                if not group.get("params"):  # all of it is frozen: it has no buffer, and yet the loader counts it
+                    base["param_groups"].insert(position, group)
             masters = [self._flat(buffer, MASTER, dp_rank) for buffer in buffers]
             return state | {"partition_count": target.grid.dp, "optimizer_state_dict": base, STAGE3_MASTERS: masters}
         paddings = [self._padding(buffer, dp_rank) for buffer in buffers]
@@ -166,16 +167,3 @@ def _undivided(number: int, group: Mapping[str, int]) -> Buffer:
     """A group as FusedAdam's wrapper keeps it: one buffer, with no padding."""
     partitions = flat_partitions(list(group.values()), 1)._replace(length=sum(group.values()))
     return Buffer(number, list(group), [], range(1), partitions)
-
-
-def _sub_groups(group: Mapping[str, int], parts: int, limit: float | None) -> Iterator[list[str]]:
-    """A sub group ends with the parameter that brings a rank's share of it to the limit."""
-    names, share = [], 0
-    for name, numel in group.items():
-        names.append(name)
-        share += -(-numel // parts)
-        if isinstance(limit, int | float) and share >= limit:
-            yield names
-            names, share = [], 0
-    if names:
-        yield names

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from ckptlab.formats.common.state_dicts import EXTRA_STATE
+from ckptlab.formats.deepspeed import fp32_modules
 from ckptlab.formats.deepspeed.experts import GROUP_NAME
 from ckptlab.formats.deepspeed.job import zero_section
 from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin, DeepSpeedTag
@@ -61,6 +62,23 @@ class Target:
             return self.untrained
         listed = {origin.weights.name(part.stage, name) for part in origin.job.parts for name in part.frozen_shapes}
         return [name for name in self.untrained if name in listed]
+
+    @cached_property
+    def known_fp32(self) -> frozenset[str] | None:
+        """The names that stage 3 keeps in fp32; None if only the model's own code says."""
+        origin, scheme = self.origin, self.scheme
+        shown = origin.kept_in_fp32(self.snapshot) if origin else frozenset()
+        if shown & scheme.trained or (origin and origin.job.partitions_weights):
+            return shown
+        return frozenset() if scheme.weight_dtype[0] == "float32" or fp32_modules.ruled_out(self.config) else None
+
+    @property
+    def fp32(self) -> frozenset[str]:
+        return self.known_fp32 or frozenset()
+
+    def placeholder(self, name: str) -> NewTensor:
+        """Return the empty tensor that stands for a partitioned parameter. It keeps the parameter's dtype."""
+        return NewTensor("float32" if name in self.fp32 else self.scheme.weight_dtype[0], (0,), b"")
 
     def values(self, name: str, state: str, tp_rank: int) -> Values | None:
         if state not in self._states[name]:
@@ -173,6 +191,8 @@ class Target:
     def _new_config(self, saved: Any) -> dict[str, Any]:
         config = dict(saved) if isinstance(saved, Mapping) else {}
         config["zero_optimization"] = {**zero_section(config), "stage": self.scheme.zero_stage or 0}
+        if self.scheme.zero_stage != 3 and self.fp32 and fp32_modules.SETTING in fields(config.get("data_types")):
+            config["data_types"] = {**config["data_types"], fp32_modules.SETTING: "auto"}  # a list is for stage 3
         factors = [config.get(key) for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")]
         if "train_batch_size" in config and all(isinstance(factor, int) for factor in factors):
             config["train_batch_size"] = math.prod(factors) * self.grid.dp  # type: ignore[arg-type]

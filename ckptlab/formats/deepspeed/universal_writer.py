@@ -113,9 +113,9 @@ def _optimizer_state(target: Target) -> dict[str, Any]:
 def _model_states(target: Target, shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
     """One file serves every rank. Trained weights are placeholders in it, as at stage 3."""
     snapshot, scheme = target.snapshot, target.scheme
-    placeholder = NewTensor(scheme.weight_dtype[0], (0,), b"")
+    shared = {tensor.dtype: tensor for tensor in map(target.placeholder, shapes)}  # each is saved once
     module = {
-        name: placeholder if name in shapes else NewTensor.of(Values.of(snapshot, index))
+        name: shared[target.placeholder(name).dtype] if name in shapes else NewTensor.of(Values.of(snapshot, index))
         for name, index in snapshot.table.select().items()
         if name in scheme.shapes
     }

@@ -21,6 +21,7 @@ class Weights:
     ties: dict[str, str] = field(default_factory=dict)
     renamed: dict[tuple[int, str], str] = field(default_factory=dict)  # a stage's own name for a tensor, and ours
     layers: dict[int, Any] = field(default_factory=dict)  # a pipeline's layer files, as one tensor rank saved them
+    fp32: frozenset[str] = frozenset()  # the names that `module` has in fp32, if only as placeholders
     unwrap: Callable[[str], str] = str  # drops the prefixes of wrappers
 
     def name(self, stage: int, saved_name: str) -> str:
@@ -51,6 +52,7 @@ def read_modules(reading: Reading, job: Job, trained: Collection[str], experts: 
     weights = Weights(unwrap=lambda name: rename(name if name in module else name.removeprefix(prefix)))
     reading.table.order(map(rename, module))
     modules = [{rename(name): tensor for name, tensor in one.items()} for one in modules]
+    weights.fp32 = frozenset(rename(name) for name, tensor in module.items() if tensor.dtype == "float32")
     ties = storage_ties(modules[job.parts.index(first)])
     weights.add([_real(job, p, m, weights, ties) for p, m in zip(job.parts, modules, strict=True)], 0)
     weights.ties = {weights.name(0, alias): weights.name(0, owner) for alias, owner in shared.items()} | ties
