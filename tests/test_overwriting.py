@@ -146,10 +146,12 @@ def test_a_file_of_settings_is_a_source(tmp_path, option):
     assert contents(tmp_path) == {path.name: b"{}"}
 
 
-def test_the_working_folder_can_be_the_output(tmp_path, monkeypatch):
+def test_the_working_folder_of_a_new_volume_can_be_the_output(tmp_path, monkeypatch, memory):
     monkeypatch.chdir(tmp_path)
-    merge()(".")
-    assert os.listdir() == ["model.safetensors"]
+    os.mkdir("lost+found")
+    merge()(memory.url)
+    ckptlab.open(memory.url).merge(".", **QUICK)
+    assert sorted(os.listdir()) == ["lost+found", "model.safetensors"]
 
 
 def stopping_at(patch, count, owner, names, stop):
@@ -251,7 +253,7 @@ def test_a_file_written_since_a_job_was_stopped_is_not_replaced(tmp_path, monkey
 def test_a_store_that_goes_down_at_any_step_keeps_a_whole_output(memory, tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "BEAT_SECONDS", 0.001)
     monkeypatch.setattr(lease.Lease, "_beat", lambda *_: None)
-    earlier, later = REPLACEMENTS["shards"]
+    earlier, later = merge(dtype="bf16", max_shard_size=9000), merge(max_shard_size=25000)
     old, new = earlier(tmp_path / "old"), later(tmp_path / "new")
     either, real = [weights(old), weights(new)], Store.call
     for count in itertools.count():
@@ -265,6 +267,8 @@ def test_a_store_that_goes_down_at_any_step_keeps_a_whole_output(memory, tmp_pat
         with monkeypatch.context() as patch, contextlib.suppress(CkptlabError):
             patch.setattr(Store, "call", call)
             later(out, overwrite=True)
+        with pytest.raises(CkptlabError, match="already exists"):
+            later(out)
         assert weights(out) in either
         later(out, overwrite=True)
         assert memory.contents(str(count)) == contents(new)

@@ -31,6 +31,8 @@ from ckptlab.storage.sinks.protected import Protected
 from ckptlab.storage.sinks.workspace import Workspace
 from ckptlab.storage.urls import local_path
 
+NO_CONTENT = (WORKSPACE, "lost+found")  # a new volume has the latter
+
 
 class LocalSink:
     is_seekable = True
@@ -54,14 +56,15 @@ class LocalSink:
             self._staging = self._workspace.staging
             self.journal: Log = _FileLog(self._workspace.journal)
             protect.guard(str(self.out), str(self._workspace.path), str(self._beside.path))
-            self._require_free(yet=not (self._workspace.needs_tidying or self._beside.needs_tidying))
+            if not (self._workspace.needs_tidying or self._beside.needs_tidying):  # or once it is tidied
+                self._require_free()
 
-    def _require_free(self, yet: bool = True) -> None:
+    def _require_free(self) -> None:
         out = self.out
         if out.exists() and out.is_dir() == self._is_file:
             raise unlike(out, "folder" if self._is_file else "file")
-        is_taken = any(path.name != WORKSPACE for path in out.iterdir()) if out.is_dir() else out.exists()
-        if yet and is_taken and not self._overwrite:
+        is_taken = any(path.name not in NO_CONTENT for path in out.iterdir()) if out.is_dir() else out.exists()
+        if is_taken and not self._overwrite:
             raise already_exists(out)
 
     def place(self, name: str) -> Path:

@@ -103,10 +103,11 @@ class ObjectSink:
         there = {path for path in found if not path.startswith((f"{self._workspace}/", f"{self._incoming}/"))}
         is_whole = all(self._path(name) in there for name in left)
         self._earlier = there if is_whole else there - {upload.path for upload in self._uploads.values()}
-        self._needs_tidying = self._handover in found or (is_whole and found != there)
+        self._is_handing_over = self._handover in found
+        self._needs_tidying = is_whole and found != there
 
     def _require_free(self) -> None:
-        if self._earlier and not self._overwrite:
+        if (self._earlier or self._is_handing_over) and not self._overwrite:
             raise already_exists(self.out)
 
     def _path(self, name: str) -> str:
@@ -119,7 +120,8 @@ class ObjectSink:
     def claimed(self) -> Iterator[None]:
         with contextlib.ExitStack() as cleaning, self._lease.held():
             cleaning.callback(self._clear)
-            self._finish_handover()
+            if self._overwrite:  # nothing shows whether the files to replace have been written again since
+                self._finish_handover()
             self._survey()
             self._require_free()
             yield

@@ -47,7 +47,7 @@ def _real(path: str) -> str:
 
 def _spellings(path: str) -> list[str]:
     """Return a link and its target: the Hugging Face cache keeps them apart."""
-    return [os.path.join(_real(os.path.dirname(path)), os.path.basename(path)), _real(path)]
+    return [path] if is_url(path) else [os.path.join(_real(os.path.dirname(path)), os.path.basename(path)), _real(path)]
 
 
 def _with_parents(paths: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
