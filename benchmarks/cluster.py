@@ -68,12 +68,12 @@ def time_sending(client: Client, count: int = 1000) -> None:
 def time_planning(hollow: Path) -> None:
     """All that the client does for a task but to send it. The job itself would need terabytes of disk."""
     plan = ckptlab.open(hollow).reshape(dp=768)
-    snapshot, started = plan._snapshot, time.process_time()
-    files = list(writer_for(snapshot, None)[1].files(snapshot, plan._scheme))
+    index, started = plan._index, time.process_time()
+    files = list(writer_for(index, None)[1].files(index, plan._scheme))
     print(f"\nThe hollow 1T from 1,024 ranks to 768: {time.process_time() - started:.1f} s to lay out its files")
     print(f"They have {sum(file.nbytes for file in files) / 1e12:.1f} TB")
     size, count, started = 0, 0, time.process_time()
-    for task in (task for file in islice(files, 0, None, 61) for task in tasks_of(snapshot, file)):
+    for task in (task for file in islice(files, 0, None, 61) for task in tasks_of(index, file)):
         pickle.dumps(task), digest(task)
         size, count = size + task.nbytes, count + 1
     each = (time.process_time() - started) / count

@@ -10,8 +10,8 @@ import numpy as np
 import ckptlab
 from ckptlab.analysis.checks.floats import LAYOUTS
 from ckptlab.analysis.checks.pieces import Piece
-from ckptlab.engine.gather import gather
 from ckptlab.formats.output import Values
+from ckptlab.view.reads import gather
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
 OF_FILES = {
@@ -36,9 +36,9 @@ def replaced(path, data):
 
 def contents(ck):
     """The shape and bytes of every name and state."""
-    snapshot, table = ck._snapshot, ck._snapshot.table
+    index, table = ck._index, ck._index.table
     return {
-        (name, state): (table.tensors[t].shape, gather(snapshot, Values.of(snapshot, t)).read().tobytes())
+        (name, state): (table.tensors[t].shape, gather(index, Values.of(index, t)).read().tobytes())
         for name, states in table.by_name.items()
         for state, t in states.items()
         if state != "unnamed"
@@ -47,10 +47,10 @@ def contents(ck):
 
 def element(ck, rng, wanted=lambda piece: True):
     """A float piece that lies plainly in its file, and the byte at which one of its runs starts."""
-    pieces = [Piece(ck._snapshot, row) for row in range(len(ck._snapshot.table))]
+    pieces = [Piece(ck._index, row) for row in range(len(ck._index.table))]
     rng.shuffle(pieces)
     for piece in (piece for piece in pieces if piece.info.dtype in LAYOUTS and wanted(piece)):
-        move = rng.choice(piece.own().moves)
+        move = rng.choice(piece.own().copies)
         with piece.file.open() as handle:
             if (start := move.record.locate(handle)) is not None:
                 return piece, start + move.source * piece.info.itemsize
@@ -78,8 +78,8 @@ def file_trials(case, per_kind):
     """Damage whole files. Yields a complaint wherever a check or a rescue falls short."""
     ck, rng = case.open(), random.Random(case.name)
     clean = contents(ck)
-    holders = {record.file for record in ck._snapshot.records}
-    files = [entry.file for entry in ck._snapshot.files if entry.role != "other" and entry.file.size]
+    holders = {record.file for record in ck._index.records}
+    files = [entry.file for entry in ck._index.files if entry.role != "other" and entry.file.size]
     for kind, change in OF_FILES.items():
         for file in rng.sample(files, min(per_kind, len(files))):
             path = Path(file.path)
@@ -127,7 +127,7 @@ def _judge_rescue(case, clean):
 def value_trials(case):
     """Damage single elements, for the deep check."""
     ck, rng = case.open(), random.Random(case.name)
-    table, buffers = ck._snapshot.table, ck._snapshot.training.buffers
+    table, buffers = ck._index.table, ck._index.training.buffers
     trials = {
         "not-finite": (lambda p: p.info.name not in buffers, lambda _, f: rng.choice([f.first_nan, f.first_special])),
         "negative-moment": (lambda p: p.info.state == "exp_avg_sq", lambda bits, f: bits | f.sign | 1),

@@ -17,12 +17,12 @@ import atheris
 with atheris.instrument_imports(include=["ckptlab"]):
     from ckptlab import CkptlabError
     from ckptlab.analysis import frames
-    from ckptlab.engine.gather import gather
     from ckptlab.formats import detect
     from ckptlab.formats.output import Values
     from ckptlab.storage.containers import paddle_dump, paddle_program, paddle_save, paddle_variables, sniffing
     from ckptlab.storage.containers.plain import plain
     from ckptlab.storage.folders import locate
+    from ckptlab.view.reads import gather
 
 from cases import CASES
 
@@ -33,9 +33,9 @@ TOKENS = [b"\xff\xff\xff\x7f", b"\xff" * 4, b"\0" * 4, b"N", b")", b"]", b"}", b
 
 def header_offsets(case):
     """Each file that was read, with the offsets in it that hold no tensor data."""
-    snapshot = detect.read(case.path, hints=case.hints)
-    data = {entry.file: set() for entry in snapshot.files if entry.role != "other" and entry.file.size}
-    for record in snapshot.records:
+    index = detect.read(case.path, hints=case.hints)
+    data = {entry.file: set() for entry in index.files if entry.role != "other" and entry.file.size}
+    for record in index.records:
         with record.file.open() as handle:
             if (start := record.locate(handle)) is not None:
                 data[record.file].update(range(start, start + record.nbytes))
@@ -65,12 +65,12 @@ def parse_alone(path):
 
 
 def exercise(case):
-    snapshot = detect.read(case.path, hints=case.hints)
-    table = snapshot.table
-    frames.ranks(table, snapshot.coordinates), frames.files(snapshot), snapshot.layers
+    index = detect.read(case.path, hints=case.hints)
+    table = index.table
+    frames.ranks(table, index.coordinates), frames.files(index), index.layers
     for tensor, info in itertools.islice(enumerate(table.tensors), 0, None, 7):
-        if not snapshot.faults and info.numel < MOST_ELEMENTS:
-            gather(snapshot, Values.of(snapshot, tensor)).read()
+        if not index.faults and info.numel < MOST_ELEMENTS:
+            gather(index, Values.of(index, tensor)).read()
 
 
 def main():

@@ -10,11 +10,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ckptlab.basics.findings import SEVERITIES, Finding
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.layers import Layers
-from ckptlab.layout.regions import Ints
-from ckptlab.layout.table import NO_RANK, Role, Table, stage_of_tensors, sum_by
-from ckptlab.layout.topology import AXES, UNKNOWN
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.regions import Ints
+from ckptlab.core.table import NO_RANK, Role, Table, stage_of_tensors, sum_by
+from ckptlab.core.topology import AXES, UNKNOWN
+from ckptlab.models.layers import Layers
 
 TEXT = pd.Index([""]).dtype  # `str`; before pandas 3, `object`
 COORDINATES = [f"{axis}_rank" for axis in AXES]
@@ -138,22 +138,22 @@ def ranks(table: Table, coordinates: Ints) -> pd.DataFrame:
     return frame if frame["bytes"].iloc[-1] else frame.iloc[:-1].copy()
 
 
-def record_files(snapshot: Snapshot) -> list[str]:
-    labels = {entry.file: entry.label for entry in snapshot.files}
-    return [labels[record.file] for record in snapshot.records]
+def record_files(index: CheckpointIndex) -> list[str]:
+    labels = {entry.file: entry.label for entry in index.files}
+    return [labels[record.file] for record in index.records]
 
 
-def files(snapshot: Snapshot) -> pd.DataFrame:
+def files(index: CheckpointIndex) -> pd.DataFrame:
     """Views can share their bytes, and zips deflate them, so no record counts for more than its size on disk."""
-    table, entries, count = snapshot.table, snapshot.files, len(snapshot.records)
+    table, entries, count = index.table, index.files, len(index.records)
     position = {entry.file: at for at, entry in enumerate(entries)}
-    file = np.array([position[record.file] for record in snapshot.records], np.int64)
-    on_disk = np.array([record.disk_bytes for record in snapshot.records], np.int64)
+    file = np.array([position[record.file] for record in index.records], np.int64)
+    on_disk = np.array([record.disk_bytes for record in index.records], np.int64)
     payload = np.minimum(sum_by(table.record, table.nbytes * (table.role == Role.PRIMARY), count), on_disk)
     used = np.minimum(sum_by(table.record, table.nbytes, count), on_disk)
     parts = {"payload_bytes": payload, "copy_bytes": used - payload, "padding_bytes": on_disk - used}
     sums = {column: sum_by(file, values, len(entries)) for column, values in parts.items()}
-    link_to = _links(snapshot, sums["payload_bytes"] + sums["copy_bytes"] > 0)
+    link_to = _links(index, sums["payload_bytes"] + sums["copy_bytes"] > 0)
     size = np.array([0 if link else entry.file.size for entry, link in zip(entries, link_to, strict=True)], np.int64)
     columns = {
         "file": texts(entry.label for entry in entries),
@@ -167,13 +167,13 @@ def files(snapshot: Snapshot) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-def _links(snapshot: Snapshot, holds_pieces: NDArray[np.bool_]) -> list[str | None]:
+def _links(index: CheckpointIndex, holds_pieces: NDArray[np.bool_]) -> list[str | None]:
     """For a second name of a file, the first. One that pieces are read from always counts."""
     first: dict[object, str] = {}
     for at in np.argsort(~holds_pieces, kind="stable").tolist():
-        entry = snapshot.files[at]
+        entry = index.files[at]
         first.setdefault(entry.file.inode or entry.label, entry.label)
-    names = ((first[entry.file.inode or entry.label], entry.label) for entry in snapshot.files)
+    names = ((first[entry.file.inode or entry.label], entry.label) for entry in index.files)
     return [None if holds or name == own else name for (name, own), holds in zip(names, holds_pieces, strict=True)]
 
 

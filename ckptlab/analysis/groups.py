@@ -7,14 +7,14 @@ import math
 import pandas as pd
 
 from ckptlab.analysis.frames import nullable
-from ckptlab.formats.snapshot import Snapshot
+from ckptlab.core.index import CheckpointIndex
 
 RATES = ("lr", "weight_decay")
 
 
-def optimizer_groups(snapshot: Snapshot) -> pd.DataFrame:
+def optimizer_groups(index: CheckpointIndex) -> pd.DataFrame:
     """Every other setting follows in a column of its own."""
-    table, groups = snapshot.table, snapshot.training.groups
+    table, groups = index.table, index.training.groups
     numels = {info.name: info.numel for info in table.tensors}
     owners = [{table.ties.get(name, name) for name in group.names} for group in groups]
     counts = [

@@ -14,16 +14,16 @@ import pandas as pd
 from ckptlab.analysis import memory
 from ckptlab.analysis.frames import TEXT, frame_of
 from ckptlab.analysis.problems import problems
-from ckptlab.analysis.runs import Model, Run
-from ckptlab.analysis.schemes import scheme_for
 from ckptlab.analysis.traffic import pipeline, step_of
+from ckptlab.analysis.training import ModelSizes, TrainingSetup
 from ckptlab.analysis.workload import Workload
 from ckptlab.basics.units import is_whole, parse_bytes
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.table import UNNAMED
+from ckptlab.core.topology import AXES, MAX_RANKS, Grid, Topology
 from ckptlab.errors import CkptlabError
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.placement import Scheme, target_states
-from ckptlab.layout.table import UNNAMED
-from ckptlab.layout.topology import AXES, MAX_RANKS, Grid, Topology
+from ckptlab.sharding.plan import ShardingPlan, target_states
+from ckptlab.sharding.planning import plan_for
 
 DEGREES = [*AXES, "zero_stage"]
 COSTS = ["accumulation", "memory_bytes", "traffic_bytes", "bubble", "reshape_bytes"]
@@ -40,24 +40,24 @@ def memory_limit(gpu_memory: Any) -> int | None:
     return None if gpu_memory is None else int(float(gpu_memory))
 
 
-def for_comparison(snapshot: Snapshot, workload: Workload, gpus: Any, accumulation_given: bool) -> Workload:
+def for_comparison(index: CheckpointIndex, workload: Workload, gpus: Any, accumulation_given: bool) -> Workload:
     """With every figure filled in. `accumulation` becomes that of plain data parallelism on these GPUs."""
     if not is_whole(gpus, 1) or gpus > MAX_RANKS:
-        raise CkptlabError(f"Cannot lay {snapshot.path} on gpus={gpus!r}. Give a whole number from 1 to {MAX_RANKS:,}.")
-    has_experts = any("experts." in name for name in snapshot.table.by_name)
+        raise CkptlabError(f"Cannot lay {index.path} on gpus={gpus!r}. Give a whole number from 1 to {MAX_RANKS:,}.")
+    has_experts = any("experts." in name for name in index.table.by_name)
     workload = workload.assuming(**USUAL_FIGURES, **({"top_k": 2} if has_experts else {}))
     steps = workload.accumulation or 1
     return replace(
         workload,
-        accumulation=steps if accumulation_given else -(-steps * (snapshot.topology.dp or 1) // int(gpus)),
+        accumulation=steps if accumulation_given else -(-steps * (index.topology.dp or 1) // int(gpus)),
         gpus_per_node=workload.gpus_per_node or USUAL_NODE,
     )
 
 
 class Advisor:
-    def __init__(self, snapshot: Snapshot, workload: Workload) -> None:
-        self._snapshot, self._workload, self._model = snapshot, workload, Model(snapshot, workload)
-        self._cuts = scheme_for(snapshot, snapshot.topology).cuts
+    def __init__(self, index: CheckpointIndex, workload: Workload) -> None:
+        self._index, self._workload, self._model = index, workload, ModelSizes(index, workload)
+        self._cuts = plan_for(index, index.topology).cuts
         self._reasons: dict[Topology, str | None] = {}
         self._written: dict[tuple[int, int | None], int] = {}
 
@@ -80,57 +80,57 @@ class Advisor:
 
     def _candidates(self, gpus: int) -> Iterator[Topology]:
         divisors = [degree for degree in range(1, gpus + 1) if not gpus % degree]
-        stages = [None] * (self._snapshot.training.framework == "fsdp" and not self._workload.what_if) + [0, 1, 2, 3]
+        stages = [None] * (self._index.training.framework == "fsdp" and not self._workload.what_if) + [0, 1, 2, 3]
         for tp, pp in itertools.product(divisors, divisors):
             if not gpus % (tp * pp):
                 dp = gpus // (tp * pp)
                 eps = [ep for ep in divisors if not dp % ep] if self._model.experts else [1]
                 yield from (Topology(tp, pp, dp, ep, stage) for ep in eps for stage in stages)
 
-    def _scheme(self, topology: Topology) -> Scheme:
-        return scheme_for(self._snapshot, topology, cuts=self._cuts)
+    def _plan(self, topology: Topology) -> ShardingPlan:
+        return plan_for(self._index, topology, cuts=self._cuts)
 
     def _reason(self, topology: Topology) -> str | None:
         """Each axis is illegal whatever the others are, so each degree is tried once."""
         tp, pp, _, ep, stage = astuple(topology)
         for alone in (Topology(tp=tp), Topology(pp=pp, zero_stage=stage), Topology(dp=ep, ep=ep)):
             if alone not in self._reasons:
-                self._reasons[alone] = next(self._errors(self._scheme(alone)), None)
+                self._reasons[alone] = next(self._errors(self._plan(alone)), None)
             if self._reasons[alone]:
                 return self._reasons[alone]
         if stage == 3 and ep > 1:
             return "DeepSpeed's expert parallelism does not run with ZeRO stage 3. Choose stage 0 to 2, or ep=1."
         return None
 
-    def _errors(self, scheme: Scheme) -> Iterator[str]:
-        yield from (one.message for one in problems(self._snapshot, scheme) if one.severity == "error")
-        if scheme.grid.tp > 1 and all(cut.axis is None for cut in scheme.cuts.values()):
+    def _errors(self, plan: ShardingPlan) -> Iterator[str]:
+        yield from (one.message for one in problems(self._index, plan) if one.severity == "error")
+        if plan.grid.tp > 1 and all(cut.axis is None for cut in plan.cuts.values()):
             yield "Nothing says how to cut the tensors. Give the hint 'split_axis'."
 
     def _costs(self, topology: Topology, notes: dict[str, None]) -> dict[str, Any]:
-        scheme = self._scheme(topology)
-        steps = (self._workload.accumulation or 1) * scheme.grid.tp * scheme.grid.pp  # the same global batch
-        run = Run(self._model, scheme, replace(self._workload, accumulation=steps))
+        plan = self._plan(topology)
+        steps = (self._workload.accumulation or 1) * plan.grid.tp * plan.grid.pp  # the same global batch
+        run = TrainingSetup(self._model, plan, replace(self._workload, accumulation=steps))
         step = step_of(run)
         notes |= dict.fromkeys([*step.notes, *memory.notes(run)])
-        if scheme.grid.tp > 1 and not self._snapshot.model.heads:
+        if plan.grid.tp > 1 and not self._index.model.heads:
             notes["The number of heads is not saved, so some tp may cut through one. Give the hint 'heads'."] = None
         return {
             "accumulation": steps,
             "memory_bytes": max(memory.holding(run, part).on_gpu for part in run.parts),
             "traffic_bytes": max(sum(call.wire_bytes for call in calls) for _, calls in step.calls),
             "bubble": pipeline.bubble(run),
-            "reshape_bytes": self._reshape_bytes(scheme),
+            "reshape_bytes": self._reshape_bytes(plan),
         }
 
-    def _reshape_bytes(self, scheme: Scheme) -> int:
+    def _reshape_bytes(self, plan: ShardingPlan) -> int:
         """Each element of each state that the new checkpoint would have, once."""
-        table, saved = self._snapshot.table, self._snapshot.topology
-        if saved.dp and scheme.grid == Grid.of(saved) and scheme.zero_stage == saved.zero_stage:
+        table, saved = self._index.table, self._index.topology
+        if saved.dp and plan.grid == Grid.of(saved) and plan.zero_stage == saved.zero_stage:
             return 0
-        if (key := (scheme.grid.tp, scheme.zero_stage)) not in self._written:
-            trained = {name for group in scheme.groups for name in group}
-            states = (info for name in scheme.shapes for info, _ in target_states(table, scheme, name, name in trained))
+        if (key := (plan.grid.tp, plan.zero_stage)) not in self._written:
+            trained = {name for group in plan.groups for name in group}
+            states = (info for name in plan.shapes for info, _ in target_states(table, plan, name, name in trained))
             unnamed = (info for info in table.tensors if info.state == UNNAMED)
             self._written[key] = sum(info.nbytes for info in itertools.chain(states, unnamed))
         return self._written[key]

@@ -4,38 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ckptlab.analysis.schemes import blocks_of, whole_shapes
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import plural, some
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.experts import experts_of
-from ckptlab.layout.placement import Scheme
-from ckptlab.layout.table import UNNAMED, WEIGHT
-from ckptlab.layout.topology import Grid
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.table import UNNAMED, WEIGHT
+from ckptlab.core.topology import Grid
+from ckptlab.models.experts import experts_of
+from ckptlab.sharding.plan import ShardingPlan
+from ckptlab.sharding.planning import blocks_of, whole_shapes
 
 
-def problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
-    if scheme.grid.tp != (snapshot.topology.tp or 1):
-        yield from _tensor_problems(snapshot, scheme)
-    yield from _pipeline_problems(snapshot, scheme)
-    yield from _expert_problems(snapshot, scheme)
-    if scheme.grid != Grid.of(snapshot.topology) and snapshot.table.states != [WEIGHT]:
+def problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
+    if plan.grid.tp != (index.topology.tp or 1):
+        yield from _tensor_problems(index, plan)
+    yield from _pipeline_problems(index, plan)
+    yield from _expert_problems(index, plan)
+    if plan.grid != Grid.of(index.topology) and index.table.states != [WEIGHT]:
         yield Finding(
             "info",
             "not-carried",
             "Random-number and dataloader state belong to the old ranks, and do not carry over: dropout and the order "
             "of samples will differ. To keep the global batch, scale the accumulation steps against dp.",
         )
-    if UNNAMED in snapshot.table.states:
+    if UNNAMED in index.table.states:
         yield Finding(
             "warning",
             "unnamed-state",
             "Some optimizer state is tied to no parameter, so it is only spread evenly. "
             "The hint 'optimizer_groups' names it.",
         )
-    elif scheme.zero_stage and snapshot.table.states == [WEIGHT]:
+    elif plan.zero_stage and index.table.states == [WEIGHT]:
         yield Finding("info", "weights-only", "The source has no optimizer state, so these sizes are of weights alone.")
-    for assumption in snapshot.assumptions:
+    for assumption in index.assumptions:
         yield Finding("warning", "assumption", assumption.text)
 
 
@@ -43,8 +43,8 @@ def _divisors(number: int) -> str:
     return some([str(degree) for degree in range(1, min(number, 256) + 1) if not number % degree], 9)
 
 
-def _tensor_problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
-    tp, model, before = scheme.grid.tp, snapshot.model, whole_shapes(snapshot)
+def _tensor_problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
+    tp, model, before = plan.grid.tp, index.model, whole_shapes(index)
     advice = f"Choose tp from {_divisors(model.kv_heads or 1)}."
     if model.heads and model.heads % tp:
         yield Finding("error", "heads", f"tp={tp} does not divide the {model.heads} attention heads. {advice}")
@@ -53,43 +53,43 @@ def _tensor_problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
     elif not model.heads and tp > 1:
         message = f"The number of heads is not saved, so tp={tp} may cut through one. Give the hint 'heads'."
         yield Finding("warning", "heads-unknown", message)
-    unequal = any(len({shard.shape for shard in shards}) > 1 for shards in snapshot.shards.values())
-    if names := [name for name, cut in scheme.cuts.items() if not cut.fits(scheme.shapes[name], tp)]:
-        first = f"{names[0]} has {scheme.shapes[names[0]][scheme.cuts[names[0]].axis or 0]} on that axis"
+    unequal = any(len({shard.shape for shard in shards}) > 1 for shards in index.shards.values())
+    if names := [name for name, cut in plan.cuts.items() if not cut.fits(plan.shapes[name], tp)]:
+        first = f"{names[0]} has {plan.shapes[names[0]][plan.cuts[names[0]].axis or 0]} on that axis"
         message = f"tp={tp} does not divide {plural(len(names), 'tensor')} where they are cut: {first}."
         yield (
             Finding("warning", "uneven-cut", f"{message} The source's shards are unequal too.", names[0])
             if unequal
             else Finding("error", "uneven-cut", f"{message} Choose another tp.", names[0])
         )
-    if names := [name for name, shape in scheme.shapes.items() if shape != before[name]]:
-        rows = f"from {before[names[0]][0]:,} to {scheme.shapes[names[0]][0]:,} rows"
+    if names := [name for name, shape in plan.shapes.items() if shape != before[name]]:
+        rows = f"from {before[names[0]][0]:,} to {plan.shapes[names[0]][0]:,} rows"
         yield Finding("info", "vocabulary", f"The vocabulary of {model.vocab_size:,} is padded anew, {rows}.", names[0])
-    assumed = scheme.cuts.keys() - snapshot.cuts.keys() if tp > 1 and snapshot.hints.split_axis is None else ()
-    if names := [name for name, cut in scheme.cuts.items() if cut.axis is not None and name in assumed]:
+    assumed = plan.cuts.keys() - index.cuts.keys() if tp > 1 and index.hints.split_axis is None else ()
+    if names := [name for name, cut in plan.cuts.items() if cut.axis is not None and name in assumed]:
         message = f"The cut of {plural(len(names), 'tensor')} ({some(names, 2)}) is only the usual one for such names."
         yield Finding("warning", "assumed-cut", f"{message} The hint 'split_axis' overrides it.", names[0])
-    if tp > 1 and (names := [name for name in scheme.shapes if name not in scheme.cuts]):
+    if tp > 1 and (names := [name for name in plan.shapes if name not in plan.cuts]):
         message = f"Nothing says how to cut {plural(len(names), 'tensor')} ({some(names, 2)}); each rank gets a copy."
         yield Finding("warning", "unknown-cut", f"{message} The hint 'split_axis' overrides it.", names[0])
 
 
-def _pipeline_problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
-    pp, blocks = scheme.grid.pp, len(blocks_of(snapshot, scheme.shapes))
-    if pp > max(blocks, 1) and pp != snapshot.topology.pp:
+def _pipeline_problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
+    pp, blocks = plan.grid.pp, len(blocks_of(index, plan.shapes))
+    if pp > max(blocks, 1) and pp != index.topology.pp:
         message = f"pp={pp} is more stages than the model's {plural(blocks, 'block')}."
         yield Finding("error", "stages", f"{message} Choose pp up to {max(blocks, 1)}.")
-    elif scheme.stages_given and (empty := set(range(pp)) - set(scheme.stages.values())):
+    elif plan.stages_given and (empty := set(range(pp)) - set(plan.stages.values())):
         yield Finding("error", "stages", f"Stage {min(empty)} would have no layer. Give other stage_bounds.")
-    if pp > 1 and (scheme.zero_stage or 0) > 1:
-        message = f"DeepSpeed's pipeline does not run with ZeRO stage {scheme.zero_stage}."
+    if pp > 1 and (plan.zero_stage or 0) > 1:
+        message = f"DeepSpeed's pipeline does not run with ZeRO stage {plan.zero_stage}."
         yield Finding("error", "zero-with-pipeline", f"{message} Choose stage 0 or 1, or pp=1.")
 
 
-def _expert_problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
-    ep, dp = scheme.grid.ep, scheme.grid.dp
-    counts = sorted({expert.count for expert in experts_of(scheme.shapes).values()}, reverse=True)
-    if ep > 1 and not counts and ep != snapshot.topology.ep:
+def _expert_problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
+    ep, dp = plan.grid.ep, plan.grid.dp
+    counts = sorted({expert.count for expert in experts_of(plan.shapes).values()}, reverse=True)
+    if ep > 1 and not counts and ep != index.topology.ep:
         yield Finding("error", "no-experts", f"ep={ep}, but the model has no experts. Leave ep out.")
     if counts and (ep > counts[0] or any(count % min(ep, count) for count in counts)):
         message = f"ep={ep} does not divide the {counts[0]} experts. Choose ep from {_divisors(counts[0])}."

@@ -9,11 +9,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ckptlab.analysis.frames import nullable, record_files, texts
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.overlap import overlaps
-from ckptlab.layout.regions import Ints
-from ckptlab.layout.table import Table, sum_by
-from ckptlab.layout.topology import MAX_RANKS
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.overlap import overlaps
+from ckptlab.core.regions import Ints
+from ckptlab.core.table import Table, sum_by
+from ckptlab.core.topology import MAX_RANKS
 
 
 def between_ranks(source: Table, target: Table, origins: Ints) -> pd.DataFrame:
@@ -23,10 +23,10 @@ def between_ranks(source: Table, target: Table, origins: Ints) -> pd.DataFrame:
     return frame.sort_values(["source_rank", "target_rank"], ignore_index=True)
 
 
-def from_files(snapshot: Snapshot, target: Table, origins: Ints) -> pd.DataFrame:
+def from_files(index: CheckpointIndex, target: Table, origins: Ints) -> pd.DataFrame:
     """The bytes of each target rank, by the file that they are read from."""
-    codes, files = pd.factorize(np.array(record_files(snapshot), object))
-    file, target_rank, size = _flows(snapshot.table, codes[snapshot.table.record], target, origins)
+    codes, files = pd.factorize(np.array(record_files(index), object))
+    file, target_rank, size = _flows(index.table, codes[index.table.record], target, origins)
     order = np.lexsort((file, target_rank))
     return pd.DataFrame({"target_rank": target_rank[order], "file": texts(files)[file[order]], "bytes": size[order]})
 

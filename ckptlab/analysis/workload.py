@@ -10,9 +10,9 @@ from typing import Any
 
 from ckptlab.analysis.zero_config import load_config, zero_settings
 from ckptlab.basics.units import is_whole
+from ckptlab.core.index import CheckpointIndex
 from ckptlab.errors import CkptlabError
 from ckptlab.formats.common.settings import first_whole
-from ckptlab.formats.snapshot import Snapshot
 from ckptlab.storage.dtypes import SHORT_NAMES, TRAINING_FLOATS
 
 ZERO, ACCUMULATION, BATCH = "zero_optimization", "gradient_accumulation_steps", "train_batch_size"
@@ -62,33 +62,33 @@ class Workload:
         return _section(self.config, name)
 
 
-def workload_of(snapshot: Snapshot, config: Any = None, **given: Any) -> Workload:
-    _check(snapshot, given)
+def workload_of(index: CheckpointIndex, config: Any = None, **given: Any) -> Workload:
+    _check(index, given)
     changes = {} if config is None else load_config(config)
-    merged = _overlaid(snapshot.training.config, changes)
-    sources = [merged, *(one for one in snapshot.metadata.values() if isinstance(one, Mapping))]
+    merged = _overlaid(index.training.config, changes)
+    sources = [merged, *(one for one in index.metadata.values() if isinstance(one, Mapping))]
     saved: dict[str, Any] = {name: first_whole(sources, keys, 1) for name, keys in COUNTS.items()}
     saved |= {name: any(one.get(key) for one in sources for key in keys) for name, keys in SWITCHES.items()}
-    saved |= _batch_sizes(snapshot, sources, saved["micro_batch"], saved["accumulation"])
+    saved |= _batch_sizes(index, sources, saved["micro_batch"], saved["accumulation"])
     saved |= {name: one if name in SWITCHES else int(one) for name, one in given.items() if one is not None}
-    zero, notes = _zero(snapshot, merged, changes)
+    zero, notes = _zero(index, merged, changes)
     names_stage = isinstance(changes.get(ZERO), bool) or "stage" in _section(changes, ZERO)
-    dtype = _dtype_of(changes, _saved_dtype(snapshot))
+    dtype = _dtype_of(changes, _saved_dtype(index))
     return Workload(
         dtype=dtype,
         config=merged,
         zero=zero,
         what_if=config is not None,
-        casts=dtype != _saved_dtype(snapshot),
+        casts=dtype != _saved_dtype(index),
         stage=zero["stage"] if names_stage else None,
         notes=notes,
         **saved,
     )
 
 
-def _check(snapshot: Snapshot, given: Mapping[str, Any]) -> None:
+def _check(index: CheckpointIndex, given: Mapping[str, Any]) -> None:
     for name, value in given.items():
-        asked = f"{snapshot.path} was asked for {name}={value!r}."
+        asked = f"{index.path} was asked for {name}={value!r}."
         if name not in COUNTS | SWITCHES:
             raise CkptlabError(f"{asked} The settings are config, {', '.join(COUNTS | SWITCHES)}.")
         if value is not None and name in COUNTS and not is_whole(value, 1):
@@ -112,12 +112,12 @@ def _overlaid(saved: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str,
     return merged
 
 
-def _batch_sizes(snapshot: Snapshot, sources: list[Any], micro: int | None, steps: int | None) -> dict[str, Any]:
+def _batch_sizes(index: CheckpointIndex, sources: list[Any], micro: int | None, steps: int | None) -> dict[str, Any]:
     """Either of the two follows from the other and the global batch. DeepSpeed takes one step by default."""
-    batch, dp = first_whole(sources, (BATCH, "global_batch_size"), 1), snapshot.topology.dp
+    batch, dp = first_whole(sources, (BATCH, "global_batch_size"), 1), index.topology.dp
     if batch and dp and micro and not steps:
         steps = max(batch // (micro * dp), 1)
-    if snapshot.training.framework == "deepspeed" and snapshot.training.config:
+    if index.training.framework == "deepspeed" and index.training.config:
         steps = steps or 1
     if batch and dp and steps and not micro:
         micro = max(batch // (steps * dp), 1)
@@ -125,7 +125,7 @@ def _batch_sizes(snapshot: Snapshot, sources: list[Any], micro: int | None, step
 
 
 def _zero(
-    snapshot: Snapshot, config: Mapping[str, Any], changes: Mapping[str, Any]
+    index: CheckpointIndex, config: Mapping[str, Any], changes: Mapping[str, Any]
 ) -> tuple[dict[str, Any], tuple[str, ...]]:
     notes: tuple[str, ...] = ()
     try:
@@ -134,19 +134,19 @@ def _zero(
         if ZERO in changes:
             raise
         zero, notes = dict(zero_settings({})), (f"ZeRO's defaults stand in for the saved settings. {error}",)
-    release = tuple(map(int, re.findall("[0-9]+", str(snapshot.training.version))[:3]))
+    release = tuple(map(int, re.findall("[0-9]+", str(index.training.version))[:3]))
     if release and release < FIRST_WITH_BUCKET_ALL_REDUCE:
         key = "use_multi_rank_bucket_allreduce"
         zero[key] = zero[key] and key in _section(changes, ZERO)
     return zero, notes
 
 
-def _saved_dtype(snapshot: Snapshot) -> str:
+def _saved_dtype(index: CheckpointIndex) -> str:
     elements = Counter[str]()
-    for index in () if snapshot.training.dtype else snapshot.table.select("weight").values():
-        if (info := snapshot.table.tensors[index]).dtype in TRAINING_FLOATS:
+    for number in () if index.training.dtype else index.table.select("weight").values():
+        if (info := index.table.tensors[number]).dtype in TRAINING_FLOATS:
             elements[info.dtype] += info.numel
-    return snapshot.training.dtype or max(elements, key=elements.__getitem__, default="float32")
+    return index.training.dtype or max(elements, key=elements.__getitem__, default="float32")
 
 
 def _dtype_of(changes: Mapping[str, Any], saved: str) -> str:

@@ -10,10 +10,10 @@ from typing import Any
 
 from ckptlab.api.checkpoint import Checkpoint, open
 from ckptlab.engine.jobs import JobResult
-from ckptlab.engine.matching import Matching
 from ckptlab.engine.options import JobOptions
 from ckptlab.errors import CkptlabError
 from ckptlab.storage.folders import PathLike
+from ckptlab.transforms.average import Matching
 
 
 def average(
@@ -35,7 +35,7 @@ def average(
     shares = _shares(weights, len(given))
     stored = options.get("storage_options")
     opened = [one if isinstance(one, Checkpoint) else open(one, storage_options=stored) for one in given]
-    matching = Matching([one._snapshot for one in opened], shares)
+    matching = Matching([one._index for one in opened], shares)
     blend = matching.blend(JobOptions(cancel=options.get("cancel"), executor=options.get("executor")))
     return Checkpoint(blend).merge(out, matching.common_dtype() if dtype is None else dtype, **options)
 

@@ -10,9 +10,9 @@ from ckptlab.analysis import checks
 from ckptlab.analysis.checks.headers import as_error
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.progress import Progress
+from ckptlab.core.index import CheckpointIndex, FaultsError
 from ckptlab.engine.options import JobOptions
 from ckptlab.formats import detect
-from ckptlab.formats.snapshot import FaultsError, Snapshot
 from ckptlab.storage.folders import PathLike
 
 if TYPE_CHECKING:
@@ -40,19 +40,21 @@ def check(
     return frames.findings(examine(lambda: detect.read(path, tag, hints, storage_options), deep, options)[1])
 
 
-def examine(read: Callable[[], Snapshot], deep: bool, options: JobOptions) -> tuple[Snapshot | None, list[Finding]]:
+def examine(
+    read: Callable[[], CheckpointIndex], deep: bool, options: JobOptions
+) -> tuple[CheckpointIndex | None, list[Finding]]:
     """What `read` gives, unless it is too damaged, and the findings."""
-    snapshot: Snapshot | None
+    index: CheckpointIndex | None
     try:
-        snapshot = read()
+        index = read()
     except FaultsError as error:
-        snapshot, found, pointer = None, list(map(as_error, error.faults)), error.pointer
+        index, found, pointer = None, list(map(as_error, error.faults)), error.pointer
     else:
-        found, pointer = checks.findings(snapshot, deep, options), snapshot.pointer
+        found, pointer = checks.findings(index, deep, options), index.pointer
     if pointer and any(finding.severity == "error" for finding in found):
         message = (
             f"{pointer.file} names a save that has errors, and a resume will start from it. Restore that save, or "
             "name the newest good one, which `ckptlab scan` marks."
         )
         found.append(Finding("error", "bad-latest", message, file=pointer.file))
-    return snapshot, found
+    return index, found

@@ -19,9 +19,10 @@ from ckptlab.api.costs import CostPlots, Costs
 from ckptlab.basics.display import Described, Description
 from ckptlab.basics.progress import Progress
 from ckptlab.basics.units import format_bytes, format_count
+from ckptlab.core.index import CheckpointIndex, FaultsError, LostTensor
+from ckptlab.core.topology import Topology
 from ckptlab.engine.devices import parse_dtype
 from ckptlab.engine.jobs import JobResult, run_job
-from ckptlab.engine.merge import MergeOptions, lay_out_merge
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.tensors import LazyTensors, read_tensor, unknown_name
 from ckptlab.errors import CkptlabError, CkptlabWarning, UnknownNameError
@@ -29,8 +30,7 @@ from ckptlab.formats import detect
 from ckptlab.formats.export.settings import Config
 from ckptlab.formats.output import Values
 from ckptlab.formats.rescue import rescued
-from ckptlab.formats.snapshot import FaultsError, Loss, Snapshot
-from ckptlab.layout.topology import Topology
+from ckptlab.pipeline.merge import MergeOptions, lay_out_merge
 from ckptlab.storage.folders import PathLike
 from ckptlab.storage.sinks.outputs import Output
 
@@ -58,75 +58,75 @@ def open(
     `hints` say what the files do not, such as `{"heads": 32}`.
     A damaged checkpoint is refused; with `rescue` it opens with the tensors that are whole, and `lost` lists the rest.
     """
-    snapshot = detect.read(path, tag, hints, storage_options)
+    index = detect.read(path, tag, hints, storage_options)
     if rescue:
-        return Checkpoint(rescued(checks.with_all_faults(snapshot)))
-    if snapshot.faults:
-        raise FaultsError(snapshot.faults)
-    return Checkpoint(snapshot)
+        return Checkpoint(rescued(checks.with_all_faults(index)))
+    if index.faults:
+        raise FaultsError(index.faults)
+    return Checkpoint(index)
 
 
 class Checkpoint(Costs, Described):
     """One saved step of a training run. Made by `ckptlab.open`."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-        self.path: str = snapshot.path
-        self.format: str = snapshot.format
-        self.step: int | None = snapshot.step
-        self.topology: Topology = snapshot.topology
-        self.metadata: dict[str, Any] = snapshot.metadata
-        self.assumptions: list[str] = [assumption.text for assumption in snapshot.assumptions]
+    def __init__(self, index: CheckpointIndex) -> None:
+        self._index = index
+        self.path: str = index.path
+        self.format: str = index.format
+        self.step: int | None = index.step
+        self.topology: Topology = index.topology
+        self.metadata: dict[str, Any] = index.metadata
+        self.assumptions: list[str] = [assumption.text for assumption in index.assumptions]
 
     @cached_property
     def tensors(self) -> pd.DataFrame:
         """A row per whole tensor and state."""
         from ckptlab.analysis import frames
 
-        return frames.tensors(self._snapshot.table, self._snapshot.layers)
+        return frames.tensors(self._index.table, self._index.layers)
 
     @cached_property
     def layers(self) -> pd.DataFrame:
         """A row per layer, in model order. Each tensor counts once."""
         from ckptlab.analysis import frames
 
-        snapshot = self._snapshot
-        return frames.layers(snapshot.table, snapshot.layers, snapshot.coordinates, snapshot.training.buffers)
+        index = self._index
+        return frames.layers(index.table, index.layers, index.coordinates, index.training.buffers)
 
     @cached_property
     def shards(self) -> pd.DataFrame:
         """A row per saved piece of a tensor."""
         from ckptlab.analysis import frames
 
-        return frames.shards(self._snapshot.table, self._snapshot.coordinates, frames.record_files(self._snapshot))
+        return frames.shards(self._index.table, self._index.coordinates, frames.record_files(self._index))
 
     @cached_property
     def ranks(self) -> pd.DataFrame:
         """A row per rank of the job, with the bytes that it saved."""
         from ckptlab.analysis import frames
 
-        return frames.ranks(self._snapshot.table, self._snapshot.coordinates)
+        return frames.ranks(self._index.table, self._index.coordinates)
 
     @cached_property
     def files(self) -> pd.DataFrame:
         """A row per file, with where its bytes went."""
         from ckptlab.analysis import frames
 
-        return frames.files(self._snapshot)
+        return frames.files(self._index)
 
     @cached_property
     def optimizer_groups(self) -> pd.DataFrame:
         """A row per parameter group of the optimizer, with its settings and its names."""
         from ckptlab.analysis.groups import optimizer_groups
 
-        return optimizer_groups(self._snapshot)
+        return optimizer_groups(self._index)
 
     @cached_property
     def lost(self) -> pd.DataFrame:
         """A row per tensor and state that a rescue left out, or took from a replica."""
         import pandas as pd
 
-        return pd.DataFrame(self._snapshot.losses, columns=list(Loss._fields))
+        return pd.DataFrame(self._index.losses, columns=list(LostTensor._fields))
 
     def check(
         self,
@@ -139,20 +139,22 @@ class Checkpoint(Costs, Described):
         """A row per finding, the gravest first. `deep` also reads every byte; the rest is as for `merge`."""
         from ckptlab.analysis import frames
 
-        return frames.findings(checks.findings(self._snapshot, deep, JobOptions("cpu", progress, cancel, executor)))
+        return frames.findings(checks.findings(self._index, deep, JobOptions("cpu", progress, cancel, executor)))
 
     @property
     def summary(self) -> dict[str, str]:
         """The main facts in words, for display."""
-        snapshot, table = self._snapshot, self._snapshot.table
-        uncounted = table.ties.keys() | snapshot.training.buffers
-        parameters = sum(table.tensors[index].numel for name, index in table.select().items() if name not in uncounted)
-        sizes = {entry.file.inode or entry.file: entry.file.size for entry in snapshot.files}
+        index, table = self._index, self._index.table
+        uncounted = table.ties.keys() | index.training.buffers
+        parameters = sum(
+            table.tensors[number].numel for name, number in table.select().items() if name not in uncounted
+        )
+        sizes = {entry.file.inode or entry.file: entry.file.size for entry in index.files}
         return {
             "Format": self.format,
             "Step": "not recorded" if self.step is None else f"{self.step:,}",
             "Layout": str(self.topology),
-            "Ranks": f"{len(snapshot.coordinates):,}",
+            "Ranks": f"{len(index.coordinates):,}",
             "Parameters": format_count(parameters),
             "Size on disk": format_bytes(sum(sizes.values())),
         }
@@ -162,14 +164,14 @@ class Checkpoint(Costs, Described):
 
         With no `state` it is the most precise copy of the weight: the master, if there is one.
         """
-        return read_tensor(self._snapshot, _find(self._snapshot, name, state), index)
+        return read_tensor(self._index, _find(self._index, name, state), index)
 
     def state_dict(self, state: str | None = None) -> Mapping[str, torch.Tensor]:
         """A mapping from name to whole tensor, which reads each when it is asked for."""
-        if state is not None and state not in self._snapshot.table.states:
-            raise UnknownNameError(f"{self.path} has no state {state!r}. Use one of {self._snapshot.table.states}.")
-        values = {name: Values.of(self._snapshot, index) for name, index in self._snapshot.table.select(state).items()}
-        return LazyTensors(self._snapshot, values, state or "the most precise weights")
+        if state is not None and state not in self._index.table.states:
+            raise UnknownNameError(f"{self.path} has no state {state!r}. Use one of {self._index.table.states}.")
+        values = {name: Values.of(self._index, index) for name, index in self._index.table.select(state).items()}
+        return LazyTensors(self._index, values, state or "the most precise weights")
 
     def stats(
         self,
@@ -188,7 +190,7 @@ class Checkpoint(Costs, Described):
         """
         from ckptlab.analysis.stats import stats
 
-        return stats(self._snapshot, names, state, by, JobOptions(device, progress, cancel, executor))
+        return stats(self._index, names, state, by, JobOptions(device, progress, cancel, executor))
 
     def merge(
         self,
@@ -229,7 +231,7 @@ class Checkpoint(Costs, Described):
         Setting `cancel` stops the job with a `CancelledError`. `executor` is a Dask client or another executor.
         `out` may be a URL, with `storage_options`; by default the source's, if their protocol is the same.
         """
-        output = Output(out, overwrite, sync, storage_options, self._snapshot.store)
+        output = Output(out, overwrite, sync, storage_options, self._index.store)
         named = (
             base
             if base is None or isinstance(base, Checkpoint)
@@ -245,13 +247,13 @@ class Checkpoint(Costs, Described):
             trim_vocab=trim_vocab,
             config=config,
             lora=lora,
-            base=None if named is None else named._snapshot,
+            base=None if named is None else named._index,
             adapter_config=adapter_config,
             keep_dtype=keep_dtype,
         )
-        for source in filter(None, (self._snapshot, chosen.base)):
+        for source in filter(None, (self._index, chosen.base)):
             checks.require_sound(source)
-        order, protected, not_cast = lay_out_merge(self._snapshot, chosen)
+        order, protected, not_cast = lay_out_merge(self._index, chosen)
         sink = output.sink(protected)
         for text in order.assumptions:
             warnings.warn(f"This merge rests on an assumption: {text}", CkptlabWarning, stacklevel=2)
@@ -273,7 +275,7 @@ class Checkpoint(Costs, Described):
         """
         from ckptlab.api.plan import Plan
 
-        return Plan(self._snapshot, Topology(tp, pp, dp, ep, zero_stage), stage_bounds)
+        return Plan(self._index, Topology(tp, pp, dp, ep, zero_stage), stage_bounds)
 
     def layouts(
         self, gpus: int, gpu_memory: float | str | None = None, *, illegal: bool = False, **settings: Any
@@ -286,11 +288,11 @@ class Checkpoint(Costs, Described):
         from ckptlab.analysis import layouts
         from ckptlab.analysis.workload import workload_of
 
-        saved, limit = workload_of(self._snapshot, **settings), layouts.memory_limit(gpu_memory)
-        workload = layouts.for_comparison(self._snapshot, saved, gpus, bool(settings.get("accumulation")))
+        saved, limit = workload_of(self._index, **settings), layouts.memory_limit(gpu_memory)
+        workload = layouts.for_comparison(self._index, saved, gpus, bool(settings.get("accumulation")))
         for note in workload.notes:
             warnings.warn(note, CkptlabWarning, stacklevel=2)
-        return layouts.Advisor(self._snapshot, workload).layouts(int(gpus), limit, illegal)
+        return layouts.Advisor(self._index, workload).layouts(int(gpus), limit, illegal)
 
     def zero_config(self) -> ZeroConfig:
         """The ZeRO settings that the run saved, as `ckptlab.zero_config` gives them."""
@@ -310,22 +312,20 @@ class Checkpoint(Costs, Described):
         """Write an `.html`, `.xlsx`, `.md` or `.json` file, or a `.csv` or `.parquet` folder, by the extension."""
         names = ("layers", "optimizer_groups", "tensors", "ranks", "files", "shards")
         frames = {"findings": self.check()} | {name: getattr(self, name) for name in names}
-        output = Output(path, overwrite, True, storage_options, self._snapshot.store)
+        output = Output(path, overwrite, True, storage_options, self._index.store)
         return self._report(output, "checkpoint", self.summary, frames)
 
     def _description(self) -> Description:
         return f"Checkpoint {self.path}", self.summary, [f"Assumed: {text}" for text in self.assumptions]
 
 
-def _find(snapshot: Snapshot, name: str, state: str | None) -> int:
-    states = snapshot.table.by_name.get(name)
+def _find(index: CheckpointIndex, name: str, state: str | None) -> int:
+    states = index.table.by_name.get(name)
     if states is None:
-        raise unknown_name(snapshot.path, name, snapshot.table.by_name)
-    found = snapshot.table.pick(name, state)
+        raise unknown_name(index.path, name, index.table.by_name)
+    found = index.table.pick(name, state)
     if found is None:
-        raise UnknownNameError(
-            f"{snapshot.path} has no {state or 'weight'} of {name!r}. Use a state of {list(states)}."
-        )
+        raise UnknownNameError(f"{index.path} has no {state or 'weight'} of {name!r}. Use a state of {list(states)}.")
     return found
 
 
@@ -352,8 +352,8 @@ class CheckpointPlots(CostPlots):
         """A picture of one tensor, coloured by the rank that saved each part."""
         from ckptlab import plots
 
-        snapshot, shards = self._checkpoint._snapshot, self._checkpoint.shards
-        info = snapshot.table.tensors[_find(snapshot, name, state)]
+        index, shards = self._checkpoint._index, self._checkpoint.shards
+        info = index.table.tensors[_find(index, name, state)]
         return plots.cut(shards[(shards["name"] == info.name) & (shards["state"] == info.state)], info.shape)
 
     def disk(self) -> Figure:
@@ -374,15 +374,15 @@ class CheckpointPlots(CostPlots):
         from ckptlab.plots import by_layer
 
         by_layer.statistic_name(statistic)  # refuses a wrong one before any data is read
-        return by_layer.stats_by_layer(stats_of_state(self._checkpoint._snapshot, state, JobOptions(**job)), statistic)
+        return by_layer.stats_by_layer(stats_of_state(self._checkpoint._index, state, JobOptions(**job)), statistic)
 
     def histogram(self, name: str, state: str | None = None, bins: int = 64, **job: Any) -> Figure:
         """The values of one tensor. `job` is as for `stats`."""
         from ckptlab import plots
         from ckptlab.analysis.stats import histogram
 
-        snapshot = self._checkpoint._snapshot
-        return plots.value_histogram(histogram(snapshot, _find(snapshot, name, state), bins, JobOptions(**job)))
+        index = self._checkpoint._index
+        return plots.value_histogram(histogram(index, _find(index, name, state), bins, JobOptions(**job)))
 
     def __repr__(self) -> str:
         plots = "rank_sizes(), disk(), traffic(), traffic_matrix(), memory(), layouts(), stats(), histogram()"

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from ckptlab.api.checkpoint import Checkpoint, open
 from ckptlab.basics.progress import Progress
+from ckptlab.core.index import CheckpointIndex
 from ckptlab.engine.options import JobOptions
 from ckptlab.errors import CkptlabError
-from ckptlab.formats.snapshot import Snapshot
 from ckptlab.storage.folders import PathLike
 
 if TYPE_CHECKING:
@@ -46,11 +46,11 @@ def diff(
     return analysis.diff(ours, theirs, JobOptions(device, progress, cancel, executor))
 
 
-def _source(side: Comparable, storage_options: Mapping[str, Any] | None) -> Snapshot | Mapping[str, Any]:
+def _source(side: Comparable, storage_options: Mapping[str, Any] | None) -> CheckpointIndex | Mapping[str, Any]:
     if isinstance(side, Mapping):
         return side
     if isinstance(side, str | os.PathLike | list | tuple):
         side = open(side, storage_options=storage_options)
     if not isinstance(side, Checkpoint):
         raise CkptlabError(f"A {type(side).__name__} cannot be compared. Give a path, a checkpoint or a state dict.")
-    return side._snapshot
+    return side._index

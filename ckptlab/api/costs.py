@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from ckptlab.analysis.schemes import scheme_for
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.topology import Topology
 from ckptlab.errors import CkptlabError
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.topology import Topology
+from ckptlab.sharding.planning import plan_for
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
     import pandas as pd
     from plotly.graph_objects import Figure
 
-    from ckptlab.analysis.runs import Run
+    from ckptlab.analysis.training import TrainingSetup
     from ckptlab.storage.sinks.outputs import Output
 
 
 class Costs:
-    _snapshot: Snapshot
+    _index: CheckpointIndex
     topology: Topology
     _stage_bounds: Sequence[int] | None = None
 
@@ -62,7 +62,7 @@ class Costs:
         run = self._run(micro_batch=micro_batch, seq_len=seq_len, accumulation=accumulation, **settings)
         if (micro_batch or seq_len) and not (run.workload.micro_batch and run.workload.seq_len):
             missing = "seq_len" if micro_batch else "micro_batch"
-            raise CkptlabError(f"Activations need {missing}, which {self._snapshot.path} does not say. Give it too.")
+            raise CkptlabError(f"Activations need {missing}, which {self._index.path} does not say. Give it too.")
         return memory(run)
 
     def _report(
@@ -73,41 +73,41 @@ class Costs:
         frames: dict[str, pd.DataFrame],
     ) -> Path | str:
         """Report `frames` and the costs. A layout that cannot train has none, and the report says why."""
-        from ckptlab.report import Contents, write_report
+        from ckptlab.report import ReportContents, write_report
 
-        snapshot, left_out = self._snapshot, {}
+        index, left_out = self._index, {}
         for name, estimate in (("memory", self.memory), ("traffic", lambda: self.traffic(partial=True))):
             try:
                 frames[name] = estimate()
             except CkptlabError as error:
                 left_out[name] = str(error)
-        facts: dict[str, Any] = {"path": snapshot.path, "format": snapshot.format, "step": snapshot.step}
-        facts |= {"topology": vars(self.topology), "source_topology": vars(snapshot.topology)}
-        assumptions = [assumption.text for assumption in snapshot.assumptions]
-        contents = Contents(kind, snapshot.path, summary, facts, assumptions, frames, left_out)
-        return write_report(output, contents, snapshot.protected)
+        facts: dict[str, Any] = {"path": index.path, "format": index.format, "step": index.step}
+        facts |= {"topology": vars(self.topology), "source_topology": vars(index.topology)}
+        assumptions = [assumption.text for assumption in index.assumptions]
+        contents = ReportContents(kind, index.path, summary, facts, assumptions, frames, left_out)
+        return write_report(output, contents, index.protected)
 
-    def _run(self, **settings: Any) -> Run:
-        from ckptlab.analysis.runs import Model, Run
+    def _run(self, **settings: Any) -> TrainingSetup:
+        from ckptlab.analysis.training import ModelSizes, TrainingSetup
         from ckptlab.analysis.workload import workload_of
 
-        snapshot, topology = self._snapshot, self.topology
-        workload, notes = workload_of(snapshot, **settings), []
+        index, topology = self._index, self.topology
+        workload, notes = workload_of(index, **settings), []
         if workload.stage is not None:
             topology = replace(topology, zero_stage=workload.stage)
         if topology.dp is None:
             notes.append("The files do not say how many data ranks trained. Name a layout: ck.reshape(dp=...).")
-        if topology.zero_stage is None and (workload.what_if or snapshot.training.framework != "fsdp"):
+        if topology.zero_stage is None and (workload.what_if or index.training.framework != "fsdp"):
             topology = replace(topology, zero_stage=0)
             if (topology.dp or 1) > 1:
                 notes.append("No ZeRO stage is saved, so this is plain data parallelism. Name one with ck.reshape.")
         if (topology.pp or 1) > 1 and (topology.zero_stage or 0) > 1:
             notes.append(f"DeepSpeed's pipeline does not run with ZeRO stage {topology.zero_stage}.")
         if (topology.dp or 1) % (topology.ep or 1) and topology.dp:
-            raise CkptlabError(f"{snapshot.path} cannot train at {topology}. Choose an ep that divides dp.")
+            raise CkptlabError(f"{index.path} cannot train at {topology}. Choose an ep that divides dp.")
         topology = topology if topology.dp else replace(topology, dp=topology.ep)
         workload = replace(workload, notes=(*notes, *workload.notes))
-        return Run(Model(snapshot, workload), scheme_for(snapshot, topology, self._stage_bounds), workload)
+        return TrainingSetup(ModelSizes(index, workload), plan_for(index, topology, self._stage_bounds), workload)
 
 
 class CostPlots:

@@ -10,23 +10,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckptlab.analysis.problems import problems
-from ckptlab.analysis.schemes import scheme_for
 from ckptlab.api.costs import CostPlots, Costs
 from ckptlab.api.writing import DryRun, Writing
 from ckptlab.basics.display import Described, Description
 from ckptlab.basics.limits import MAX_PIECES
 from ckptlab.basics.progress import Progress
 from ckptlab.basics.units import format_bytes, is_whole
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.regions import Ints
+from ckptlab.core.table import WEIGHT, Table
+from ckptlab.core.topology import AXES, MAX_RANKS, Grid, Topology
 from ckptlab.engine.jobs import JobResult
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.tensors import LazyTensors
 from ckptlab.errors import CkptlabError
 from ckptlab.formats.output import Values
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.placement import place
-from ckptlab.layout.regions import Ints
-from ckptlab.layout.table import WEIGHT, Table
-from ckptlab.layout.topology import AXES, MAX_RANKS, Grid, Topology
+from ckptlab.sharding.plan import place
+from ckptlab.sharding.planning import plan_for
 from ckptlab.storage.folders import PathLike
 from ckptlab.storage.sinks.outputs import Output
 
@@ -36,17 +36,17 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 
-def _target(snapshot: Snapshot, wanted: Topology) -> Topology:
+def _target(index: CheckpointIndex, wanted: Topology) -> Topology:
     for axis in AXES:
         if (degree := getattr(wanted, axis)) is not None and not is_whole(degree, 1):
-            raise CkptlabError(f"Cannot reshape {snapshot.path} to {axis}={degree!r}. Give a whole number from 1.")
-    stage = snapshot.topology.zero_stage if wanted.zero_stage is None else wanted.zero_stage
+            raise CkptlabError(f"Cannot reshape {index.path} to {axis}={degree!r}. Give a whole number from 1.")
+    stage = index.topology.zero_stage if wanted.zero_stage is None else wanted.zero_stage
     if stage is not None and not (is_whole(stage, 0) and stage <= 3):
-        raise CkptlabError(f"Cannot reshape {snapshot.path} to zero_stage={stage!r}. Give 0, 1, 2 or 3.")
-    tp, pp, dp, ep = (int(getattr(wanted, axis) or getattr(snapshot.topology, axis) or 1) for axis in AXES)
+        raise CkptlabError(f"Cannot reshape {index.path} to zero_stage={stage!r}. Give 0, 1, 2 or 3.")
+    tp, pp, dp, ep = (int(getattr(wanted, axis) or getattr(index.topology, axis) or 1) for axis in AXES)
     if tp * pp * dp > MAX_RANKS:
         raise CkptlabError(
-            f"Cannot reshape {snapshot.path} to {tp} x {pp} x {dp} = {tp * pp * dp:,} ranks. "
+            f"Cannot reshape {index.path} to {tp} x {pp} x {dp} = {tp * pp * dp:,} ranks. "
             f"Choose degrees that give at most {MAX_RANKS:,}."
         )
     return Topology(tp, pp, dp, ep, None if stage is None else int(stage))
@@ -55,24 +55,24 @@ def _target(snapshot: Snapshot, wanted: Topology) -> Topology:
 class Plan(Costs, Described):
     """What each rank of another layout would own. Made by `Checkpoint.reshape`; only `write` touches the disk."""
 
-    def __init__(self, snapshot: Snapshot, wanted: Topology, stage_bounds: Sequence[int] | None = None) -> None:
+    def __init__(self, index: CheckpointIndex, wanted: Topology, stage_bounds: Sequence[int] | None = None) -> None:
         if wanted.pp is None and isinstance(stage_bounds, list | tuple) and len(stage_bounds) > 1:
             wanted = replace(wanted, pp=len(stage_bounds) - 1)
-        self._snapshot, self._stage_bounds = snapshot, stage_bounds
-        self.source_topology = snapshot.topology
-        self.topology = _target(snapshot, wanted)
+        self._index, self._stage_bounds = index, stage_bounds
+        self.source_topology = index.topology
+        self.topology = _target(index, wanted)
         self._grid = Grid.of(self.topology)
-        self._scheme = scheme_for(snapshot, self.topology, stage_bounds)
+        self._plan = plan_for(index, self.topology, stage_bounds)
 
     @cached_property
     def _placed(self) -> tuple[Table, Ints]:
-        grid, cut_by_dp = self._grid, self._scheme.partition in ("tensors", "rows")
-        if (pieces := len(self._snapshot.table.tensors) * grid.tp * (grid.dp if cut_by_dp else 1)) > MAX_PIECES:
+        grid, cut_by_dp = self._grid, self._plan.partition in ("tensors", "rows")
+        if (pieces := len(self._index.table.tensors) * grid.tp * (grid.dp if cut_by_dp else 1)) > MAX_PIECES:
             raise CkptlabError(
-                f"{self._snapshot.path} at {self.topology} would have {pieces:,} pieces, and a preview holds "
+                f"{self._index.path} at {self.topology} would have {pieces:,} pieces, and a preview holds "
                 f"{MAX_PIECES:,}. Choose a smaller tp or dp."
             )
-        return place(self._snapshot.table, self._scheme)
+        return place(self._index.table, self._plan)
 
     @cached_property
     def ranks(self) -> pd.DataFrame:
@@ -86,7 +86,7 @@ class Plan(Costs, Described):
         """A row per layer, with its new stage."""
         from ckptlab.analysis import frames
 
-        return frames.layers(self._placed[0], self._snapshot.layers, self._grid.coordinates(), self._scheme.buffers)
+        return frames.layers(self._placed[0], self._index.layers, self._grid.coordinates(), self._plan.buffers)
 
     @cached_property
     def shards(self) -> pd.DataFrame:
@@ -100,21 +100,21 @@ class Plan(Costs, Described):
         """A row per source rank and target rank that have bytes in common."""
         from ckptlab.analysis import transfers
 
-        return transfers.between_ranks(self._snapshot.table, *self._placed)
+        return transfers.between_ranks(self._index.table, *self._placed)
 
     @cached_property
     def sources(self) -> pd.DataFrame:
         """A row per new rank and old file that it reads from."""
         from ckptlab.analysis import transfers
 
-        return transfers.from_files(self._snapshot, *self._placed)
+        return transfers.from_files(self._index, *self._placed)
 
     @cached_property
     def problems(self) -> pd.DataFrame:
         """A row per finding, the gravest first."""
         from ckptlab.analysis import frames
 
-        return frames.findings(problems(self._snapshot, self._scheme))
+        return frames.findings(problems(self._index, self._plan))
 
     def state_dict(
         self, rank: int, state: str | None = None, *, partitioned: bool = False
@@ -125,19 +125,19 @@ class Plan(Costs, Described):
         """
         if not is_whole(rank, 0) or rank >= self._grid.world:
             raise CkptlabError(f"{self.topology} has no rank {rank!r}. Give 0 to {self._grid.world - 1}.")
-        table, scheme = self._snapshot.table, self._scheme
+        table, plan = self._index.table, self._plan
         tp_rank, stage, dp_rank, _ = self._grid.coordinates()[rank].tolist()
-        spreads = scheme.spreads(tp_rank, stage) if partitioned else {}
+        spreads = plan.spreads(tp_rank, stage) if partitioned else {}
         values = {}
         for name, index in table.select(state).items():
             owner = table.tensors[index].name
-            if owner not in scheme.shapes or not scheme.holds(stage, owner, dp_rank):
+            if owner not in plan.shapes or not plan.holds(stage, owner, dp_rank):
                 continue
-            values[name] = Values.of(self._snapshot, index, scheme.shards[owner][tp_rank])
-            if owner in spreads and (table.tensors[index].state != WEIGHT or scheme.partition != "groups"):
-                start, stop = spreads[owner].span_of(scheme.data_ranks(owner).index(dp_rank))
+            values[name] = Values.of(self._index, index, plan.shards[owner][tp_rank])
+            if owner in spreads and (table.tensors[index].state != WEIGHT or plan.partition != "groups"):
+                start, stop = spreads[owner].span_of(plan.data_ranks(owner).index(dp_rank))
                 values[name] = values[name]._replace(start=start, stop=stop)
-        return LazyTensors(self._snapshot, values, f"rank {rank} of {self.topology}")
+        return LazyTensors(self._index, values, f"rank {rank} of {self.topology}")
 
     def write(
         self,
@@ -160,10 +160,10 @@ class Plan(Costs, Described):
         source. `dry_run` writes nothing, and gives the files, their size and the format's problems. The rest is as
         for `Checkpoint.merge`.
         """
-        writing = Writing(self._snapshot, self._scheme, format)
+        writing = Writing(self._index, self._plan, format)
         if dry_run:
             return writing.dry_run()
-        sink = Output(out or "", overwrite, sync, storage_options, self._snapshot.store).sink(self._snapshot.protected)
+        sink = Output(out or "", overwrite, sync, storage_options, self._index.store).sink(self._index.protected)
         return writing.run(sink, JobOptions(device, progress, cancel, executor), verify)
 
     @property
@@ -176,10 +176,10 @@ class Plan(Costs, Described):
         """Write this preview as a report, in any format of `Checkpoint.report`."""
         from ckptlab.analysis.frames import ranks
 
-        before = ranks(self._snapshot.table, self._snapshot.coordinates)
+        before = ranks(self._index.table, self._index.coordinates)
         frames = {"findings": self.problems, "layers": self.layers, "source_ranks": before, "ranks": self.ranks}
         frames |= {"transfers": self.transfers, "shards": self.shards}
-        output = Output(path, overwrite, True, storage_options, self._snapshot.store)
+        output = Output(path, overwrite, True, storage_options, self._index.store)
         return self._report(output, "plan", self._description()[1], frames)
 
     def _description(self) -> Description:
@@ -189,7 +189,7 @@ class Plan(Costs, Described):
             "Largest rank": format_bytes(self.ranks["bytes"].max()),
         }
         notes = [f"{row.severity}: {row.message}" for row in self.problems.itertuples()]
-        return f"Reshape of {self._snapshot.path}", facts, notes
+        return f"Reshape of {self._index.path}", facts, notes
 
 
 class PlanPlots(CostPlots):
@@ -212,7 +212,7 @@ class PlanPlots(CostPlots):
         from ckptlab import plots
         from ckptlab.analysis import frames
 
-        plan, source = self._plan, self._plan._snapshot
+        plan, source = self._plan, self._plan._index
         before = frames.ranks(source.table, source.coordinates)
         return plots.before_after(before, plan.ranks, f"before ({plan.source_topology})", f"after ({plan.topology})")
 

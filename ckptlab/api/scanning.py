@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 from ckptlab.api.checking import examine
 from ckptlab.basics.findings import SEVERITIES
 from ckptlab.basics.progress import Progress
+from ckptlab.core.hints import parse_hints
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.topology import AXES
 from ckptlab.engine.options import JobOptions
 from ckptlab.errors import CancelledError, CkptlabError, HintError, NoTensorsError, StoreError, UnsupportedError
 from ckptlab.formats import detect
-from ckptlab.formats.hints import parse_hints
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.topology import AXES
 from ckptlab.storage.containers.sniffing import TENSOR_SUFFIXES
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder, PathLike, locate, natural_key
@@ -86,10 +86,10 @@ class _Scanner:
         if detect.POINTERS.keys() & folder.files:
             return [], children
         if detect.is_step(folder):
-            row, snapshot = self.row(folder, None)
-            if snapshot is None:
+            row, index = self.row(folder, None)
+            if index is None:
                 return [row], [child for child in children if STEP_NAME.fullmatch(child.name)]
-            own = [str(entry.file) for entry in snapshot.files]
+            own = [str(entry.file) for entry in index.files]
             return [row], [child for child in children if not any(path.startswith(f"{child}/") for path in own)]
         files = [file for name, file in folder.files.items() if name.endswith(TENSOR_SUFFIXES)]
         if not (files or children) and STEP_NAME.fullmatch(folder.name) and not folder.name[0].isdigit():
@@ -101,11 +101,11 @@ class _Scanner:
                 rows.append(self.row(folder, file)[0])
         return rows, children
 
-    def row(self, folder: Folder, file: File | None) -> tuple[Row, Snapshot | None]:
+    def row(self, folder: Folder, file: File | None) -> tuple[Row, CheckpointIndex | None]:
         path = str(file or folder)
         row = _place(path) | {"bytes": file.size if file else _size(folder.walk())}
         try:
-            snapshot, found = examine(
+            index, found = examine(
                 lambda: detect.read_at(folder, file, None if file else detect.ITSELF, self._hints),
                 self._deep,
                 self._options,
@@ -118,11 +118,11 @@ class _Scanner:
             if worst and worst.severity != "info"
             else {"verdict": "good"}
         )
-        if snapshot:
-            row |= {"format": snapshot.format, "step": snapshot.step, **asdict(snapshot.topology)}
-        if snapshot and not file:
-            row["bytes"] = _size(entry.file for entry in snapshot.files if folder.relative(entry.file))
-        return row, snapshot
+        if index:
+            row |= {"format": index.format, "step": index.step, **asdict(index.topology)}
+        if index and not file:
+            row["bytes"] = _size(entry.file for entry in index.files if folder.relative(entry.file))
+        return row, index
 
 
 def _size(files: Iterator[File]) -> int:

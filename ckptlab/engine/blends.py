@@ -7,23 +7,23 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
+from ckptlab.core.index import CheckpointIndex
 from ckptlab.formats.output import Computed, Input, Values
-from ckptlab.formats.snapshot import Snapshot
 from ckptlab.storage.files import File
 
 
 class Term(NamedTuple):
-    snapshot: Snapshot
+    index: CheckpointIndex
     tensor: int
     weight: float
 
 
 @dataclass(frozen=True, kw_only=True)
-class Blend(Snapshot):
+class Blend(CheckpointIndex):
     """Its table gives the names and shapes. A job reads the `terms` of a tensor in place of its pieces."""
 
     terms: Callable[[int], list[Term]]
-    parts: Sequence[Snapshot]
+    parts: Sequence[CheckpointIndex]
 
     @property
     def sources(self) -> list[File]:
@@ -62,28 +62,28 @@ def _sum(tensors: list[Any], weights: tuple[float, ...]) -> Any:
     return total
 
 
-def unblended(snapshot: Snapshot, segment: Values | Computed) -> Values | Computed:
+def unblended(index: CheckpointIndex, segment: Values | Computed) -> Values | Computed:
     """`segment`, reading from the checkpoints that a blend is made of."""
     inputs = segment.inputs if isinstance(segment, Computed) else (Input(segment),)
-    if not any(isinstance(one.snapshot or snapshot, Blend) for one in inputs):
+    if not any(isinstance(one.index or index, Blend) for one in inputs):
         return segment
-    groups = [_terms(one.snapshot or snapshot, one) for one in inputs]
+    groups = [_terms(one.index or index, one) for one in inputs]
     sources = tuple(source for group in groups for source, _ in group)
     weights = tuple(tuple(weight for _, weight in group) for group in groups)
     if isinstance(segment, Computed):
         function = OfMeans(weights, segment.function, tuple(one.values.dtype for one in inputs))
         return segment._replace(function=function, inputs=sources)
-    name = snapshot.table.tensors[segment.tensor].name
+    name = index.table.tensors[segment.tensor].name
     return Computed(name, OfMeans(weights), sources, segment.dtype, segment.stop - segment.start)
 
 
-def _terms(snapshot: Snapshot, source: Input) -> list[tuple[Input, float]]:
-    if not isinstance(snapshot, Blend):
+def _terms(index: CheckpointIndex, source: Input) -> list[tuple[Input, float]]:
+    if not isinstance(index, Blend):
         return [(source, 1.0)]
-    terms = snapshot.terms(source.values.tensor)
-    stored = [term.snapshot.table.tensors[term.tensor].dtype for term in terms]
+    terms = index.terms(source.values.tensor)
+    stored = [term.index.table.tensors[term.tensor].dtype for term in terms]
     dtype = stored[0] if len(terms) == 1 else "float64" if "float64" in stored else "float32"
     return [
-        (Input(source.values._replace(tensor=term.tensor, dtype=dtype), term.snapshot, source.by), term.weight)
+        (Input(source.values._replace(tensor=term.tensor, dtype=dtype), term.index, source.by), term.weight)
         for term in terms
     ]

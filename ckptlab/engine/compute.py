@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ckptlab.engine.gather import Gather, gather, spans
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.regions import Shape
+from ckptlab.core.shards import Shard
 from ckptlab.formats.output import Computed, Input, Values
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.regions import Shape
-from ckptlab.layout.shards import Shard
 from ckptlab.storage.dtypes import itemsize
+from ckptlab.view.reads import ReadPlan, gather, spans
 
 
 class Operand(NamedTuple):
-    gather: Gather
+    gather: ReadPlan
     dtype: str  # as the function gets it
     shape: Shape
     by: str = "rows"
@@ -69,13 +69,13 @@ def unchanged(tensor: Any) -> Any:
     return tensor
 
 
-def cast(snapshot: Snapshot, values: Values) -> Computed:
-    info = snapshot.table.tensors[values.tensor]
+def cast(index: CheckpointIndex, values: Values) -> Computed:
+    info = index.table.tensors[values.tensor]
     source = Input(values._replace(dtype=info.dtype))
     return Computed(info.name, unchanged, (source,), values.dtype, values.stop - values.start)
 
 
-def computes(snapshot: Snapshot, segment: Computed, limit: int) -> Iterator[Compute]:
+def computes(index: CheckpointIndex, segment: Computed, limit: int) -> Iterator[Compute]:
     """Each reads or writes at most `limit` bytes, or else one row; apart from the inputs that are taken whole."""
     if not segment.numel:
         return
@@ -83,19 +83,19 @@ def computes(snapshot: Snapshot, segment: Computed, limit: int) -> Iterator[Comp
     counts = [segment.numel, *(one.values.stop - one.values.start for one in cut)]
     if any(count % rows if segment.rows else count != rows for count in counts):
         raise ValueError(f"the output and inputs of {segment.name!r}, of {counts} elements, are not {rows} rows each")
-    read = sum(bytes_read(snapshot, one) for one in cut)
+    read = sum(bytes_read(index, one) for one in cut)
     for start, stop in spans(0, rows, rows * limit // max(read, segment.nbytes)):
-        operands = tuple(operand(snapshot, one, start, stop, segment.rows) for one in segment.inputs)
+        operands = tuple(operand(index, one, start, stop, segment.rows) for one in segment.inputs)
         yield Compute(segment.name, segment.function, operands, start, stop, segment.dtype, segment.numel // rows)
 
 
-def bytes_read(snapshot: Snapshot, source: Input) -> int:
+def bytes_read(index: CheckpointIndex, source: Input) -> int:
     values = source.values
-    stored = (source.snapshot or snapshot).table.tensors[values.tensor].itemsize
+    stored = (source.index or index).table.tensors[values.tensor].itemsize
     return max(values.nbytes, (values.stop - values.start) * stored)
 
 
-def operand(snapshot: Snapshot, source: Input, start: int, stop: int, rows: int | None = None) -> Operand:
+def operand(index: CheckpointIndex, source: Input, start: int, stop: int, rows: int | None = None) -> Operand:
     """The part of `source` that goes with these of the `rows`; with none, these elements."""
     values, count = source.values, source.values.stop - source.values.start
     if source.by == "whole":
@@ -107,7 +107,7 @@ def operand(snapshot: Snapshot, source: Input, start: int, stop: int, rows: int 
         width = count // rows if rows else 1
         values = values._replace(start=values.start + start * width, stop=values.start + stop * width)
         shape = (stop - start, width) if rows else (stop - start,)
-    return Operand(gather(source.snapshot or snapshot, values), values.dtype, shape, source.by)
+    return Operand(gather(source.index or index, values), values.dtype, shape, source.by)
 
 
 def _columns(values: Values, start: int, stop: int, rows: int | None) -> Values:

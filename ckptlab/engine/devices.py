@@ -18,7 +18,7 @@ from ckptlab.storage.dtypes import SHORT_NAMES, TRAINING_FLOATS
 if TYPE_CHECKING:
     import torch
 
-    from ckptlab.engine.lanes import Lane
+    from ckptlab.engine.streams import DeviceStream
 
 GPU_FROM_BYTES = 2 * 2**30  # the CPU ends a smaller job in about the time that CUDA takes to start
 GPU_SLICE_BYTES = 16 * 2**20
@@ -35,10 +35,10 @@ def parse_dtype(dtype: Any) -> str | None:
     return None if dtype is None else name
 
 
-def _lanes() -> ModuleType:
-    from ckptlab.engine import lanes
+def _streams() -> ModuleType:
+    from ckptlab.engine import streams
 
-    return lanes
+    return streams
 
 
 def _parse_devices(wanted: Any) -> list[str]:
@@ -70,7 +70,7 @@ class Device:
 
     def require_present(self) -> None:
         for name in (name for name in self.wanted if name.startswith("cuda")):
-            if int(name[5:] or 0) >= (count := _lanes().count_gpus()):
+            if int(name[5:] or 0) >= (count := _streams().count_gpus()):
                 raise CkptlabError(
                     f"Device {name!r} was asked for, but torch sees {plural(count, 'GPU')}. Use 'auto' or 'cpu'."
                 )
@@ -78,7 +78,7 @@ class Device:
     def start(self) -> None:
         """Choose, as arithmetic is due."""
         if not self._started:
-            _lanes()
+            _streams()
             with self._lock:
                 self.choice, self._started = self.choice if self._started else self._choose(), True
 
@@ -87,7 +87,7 @@ class Device:
             return Choice(tuple(self.wanted), "it was asked for")
         if self._nbytes < GPU_FROM_BYTES:
             return Choice(reason="the job is too small to gain from a GPU")
-        if _lanes().count_gpus():
+        if _streams().count_gpus():
             return Choice(("cuda",), "the job is large and has arithmetic")
         return Choice(reason="there is no GPU")
 
@@ -95,27 +95,27 @@ class Device:
         """Its parts in order, each with its result on the host, which holds until the next is asked for."""
         self.start()
         cpu_limit = OUTPUT_SLICE_BYTES if compute.dtype else SLICE_BYTES
-        name, lane_limit = self._name_here(), self._gpu_slice
-        for part in compute.parts(cpu_limit if name == CPU else lane_limit):
-            usable = name == CPU or (name in self.choice.names and lane_limit == self._gpu_slice)
-            result = self._attempt(name, part, lane_limit) if usable else None
+        name, stream_limit = self._name_here(), self._gpu_slice
+        for part in compute.parts(cpu_limit if name == CPU else stream_limit):
+            usable = name == CPU or (name in self.choice.names and stream_limit == self._gpu_slice)
+            result = self._attempt(name, part, stream_limit) if usable else None
             yield from self.run(part) if result is None else [(part, result)]
 
     def _name_here(self) -> str:
         if not hasattr(self._local, "turn"):
-            self._local.turn, self._local.lanes = next(self._turns), {}
+            self._local.turn, self._local.streams = next(self._turns), {}
         names = self.choice.names
         return names[self._local.turn % len(names)]
 
-    def _lane(self, name: str) -> Lane:
-        if name not in self._local.lanes:
-            self._local.lanes[name] = _lanes().Lane(name)
-        return self._local.lanes[name]
+    def _stream_on(self, name: str) -> DeviceStream:
+        if name not in self._local.streams:
+            self._local.streams[name] = _streams().DeviceStream(name)
+        return self._local.streams[name]
 
     def _attempt(self, name: str, part: Compute, limit: int) -> torch.Tensor | None:
         """None if it must be tried again, smaller or on the CPU."""
         try:
-            result = self._lane(name).run(part)
+            result = self._stream_on(name).run(part)
         except RuntimeError as error:
             if name == CPU:
                 raise
@@ -136,7 +136,7 @@ class Device:
     def _prove(self, name: str, part: Compute, result: torch.Tensor) -> bool:
         """Nothing from a GPU is used until one of its results has matched the CPU's."""
         with self._lock:
-            if name in self.choice.names and _lanes().agrees_with_cpu(part, result):
+            if name in self.choice.names and _streams().agrees_with_cpu(part, result):
                 self._proved.add(name)
                 return True
             self._fall_back(f"{name} and the CPU gave different values for {part.name!r}")
@@ -150,6 +150,6 @@ class Device:
     def output(self, compute: Compute, non_finite: set[str]) -> Iterator[memoryview]:
         """Yield the bytes of the result. Its name is added to `non_finite` if it has a NaN or an infinity."""
         for _, result in self.run(compute):
-            if not _lanes().is_finite(result):
+            if not _streams().is_finite(result):
                 non_finite.add(compute.name)
-            yield _lanes().bytes_of(result)
+            yield _streams().bytes_of(result)

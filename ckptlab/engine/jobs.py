@@ -17,20 +17,20 @@ from typing import NamedTuple
 
 from ckptlab.basics.progress import Progress, reporting
 from ckptlab.basics.units import format_bytes, plural, some
-from ckptlab.engine.crew import Crew
+from ckptlab.core.index import CheckpointIndex
 from ckptlab.engine.devices import Device
 from ckptlab.engine.executors import POLL_SECONDS, aside
-from ckptlab.engine.gather import require_whole
 from ckptlab.engine.journal import Journal
 from ckptlab.engine.options import JobOptions
+from ckptlab.engine.scheduler import Scheduler
 from ckptlab.engine.tasks import CRC_BYTES, Checksum, Done, Task, tasks_of
 from ckptlab.errors import CkptlabError, CkptlabWarning
 from ckptlab.formats.output import OutputFile, Values
-from ckptlab.formats.snapshot import Snapshot
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.remote.store import at_once
-from ckptlab.storage.sinks.base import Call, FindStale, Layout, Sink
+from ckptlab.storage.sinks.base import Call, FindStale, OutputLayout, Sink
+from ckptlab.view.reads import require_whole
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,11 +59,11 @@ class JobResult:
         return f"<p>{html.escape(repr(self))}</p>"
 
 
-class Order(NamedTuple):
+class JobSpec(NamedTuple):
     """What a job is to write."""
 
     what: str  # as its progress bar says
-    snapshot: Snapshot  # that the files' segments count tensors of
+    index: CheckpointIndex  # that the files' segments count tensors of
     files: Sequence[OutputFile]
     sources: Sequence[File]
     assumptions: Sequence[str] = ()
@@ -72,35 +72,35 @@ class Order(NamedTuple):
     find_stale: FindStale | None = None
 
 
-def run_job(order: Order, sink: Sink, options: JobOptions) -> JobResult:
-    started, files = time.monotonic(), order.files
-    crew = Crew(options, order.sources, sum(file.nbytes for file in files), remote_output=not sink.is_seekable)
+def run_job(spec: JobSpec, sink: Sink, options: JobOptions) -> JobResult:
+    started, files = time.monotonic(), spec.files
+    scheduler = Scheduler(options, spec.sources, sum(file.nbytes for file in files), remote_output=not sink.is_seekable)
     for values in (segment for file in files for segment in file.segments if isinstance(segment, Values)):
-        require_whole(order.snapshot, values.tensor)
+        require_whole(spec.index, values.tensor)
     with sink.claimed():
-        job = _Filling(order, sink, crew, options)
+        job = JobRunner(spec, sink, scheduler, options)
         job.fill()
         written = job.assemble()
-        if order.check:
-            order.check(written)
+        if spec.check:
+            spec.check(written)
         job.flush()
         sink.commit()
-    paths, (names, reason, _) = tuple(sink.place(file.name) for file in files), crew.choice
-    seconds, assumptions = time.monotonic() - started, tuple(order.assumptions)
+    paths, (names, reason, _) = tuple(sink.place(file.name) for file in files), scheduler.choice
+    seconds, assumptions = time.monotonic() - started, tuple(spec.assumptions)
     result = JobResult(sink.out, paths, job.total, seconds, ",".join(names), assumptions, reason, job.resumed)
     # A buffer may well hold an infinity, as an attention mask does.
-    if non_finite := [name for name in job.non_finite if name not in order.snapshot.training.buffers]:
+    if non_finite := [name for name in job.non_finite if name not in spec.index.training.buffers]:
         text = f"{sink.out} was written with NaN or infinity in {some(non_finite)}. Run a deep check of the source."
         warnings.warn(text, CkptlabWarning, stacklevel=3)
     return replace(result, non_finite=tuple(non_finite))
 
 
-class _Filling:
+class JobRunner:
     """A job's account of what is done. Only the job's own thread touches it."""
 
-    def __init__(self, order: Order, sink: Sink, crew: Crew, options: JobOptions) -> None:
+    def __init__(self, spec: JobSpec, sink: Sink, scheduler: Scheduler, options: JobOptions) -> None:
         """Makes the files, or takes up a killed job's."""
-        self._order, self._sink, self._crew, self._options = order, sink, crew, options
+        self._spec, self._sink, self._scheduler, self._options = spec, sink, scheduler, options
         self._done = self.resumed = self._tasks = 0
         self._checksums: dict[tuple[str, Checksum], int] = defaultdict(int)
         self._receipts: dict[str, dict[int, str]] = defaultdict(dict)
@@ -111,22 +111,22 @@ class _Filling:
         self._syncing: Future[None] | None = None
         self._syncing_tasks = 0
 
-        files = order.files if sink.is_seekable else [replace(file, same_as=None) for file in order.files]
+        files = spec.files if sink.is_seekable else [replace(file, same_as=None) for file in spec.files]
         sizes = {file.name: file.nbytes for file in files if not file.same_as}
         links = [file.name for file in files if file.same_as]
-        sink.admit(Layout(sizes, order.seals, order.check is not None, links, order.find_stale))
+        sink.admit(OutputLayout(sizes, spec.seals, spec.check is not None, links, spec.find_stale))
         shape = [(file.name, file.nbytes, file.same_as) for file in files]
-        self._journal = Journal(sink, (list(order.sources), shape, crew.wanted))
+        self._journal = Journal(sink, (list(spec.sources), shape, scheduler.wanted))
         if not (sink.is_begun() and self._journal.is_of_this_job):
             self._journal.forget_the_rest()
             sink.begin()
         self._files = [file for file in files if not (file.same_as and sink.link(file.name, file.same_as))]
         self.total = sum(file.nbytes for file in self._files)
-        crew.require_access(sink.witness())
+        scheduler.require_access(sink.witness())
 
     def fill(self) -> None:
         pending = self._journal.replay(self._tasks_of(self._files), self._skip)
-        with reporting(self._options.progress, self._order.what, self.total, self._done) as report:
+        with reporting(self._options.progress, self._spec.what, self.total, self._done) as report:
             self._run(pending, report)
             if self._sink.is_seekable:
                 for (name, checksum), crc in self._checksums.items():
@@ -140,7 +140,7 @@ class _Filling:
     def _tasks_of(self, files: Sequence[OutputFile]) -> Iterator[Task]:
         sink = self._sink
         for file in files:
-            for task in tasks_of(self._order.snapshot, file, sink.least_bytes(file.nbytes), not sink.is_seekable):
+            for task in tasks_of(self._spec.index, file, sink.least_bytes(file.nbytes), not sink.is_seekable):
                 yield replace(task, target=sink.target(file.name))
 
     def _with_crcs(self) -> Iterator[Task]:
@@ -149,7 +149,7 @@ class _Filling:
                 yield replace(task, crcs=tuple(self._checksums[task.file, hole] for hole in task.holes))
 
     def _run(self, pending: Iterator[Task], report: Progress) -> None:
-        with contextlib.closing(self._crew.results(pending)) as rounds:
+        with contextlib.closing(self._scheduler.results(pending)) as rounds:
             for finished in rounds:
                 for task, done in finished:
                     self._journal.note_done(task, done)
@@ -160,13 +160,13 @@ class _Filling:
 
     def assemble(self) -> Folder:
         """Only if no source has changed since it was read."""
-        at_once(File.require_unchanged, self._crew.read)
+        at_once(File.require_unchanged, self._scheduler.read)
         self._poll()
         receipts = {name: [parts[number] for number in sorted(parts)] for name, parts in self._receipts.items()}
         return self._sink.assemble(receipts, self._on_workers)
 
     def _on_workers(self, calls: Sequence[Call]) -> None:
-        with contextlib.closing(self._crew.results(_Errand(call, self.total) for call in calls)) as rounds:
+        with contextlib.closing(self._scheduler.results(_Errand(call, self.total) for call in calls)) as rounds:
             for _ in rounds:
                 self._poll()
 
@@ -178,10 +178,10 @@ class _Filling:
             sync.result()
 
     def _poll(self) -> None:
-        self._options.stop_if_cancelled(self._order.what, self._sink.out)
+        self._options.stop_if_cancelled(self._spec.what, self._sink.out)
 
     def _skip(self, task: Task, done: Done) -> None:
-        self._crew.note_reads(task)
+        self._scheduler.note_reads(task)
         self.resumed += self._count(task, done)
 
     def _count(self, task: Task, done: Done) -> int:
@@ -216,7 +216,7 @@ class _Errand(NamedTuple):
 
     call: Call
     nbytes: int
-    gathers: tuple[()] = ()
+    reads: tuple[()] = ()
     has_arithmetic: bool = False
 
     def run(self, device: Device) -> None:

@@ -8,21 +8,21 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ckptlab.core.index import CheckpointIndex
 from ckptlab.engine.blends import unblended
 from ckptlab.engine.compute import Compute, cast, computes
-from ckptlab.engine.crew import batches
 from ckptlab.engine.devices import Device
-from ckptlab.engine.gather import Gather, gather, spans
-from ckptlab.formats.output import Computed, OutputFile, Raw, Run, Segment, Values, Zeros, size_of
-from ckptlab.formats.snapshot import Snapshot
+from ckptlab.engine.scheduler import batches
+from ckptlab.formats.output import Computed, LazySegments, OutputFile, Raw, Segment, Values, Zeros, size_of
 from ckptlab.storage.buffers import OUTPUT_SLICE_BYTES
 from ckptlab.storage.containers.zips import shifted_crc
-from ckptlab.storage.sinks.base import Range, Target
+from ckptlab.storage.sinks.base import Range, TargetFile
+from ckptlab.view.reads import ReadPlan, gather, spans
 
 TASK_BYTES = 16 * 2**20  # read or written, whichever is more
 CRC_BYTES = 4
 
-Content = bytes | Zeros | Gather | Compute
+Content = bytes | Zeros | ReadPlan | Compute
 
 
 class Checksum(NamedTuple):
@@ -58,7 +58,7 @@ class Task:
     holes: tuple[Checksum, ...] = ()  # those with a place in this range
     is_whole_file: bool = False  # so its own shares are the CRCs
     crcs: tuple[int, ...] | None = None
-    target: Target | None = field(default=None, compare=False)
+    target: TargetFile | None = field(default=None, compare=False)
 
     @property
     def nbytes(self) -> int:
@@ -69,11 +69,11 @@ class Task:
         return any(isinstance(step.content, Compute) for step in self.steps)
 
     @property
-    def gathers(self) -> Iterator[Gather]:
+    def reads(self) -> Iterator[ReadPlan]:
         for step in self.steps:
             if isinstance(step.content, Compute):
                 yield from (operand.gather for operand in step.content.operands)
-            elif isinstance(step.content, Gather):
+            elif isinstance(step.content, ReadPlan):
                 yield step.content
 
     @property
@@ -104,7 +104,7 @@ class Task:
 def _write(content: Content, out: Range, device: Device, non_finite: set[str], summed: bool) -> int:
     """Returns the CRC of its bytes, if they are `summed`."""
     crc = 0
-    if isinstance(content, Gather):
+    if isinstance(content, ReadPlan):
         for part in content.slices(OUTPUT_SLICE_BYTES):
             with out.room(part.nbytes) as room:
                 part.fill(room)
@@ -123,9 +123,9 @@ def _made(content: bytes | Zeros | Compute, device: Device, non_finite: set[str]
     return [content] if isinstance(content, bytes) else device.output(content, non_finite)
 
 
-def tasks_of(snapshot: Snapshot, file: OutputFile, least: int = 0, with_holes: bool = False) -> Iterator[Task]:
+def tasks_of(index: CheckpointIndex, file: OutputFile, least: int = 0, with_holes: bool = False) -> Iterator[Task]:
     """Each but the last has `least` bytes. They are made as needed: a large job's would not fit in memory."""
-    holes, size, steps = _Holes(), file.nbytes, _steps(snapshot, file.segments, 0, TASK_BYTES, None)
+    holes, size, steps = _Holes(), file.nbytes, _steps(index, file.segments, 0, TASK_BYTES, None)
     for number, batch in enumerate(batches(map(holes.noted, steps) if with_holes else steps, TASK_BYTES, least), 1):
         end = batch[-1].offset + batch[-1].nbytes
         yield Task(file.name, number, batch, holes.before(end), number == 1 and end == size)
@@ -158,15 +158,15 @@ class _Holes:
 
 
 def _steps(
-    snapshot: Snapshot, segments: Iterable[Segment], offset: int, limit: int, checksum: Checksum | None
+    index: CheckpointIndex, segments: Iterable[Segment], offset: int, limit: int, checksum: Checksum | None
 ) -> Iterator[Step]:
     for segment in segments:
         end = offset + size_of([segment])
-        if isinstance(segment, Run):
+        if isinstance(segment, LazySegments):
             own = Checksum(end, tuple(offset + at for at in segment.crc_at)) if segment.crc_at else checksum
-            steps = _steps(snapshot, segment.segments(), offset, limit, own)
+            steps = _steps(index, segment.segments(), offset, limit, own)
         else:
-            steps = _placed(_split(snapshot, segment, limit), offset, checksum)
+            steps = _placed(_split(index, segment, limit), offset, checksum)
         for step in steps:
             offset += step.nbytes
             yield step
@@ -181,18 +181,18 @@ def _placed(contents: Iterable[Content], offset: int, checksum: Checksum | None)
         offset += nbytes
 
 
-def _split(snapshot: Snapshot, segment: bytes | Values | Computed | Zeros | Raw, limit: int) -> Iterator[Content]:
+def _split(index: CheckpointIndex, segment: bytes | Values | Computed | Zeros | Raw, limit: int) -> Iterator[Content]:
     if isinstance(segment, Values | Computed):
-        segment = unblended(snapshot, segment)
+        segment = unblended(index, segment)
     if isinstance(segment, Computed):
-        return computes(snapshot, segment, limit)
+        return computes(index, segment, limit)
     if isinstance(segment, Values):
-        info = snapshot.table.tensors[segment.tensor]
+        info = index.table.tensors[segment.tensor]
         if segment.dtype != info.dtype:
-            return computes(snapshot, cast(snapshot, segment), limit)
+            return computes(index, cast(index, segment), limit)
         parts = spans(segment.start, segment.stop, limit // info.itemsize)
-        return (gather(snapshot, segment._replace(start=start, stop=stop)) for start, stop in parts)
+        return (gather(index, segment._replace(start=start, stop=stop)) for start, stop in parts)
     parts = spans(0, size_of([segment]), limit)
     if isinstance(segment, Raw):
-        return (Gather.raw(Raw(segment.record, segment.start + start, stop - start)) for start, stop in parts)
+        return (ReadPlan.raw(Raw(segment.record, segment.start + start, stop - start)) for start, stop in parts)
     return (segment[start:stop] if isinstance(segment, bytes) else Zeros(stop - start) for start, stop in parts)

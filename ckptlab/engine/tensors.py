@@ -8,40 +8,40 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ckptlab.basics.units import plural
-from ckptlab.engine.gather import gather
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.regions import Shape
+from ckptlab.core.shards import Shard
 from ckptlab.errors import CkptlabError, UnknownNameError
 from ckptlab.formats.output import Values
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.regions import Shape
-from ckptlab.layout.shards import Shard
 from ckptlab.storage.fetching import MOST_BYTES, fetched
 from ckptlab.storage.files import confirm_reads
+from ckptlab.view.reads import gather
 
 if TYPE_CHECKING:
     import torch
 
 
-def read_tensor(snapshot: Snapshot, tensor: int, index: Any = None) -> torch.Tensor:
-    """Only the box around `index` is read."""
-    info = snapshot.table.tensors[tensor]
+def read_tensor(index: CheckpointIndex, tensor: int, number: Any = None) -> torch.Tensor:
+    """Only the box around `number` is read."""
+    info = index.table.tensors[tensor]
     try:
-        offset, size, within = _bounding_box(() if index is None else index, info.shape)
+        offset, size, within = _bounding_box(() if number is None else number, info.shape)
     except (IndexError, TypeError, ValueError) as error:
         raise CkptlabError(
-            f"{snapshot.path}: {index!r} is no index of {info.name!r}, of shape {info.shape} ({error}). "
+            f"{index.path}: {number!r} is no index of {info.name!r}, of shape {info.shape} ({error}). "
             "Give whole numbers and slices with positive steps."
         ) from error
-    return read_values(snapshot, Values.of(snapshot, tensor, Shard.box(info.shape, offset, size)))[within].contiguous()
+    return read_values(index, Values.of(index, tensor, Shard.box(info.shape, offset, size)))[within].contiguous()
 
 
-def read_values(snapshot: Snapshot, values: Values) -> torch.Tensor:
+def read_values(index: CheckpointIndex, values: Values) -> torch.Tensor:
     """In the shape of their shard if they are all of it; otherwise flat."""
     import torch
 
-    reading = gather(snapshot, values)
+    reading = gather(index, values)
     shape = values.shard.shape if reading.count == values.shard.numel else (reading.count,)
     out = torch.empty(shape, dtype=getattr(torch, reading.dtype))
-    files = {move.record.file for move in reading.moves}
+    files = {move.record.file for move in reading.copies}
     slices = reading.slices(None if all(file.is_local for file in files) else MOST_BYTES // 2)
     position = 0
     for part in slices if out.numel() else ():
@@ -55,13 +55,13 @@ def read_values(snapshot: Snapshot, values: Values) -> torch.Tensor:
 class LazyTensors(Mapping[str, "torch.Tensor"]):
     """Tensors by name. Each is read when asked for, and not kept."""
 
-    def __init__(self, snapshot: Snapshot, values: Mapping[str, Values], what: str) -> None:
-        self._snapshot, self._values, self._what = snapshot, values, what
+    def __init__(self, index: CheckpointIndex, values: Mapping[str, Values], what: str) -> None:
+        self._index, self._values, self._what = index, values, what
 
     def __getitem__(self, name: str) -> torch.Tensor:
         if name not in self._values:
-            raise unknown_name(f"{self._snapshot.path} ({self._what})", name, self._values)
-        return read_values(self._snapshot, self._values[name])
+            raise unknown_name(f"{self._index.path} ({self._what})", name, self._values)
+        return read_values(self._index, self._values[name])
 
     def __contains__(self, name: object) -> bool:
         return name in self._values
@@ -73,7 +73,7 @@ class LazyTensors(Mapping[str, "torch.Tensor"]):
         return len(self._values)
 
     def __repr__(self) -> str:
-        return f"<{plural(len(self), 'tensor')} of {self._snapshot.path}: {self._what}>"
+        return f"<{plural(len(self), 'tensor')} of {self._index.path}: {self._what}>"
 
 
 def unknown_name(where: str, name: str, known: Iterable[str]) -> UnknownNameError:

@@ -10,19 +10,19 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckptlab.basics.units import plural, some
+from ckptlab.core.hints import parse_hints
+from ckptlab.core.index import CheckpointIndex, Fault, FaultsError, Pointer
 from ckptlab.errors import CkptlabError, DamagedError, PathNotFoundError, StoreError, unless_unreadable
 from ckptlab.formats import dtensor, final_model, huggingface, meta_llama, modelscope, single_file
-from ckptlab.formats.common.reading import Format, Place, Reading
+from ckptlab.formats.common.index_builder import CheckpointLocation, Format, IndexBuilder
 from ckptlab.formats.dcp import reader as dcp
 from ckptlab.formats.dcp import sharded_safetensors
 from ckptlab.formats.dcp.metadata import METADATA
 from ckptlab.formats.deepspeed import reader as deepspeed
 from ckptlab.formats.deepspeed import universal
-from ckptlab.formats.hints import parse_hints
 from ckptlab.formats.megatron import legacy, torch_dist
 from ckptlab.formats.paddle import reader as paddle
 from ckptlab.formats.paddle.combined import is_program
-from ckptlab.formats.snapshot import Fault, FaultsError, Pointer, Snapshot
 from ckptlab.storage.containers import sniffing
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder, PathLike, locate
@@ -56,7 +56,7 @@ MAX_DEPTH = 3  # a Trainer's output holds checkpoints, which hold DeepSpeed's ta
 SERIES_OF_STEPS = re.compile(r"(?!.*(rank|shard|part|node|-of-|[_.-][tpm]p\b)).*(step|iter|epoch|checkpoint|ckpt).*")
 NAMES_A_STEP = re.compile(r"(|[^/]*(?:step|iter|checkpoint|ckpt)[^/0-9]{0,6})([0-9]{1,30})", re.IGNORECASE)
 ITSELF = "."  # the tag that means the folder's own files, not one of the steps in it
-Reader = Callable[[Reading], Snapshot]
+Reader = Callable[[IndexBuilder], CheckpointIndex]
 
 
 class BadPointerError(FaultsError, PathNotFoundError):
@@ -76,45 +76,45 @@ def read(
     tag: str | None = None,
     hints: Mapping[str, Any] | None = None,
     storage_options: Mapping[str, Any] | None = None,
-) -> Snapshot:
+) -> CheckpointIndex:
     """The checkpoint at `path`, with whatever faults its reader met. If they stopped it, a `FaultsError` has them."""
     return read_at(*locate(path, storage_options), tag, hints)
 
 
-def read_at(folder: Folder, file: File | None, tag: str | None, hints: Mapping[str, Any] | None) -> Snapshot:
+def read_at(folder: Folder, file: File | None, tag: str | None, hints: Mapping[str, Any] | None) -> CheckpointIndex:
     parsed, trail = parse_hints(hints, file or folder), _Trail()
     place, reader = _from_file(folder, file, tag, trail) if file else _from_folder(folder, tag, trail)
-    return _read(Reading(place, parsed), reader, trail)
+    return _read(IndexBuilder(place, parsed), reader, trail)
 
 
-def _read(reading: Reading, reader: Reader, trail: _Trail) -> Snapshot:
+def _read(builder: IndexBuilder, reader: Reader, trail: _Trail) -> CheckpointIndex:
     for note in trail.notes:
-        reading.assume(note)
+        builder.assume(note)
     try:
-        return replace(reader(reading), pointer=trail.pointer)
+        return replace(reader(builder), pointer=trail.pointer)
     except CkptlabError as error:
-        if str(reading.run) not in str(error):
-            error.args = (f"{reading}: {error}",)
-        if isinstance(error, StoreError) or not (reading.faults or isinstance(error, DamagedError)):
+        if str(builder.run) not in str(error):
+            error.args = (f"{builder}: {error}",)
+        if isinstance(error, StoreError) or not (builder.faults or isinstance(error, DamagedError)):
             raise
-        raise _stopped(reading, str(error), trail) from error
+        raise _stopped(builder, str(error), trail) from error
     except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         # A pickle can hold anything where a reader expects a dict or a number.
         message = (
-            f"{reading} is not laid out as its framework writes ({type(error).__name__}: {str(error)[:200]}). "
+            f"{builder} is not laid out as its framework writes ({type(error).__name__}: {str(error)[:200]}). "
             "Check that its files are whole and of one save."
         )
-        raise _stopped(reading, message, trail) from error
+        raise _stopped(builder, message, trail) from error
 
 
-def _stopped(reading: Reading, message: str, trail: _Trail) -> FaultsError:
+def _stopped(builder: IndexBuilder, message: str, trail: _Trail) -> FaultsError:
     """An earlier fault is the likelier cause."""
-    if not (reading.faults or reading.named_in(message)):
-        reading.note_altered_pickles()
-    if not reading.faults:
-        file = reading.named_in(message)
-        reading.fault("damaged-file" if file else "unreadable", message, file, reading.rank_of(file) if file else None)
-    return FaultsError(reading.faults, trail.pointer)
+    if not (builder.faults or builder.named_in(message)):
+        builder.note_altered_pickles()
+    if not builder.faults:
+        file = builder.named_in(message)
+        builder.fault("damaged-file" if file else "unreadable", message, file, builder.rank_of(file) if file else None)
+    return FaultsError(builder.faults, trail.pointer)
 
 
 def is_step(folder: Folder) -> bool:
@@ -130,14 +130,14 @@ def _claimant(folder: Folder) -> Format | None:
     return next((format for format in FORMATS if format.claims(folder)), None)
 
 
-def _step(folder: Folder, format: Format) -> tuple[Place, Reader]:
+def _step(folder: Folder, format: Format) -> tuple[CheckpointLocation, Reader]:
     in_run = format.pointers and any(
         name in RUN_MARKS or name.endswith("trainer_state.pth") for name in folder.siblings
     )
-    return Place(folder, folder.parent if in_run else folder), format.read
+    return CheckpointLocation(folder, folder.parent if in_run else folder), format.read
 
 
-def _from_file(folder: Folder, file: File, tag: str | None, trail: _Trail) -> tuple[Place, Reader]:
+def _from_file(folder: Folder, file: File, tag: str | None, trail: _Trail) -> tuple[CheckpointLocation, Reader]:
     if file.name in POINTERS:
         return _from_folder(folder if tag else _follow(folder, file, trail), tag, trail)
     if tag is not None:
@@ -146,7 +146,7 @@ def _from_file(folder: Folder, file: File, tag: str | None, trail: _Trail) -> tu
         # A rank's file may lie in a folder of its own.
         if home := next((one for one in (folder, folder.parent) if format.claims(one)), None):
             return _step(home, format)
-    return Place(folder, folder, file), _file_reader(file) or single_file.read
+    return CheckpointLocation(folder, folder, file), _file_reader(file) or single_file.read
 
 
 def _file_reader(file: File) -> Reader | None:
@@ -165,7 +165,7 @@ def _pointed(folder: Folder, file: File) -> str:
     return max(names, key=lambda name: (name in folder.folders, name.rstrip(string.digits) in stems))
 
 
-def _from_folder(folder: Folder, tag: str | None, trail: _Trail) -> tuple[Place, Reader]:
+def _from_folder(folder: Folder, tag: str | None, trail: _Trail) -> tuple[CheckpointLocation, Reader]:
     for _ in range(MAX_DEPTH + 1):
         incoming = folder.folders.get(INCOMING)
         if incoming and RECORD in incoming.files and (tag not in folder.folders or tag in incoming.folders):
@@ -218,12 +218,12 @@ def _is_numbered_step(folder: Folder) -> bool:
     )
 
 
-def _opened(folder: Folder) -> Snapshot | None:
+def _opened(folder: Folder) -> CheckpointIndex | None:
     """Read a folder for comparison. A model saved beside a DeepSpeed step stands for it, and has the export's names."""
     with unless_unreadable():
         if format := _claimant(folder):
             place, reader = _step(folder, format)
-            return _read(Reading(place, parse_hints(None, folder)), reader, _Trail())
+            return _read(IndexBuilder(place, parse_hints(None, folder)), reader, _Trail())
         return read_at(folder, None, None, None)
     return None
 
@@ -307,7 +307,7 @@ def _was_a_step(folder: Folder) -> bool:
     return any(name in marks or is_program(file) for name, file in folder.files.items())
 
 
-def _lone_file(folder: Folder, trail: _Trail) -> tuple[Place, Reader]:
+def _lone_file(folder: Folder, trail: _Trail) -> tuple[CheckpointLocation, Reader]:
     names = [name for name, file in folder.files.items() if _file_reader(file) or sniffing.evident_damage(file)]
     if names:
         return _from_file(folder, folder.files[_newest(folder, names, trail.notes)], None, trail)  # maybe one rank's

@@ -6,18 +6,18 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ckptlab.core.index import CheckpointIndex, Group
+from ckptlab.core.topology import MAX_RANKS
 from ckptlab.errors import DamagedError, UnsupportedError
 from ckptlab.formats.common.agreement import require_agreement, require_one_series, step_count
+from ckptlab.formats.common.index_builder import Format, IndexBuilder
 from ckptlab.formats.common.positional import is_optimizer, scalars_of
-from ckptlab.formats.common.reading import Format, Reading
 from ckptlab.formats.common.state_dicts import storage_ties, tensors_in, unwrapper
 from ckptlab.formats.dcp.degrees import infer_degrees
 from ckptlab.formats.dcp.mesh import DTensor, is_dtensor, parse_dtensor, recorded_degrees
-from ckptlab.formats.dcp.metadata import Chunk, Entry
+from ckptlab.formats.dcp.metadata import Chunk, TensorEntry
 from ckptlab.formats.dcp.placing import place_optimizer, place_weights, trained_names
 from ckptlab.formats.dcp.reader import finish
-from ckptlab.formats.snapshot import Group, Snapshot
-from ckptlab.layout.topology import MAX_RANKS
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.files import File
@@ -30,18 +30,18 @@ ROLES = {"model": "weights", "optim": "optimizer", "extra_state": "metadata"}
 Held = dict[str, DTensor | StoredTensor]  # what one rank saved
 
 
-def read(reading: Reading) -> Snapshot:
-    world = _world(reading)
-    held = {rank: _weights(saved, file) for rank, (file, saved) in _load(reading, "model", world).items()}
+def read(builder: IndexBuilder) -> CheckpointIndex:
+    world = _world(builder)
+    held = {rank: _weights(saved, file) for rank, (file, saved) in _load(builder, "model", world).items()}
     sharded = {rank: {n: t for n, t in own.items() if isinstance(t, DTensor)} for rank, own in held.items()}
-    weights, optimizers = _entries(reading, held), _load(reading, "optim", world)
+    weights, optimizers = _entries(builder, held), _load(builder, "optim", world)
     is_sharded = any(sharded.values())
     if not is_sharded:
-        _require_copies(reading, weights)
-    reading.table.order(weights)
+        _require_copies(builder, weights)
+    builder.table.order(weights)
     for own in held.values():
         for alias, owner in storage_ties({name: _local(tensor) for name, tensor in own.items()}).items():
-            reading.table.tie(alias, owner)
+            builder.table.tie(alias, owner)
             weights.pop(alias, None)
 
     stages: dict[tuple[str, ...], list[int]] = {}  # each numbers its optimizer's positions from 0
@@ -52,31 +52,31 @@ def read(reading: Reading) -> Snapshot:
         candidates = (sharded[ranks[0]] or names) if _only_dtensors(optimizers) else names
         owners = {name: weights[name] for name in candidates if name in weights}
         prefix = f"optimizer.rank{ranks[0]}." if len(stages) > 1 else "optimizer."
-        groups += _place_optimizer(reading, prefix, {r: optimizers[r] for r in ranks if r in optimizers}, owners)
-    place_weights(reading, weights, groups)
+        groups += _place_optimizer(builder, prefix, {r: optimizers[r] for r in ranks if r in optimizers}, owners)
+    place_weights(builder, weights, groups)
 
     degrees = recorded_degrees(sharded, world) or infer_degrees(weights, world, trained_names(groups))
-    folders = (STEP_FOLDER.fullmatch(folder.name) for folder in (reading.folder, reading.folder.parent))
+    folders = (STEP_FOLDER.fullmatch(folder.name) for folder in (builder.folder, builder.folder.parent))
     step = next((int(match[1]) for match in folders if match), None)
-    return finish(reading, "dtensor", weights, groups, degrees, _values(reading, world), step)
+    return finish(builder, "dtensor", weights, groups, degrees, _values(builder, world), step)
 
 
-def _world(reading: Reading) -> int:
-    worlds = {file: int(match[2]) for match, file in reading.folder.matching(RANK_FILE)}
-    require_one_series(reading, "world sizes", worlds)
+def _world(builder: IndexBuilder) -> int:
+    worlds = {file: int(match[2]) for match, file in builder.folder.matching(RANK_FILE)}
+    require_one_series(builder, "world sizes", worlds)
     if not 0 < (world := max(worlds.values())) <= MAX_RANKS:
-        raise DamagedError(f"{reading} has files of world size {world}, which no job has. Restore their names.")
+        raise DamagedError(f"{builder} has files of world size {world}, which no job has. Restore their names.")
     return world
 
 
-def _load(reading: Reading, part: str, world: int) -> dict[int, tuple[File, Any]]:
+def _load(builder: IndexBuilder, part: str, world: int) -> dict[int, tuple[File, Any]]:
     """Each rank's file of this part, and its contents. A part that no rank saved is not missing."""
     names = [f"{part}_world_size_{world}_rank_{rank}.pt" for rank in range(world)]
-    files = {rank: reading.folder.files[name] for rank, name in enumerate(names) if name in reading.folder.files}
+    files = {rank: builder.folder.files[name] for rank, name in enumerate(names) if name in builder.folder.files}
     for rank, name in enumerate(names):
         if files and rank not in files:
-            reading.missing(name, rank)
-    loaded = reading.load_all([(file, rank) for rank, file in files.items()], ROLES[part])
+            builder.missing(name, rank)
+    loaded = builder.load_all([(file, rank) for rank, file in files.items()], ROLES[part])
     return {rank: (file, saved) for (rank, file), saved in zip(files.items(), loaded, strict=True) if saved is not None}
 
 
@@ -100,9 +100,9 @@ def _local(tensor: DTensor | StoredTensor) -> StoredTensor:
     return tensor.local if isinstance(tensor, DTensor) else tensor
 
 
-def _entries(reading: Reading, held: Mapping[int, Held]) -> dict[str, Entry]:
+def _entries(builder: IndexBuilder, held: Mapping[int, Held]) -> dict[str, TensorEntry]:
     """A plain tensor is taken as a copy of the whole."""
-    entries: dict[str, Entry] = {}
+    entries: dict[str, TensorEntry] = {}
     seen: set[object] = set()
     for rank, own in held.items():
         for name, tensor in own.items():
@@ -111,24 +111,24 @@ def _entries(reading: Reading, held: Mapping[int, Held]) -> dict[str, Entry]:
                 whole, offset, size = tensor.shape, tensor.offset, tensor.size
             else:
                 whole, offset, size = local.shape, (0,) * len(local.shape), local.shape
-            entry = entries.setdefault(name, Entry(local.dtype, whole, []))
+            entry = entries.setdefault(name, TensorEntry(local.dtype, whole, []))
             fits = local.shape == size or not (local.numel or all(size))  # an empty share may have any shape
             if not fits or (entry.dtype, entry.shape) != (local.dtype, whole):
                 file = local.record.file
                 message = f"{file} holds {name!r} as {local!r}, which is not its share of {entry.dtype} {entry.shape}."
-                reading.fault("foreign-file", f"{message} It may belong to another save.", file, rank, name)
+                builder.fault("foreign-file", f"{message} It may belong to another save.", file, rank, name)
                 continue
             entry.chunks.append(Chunk(offset, size, rank, local, (name, offset, size) in seen))
             seen.add((name, offset, size))
     return entries
 
 
-def _require_copies(reading: Reading, weights: Mapping[str, Entry]) -> None:
+def _require_copies(builder: IndexBuilder, weights: Mapping[str, TensorEntry]) -> None:
     for name, entry in weights.items():
         copies = [chunk.tensor for chunk in entry.chunks if chunk.tensor]
         if "flat_param" in name or (len(entry.shape) > 1 and largest_difference(copies)):
             raise UnsupportedError(
-                f"{reading} holds {name!r} as a plain tensor of each rank's own, as FSDP's LOCAL_STATE_DICT does, and "
+                f"{builder} holds {name!r} as a plain tensor of each rank's own, as FSDP's LOCAL_STATE_DICT does, and "
                 "nothing says where each belongs. Save a sharded or a full state dict."
             )
 
@@ -141,21 +141,21 @@ def _only_dtensors(optimizers: Mapping[int, tuple[File, Any]]) -> bool:
 
 
 def _place_optimizer(
-    reading: Reading, prefix: str, by_rank: Mapping[int, tuple[File, Any]], weights: Mapping[str, Entry]
+    builder: IndexBuilder, prefix: str, by_rank: Mapping[int, tuple[File, Any]], weights: Mapping[str, TensorEntry]
 ) -> list[Group]:
     if not by_rank:
         return []
-    require_agreement(reading, "a step count of", {file: _step_count(saved) for file, saved in by_rank.values()})
+    require_agreement(builder, "a step count of", {file: _step_count(saved) for file, saved in by_rank.values()})
     held = {rank: _held(_states(saved), file) for rank, (file, saved) in by_rank.items() if is_optimizer(saved)}
     if not any(isinstance(tensor, DTensor) for own in held.values() for tensor in own.values()) and len(by_rank) > 1:
         for rank, (_, saved) in by_rank.items():  # FSDP 1 keeps flat buffers, each rank its own
-            reading.place_unnamed(f"optimizer.rank{rank}", saved, rank)
+            builder.place_unnamed(f"optimizer.rank{rank}", saved, rank)
         held = {}
     first = next(iter(by_rank.values()))[1]
     groups = plain(first["param_groups"]) if is_optimizer(first) else []
     states = scalars_of(_states(first)) if is_optimizer(first) else {}
-    tensors = _entries(reading, held)
-    return place_optimizer(reading, prefix, tensors, groups, weights if held else {}, states, ordered=True).groups
+    tensors = _entries(builder, held)
+    return place_optimizer(builder, prefix, tensors, groups, weights if held else {}, states, ordered=True).groups
 
 
 def _step_count(optimizer: Any) -> int | None:
@@ -168,16 +168,16 @@ def _states(optimizer: Any) -> dict[str, Any]:
     return {f"{key}.{state}": value for key, own in states for state, value in fields(own).items()}
 
 
-def _values(reading: Reading, world: int) -> dict[str, Any]:
+def _values(builder: IndexBuilder, world: int) -> dict[str, Any]:
     """The first rank's scheduler and random state, and the settings that verl keeps beside them."""
-    values = reading.side_files(["fsdp_config"])
-    extras = reading.folder.matching(re.compile(rf"extra_state_world_size_{world}_rank_([0-9]+)\.pt"))
+    values = builder.side_files(["fsdp_config"])
+    extras = builder.folder.matching(re.compile(rf"extra_state_world_size_{world}_rank_([0-9]+)\.pt"))
     for match, file in extras:
-        reading.note(file, "metadata", int(match[1]))
+        builder.note(file, "metadata", int(match[1]))
     if extras:
-        values |= plain(fields(reading.load(extras[0][1], "metadata", int(extras[0][0][1]))))
-    if config := reading.folder.find("huggingface/config.json"):
-        values["config"] = reading.load(config, "metadata", parse=File.json)
+        values |= plain(fields(builder.load(extras[0][1], "metadata", int(extras[0][0][1]))))
+    if config := builder.folder.find("huggingface/config.json"):
+        values["config"] = builder.load(config, "metadata", parse=File.json)
     return values
 
 

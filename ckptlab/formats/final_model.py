@@ -8,9 +8,9 @@ from typing import Literal
 
 import numpy as np
 
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.table import WEIGHT
 from ckptlab.errors import unless_unreadable
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.table import WEIGHT
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
 from ckptlab.storage.probes import probe, rounded
@@ -20,7 +20,7 @@ MOST_WEIGHTS, MOST_EARLIER_STEPS = 64, 4  # that are compared; each costs reques
 
 
 def age(
-    model: Snapshot | None, steps: Sequence[str], open_step: Callable[[str], Snapshot | None]
+    model: CheckpointIndex | None, steps: Sequence[str], open_step: Callable[[str], CheckpointIndex | None]
 ) -> Literal["current", "earlier", "unknown"]:
     """Place `model` among the steps, which are named oldest first. What cannot be opened is None."""
     if model is None or (newest := open_step(steps[-1])) is None:
@@ -35,13 +35,13 @@ def age(
     return "earlier" if model.step < newest.step else "current"
 
 
-def _restored_at_end(step: Snapshot) -> str:
+def _restored_at_end(step: CheckpointIndex) -> str:
     """Return the name of the best step, if the Trainer was told to end with it."""
     args, state = (fields(step.metadata.get(stem)) for stem in ("training_args", "trainer_state"))
     return posixpath.basename(str(state.get("best_model_checkpoint"))) if args.get("load_best_model_at_end") else ""
 
 
-def _same_weights(model: Snapshot, step: Snapshot | None) -> bool:
+def _same_weights(model: CheckpointIndex, step: CheckpointIndex | None) -> bool:
     """Compare how some weights begin. They are spread over the model, since part of it may be frozen."""
     if step is None:
         return False
@@ -58,15 +58,15 @@ def _same_weights(model: Snapshot, step: Snapshot | None) -> bool:
     return False
 
 
-def _first_row(snapshot: Snapshot, name: str) -> StoredTensor | None:
+def _first_row(index: CheckpointIndex, name: str) -> StoredTensor | None:
     """Return as much of a weight's first row as its first piece has."""
-    table = snapshot.table
+    table = index.table
     tensor = table.by_name[name].get(WEIGHT, table.pick(name, None))
     if tensor is None or not (info := table.tensors[tensor]).shape or info.dtype not in TRAINING_FLOATS:
         return None
     rows, axis = table.primaries(tensor), len(info.shape) - 1
     for row in rows[(table.start[rows] == 0) & ~table.boxes.offset[table.box[rows]].any(1)].tolist():
         size, stride = (int(column[table.box[row], axis]) for column in (table.boxes.size, table.boxes.strides))
-        record, count = snapshot.records[table.record[row]], min(size, int(table.stop[row]))
+        record, count = index.records[table.record[row]], min(size, int(table.stop[row]))
         return StoredTensor(record, info.dtype, (count,), int(table.origin[row]), (stride,))
     return None

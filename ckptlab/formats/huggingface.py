@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptlab.basics.units import some
+from ckptlab.core.index import CheckpointIndex, LostTensor, Training
+from ckptlab.core.table import WEIGHT
 from ckptlab.errors import DamagedError
+from ckptlab.formats.common.index_builder import Format, IndexBuilder
 from ckptlab.formats.common.positional import is_optimizer, place_optimizer
-from ckptlab.formats.common.reading import Format, Reading
 from ckptlab.formats.common.settings import first_whole, model_facts
 from ckptlab.formats.common.side_files import read_side_files
 from ckptlab.formats.common.state_dicts import (
@@ -20,9 +22,7 @@ from ckptlab.formats.common.state_dicts import (
     tie_dropped_names,
     unwrapped,
 )
-from ckptlab.formats.snapshot import Loss, Snapshot, Training
-from ckptlab.layout.families import tied_names
-from ckptlab.layout.table import WEIGHT
+from ckptlab.models.conventions import tied_names
 from ckptlab.storage.containers import safetensors
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
@@ -39,51 +39,51 @@ def _entry(folder: Folder) -> File | None:
     return next((folder.files[name] for name in ENTRIES if name in folder.files), others[0] if others else None)
 
 
-def read(reading: Reading) -> Snapshot:
-    metadata = read_side_files(reading)
-    entry = _entry(reading.folder)
+def read(builder: IndexBuilder) -> CheckpointIndex:
+    metadata = read_side_files(builder)
+    entry = _entry(builder.folder)
     assert entry is not None
-    files, listed = _weight_files(reading, entry)
+    files, listed = _weight_files(builder, entry)
     weights: Tensors = {}
     ordered = len(files) == 1  # safetensors sorts the names, and shards are filled in any order
-    for file, saved in zip(files, reading.load_all([(file, 0) for file in files], "weights"), strict=True):
+    for file, saved in zip(files, builder.load_all([(file, 0) for file in files], "weights"), strict=True):
         if isinstance(saved, safetensors.TensorDict):
             ordered = False
-            tie_dropped_names(reading, saved)
+            tie_dropped_names(builder, saved)
         if saved is not None:
-            weights |= _checked(reading, file, tensors_in(saved, file), weights, listed)
-    reading.losses += [Loss(name, WEIGHT) for name in listed if name not in weights]
+            weights |= _checked(builder, file, tensors_in(saved, file), weights, listed)
+    builder.losses += [LostTensor(name, WEIGHT) for name in listed if name not in weights]
     weights = unwrapped(weights)
-    note_placeholders(reading, entry, weights)
-    owners = place_whole(reading, weights)
-    _tie_by_config(reading, metadata.get("config", {}), weights)
+    note_placeholders(builder, entry, weights)
+    owners = place_whole(builder, weights)
+    _tie_by_config(builder, metadata.get("config", {}), weights)
 
     groups = []
-    if file_of_optimizer := reading.folder.files.get("optimizer.pt"):
-        saved = reading.load(file_of_optimizer, "optimizer", 0)
+    if file_of_optimizer := builder.folder.files.get("optimizer.pt"):
+        saved = builder.load(file_of_optimizer, "optimizer", 0)
         if is_optimizer(saved):
-            groups = place_optimizer(reading, "optimizer", saved, owners, ordered=ordered)
+            groups = place_optimizer(builder, "optimizer", saved, owners, ordered=ordered)
         else:
-            reading.place_unnamed("optimizer", saved)
+            builder.place_unnamed("optimizer", saved)
     elif "scheduler" in metadata:  # the Trainer saves both or neither
         text = (
-            f"{reading}/optimizer.pt is not there, so this is read as weights alone. A resume starts a new optimizer."
+            f"{builder}/optimizer.pt is not there, so this is read as weights alone. A resume starts a new optimizer."
         )
-        reading.assume(text, optimizer_only=True)
-    return reading.finish(
+        builder.assume(text, optimizer_only=True)
+    return builder.finish(
         "peft" if entry.name.startswith("adapter_") else "huggingface",
         step=first_whole([metadata.get("trainer_state")], ["global_step"]),
         metadata=metadata,
-        model=model_facts(reading.hints, metadata.get("config")),
+        model=model_facts(builder.hints, metadata.get("config")),
         training=Training(groups=groups),
     )
 
 
-def _weight_files(reading: Reading, entry: File) -> tuple[list[File], dict[str, File]]:
+def _weight_files(builder: IndexBuilder, entry: File) -> tuple[list[File], dict[str, File]]:
     """The files to read, and the file that an index names for each tensor."""
     weight_map: Mapping[str, str] = {}
     if INDEX.fullmatch(entry.name):
-        reading.note(entry, "metadata")
+        builder.note(entry, "metadata")
         weight_map = entry.json().get("weight_map", {})
         if not (weight_map and isinstance(weight_map, dict) and all(isinstance(v, str) for v in weight_map.values())):
             raise DamagedError(f"{entry} has no usable weight_map. Restore it from a copy.")
@@ -92,31 +92,33 @@ def _weight_files(reading: Reading, entry: File) -> tuple[list[File], dict[str, 
         names = [f"{shard[1]}-{number + 1:05d}-of-{shard[3]}.{shard[4]}" for number in range(int(shard[3]))]
     else:
         names = [entry.name]
-    found = {name: file for name in names if (file := reading.folder.find(name, entry))}
+    found = {name: file for name in names if (file := builder.folder.find(name, entry))}
     for name in names:
         if name not in found:
-            reading.missing(name)
-            reading.losses += [Loss(tensor, WEIGHT) for tensor, home in weight_map.items() if home == name]
+            builder.missing(name)
+            builder.losses += [LostTensor(tensor, WEIGHT) for tensor, home in weight_map.items() if home == name]
     return list(found.values()), {tensor: found[name] for tensor, name in weight_map.items() if name in found}
 
 
-def _checked(reading: Reading, file: File, tensors: Tensors, earlier: Tensors, listed: Mapping[str, File]) -> Tensors:
+def _checked(
+    builder: IndexBuilder, file: File, tensors: Tensors, earlier: Tensors, listed: Mapping[str, File]
+) -> Tensors:
     """The tensors of `file` that count. Where an index names another file for one, that file's does."""
     if absent := [name for name, home in listed.items() if home is file and name not in tensors]:
         message = f"{file} lacks {some(absent)}, which the index says it holds. It may belong to another save."
-        reading.fault("foreign-file", message, file, name=absent[0])
+        builder.fault("foreign-file", message, file, name=absent[0])
     kept = {name: tensor for name, tensor in tensors.items() if listed.get(name, file) is file}
     if twice := [name for name in kept if name in earlier]:
         message = f"{file} holds {some(twice)}, as another shard does. Remove the shards of other saves."
-        reading.fault("foreign-file", message, file, name=twice[0])
+        builder.fault("foreign-file", message, file, name=twice[0])
     return kept
 
 
-def _tie_by_config(reading: Reading, config: Mapping[str, Any], weights: Tensors) -> None:
+def _tie_by_config(builder: IndexBuilder, config: Mapping[str, Any], weights: Tensors) -> None:
     """safetensors files leave a tied head out, and only the config says so."""
     for alias, owner in tied_names(config, weights).items():
         if alias not in weights:
-            reading.table.tie(alias, owner)
+            builder.table.tie(alias, owner)
 
 
 FORMAT = Format(

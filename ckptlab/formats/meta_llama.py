@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptlab.basics.units import some
+from ckptlab.core.index import CheckpointIndex, Training
+from ckptlab.core.regions import Shape
+from ckptlab.core.shards import REPLICATED, ShardSpec
+from ckptlab.core.table import WEIGHT, Role
+from ckptlab.core.topology import Grid, Topology
 from ckptlab.formats.common.cuts import Cutter
-from ckptlab.formats.common.reading import Format, Reading
+from ckptlab.formats.common.index_builder import Format, IndexBuilder
 from ckptlab.formats.common.settings import first_whole, model_facts
 from ckptlab.formats.common.state_dicts import Tensors, storage_ties, tensors_in
-from ckptlab.formats.snapshot import Snapshot, Training
-from ckptlab.layout.model import ModelFacts
-from ckptlab.layout.regions import Shape
-from ckptlab.layout.shards import REPLICATED, Cut
-from ckptlab.layout.table import WEIGHT, Role
-from ckptlab.layout.topology import Grid, Topology
+from ckptlab.models.splits import ModelFacts
 
 RANK_FILE = re.compile(r"consolidated\.([0-9]{2})\.pth")
 PROJECTION = re.compile(r"(tok_embeddings|output|layers\.[0-9]+\.(attention\.w[qkvo]|feed_forward\.w[123]))\.weight")
@@ -25,23 +25,23 @@ NORM = re.compile(r"(layers\.[0-9]+\.(attention|ffn)_)?norm\.weight")
 QUERY, FREQUENCIES = "layers.0.attention.wq.weight", "rope.freqs"
 
 
-def read(reading: Reading) -> Snapshot:
-    metadata = reading.side_files(["params"])
+def read(builder: IndexBuilder) -> CheckpointIndex:
+    metadata = builder.side_files(["params"])
     params = metadata.get("params", {})
-    files = {int(match[1]): file for match, file in reading.folder.matching(RANK_FILE)}
-    loaded = zip(files, reading.load_all([(file, rank) for rank, file in files.items()], "weights"), strict=True)
+    files = {int(match[1]): file for match, file in builder.folder.matching(RANK_FILE)}
+    loaded = zip(files, builder.load_all([(file, rank) for rank, file in files.items()], "weights"), strict=True)
     held = {rank: tensors_in(saved, files[rank]) for rank, saved in loaded if saved is not None}
-    first, model = next(iter(held.values()), {}), model_facts(reading.hints, params)
+    first, model = next(iter(held.values()), {}), model_facts(builder.hints, params)
     dim = model.hidden or (first["norm.weight"].numel if "norm.weight" in first else None)
     tp = max(max(files) + 1, _ranks_by_width(first, dim, model, params))
     for rank in range(tp):
         if rank not in files:
-            reading.missing(f"consolidated.{rank:02d}.pth", rank)
+            builder.missing(f"consolidated.{rank:02d}.pth", rank)
         elif odd := sorted(held.get(rank, first).keys() ^ first.keys()):
             message = f"{files[rank]} and the first rank's file differ in {some(odd)}. It may belong to another model."
-            reading.fault("foreign-file", message, files[rank], rank, odd[0])
-    _place(reading, [held.get(rank, {}) for rank in range(tp)], first, dim, model)
-    return reading.finish(
+            builder.fault("foreign-file", message, files[rank], rank, odd[0])
+    _place(builder, [held.get(rank, {}) for rank in range(tp)], first, dim, model)
+    return builder.finish(
         "meta-llama",
         topology=Topology(tp=tp, pp=1),
         coordinates=Grid(tp).coordinates(),
@@ -59,32 +59,32 @@ def _ranks_by_width(first: Tensors, dim: int | None, model: ModelFacts, params: 
     return width // rows if width and rows and width % rows == 0 and width // rows < 100 else 1
 
 
-def _place(reading: Reading, ranks: list[Tensors], first: Tensors, dim: int | None, model: ModelFacts) -> None:
+def _place(builder: IndexBuilder, ranks: list[Tensors], first: Tensors, dim: int | None, model: ModelFacts) -> None:
     tp, ties = len(ranks), storage_ties(first)
     values = {name: [own.get(name) for own in ranks] for name in first if name not in ties}
     shapes = {name: [(tensor or first[name]).shape for tensor in by_rank] for name, by_rank in values.items()}
-    shards = Cutter(reading, shapes, values, model, lambda name: _proved(name, shapes[name][0], dim, tp)).shards()
+    shards = Cutter(builder, shapes, values, model, lambda name: _proved(name, shapes[name][0], dim, tp)).shards()
     for name, by_rank in values.items():
-        repeats = tp if reading.cuts.get(name) == REPLICATED else _repeats(name, shapes, model, tp)
-        distinct = shards[name] if repeats == 1 else reading.cuts[name].join(shapes[name][::repeats])
+        repeats = tp if builder.cuts.get(name) == REPLICATED else _repeats(name, shapes, model, tp)
+        distinct = shards[name] if repeats == 1 else builder.cuts[name].join(shapes[name][::repeats])
         for rank, tensor in enumerate(by_rank):
             if tensor:
                 role = Role.REPLICA if rank % repeats else Role.PRIMARY
-                reading.place(name, WEIGHT, tensor, distinct[rank // repeats], rank=rank, role=role)
+                builder.place(name, WEIGHT, tensor, distinct[rank // repeats], rank=rank, role=role)
     for alias, owner in ties.items():
-        reading.table.tie(alias, owner)
+        builder.table.tie(alias, owner)
 
 
-def _proved(name: str, shape: Shape, dim: int | None, tp: int) -> Cut | None:
+def _proved(name: str, shape: Shape, dim: int | None, tp: int) -> ShardSpec | None:
     """Every projection has the model's width on one axis, which is either whole or cut."""
     if NORM.fullmatch(name) and shape == (dim,):
         return REPLICATED
     if not PROJECTION.fullmatch(name) or len(shape) != 2:
         return None
     if name.startswith("tok_embeddings") and shape[1] * tp == dim:  # up to Llama 2
-        return Cut(1)
+        return ShardSpec(1)
     axis = 0 if name.endswith(("wo.weight", "w2.weight")) else 1
-    return Cut(1 - axis) if shape[axis] == dim else None
+    return ShardSpec(1 - axis) if shape[axis] == dim else None
 
 
 def _repeats(name: str, shapes: Mapping[str, list[Shape]], model: ModelFacts, tp: int) -> int:

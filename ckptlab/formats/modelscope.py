@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from ckptlab.core.index import CheckpointIndex
 from ckptlab.errors import UnsupportedError
-from ckptlab.formats.common.reading import Format, Reading
+from ckptlab.formats.common.index_builder import Format, IndexBuilder
 from ckptlab.formats.common.settings import first_whole
 from ckptlab.formats.deepspeed import names
 from ckptlab.formats.deepspeed import reader as deepspeed
-from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin, DeepSpeedTag
+from ckptlab.formats.deepspeed.framework_state import DeepSpeedState, DeepSpeedTag
 from ckptlab.formats.output import OutputFile, copy_of
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.placement import Scheme
+from ckptlab.sharding.plan import ShardingPlan
 from ckptlab.storage.containers.pickling import edited
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.containers.unpickling import fields
@@ -36,27 +36,27 @@ def _claims(folder: Folder) -> bool:
     )
 
 
-def read(reading: Reading) -> Snapshot:
-    if flat := reading.folder.matching(FLAT_MODEL_STATES):
+def read(builder: IndexBuilder) -> CheckpointIndex:
+    if flat := builder.folder.matching(FLAT_MODEL_STATES):
         raise UnsupportedError(
             f"{flat[0][1]} was saved by ModelScope's MegatronHook, with no folder for each step. Link one step's "
             f"files into a new folder as {names.model_states(0)} and so on, and open that."
         )
-    output = reading.run.folders.get(OUTPUT)
+    output = builder.run.folders.get(OUTPUT)
     for file in output.walk() if output else ():
-        reading.note(file, "other")
-    metadata = _counters(reading)
-    if file_of_settings := reading.run.files.get(CONFIGURATION) or (output and output.files.get(CONFIGURATION)):
-        metadata["configuration"] = reading.load(file_of_settings, "metadata", parse=File.json)
+        builder.note(file, "other")
+    metadata = _counters(builder)
+    if file_of_settings := builder.run.files.get(CONFIGURATION) or (output and output.files.get(CONFIGURATION)):
+        metadata["configuration"] = builder.load(file_of_settings, "metadata", parse=File.json)
     tp = first_whole([fields(metadata.get("configuration")).get("megatron")], ["tensor_model_parallel_size"], 1)
-    return deepspeed.read(reading, "modelscope", metadata, tp, ModelScopeOrigin)
+    return deepspeed.read(builder, "modelscope", metadata, tp, ModelScopeState)
 
 
-class ModelScopeOrigin(DeepSpeedOrigin):
-    def side_files(self, snapshot: Snapshot, scheme: Scheme, tag: DeepSpeedTag) -> Iterator[OutputFile]:
+class ModelScopeState(DeepSpeedState):
+    def side_files(self, index: CheckpointIndex, plan: ShardingPlan, tag: DeepSpeedTag) -> Iterator[OutputFile]:
         """A trainer state for each tensor rank, and `output/` with the new degrees and links to the new weights."""
-        yield from super().side_files(snapshot, scheme, tag)
-        grid, states = scheme.grid, _trainer_states(self.run, self.folder.name)
+        yield from super().side_files(index, plan, tag)
+        grid, states = plan.grid, _trainer_states(self.run, self.folder.name)
         for tp_rank in range(grid.tp if states else 0):
             suffix = f"_mp_rank_{tp_rank:02d}" * (grid.tp > 1)
             yield copy_of(f"{tag.name}{suffix}_trainer_state.pth", states[tp_rank % len(states)])
@@ -65,7 +65,7 @@ class ModelScopeOrigin(DeepSpeedOrigin):
         for name, file in self.run.folders[OUTPUT].files.items():
             if name != CONFIGURATION:
                 yield copy_of(f"{OUTPUT}/{name}", file)
-        if settings := snapshot.metadata.get("configuration"):
+        if settings := index.metadata.get("configuration"):
             degrees = {"tensor_model_parallel_size": grid.tp, "world_size": grid.world}
             settings = edited(settings, degrees | {"megatron": edited(settings.get("megatron"), degrees)})
             yield OutputFile(f"{OUTPUT}/{CONFIGURATION}", [json.dumps(settings, indent=4).encode()])
@@ -78,9 +78,9 @@ def _trainer_states(run: Folder, tag: str) -> list[File]:
     return [file for match, file in run.matching(TRAINER_STATE) if match["tag"] == tag]
 
 
-def _counters(reading: Reading) -> dict[str, Any]:
+def _counters(builder: IndexBuilder) -> dict[str, Any]:
     """`epoch` counts from 0, so it is 9 in the tag epoch_10."""
-    states = [reading.load(file, "metadata") for file in _trainer_states(reading.run, reading.folder.name)]
+    states = [builder.load(file, "metadata") for file in _trainer_states(builder.run, builder.folder.name)]
     meta = plain(fields(states[0]).get("meta", {})) if states else {}
     counters = {"epoch": meta.get("epoch"), "iteration": meta.get("iter"), "trainer_state": meta or None}
     return {key: value for key, value in counters.items() if value is not None}

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from ckptlab.basics.findings import Finding
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.placement import Scheme
-from ckptlab.layout.regions import Shape, dense_strides
-from ckptlab.layout.shards import Shard
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.regions import Shape, dense_strides
+from ckptlab.core.shards import Shard
+from ckptlab.sharding.plan import ShardingPlan
 from ckptlab.storage.containers import zips
 from ckptlab.storage.containers.pickling import PersistentId, call, dumps
 from ckptlab.storage.containers.unpickling import stand_in_class
@@ -33,9 +33,9 @@ class Values(NamedTuple):
     dtype: str
 
     @classmethod
-    def of(cls, snapshot: Snapshot, tensor: int, shard: Shard | None = None, dtype: str | None = None) -> Values:
+    def of(cls, index: CheckpointIndex, tensor: int, shard: Shard | None = None, dtype: str | None = None) -> Values:
         """All of a shard; by default the whole tensor, as it is."""
-        info = snapshot.table.tensors[tensor]
+        info = index.table.tensors[tensor]
         shard = shard or Shard.entire(info.shape)
         return cls(tensor, shard, 0, shard.numel, dtype or info.dtype)
 
@@ -48,7 +48,7 @@ class Input(NamedTuple):
     """An argument of a function. It arrives as a torch tensor of `values.dtype`, which is the function's to change."""
 
     values: Values
-    snapshot: Snapshot | None = None  # by default the job's own
+    index: CheckpointIndex | None = None  # by default the job's own
     by: Literal["rows", "columns", "whole"] = "rows"  # the part of it that goes with some rows of the output
 
 
@@ -90,7 +90,7 @@ class Raw(NamedTuple):
     nbytes: int
 
 
-class Run(NamedTuple):
+class LazySegments(NamedTuple):
     """Segments that are listed only when their turn comes: a thousand ranks' would not fit in memory."""
 
     nbytes: int
@@ -98,7 +98,7 @@ class Run(NamedTuple):
     crc_at: tuple[int, ...] = ()  # where the CRC-32 of its bytes goes, counted from its first byte
 
 
-Segment = bytes | Values | Computed | Zeros | Raw | Run
+Segment = bytes | Values | Computed | Zeros | Raw | LazySegments
 
 
 def size_of(segments: Iterable[Segment]) -> int:
@@ -123,10 +123,10 @@ def copy_of(name: str, file: File) -> OutputFile:
 class Writer(NamedTuple):
     """`files` is called only if `problems` has no error."""
 
-    problems: Callable[[Snapshot, Scheme], Iterable[Finding]]
-    files: Callable[[Snapshot, Scheme], Iterable[OutputFile]]
+    problems: Callable[[CheckpointIndex, ShardingPlan], Iterable[Finding]]
+    files: Callable[[CheckpointIndex, ShardingPlan], Iterable[OutputFile]]
     # For a framework that loads by position: what is out of place in the last argument, the output read back.
-    misplaced: Callable[[Snapshot, Scheme, Snapshot], str | None] = lambda *_: None
+    misplaced: Callable[[CheckpointIndex, ShardingPlan, CheckpointIndex], str | None] = lambda *_: None
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,7 +164,7 @@ def torch_save(value: Any) -> list[Segment]:
     laid, ending = zips.lay_out([(f"archive/{name}", size_of([content])) for name, content in members.items()])
     segments: list[Segment] = []
     for (header, crc_at), content in zip(laid, members.values(), strict=True):
-        segments += [header, Run(size_of([content]), [content].copy, crc_at)]
+        segments += [header, LazySegments(size_of([content]), [content].copy, crc_at)]
     return [*segments, ending]
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
+from ckptlab.core.topology import MAX_RANKS
 from ckptlab.errors import CkptlabError, UnsupportedError
-from ckptlab.layout.topology import MAX_RANKS
 from ckptlab.storage.containers import paddle_dump, paddle_program
 from ckptlab.storage.containers.paddle_program import Program
 from ckptlab.storage.files import File

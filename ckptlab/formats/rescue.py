@@ -10,47 +10,45 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckptlab.basics.units import plural, some
+from ckptlab.core.index import Assumption, CheckpointIndex, LostTensor
+from ckptlab.core.overlap import coverage_fault
+from ckptlab.core.table import MASTER, WEIGHT, Boxes, Role, Table
+from ckptlab.core.table_builder import COLUMNS
 from ckptlab.errors import DamagedError
 from ckptlab.formats.output import OutputFile
-from ckptlab.formats.snapshot import Assumption, Loss, Snapshot
-from ckptlab.layout.builder import COLUMNS
-from ckptlab.layout.overlap import coverage_fault
-from ckptlab.layout.table import MASTER, WEIGHT, Boxes, Role, Table
 
 GONE, FROM_REPLICA = "gone", "from a replica"
 NOTE_FILE = "rescue.json"
 
 
-def rescued(snapshot: Snapshot) -> Snapshot:
+def rescued(index: CheckpointIndex) -> CheckpointIndex:
     """Nothing is filled in: a tensor with a gap is left out, and listed among the losses."""
-    if not snapshot.faults:
-        return snapshot
-    if snapshot.no_rescue:
-        raise DamagedError(f"Nothing can be rescued, as {snapshot.no_rescue}. {snapshot.faults[0].message}")
-    strangers = {fault.file for fault in snapshot.faults if fault.code == "foreign-file"}
+    if not index.faults:
+        return index
+    if index.no_rescue:
+        raise DamagedError(f"Nothing can be rescued, as {index.no_rescue}. {index.faults[0].message}")
+    strangers = {fault.file for fault in index.faults if fault.code == "foreign-file"}
     if None in strangers:
-        cause = next(f.message for f in snapshot.faults if f.code == "foreign-file" and f.file is None)
+        cause = next(f.message for f in index.faults if f.code == "foreign-file" and f.file is None)
         raise DamagedError(f"Nothing can be rescued, as it is not known which files to trust. {cause}")
-    trusted = np.array([str(record.file) not in strangers for record in snapshot.records], bool)
-    table = _with_rows(snapshot.table, trusted[snapshot.table.record])
+    trusted = np.array([str(record.file) not in strangers for record in index.records], bool)
+    table = _with_rows(index.table, trusted[index.table.record])
     table = replace(table, role=table.role.copy())
-    losses, whole = list(snapshot.losses), np.ones(len(table.tensors), bool)
-    hollow = any(fault.code == "placeholders" for fault in snapshot.faults)
+    losses, whole = list(index.losses), np.ones(len(table.tensors), bool)
+    hollow = any(fault.code == "placeholders" for fault in index.faults)
     for tensor, info in enumerate(table.tensors):
         if hollow and info.shape == (0,):
             whole[tensor] = False
-            losses.append(Loss(info.name, info.state))
+            losses.append(LostTensor(info.name, info.state))
         elif coverage_fault(table, tensor):
             _promote_replicas(table, tensor)
             whole[tensor] = not coverage_fault(table, tensor)
             names = [info.name, *(alias for alias, owner in table.ties.items() if owner == info.name)]
-            losses += [Loss(name, info.state, FROM_REPLICA if whole[tensor] else GONE) for name in names]
+            losses += [LostTensor(name, info.state, FROM_REPLICA if whole[tensor] else GONE) for name in names]
     if not whole.any():
-        raise DamagedError(
-            f"No tensor of {snapshot.path} is whole, so none can be rescued. {snapshot.faults[0].message}"
-        )
-    result = replace(snapshot, table=_with_tensors(table, whole), losses=losses, is_rescued=True)
-    return replace(result, assumptions=[Assumption(_summary(result)), *snapshot.assumptions])
+        raise DamagedError(f"No tensor of {index.path} is whole, so none can be rescued. {index.faults[0].message}")
+    result = replace(index, table=_with_tensors(table, whole), losses=losses, is_rescued=True)
+    return replace(result, assumptions=[Assumption(_summary(result)), *index.assumptions])
 
 
 def _with_rows(table: Table, kept: NDArray[Any]) -> Table:
@@ -80,34 +78,34 @@ def _promote_replicas(table: Table, tensor: int) -> None:
             table.role[row] = Role.PRIMARY
 
 
-def _weights_lost(snapshot: Snapshot) -> tuple[list[str], list[str]]:
+def _weights_lost(index: CheckpointIndex) -> tuple[list[str], list[str]]:
     """The names that have no weight left, and those whose weight stands in for a master."""
-    left = snapshot.table.select()
-    gone = [loss for loss in snapshot.losses if loss.outcome == GONE and loss.state in (WEIGHT, MASTER)]
+    left = index.table.select()
+    gone = [loss for loss in index.losses if loss.outcome == GONE and loss.state in (WEIGHT, MASTER)]
     return (
         list(dict.fromkeys(loss.name for loss in gone if loss.name not in left)),
         [loss.name for loss in gone if loss.state == MASTER and loss.name in left],
     )
 
 
-def _summary(snapshot: Snapshot) -> str:
-    lacking, rounded = _weights_lost(snapshot)
+def _summary(index: CheckpointIndex) -> str:
+    lacking, rounded = _weights_lost(index)
     parts = [f"It lacks {plural(len(lacking), 'weight')} ({some(lacking)})."] * bool(lacking)
     parts += [f"The rounded weight stands in for {plural(len(rounded), 'lost master')}."] * bool(rounded)
     parts += ["What only a lost file named is absent, and cannot be listed."]
-    return " ".join([f"{snapshot.path} is damaged, and only what survives is read; `lost` lists the rest.", *parts])
+    return " ".join([f"{index.path} is damaged, and only what survives is read; `lost` lists the rest.", *parts])
 
 
-def rescue_note(snapshot: Snapshot) -> list[OutputFile]:
+def rescue_note(index: CheckpointIndex) -> list[OutputFile]:
     """The file with which a rescued output says what it lacks."""
-    if not snapshot.is_rescued:
+    if not index.is_rescued:
         return []
-    lacking, rounded = _weights_lost(snapshot)
+    lacking, rounded = _weights_lost(index)
     note = {
-        "source": snapshot.path,
-        "faults": [fault.message for fault in snapshot.faults],
+        "source": index.path,
+        "faults": [fault.message for fault in index.faults],
         "lacks": lacking,
         "weight_in_place_of_master": rounded,
-        "from_replica": list(dict.fromkeys(loss.name for loss in snapshot.losses if loss.outcome == FROM_REPLICA)),
+        "from_replica": list(dict.fromkeys(loss.name for loss in index.losses if loss.outcome == FROM_REPLICA)),
     }
     return [OutputFile(NOTE_FILE, [json.dumps(note, indent=1).encode()])]

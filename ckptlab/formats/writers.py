@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from ckptlab.core.index import CheckpointIndex
 from ckptlab.errors import UnsupportedError
 from ckptlab.formats.dcp import writer as dcp
 from ckptlab.formats.deepspeed import native_writer, universal_writer
 from ckptlab.formats.megatron import write_dist, write_legacy
 from ckptlab.formats.output import Writer
-from ckptlab.formats.snapshot import Snapshot
 
 WRITERS: dict[str, Writer] = {
     "deepspeed": native_writer.WRITER,
@@ -20,14 +20,14 @@ OWN_WRITER = {"modelscope": "deepspeed", "deepspeed-universal": "universal"}  # 
 FOR_ANY_SOURCE = ("dcp", "universal")
 
 
-def writer_for(snapshot: Snapshot, format: str | None) -> tuple[str, Writer]:
+def writer_for(index: CheckpointIndex, format: str | None) -> tuple[str, Writer]:
     """None is the source's own format; a family's name, such as "megatron", is the source's kind of it."""
-    own = OWN_WRITER.get(snapshot.format, snapshot.format)
+    own = OWN_WRITER.get(index.format, index.format)
     name = own if format is None or (format not in WRITERS and own.startswith(f"{format}-")) else format
     if name in WRITERS:
         return name, WRITERS[name]
-    cause = f"is {snapshot.format}, which is not written" if format is None else f"cannot be written as {format!r}"
+    cause = f"is {index.format}, which is not written" if format is None else f"cannot be written as {format!r}"
     choices = " or ".join(map(repr, FOR_ANY_SOURCE))
     raise UnsupportedError(
-        f"{snapshot.path} {cause}. Give format={choices}, which serve any source; all are: {', '.join(WRITERS)}."
+        f"{index.path} {cause}. Give format={choices}, which serve any source; all are: {', '.join(WRITERS)}."
     )

@@ -7,8 +7,8 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from ckptlab.basics.units import format_bytes, plural
+from ckptlab.core.topology import AXES
 from ckptlab.errors import CkptlabError
-from ckptlab.layout.topology import AXES
 from ckptlab.plots import style
 
 STATE_COLOURS = {

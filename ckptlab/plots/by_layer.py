@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 
 from ckptlab.basics.units import plural
 from ckptlab.errors import CkptlabError
-from ckptlab.layout.layers import BLOCK_NAME
+from ckptlab.models.layers import BLOCK_NAME
 from ckptlab.plots import style
 from ckptlab.plots.matrix import FADE
 

@@ -6,7 +6,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from ckptlab.basics.units import format_bytes, plural
-from ckptlab.layout.topology import AXES
+from ckptlab.core.topology import AXES
 from ckptlab.plots import style
 
 LOOKS = {

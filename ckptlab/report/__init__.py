@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 
 from ckptlab.errors import CkptlabError
-from ckptlab.report.contents import Contents
+from ckptlab.report.contents import ReportContents
 from ckptlab.report.folders import csv_files, parquet_files, stale_tables
 from ckptlab.report.json_file import json_document
 from ckptlab.report.markdown import markdown_page
@@ -15,10 +15,10 @@ from ckptlab.storage.sinks.outputs import Content, Output
 from ckptlab.storage.sinks.protected import Protected
 from ckptlab.storage.urls import without_secrets
 
-__all__ = ["Contents", "write_report"]
+__all__ = ["ReportContents", "write_report"]
 
 # By the path's extension. One that gives a mapping makes a folder.
-RENDERERS: dict[str, Callable[[Contents], Content | Mapping[str, Content]]] = {
+RENDERERS: dict[str, Callable[[ReportContents], Content | Mapping[str, Content]]] = {
     ".html": html_page,
     ".xlsx": excel_workbook,
     ".md": markdown_page,
@@ -29,7 +29,7 @@ RENDERERS: dict[str, Callable[[Contents], Content | Mapping[str, Content]]] = {
 }
 
 
-def write_report(output: Output, contents: Contents, protect: Protected) -> Path | str:
+def write_report(output: Output, contents: ReportContents, protect: Protected) -> Path | str:
     """Write `contents` in the format that the output's extension names."""
     path = without_secrets(os.fspath(output.path))
     extension = PurePath(path).suffix.lower()

@@ -36,7 +36,7 @@ SCOPES = {
 
 
 @dataclass(frozen=True)
-class Contents:
+class ReportContents:
     kind: Literal["checkpoint", "plan"]
     title: str
     summary: Mapping[str, str]  # for people

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from ckptlab.errors import DamagedError
-from ckptlab.report.contents import FORMAT, Contents
+from ckptlab.report.contents import FORMAT, ReportContents
 from ckptlab.report.values import as_json, batches, converted, plain, scalar
 from ckptlab.storage.folders import Folder
 
@@ -20,15 +20,15 @@ MANIFEST = "manifest.json"
 Files = dict[str, bytes | Iterable[bytes]]
 
 
-def csv_files(contents: Contents) -> Files:
+def csv_files(contents: ReportContents) -> Files:
     return _folder(contents, ".csv", _csv)
 
 
-def parquet_files(contents: Contents) -> Files:
+def parquet_files(contents: ReportContents) -> Files:
     return _folder(contents, ".parquet", _parquet)
 
 
-def _folder(contents: Contents, extension: str, encode: Callable[[pd.DataFrame], Iterator[bytes]]) -> Files:
+def _folder(contents: ReportContents, extension: str, encode: Callable[[pd.DataFrame], Iterator[bytes]]) -> Files:
     manifest = as_json(contents.manifest(extension), indent=2) + "\n"
     tables = {name + extension: encode(frame) for name, frame in contents.frames.items()}
     return {**tables, MANIFEST: manifest.encode()}

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from ckptlab.report.contents import Contents
+from ckptlab.report.contents import ReportContents
 from ckptlab.report.values import as_json, batches, converted
 
 
-def json_document(contents: Contents) -> Iterator[bytes]:
+def json_document(contents: ReportContents) -> Iterator[bytes]:
     """In parts, since the pieces of a large job run to hundreds of megabytes."""
     yield as_json(contents.manifest(), indent=2).removesuffix("\n}").encode() + b',\n  "data": {'
     for index, (name, frame) in enumerate(contents.frames.items()):

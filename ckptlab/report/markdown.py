@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from ckptlab.basics.display import printable
 from ckptlab.report.cells import columns_of
-from ckptlab.report.contents import Contents, label
+from ckptlab.report.contents import ReportContents, label
 
 MOST_ROWS = 100
 ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
@@ -13,11 +13,11 @@ ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 MARKUP = re.compile(r"[\\`*\[\]|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+]", re.IGNORECASE)
 
 
-def markdown_page(contents: Contents) -> bytes:
+def markdown_page(contents: ReportContents) -> bytes:
     return ("\n\n".join(_blocks(contents)) + "\n").encode()
 
 
-def _blocks(contents: Contents) -> Iterator[str]:
+def _blocks(contents: ReportContents) -> Iterator[str]:
     yield f"# {contents.heading}: {_literal(contents.title)}"
     yield _bullets(f"{name}: {value}" for name, value in {**contents.summary, "Findings": contents.verdict}.items())
     yield "## Assumptions"
@@ -34,7 +34,7 @@ def _bullets(texts: Iterable[str]) -> str:
     return "\n".join(f"- {_literal(text)}" for text in texts)
 
 
-def _table(contents: Contents, name: str) -> str:
+def _table(contents: ReportContents, name: str) -> str:
     if contents.frames[name].empty:
         return "None."
     columns = columns_of(contents.frames[name].head(MOST_ROWS))

@@ -10,13 +10,13 @@ from ckptlab import plots
 from ckptlab.basics.findings import SEVERITIES
 from ckptlab.plots.browser import draw_script, plotly_script
 from ckptlab.report.cells import columns_of
-from ckptlab.report.contents import Contents, label
+from ckptlab.report.contents import ReportContents, label
 
 MOST_ROWS = 5_000  # of a table: every tensor of a 70B model and the traffic of 1,024 ranks, in a page fit to send
 MOST_LISTED = 12  # findings at the top of the page; their table has the rest
 
 
-def html_page(contents: Contents) -> bytes:
+def html_page(contents: ReportContents) -> bytes:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("ckptlab.report", "templates"),
         autoescape=True,
@@ -43,7 +43,7 @@ def html_page(contents: Contents) -> bytes:
     return page.encode(errors="backslashreplace")
 
 
-def _sizes(contents: Contents) -> Iterator[Figure]:
+def _sizes(contents: ReportContents) -> Iterator[Figure]:
     frames = contents.frames
     if contents.kind == "plan":
         yield plots.before_after(frames["source_ranks"], frames["ranks"])
@@ -54,13 +54,13 @@ def _sizes(contents: Contents) -> Iterator[Figure]:
         yield plots.layers(frames["layers"])
 
 
-def _costs(contents: Contents) -> Iterator[Figure]:
+def _costs(contents: ReportContents) -> Iterator[Figure]:
     for name, plot in (("memory", plots.memory), ("traffic", plots.traffic)):
         if name in contents.frames:
             yield plot(contents.frames[name])
 
 
-def _table(contents: Contents, name: str) -> dict[str, Any]:
+def _table(contents: ReportContents, name: str) -> dict[str, Any]:
     frame = contents.frames[name]
     return {
         "name": name,

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 import xlsxwriter
 
-from ckptlab.report.contents import Contents, label
+from ckptlab.report.contents import ReportContents, label
 from ckptlab.report.values import batches, converted, scalar
 
 MOST_ROWS, MOST_CHARACTERS, MOST_EXACT = 1_048_575, 32_767, 10**15  # Excel's: under a heading, in a cell, in a number
@@ -16,7 +16,7 @@ CUT_CELL = " … (cut short; a .parquet, .csv or .json report holds it all)"
 WIDEST = 70  # characters
 
 
-def excel_workbook(contents: Contents) -> bytes:
+def excel_workbook(contents: ReportContents) -> bytes:
     output = io.BytesIO()
     shown = {name: len(frame) if len(frame) <= MOST_ROWS else SAMPLE_ROWS for name, frame in contents.frames.items()}
     with xlsxwriter.Workbook(output, {"constant_memory": True}) as book:
@@ -27,7 +27,7 @@ def excel_workbook(contents: Contents) -> bytes:
     return output.getvalue()
 
 
-def _add_summary(book: Any, contents: Contents, shown: dict[str, int]) -> None:
+def _add_summary(book: Any, contents: ReportContents, shown: dict[str, int]) -> None:
     sheet = book.add_worksheet("summary")
     sheet.set_column(0, 0, 20, book.add_format({"bold": True, "valign": "top"}))
     sheet.set_column(1, 1, 110, book.add_format({"text_wrap": True, "valign": "top"}))
@@ -36,7 +36,7 @@ def _add_summary(book: Any, contents: Contents, shown: dict[str, int]) -> None:
             _write(sheet, row, column, scalar(text))
 
 
-def _summary(contents: Contents, shown: dict[str, int]) -> Iterator[tuple[str, ...]]:
+def _summary(contents: ReportContents, shown: dict[str, int]) -> Iterator[tuple[str, ...]]:
     yield contents.heading, contents.title
     yield from contents.summary.items()
     yield "Findings", f"{contents.verdict}. {contents.scope}"

@@ -12,7 +12,7 @@ from typing import Any
 from ckptlab.errors import CkptlabError, DamagedError, PathNotFoundError, unless_unreadable
 from ckptlab.storage.files import File, reading_errors
 from ckptlab.storage.remote.drivers import store_at
-from ckptlab.storage.remote.store import Entry, Listing, Store
+from ckptlab.storage.remote.store import Listing, ObjectInfo, Store
 from ckptlab.storage.urls import is_url, local_path, protocol_of, without_secrets
 
 PathLike = str | os.PathLike[str]
@@ -130,7 +130,7 @@ class Folder:
         if (listing := self._known.get(path)) is None:
             listing = self.store.listing(path, deep=path in self._known)
         return [
-            (name, File(self.store, posixpath.join(path, name), *found) if isinstance(found, Entry) else found)
+            (name, File(self.store, posixpath.join(path, name), *found) if isinstance(found, ObjectInfo) else found)
             for name, found in listing.items()
         ]
 
@@ -163,7 +163,7 @@ def _local(given: Sequence[str]) -> tuple[Folder, File | None]:
 def _remote(urls: Sequence[str], options: Mapping[str, Any] | None) -> tuple[Folder, File | None]:
     stores = [store_at(url, options) for url in urls]
     store, found = stores[0], {one.path: stores[0].look_up(one.path) for one in stores}
-    if len(found) == 1 and isinstance(entry := found[store.path], Entry):
+    if len(found) == 1 and isinstance(entry := found[store.path], ObjectInfo):
         return Folder(store, [posixpath.dirname(store.path)]), File(store, store.path, *entry)
     return Folder(
         store, list(found), {path: one if isinstance(one, dict) else None for path, one in found.items()}

@@ -28,7 +28,7 @@ def call(function: str, /, *args: Any, storage_options: StorageOptions = None, *
 
 
 def hints_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    return {name: value for name, value in vars(checkpoint._snapshot.hints).items() if value is not None}
+    return {name: value for name, value in vars(checkpoint._index.hints).items() if value is not None}
 
 
 def opening(checkpoint: Checkpoint, storage_options: StorageOptions) -> str:

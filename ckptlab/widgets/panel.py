@@ -15,7 +15,7 @@ from ckptlab.plots.style import take_notes
 from ckptlab.widgets.chart import Chart
 from ckptlab.widgets.notice import Notice, explain
 from ckptlab.widgets.parts import DRAWING, box, caption, descendants, heading, set_visible
-from ckptlab.widgets.table import Table
+from ckptlab.widgets.table import TableWidget
 
 T = TypeVar("T")
 
@@ -163,7 +163,7 @@ class Rows(Panel):
     """A frame; or, if it has no rows, a sentence that says what that means."""
 
     def __init__(self, about: str = "", none: str = "There are no rows.") -> None:
-        self.table, self.none = Table(about), caption(none)
+        self.table, self.none = TableWidget(about), caption(none)
         super().__init__(self.table, self.none)
 
     def draw(self, frame: Callable[[], pd.DataFrame], activity: str = "Working…") -> None:

@@ -18,7 +18,7 @@ PAGE_ROWS = 12
 LONGEST_CELL = 2000  # characters
 
 
-class Table(Listener):
+class TableWidget(Listener):
     _esm = static("listen.js") + static("table.js")
 
     caption = traitlets.Unicode().tag(sync=True)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from ckptlab.analysis.checks.deep import deep_findings
 from ckptlab.analysis.checks.headers import header_findings, require_sound, with_all_faults
 from ckptlab.basics.findings import Finding
+from ckptlab.core.index import CheckpointIndex
 from ckptlab.engine.options import JobOptions
-from ckptlab.formats.snapshot import Snapshot
 
 __all__ = ["findings", "require_sound", "with_all_faults"]
 
 
-def findings(snapshot: Snapshot, deep: bool, options: JobOptions) -> list[Finding]:
+def findings(index: CheckpointIndex, deep: bool, options: JobOptions) -> list[Finding]:
     """Those of one code stand together."""
-    found = [*header_findings(snapshot), *(deep_findings(snapshot, options) if deep else ())]
+    found = [*header_findings(index), *(deep_findings(index, options) if deep else ())]
     return sorted(dict.fromkeys(found), key=lambda finding: finding.code)

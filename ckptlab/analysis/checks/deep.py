@@ -10,38 +10,38 @@ import numpy as np
 
 from ckptlab.analysis.checks import floats
 from ckptlab.analysis.checks.pieces import Piece, cover_fault, masters_of_weights
-from ckptlab.analysis.checks.steps import WHAT, Runner, Step
+from ckptlab.analysis.checks.steps import WHAT, CheckStep, Runner
 from ckptlab.analysis.checks.sweep import Sweep, files_to_sweep, is_never_negative
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.progress import reporting
 from ckptlab.basics.units import plural, some
-from ckptlab.engine.gather import Gather
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.table import WEIGHT, Role
 from ckptlab.engine.options import JobOptions
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.table import WEIGHT, Role
 from ckptlab.storage.probes import is_fp8_rounding
+from ckptlab.view.reads import ReadPlan
 
 EARLIER = "Use an earlier save."
 
 
-def deep_findings(snapshot: Snapshot, options: JobOptions) -> Iterator[Finding]:
-    table, twins = snapshot.table, _twins(snapshot)
-    total = sum(entry.file.size for entry in files_to_sweep(snapshot))
+def deep_findings(index: CheckpointIndex, options: JobOptions) -> Iterator[Finding]:
+    table, twins = index.table, _twins(index)
+    total = sum(entry.file.size for entry in files_to_sweep(index))
     for row, twin in twins:
         total += int(table.nbytes[row] + (table.stop[row] - table.start[row]) * table.tensors[twin].itemsize)
     with reporting(options.progress, WHAT, total) as report:
-        runner = Runner(snapshot, options, report, total)
-        sweep = Sweep(snapshot, runner)
+        runner = Runner(index, options, report, total)
+        sweep = Sweep(index, runner)
         yield from sweep.findings()
-        yield from _wrong_values(snapshot, runner, sweep.suspects)
-        yield from _differences(snapshot, runner, twins)
+        yield from _wrong_values(index, runner, sweep.suspects)
+        yield from _differences(index, runner, twins)
         yield from runner.damage.values()
         report(total, total)
 
 
-def _wrong_values(snapshot: Snapshot, runner: Runner, records: Sequence[int]) -> Iterator[Finding]:
-    pieces = (Piece(snapshot, int(row)) for row in np.flatnonzero(np.isin(snapshot.table.record, records)))
-    steps = (Step(piece, _census, (piece.own(),)) for piece in pieces if piece.info.dtype in floats.LAYOUTS)
+def _wrong_values(index: CheckpointIndex, runner: Runner, records: Sequence[int]) -> Iterator[Finding]:
+    pieces = (Piece(index, int(row)) for row in np.flatnonzero(np.isin(index.table.record, records)))
+    steps = (CheckStep(piece, _census, (piece.own(),)) for piece in pieces if piece.info.dtype in floats.LAYOUTS)
     totals: dict[object, tuple[Piece, Any]] = {}
     for piece, counts in runner.results(steps):
         if (found := np.sum(counts, axis=0) * [1, 1, is_never_negative(piece.info)]).any():
@@ -49,7 +49,7 @@ def _wrong_values(snapshot: Snapshot, runner: Runner, records: Sequence[int]) ->
             totals[piece.tensor, piece.file] = first, before + found
     for piece, (nan, infinite, negative) in totals.values():
         if nan or infinite:
-            is_mask = not nan and piece.info.state == WEIGHT and piece.info.name in snapshot.training.buffers
+            is_mask = not nan and piece.info.state == WEIGHT and piece.info.name in index.training.buffers
             held = " and ".join(f"{n:,} {word}" for n, word in ((nan, "NaN"), (infinite, "infinite")) if n)
             advice = "That is right for a mask." if is_mask else f"The run diverged, or the file is damaged. {EARLIER}"
             message = f"{piece.file} has {held} among the elements of {piece}. {advice}"
@@ -59,19 +59,19 @@ def _wrong_values(snapshot: Snapshot, runner: Runner, records: Sequence[int]) ->
             yield piece.finding("error", "negative-moment", f"{message} The next step would give NaN. {EARLIER}")
 
 
-def _census(gathers: Sequence[Gather], data: floats.Bytes) -> Any:
-    return floats.census(data, gathers[0].dtype)
+def _census(reads: Sequence[ReadPlan], data: floats.Bytes) -> Any:
+    return floats.census(data, reads[0].dtype)
 
 
-def _twins(snapshot: Snapshot) -> list[tuple[int, int]]:
+def _twins(index: CheckpointIndex) -> list[tuple[int, int]]:
     """Each row that should equal part of a whole tensor, and that tensor: a replica's own, or a weight's master."""
-    table = snapshot.table
+    table = index.table
     replicas = ((int(row), int(table.tensor[row])) for row in np.flatnonzero(table.role == Role.REPLICA))
     return [
-        *((row, tensor) for row, tensor in replicas if not cover_fault(snapshot, tensor)),
+        *((row, tensor) for row, tensor in replicas if not cover_fault(index, tensor)),
         *(
             (int(row), master)
-            for weight, master in masters_of_weights(snapshot).items()
+            for weight, master in masters_of_weights(index).items()
             for row in table.primaries(weight)
         ),
     ]
@@ -90,8 +90,8 @@ class Difference:
         self.files |= other.files
 
 
-def _difference(gathers: Sequence[Gather], ours: floats.Bytes, theirs: floats.Bytes) -> Difference | None:
-    dtype, twin = gathers[0].dtype, gathers[1]
+def _difference(reads: Sequence[ReadPlan], ours: floats.Bytes, theirs: floats.Bytes) -> Difference | None:
+    dtype, twin = reads[0].dtype, reads[1]
     exact, theirs = theirs, floats.narrowed(theirs, twin.dtype, dtype)
     if np.array_equal(ours, theirs):
         return None
@@ -104,14 +104,14 @@ def _difference(gathers: Sequence[Gather], ours: floats.Bytes, theirs: floats.By
     if not len(sizes):
         return None
     far = dtype not in floats.LAYOUTS or bool(floats.far_apart(ours, theirs, dtype).any())
-    moves = (m for m in twin.moves if np.ndarray(m.shape, bool, differs, m.target, m.target_strides).any())
+    copies = (m for m in twin.copies if np.ndarray(m.shape, bool, differs, m.target, m.target_strides).any())
     largest = float(np.where(np.isnan(sizes), np.inf, sizes).max())
-    return Difference(len(sizes), largest, far, dict.fromkeys(str(move.record.file) for move in moves))
+    return Difference(len(sizes), largest, far, dict.fromkeys(str(copy.record.file) for copy in copies))
 
 
-def _differences(snapshot: Snapshot, runner: Runner, twins: Sequence[tuple[int, int]]) -> Iterator[Finding]:
-    pieces = ((Piece(snapshot, row), twin) for row, twin in twins)
-    steps = (Step((piece, twin), _difference, (piece.own(), piece.region_of(twin))) for piece, twin in pieces)
+def _differences(index: CheckpointIndex, runner: Runner, twins: Sequence[tuple[int, int]]) -> Iterator[Finding]:
+    pieces = ((Piece(index, row), twin) for row, twin in twins)
+    steps = (CheckStep((piece, twin), _difference, (piece.own(), piece.region_of(twin))) for piece, twin in pieces)
     totals: dict[object, tuple[Piece, bool, Difference]] = {}
     for (piece, twin), found in runner.results(steps):
         for one in filter(None, found):

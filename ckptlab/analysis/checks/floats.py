@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 
 
-class Layout(NamedTuple):
+class FloatLayout(NamedTuple):
     size: int  # bytes
     first_special: int  # the lowest magnitude that is not finite
     first_nan: int
@@ -24,12 +24,12 @@ class Layout(NamedTuple):
 
 
 LAYOUTS = {
-    "float64": Layout(8, 0x7FF << 52, (0x7FF << 52) + 1),
-    "float32": Layout(4, 0x7F800000, 0x7F800001),
-    "float16": Layout(2, 0x7C00, 0x7C01),
-    "bfloat16": Layout(2, 0x7F80, 0x7F81),
-    "float8_e5m2": Layout(1, 0x7C, 0x7D),
-    "float8_e4m3fn": Layout(1, 0x7F, 0x7F),
+    "float64": FloatLayout(8, 0x7FF << 52, (0x7FF << 52) + 1),
+    "float32": FloatLayout(4, 0x7F800000, 0x7F800001),
+    "float16": FloatLayout(2, 0x7C00, 0x7C01),
+    "bfloat16": FloatLayout(2, 0x7F80, 0x7F81),
+    "float8_e5m2": FloatLayout(1, 0x7C, 0x7D),
+    "float8_e4m3fn": FloatLayout(1, 0x7F, 0x7F),
 }
 LAYOUTS |= {"complex64": LAYOUTS["float32"], "complex128": LAYOUTS["float64"]}
 

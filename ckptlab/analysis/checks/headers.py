@@ -13,14 +13,14 @@ from ckptlab.analysis.checks import floats
 from ckptlab.analysis.checks.pieces import Piece, cover_fault, masters_of_weights
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import plural, some
-from ckptlab.engine.gather import Gather
+from ckptlab.core.index import CheckpointIndex, Fault, FaultsError
+from ckptlab.core.overlap import whole_tensors
 from ckptlab.errors import DamagedError
 from ckptlab.formats import detect
-from ckptlab.formats.snapshot import Fault, FaultsError, Snapshot
-from ckptlab.layout.overlap import whole_tensors
 from ckptlab.storage.containers import sniffing
 from ckptlab.storage.files import File
 from ckptlab.storage.probes import PROBE_ELEMENTS, is_fp8_rounding
+from ckptlab.view.reads import ReadPlan
 
 FEWEST_PROBED = 8  # fewer elements could be flipped bits, which is for the deep check to say
 
@@ -29,62 +29,62 @@ def as_error(fault: Fault) -> Finding:
     return Finding("error", fault.code, fault.message, fault.name, fault.rank, fault.file)
 
 
-def header_findings(snapshot: Snapshot) -> Iterator[Finding]:
-    yield from map(as_error, with_all_faults(snapshot).faults)
-    yield from _unread_files(snapshot)
-    if (pointer := snapshot.pointer) and pointer.stale:
+def header_findings(index: CheckpointIndex) -> Iterator[Finding]:
+    yield from map(as_error, with_all_faults(index).faults)
+    yield from _unread_files(index)
+    if (pointer := index.pointer) and pointer.stale:
         message = f"{pointer.file} names a folder that has been renamed, so a resume will not find it. Correct it."
         yield Finding("warning", "bad-latest", message, file=pointer.file)
-    for assumption in snapshot.assumptions:
+    for assumption in index.assumptions:
         yield Finding("info", "assumption", assumption.text)
 
 
-def with_all_faults(snapshot: Snapshot) -> Snapshot:
+def with_all_faults(index: CheckpointIndex) -> CheckpointIndex:
     """With the faults that only the finished table shows."""
-    if snapshot.is_rescued:
-        return snapshot
-    return replace(snapshot, faults=[*snapshot.faults, *_mixed_saves(snapshot), *_cover(snapshot)])
+    if index.is_rescued:
+        return index
+    return replace(index, faults=[*index.faults, *_mixed_saves(index), *_cover(index)])
 
 
-def require_sound(snapshot: Snapshot) -> None:
+def require_sound(index: CheckpointIndex) -> None:
     """Or rescued: its user has asked for what survives."""
-    if not snapshot.is_rescued and (faults := with_all_faults(snapshot).faults):
+    if not index.is_rescued and (faults := with_all_faults(index).faults):
         raise FaultsError(faults)
 
 
-def _cover(snapshot: Snapshot) -> Iterator[Fault]:
-    table, explained = snapshot.table, []
-    if len(snapshot.found_whole) < len(table.tensors):
-        snapshot.found_whole.update(whole_tensors(table))
+def _cover(index: CheckpointIndex) -> Iterator[Fault]:
+    table, explained = index.table, []
+    if len(index.found_whole) < len(table.tensors):
+        index.found_whole.update(whole_tensors(table))
     for tensor, info in enumerate(table.tensors):
-        if not (fault := cover_fault(snapshot, tensor)):
+        if not (fault := cover_fault(index, tensor)):
             continue
         code = "overlap" if "overlap" in fault else "gap"
-        if code == "gap" and snapshot.faults:
+        if code == "gap" and index.faults:
             explained.append(info.name)
             continue
         records = np.unique(table.record[table.primaries(tensor)]).tolist()
-        files = list(dict.fromkeys(snapshot.records[record].file.name for record in records))
+        files = list(dict.fromkeys(index.records[record].file.name for record in records))
         message = (
-            f"{snapshot.path}: the {info.state} of {info.name!r} cannot be read, as {fault}"
+            f"{index.path}: the {info.state} of {info.name!r} cannot be read, as {fault}"
             f"{f' (in {some(files)})' * bool(files)}. A file is missing or of another save; restore it, or use an "
             "earlier save."
         )
         yield Fault(code, message, name=info.name)
     if names := list(dict.fromkeys(explained)):
-        message = f"{snapshot.path} lacks part of {plural(len(names), 'tensor')} ({some(names)})."
+        message = f"{index.path} lacks part of {plural(len(names), 'tensor')} ({some(names)})."
         yield Fault("gap", f"{message} Restore the files named, or rescue the rest.", name=names[0])
 
 
-def _mixed_saves(snapshot: Snapshot) -> Iterator[Fault]:
+def _mixed_saves(index: CheckpointIndex) -> Iterator[Fault]:
     """Of two files whose weights and masters are unlike, the stranger is the one that is unlike more files."""
-    pairs = list(dict.fromkeys(_unlike_files(snapshot)))
+    pairs = list(dict.fromkeys(_unlike_files(index)))
     quarrels = Counter(file for pair in pairs for file in pair)
     blamed: dict[File, list[str]] = {}
     for one, other in (*pairs, *(pair[::-1] for pair in pairs)):
         if quarrels[one] >= quarrels[other]:
             blamed.setdefault(one, []).append(other.name)
-    ranks, known = {entry.file: entry.rank for entry in snapshot.files}, {fault.file for fault in snapshot.faults}
+    ranks, known = {entry.file: entry.rank for entry in index.files}, {fault.file for fault in index.faults}
     for file, others in blamed.items():
         message = (
             f"{file} does not go with {some(others)}: the weights are not their masters, rounded. They are of "
@@ -94,41 +94,41 @@ def _mixed_saves(snapshot: Snapshot) -> Iterator[Fault]:
             yield Fault("foreign-file", message, str(file), ranks[file])
 
 
-def _unlike_files(snapshot: Snapshot) -> Iterator[tuple[File, File]]:
-    for master, weight in _probes(snapshot):
+def _unlike_files(index: CheckpointIndex) -> Iterator[tuple[File, File]]:
+    for master, weight in _probes(index):
         count = min(PROBE_ELEMENTS, master.span[1] - master.span[0])
         ours, theirs = master.region_of(weight).part(0, count), master.own().part(0, count)
-        holders = {move.record.file for move in ours.moves} - {master.file}
+        holders = {move.record.file for move in ours.copies} - {master.file}
         with contextlib.suppress(DamagedError):  # the deep check says what is wrong there
             if count >= FEWEST_PROBED and holders and _are_unlike(ours, theirs):
                 yield from ((master.file, file) for file in sorted(holders, key=str))
 
 
-def _are_unlike(weight: Gather, master: Gather) -> bool:
+def _are_unlike(weight: ReadPlan, master: ReadPlan) -> bool:
     ours, theirs = weight.read(), master.read()
     far = floats.far_apart(ours, floats.narrowed(theirs, master.dtype, weight.dtype), weight.dtype).mean() > 0.5
     return bool(far) and not is_fp8_rounding(floats.numbers(theirs, master.dtype), floats.numbers(ours, weight.dtype))
 
 
-def _probes(snapshot: Snapshot) -> Iterator[tuple[Piece, int]]:
+def _probes(index: CheckpointIndex) -> Iterator[tuple[Piece, int]]:
     """For each file of masters and file of their weights, the largest piece of a master, and its weight."""
-    table, best = snapshot.table, dict[tuple[File, File], tuple[int, int, int]]()
-    for weight, master in masters_of_weights(snapshot).items():
+    table, best = index.table, dict[tuple[File, File], tuple[int, int, int]]()
+    for weight, master in masters_of_weights(index).items():
         rows = table.primaries(master)
         for row in rows.tolist():
-            key = Piece(snapshot, row).file, Piece(snapshot, int(table.bounds[weight])).file
+            key = Piece(index, row).file, Piece(index, int(table.bounds[weight])).file
             best[key] = max(best.get(key, (0, 0, 0)), (int(table.stop[row] - table.start[row]), row, weight))
-    return ((Piece(snapshot, row), weight) for _, row, weight in best.values())
+    return ((Piece(index, row), weight) for _, row, weight in best.values())
 
 
-def _unread_files(snapshot: Snapshot) -> Iterator[Finding]:
+def _unread_files(index: CheckpointIndex) -> Iterator[Finding]:
     """The files that no tensor needs, though a resume may."""
-    known = {fault.file for fault in snapshot.faults}
-    holders = {record.file for record in snapshot.records}
-    for file, _, role, rank in snapshot.files:
+    known = {fault.file for fault in index.faults}
+    holders = {record.file for record in index.records}
+    for file, _, role, rank in index.files:
         if file in holders or str(file) in known:
             continue
-        is_spare = role == "other" and file.size and str(file).startswith(f"{snapshot.path}/")
+        is_spare = role == "other" and file.size and str(file).startswith(f"{index.path}/")
         if is_spare and not known and detect.is_rank_file(file.name):
             message = f"{file} is no part of this save; an earlier one may have left it. Move it away."
             yield Finding("warning", "leftover-file", message, file=str(file))

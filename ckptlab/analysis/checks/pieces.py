@@ -7,80 +7,80 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptlab.basics.findings import Finding
-from ckptlab.engine.gather import Gather, Move, gather
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.overlap import coverage_fault
+from ckptlab.core.regions import Shape, dense_strides
+from ckptlab.core.shards import Shard
+from ckptlab.core.table import MASTER, NO_RANK, WEIGHT, TensorInfo
 from ckptlab.formats.output import Values
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.overlap import coverage_fault
-from ckptlab.layout.regions import Shape, dense_strides
-from ckptlab.layout.shards import Shard
-from ckptlab.layout.table import MASTER, NO_RANK, WEIGHT, TensorInfo
 from ckptlab.storage.dtypes import TRAINING_FLOATS
 from ckptlab.storage.files import File
+from ckptlab.view.reads import ReadPlan, StridedCopy, gather
 
 
 @dataclass(frozen=True)
 class Piece:
-    snapshot: Snapshot
+    index: CheckpointIndex
     row: int
 
     @property
     def tensor(self) -> int:
-        return int(self.snapshot.table.tensor[self.row])
+        return int(self.index.table.tensor[self.row])
 
     @property
     def info(self) -> TensorInfo:
-        return self.snapshot.table.tensors[self.tensor]
+        return self.index.table.tensors[self.tensor]
 
     @property
     def file(self) -> File:
-        return self.snapshot.records[self.snapshot.table.record[self.row]].file
+        return self.index.records[self.index.table.record[self.row]].file
 
     @property
     def span(self) -> tuple[int, int]:
-        return int(self.snapshot.table.start[self.row]), int(self.snapshot.table.stop[self.row])
+        return int(self.index.table.start[self.row]), int(self.index.table.stop[self.row])
 
     def __str__(self) -> str:
         return f"the {self.info.state} of {self.info.name!r}"
 
-    def own(self) -> Gather:
+    def own(self) -> ReadPlan:
         """Its elements, whatever its role."""
-        table, info = self.snapshot.table, self.info
+        table, info = self.index.table, self.info
         size, strides = self._of_box(table.boxes.size), self._of_box(table.boxes.strides)
-        record = self.snapshot.records[table.record[self.row]]
-        move = Move(record, size, int(table.origin[self.row]), strides, 0, dense_strides(size))
-        return Gather(info.name, info.dtype, info.itemsize, math.prod(size), (move,)).part(*self.span)
+        record = self.index.records[table.record[self.row]]
+        move = StridedCopy(record, size, int(table.origin[self.row]), strides, 0, dense_strides(size))
+        return ReadPlan(info.name, info.dtype, info.itemsize, math.prod(size), (move,)).part(*self.span)
 
-    def region_of(self, tensor: int) -> Gather:
+    def region_of(self, tensor: int) -> ReadPlan:
         """The same elements, from the primaries of a whole tensor of the same shape."""
-        table, axes = self.snapshot.table, len(self.info.shape)
+        table, axes = self.index.table, len(self.info.shape)
         offset, size = self._of_box(table.boxes.offset)[:axes], self._of_box(table.boxes.size)[:axes]
         shard = Shard.box(self.info.shape, offset, size)
-        return gather(self.snapshot, Values(tensor, shard, *self.span, table.tensors[tensor].dtype))
+        return gather(self.index, Values(tensor, shard, *self.span, table.tensors[tensor].dtype))
 
     def finding(self, severity: Any, code: str, message: str) -> Finding:
-        rank = int(self.snapshot.table.rank[self.row])
+        rank = int(self.index.table.rank[self.row])
         return Finding(severity, code, message, self.info.name, None if rank == NO_RANK else rank, str(self.file))
 
     def _of_box(self, column: Any) -> Shape:
-        return tuple(column[self.snapshot.table.box[self.row]].tolist())
+        return tuple(column[self.index.table.box[self.row]].tolist())
 
 
-def cover_fault(snapshot: Snapshot, tensor: int) -> str | None:
+def cover_fault(index: CheckpointIndex, tensor: int) -> str | None:
     """`coverage_fault`, remembering the tensors that have none."""
-    if tensor in snapshot.found_whole:
+    if tensor in index.found_whole:
         return None
-    if (fault := coverage_fault(snapshot.table, tensor)) is None:
-        snapshot.found_whole.add(tensor)
+    if (fault := coverage_fault(index.table, tensor)) is None:
+        index.found_whole.add(tensor)
     return fault
 
 
-def masters_of_weights(snapshot: Snapshot) -> dict[int, int]:
+def masters_of_weights(index: CheckpointIndex) -> dict[int, int]:
     """For each whole weight that should be a whole master rounded, that master."""
-    table, pairs = snapshot.table, {}
+    table, pairs = index.table, {}
     for states in table.by_name.values():
         if WEIGHT in states and MASTER in states:
             weight, master = both = states[WEIGHT], states[MASTER]
-            usable = all(table.tensors[t].dtype in TRAINING_FLOATS and not cover_fault(snapshot, t) for t in both)
+            usable = all(table.tensors[t].dtype in TRAINING_FLOATS and not cover_fault(index, t) for t in both)
             if usable and table.tensors[weight].shape == table.tensors[master].shape:
                 pairs[weight] = master
     return pairs

@@ -9,39 +9,39 @@ from typing import Any, NamedTuple
 
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.progress import Progress
+from ckptlab.core.index import CheckpointIndex
 from ckptlab.engine import tasks
-from ckptlab.engine.crew import Bundle, Crew, batches
 from ckptlab.engine.devices import Device
-from ckptlab.engine.gather import Gather, filled, spans
 from ckptlab.engine.options import JobOptions
+from ckptlab.engine.scheduler import Bundle, Scheduler, batches
 from ckptlab.errors import DamagedError
-from ckptlab.formats.snapshot import Snapshot
 from ckptlab.storage.buffers import SLICE_BYTES
 from ckptlab.storage.files import File, confirm_reads
+from ckptlab.view.reads import ReadPlan, filled, spans
 
 WHAT = "Checking"
 
 
-class Step(NamedTuple):
+class CheckStep(NamedTuple):
     """Equally long gathers. `look` is picklable. For each slice it gets the gathers, and then the bytes of each."""
 
     subject: Any
     look: Callable[..., Any]
-    gathers: tuple[Gather, ...]
+    reads: tuple[ReadPlan, ...]
     has_arithmetic: bool = False  # numpy does it all
 
     @property
     def nbytes(self) -> int:
-        return sum(gather.nbytes for gather in self.gathers)
+        return sum(read.nbytes for read in self.reads)
 
-    def parts(self, limit: int) -> Iterator[Step]:
-        for span in spans(0, self.gathers[0].count, limit // max(gather.itemsize for gather in self.gathers)):
-            yield self._replace(gathers=tuple(gather.part(*span) for gather in self.gathers))
+    def parts(self, limit: int) -> Iterator[CheckStep]:
+        for span in spans(0, self.reads[0].count, limit // max(read.itemsize for read in self.reads)):
+            yield self._replace(reads=tuple(read.part(*span) for read in self.reads))
 
     def run(self, device: Device) -> list[Any] | DamagedError:
-        slices = self.parts(SLICE_BYTES) if all(gather.is_in_order for gather in self.gathers) else [self]
+        slices = self.parts(SLICE_BYTES) if all(read.is_in_order for read in self.reads) else [self]
         try:
-            return [self.look(part.gathers, *filled(part.gathers)) for part in slices]
+            return [self.look(part.reads, *filled(part.reads)) for part in slices]
         except DamagedError as error:
             if isinstance(error.__cause__, FileNotFoundError):
                 raise  # it was there when listed, so the fault may be this worker's
@@ -49,24 +49,24 @@ class Step(NamedTuple):
 
 
 class Runner:
-    def __init__(self, snapshot: Snapshot, options: JobOptions, report: Progress, total: int) -> None:
+    def __init__(self, index: CheckpointIndex, options: JobOptions, report: Progress, total: int) -> None:
         self._options, self._report = options, report
-        self._ranks = {entry.file: entry.rank for entry in snapshot.files}
+        self._ranks = {entry.file: entry.rank for entry in index.files}
         self._done, self._total = 0, total
         self.damage: dict[File, Finding] = {}  # the first of each file
-        self._crew = Crew(options, snapshot.sources, total)
-        self._crew.require_access()
+        self._scheduler = Scheduler(options, index.sources, total)
+        self._scheduler.require_access()
 
-    def results(self, steps: Iterable[Step]) -> Iterator[tuple[Any, list[Any]]]:
+    def results(self, steps: Iterable[CheckStep]) -> Iterator[tuple[Any, list[Any]]]:
         """Each subject with the results of some of its slices, in order."""
-        subjects = deque[Any]()  # they stay here, as they hold the whole snapshot
+        subjects = deque[Any]()  # they stay here, as they hold the whole index
 
-        def parts() -> Iterator[Step]:
+        def parts() -> Iterator[CheckStep]:
             for part in (part for step in steps for part in step.parts(tasks.TASK_BYTES)):
                 subjects.append(part.subject)
                 yield part._replace(subject=None)
 
-        with contextlib.closing(self._crew.results(map(Bundle, batches(parts(), tasks.TASK_BYTES)))) as rounds:
+        with contextlib.closing(self._scheduler.results(map(Bundle, batches(parts(), tasks.TASK_BYTES)))) as rounds:
             for finished in rounds:
                 for step, result in (
                     pair for one, results in finished for pair in zip(one.parts, results, strict=True)
@@ -74,12 +74,12 @@ class Runner:
                     subject = subjects.popleft()
                     self._done += step.nbytes
                     if isinstance(result, DamagedError):
-                        files = [move.record.file for gather in step.gathers for move in gather.moves]
+                        files = [copy.record.file for read in step.reads for copy in read.copies]
                         self.damaged(next((file for file in files if str(file) in str(result)), files[0]), result)
                     else:
                         yield subject, result
                 self.poll()
-        confirm_reads(self._crew.read)
+        confirm_reads(self._scheduler.read)
 
     def damaged(self, file: File, error: DamagedError) -> None:
         self.damage.setdefault(file, Finding("error", "damaged-file", str(error), None, self._ranks[file], str(file)))

@@ -12,20 +12,20 @@ import numpy as np
 
 from ckptlab.analysis.checks import floats
 from ckptlab.analysis.checks.pieces import Piece
-from ckptlab.analysis.checks.steps import Runner, Step
+from ckptlab.analysis.checks.steps import CheckStep, Runner
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import plural, some
-from ckptlab.engine.gather import Gather
+from ckptlab.core.index import CheckpointIndex, FileEntry
+from ckptlab.core.table import UNNAMED, TensorInfo
 from ckptlab.errors import DamagedError
 from ckptlab.formats.output import Raw
-from ckptlab.formats.snapshot import FileEntry, Snapshot
-from ckptlab.layout.table import UNNAMED, TensorInfo
 from ckptlab.storage.containers.nested_zip import NestedZipRecord
 from ckptlab.storage.containers.sniffing import TORCH_SUFFIXES
 from ckptlab.storage.containers.torch_save import zip_records
 from ckptlab.storage.containers.zips import shifted_crc
 from ckptlab.storage.files import File
 from ckptlab.storage.records import Record, ZipRecord
+from ckptlab.view.reads import ReadPlan
 
 SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq")
 
@@ -40,7 +40,7 @@ class Stored:
 
     record: Record
     member: str = ""  # its name in its zip
-    numbers: list[int] = field(default_factory=list)  # of the snapshot's records that lie in it
+    numbers: list[int] = field(default_factory=list)  # of the index's records that lie in it
     kinds: set[tuple[str, bool]] = field(default_factory=set)  # dtype, and whether it is never negative
     crc: int = 0
     seen: int = 0
@@ -56,9 +56,9 @@ def _look(summed: bool, kinds: set[tuple[str, bool]], _: Any, data: floats.Bytes
 
 
 class Sweep:
-    def __init__(self, snapshot: Snapshot, runner: Runner) -> None:
-        self._snapshot, self._runner = snapshot, runner
-        self._entries = {entry.file: entry for entry in snapshot.files}
+    def __init__(self, index: CheckpointIndex, runner: Runner) -> None:
+        self._index, self._runner = index, runner
+        self._entries = {entry.file: entry for entry in index.files}
         self.suspects: list[int] = []  # records with a wrong value, though it may lie in their padding
         self._unsummed: dict[File, None] = {}
 
@@ -73,26 +73,26 @@ class Sweep:
                 yield self._bad_checksum(stored)
         if labels := [self._entries[file].label for file in self._unsummed]:
             message = (
-                f"{self._snapshot.path} has no checksums in {plural(len(labels), 'file')} ({some(labels)}), so a "
+                f"{self._index.path} has no checksums in {plural(len(labels), 'file')} ({some(labels)}), so a "
                 "value that was changed to another plausible one may not show. Keep hashes of them."
             )
             yield Finding("info", "no-checksum", message)
 
-    def _steps(self) -> Iterator[Step]:
+    def _steps(self) -> Iterator[CheckStep]:
         kinds, numbers = self._kinds(), dict[File, list[int]]()
-        for number, record in enumerate(self._snapshot.records):
+        for number, record in enumerate(self._index.records):
             numbers.setdefault(record.file, []).append(number)
-        for entry in files_to_sweep(self._snapshot):
+        for entry in files_to_sweep(self._index):
             for stored in self._contents(entry.file, numbers.get(entry.file, [])):
                 stored.kinds = {kind for number in stored.numbers for kind in kinds.get(number, ())}
                 if stored.numbers and stored.record.nbytes and not stored.recorded_crc:
                     self._unsummed[entry.file] = None
                 if stored.kinds or stored.recorded_crc:
                     look = partial(_look, bool(stored.recorded_crc), stored.kinds)
-                    yield Step(stored, look, (Gather.raw(Raw(stored.record, 0, stored.record.nbytes)),))
+                    yield CheckStep(stored, look, (ReadPlan.raw(Raw(stored.record, 0, stored.record.nbytes)),))
 
     def _kinds(self) -> dict[int, set[tuple[str, bool]]]:
-        table, kinds = self._snapshot.table, dict[int, set[tuple[str, bool]]]()
+        table, kinds = self._index.table, dict[int, set[tuple[str, bool]]]()
         of_tensor = [(info.dtype, is_never_negative(info)) for info in table.tensors]
         for kind in {kind for kind in of_tensor if kind[0] in floats.LAYOUTS}:
             rows = np.array([one == kind for one in of_tensor])[table.tensor]
@@ -109,7 +109,7 @@ class Sweep:
             except DamagedError as error:
                 self._runner.damaged(file, error)
             for number in numbers:
-                record = self._snapshot.records[number]
+                record = self._index.records[number]
                 self._runner.poll()
                 try:
                     record = record.inner(handle) if isinstance(record, NestedZipRecord) else record
@@ -119,28 +119,28 @@ class Sweep:
         return sorted(contents.values(), key=lambda stored: stored.record.start)
 
     def _bad_checksum(self, stored: Stored) -> Finding:
-        table, entry = self._snapshot.table, self._entries[stored.record.file]
+        table, entry = self._index.table, self._entries[stored.record.file]
         rows = np.flatnonzero(np.isin(table.record, stored.numbers)).tolist()
-        held = list(dict.fromkeys(str(Piece(self._snapshot, row)) for row in rows))
+        held = list(dict.fromkeys(str(Piece(self._index, row)) for row in rows))
         message = (
             f"{entry.file} has changed since it was saved: its record {stored.member!r} at byte "
             f"{stored.record.start:,}{f', which holds {some(held)},' * bool(held)} fails its CRC. "
             "Copy it again from its origin, or use an earlier save."
         )
-        name = Piece(self._snapshot, rows[0]).info.name if len(held) == 1 else None
+        name = Piece(self._index, rows[0]).info.name if len(held) == 1 else None
         return Finding("error", "bad-checksum", message, name, entry.rank, str(entry.file))
 
 
-def files_to_sweep(snapshot: Snapshot) -> list[FileEntry]:
+def files_to_sweep(index: CheckpointIndex) -> list[FileEntry]:
     """Those that hold pieces, and the others of this step that are not known to be bad."""
-    holders, known = {record.file for record in snapshot.records}, {fault.file for fault in snapshot.faults}
+    holders, known = {record.file for record in index.records}, {fault.file for fault in index.faults}
     return [
         entry
-        for entry in snapshot.files
+        for entry in index.files
         if entry.file in holders
-        or (str(entry.file) not in known and (entry.role != "other" or _is_torch_file_of(snapshot, entry.file)))
+        or (str(entry.file) not in known and (entry.role != "other" or _is_torch_file_of(index, entry.file)))
     ]
 
 
-def _is_torch_file_of(snapshot: Snapshot, file: File) -> bool:
-    return str(file).startswith(f"{snapshot.path}/") and file.name.endswith(TORCH_SUFFIXES)
+def _is_torch_file_of(index: CheckpointIndex, file: File) -> bool:
+    return str(file).startswith(f"{index.path}/") and file.name.endswith(TORCH_SUFFIXES)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 MIXER = -0x61C8864680B583EB  # odd, with its bits well spread: 2**64 over the golden ratio
 
 
-class Gap(NamedTuple):
+class DiffStats(NamedTuple):
     """The sizes are over the places where both sides are finite."""
 
     largest: float = 0
@@ -27,10 +27,10 @@ class Gap(NamedTuple):
     not_finite: float = 0  # on either side
     broken: float = 0  # those of them that differ
 
-    def merged(self, other: Gap) -> Gap:
+    def merged(self, other: DiffStats) -> DiffStats:
         norms = map(math.hypot, self[1:4], other[1:4])
         counts = (ours + theirs for ours, theirs in zip(self[4:], other[4:], strict=True))
-        return Gap(max(self.largest, other.largest), *norms, *counts)
+        return DiffStats(max(self.largest, other.largest), *norms, *counts)
 
 
 def same_bytes(a: NDArray[np.uint8], b: NDArray[np.uint8]) -> bool:
@@ -67,7 +67,7 @@ def _norm(values: Tensor) -> float:
 
 
 def gap(a: Tensor, b: Tensor) -> Tensor:
-    """The fields of `Gap`."""
+    """The fields of `DiffStats`."""
     import torch
 
     x, y, not_finite, broken = _wide(a), _wide(b), 0, 0
@@ -80,7 +80,7 @@ def gap(a: Tensor, b: Tensor) -> Tensor:
     distance = y.sub_(x).abs_() if not (x.is_complex() or y.is_complex()) else (y - x).abs()  # no fresh memory
     differing = int(distance.count_nonzero()) + broken if whole is None else whole
     largest = float(distance.max()) if len(distance) else 0
-    found = Gap(largest, _norm(distance), *norms, differing, not_finite, broken)
+    found = DiffStats(largest, _norm(distance), *norms, differing, not_finite, broken)
     return torch.tensor(found, dtype=torch.float64)
 
 

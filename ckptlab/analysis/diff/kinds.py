@@ -6,13 +6,13 @@ import math
 from typing import NamedTuple
 
 from ckptlab.analysis.diff import chunks, moves
-from ckptlab.analysis.diff.chunks import Gap
-from ckptlab.analysis.diff.questions import Inquiry, Question, holds_throughout
-from ckptlab.analysis.diff.sides import Tensor
+from ckptlab.analysis.diff.batched_scans import Inquiry, Question, holds_throughout
+from ckptlab.analysis.diff.chunks import DiffStats
+from ckptlab.analysis.diff.sides import ComparedTensor
 from ckptlab.basics.units import plural
+from ckptlab.core.regions import Shape
+from ckptlab.core.shards import with_axis
 from ckptlab.engine.scan import Scan
-from ckptlab.layout.regions import Shape
-from ckptlab.layout.shards import with_axis
 from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
 
 # The gap between 1 and the next number, and between 0 and the next. In fp64, sums are less exact than elements.
@@ -24,7 +24,7 @@ NORM_NOISE = 1e-10  # of a sum in fp64, taken in another order
 class Verdict(NamedTuple):
     kind: str
     detail: str = ""
-    gap: Gap | None = None  # None where elements do not pair up
+    gap: DiffStats | None = None  # None where elements do not pair up
 
     def noting(self, text: str) -> Verdict:
         return self._replace(detail="; ".join(filter(None, (self.detail, text))))
@@ -37,7 +37,7 @@ class Vocabulary(NamedTuple):
     sizes: frozenset[int]  # without padding, as far as the two sides know
 
 
-def judge(a: Tensor, b: Tensor, vocabulary: Vocabulary | None) -> Inquiry[Verdict]:
+def judge(a: ComparedTensor, b: ComparedTensor, vocabulary: Vocabulary | None) -> Inquiry[Verdict]:
     ours, theirs = a.info.shape, b.info.shape
     tokens = _tokens(ours, theirs, vocabulary)
     if ours != theirs:
@@ -67,7 +67,9 @@ def _padded(inner: Verdict, part: Shape) -> Verdict:
     return inner._replace(kind=kind).noting(f"all beyond {part} is padding")
 
 
-def _resized(a: Tensor, b: Tensor, tokens: Shape | None, vocabulary: Vocabulary | None) -> Inquiry[Verdict]:
+def _resized(
+    a: ComparedTensor, b: ComparedTensor, tokens: Shape | None, vocabulary: Vocabulary | None
+) -> Inquiry[Verdict]:
     if tokens:
         return _padded((yield from _in_place(a, b, tokens)), tokens)
     ours, theirs = a.info.shape, b.info.shape
@@ -84,12 +86,14 @@ def _resized(a: Tensor, b: Tensor, tokens: Shape | None, vocabulary: Vocabulary 
     return Verdict("changed", f"the shapes differ; their common {part}: {inner.kind}", inner.gap).noting(advice)
 
 
-def _in_place(a: Tensor, b: Tensor, part: Shape) -> Inquiry[Verdict]:
+def _in_place(a: ComparedTensor, b: ComparedTensor, part: Shape) -> Inquiry[Verdict]:
     """Of the kinds in which each element of this corner stays where it is."""
     inputs, same_dtype = (a.box(part), b.box(part)), a.info.dtype == b.info.dtype
     if same_dtype and (yield from holds_throughout(chunks.same_bytes, *inputs, raw=True)):
-        return Verdict("equal", "", Gap())
-    gap = yield Question([Scan(chunks.gap, inputs)], Gap(), lambda sofar, _, new: sofar.merged(Gap(*new.tolist())))
+        return Verdict("equal", "", DiffStats())
+    gap = yield Question(
+        [Scan(chunks.gap, inputs)], DiffStats(), lambda sofar, _, new: sofar.merged(DiffStats(*new.tolist()))
+    )
     if gap.broken:
         return Verdict("changed", f"NaN or infinity differs in {plural(int(gap.broken), 'element')}", gap)
     if not gap.differing:
@@ -103,7 +107,7 @@ def _in_place(a: Tensor, b: Tensor, part: Shape) -> Inquiry[Verdict]:
     return Verdict("changed", "", gap)
 
 
-def _rounding(a: Tensor, b: Tensor, part: Shape) -> Inquiry[str | None]:
+def _rounding(a: ComparedTensor, b: ComparedTensor, part: Shape) -> Inquiry[str | None]:
     """The rounded side may have been widened again."""
     for exact, rounded, words in ((a, b, "b is a"), (b, a, "a is b")):
         ours, theirs = exact.info.dtype, rounded.info.dtype
@@ -117,7 +121,7 @@ def _rounding(a: Tensor, b: Tensor, part: Shape) -> Inquiry[str | None]:
     return None
 
 
-def _factor(a: Tensor, b: Tensor, part: Shape, gap: Gap) -> Inquiry[float | None]:
+def _factor(a: ComparedTensor, b: ComparedTensor, part: Shape, gap: DiffStats) -> Inquiry[float | None]:
     """Any one element is a multiple of another, and a factor next to 1 cannot be told from noise."""
     dtypes = a.info.dtype, b.info.dtype
     if not {*dtypes} <= {*TRAINING_FLOATS} or gap.differing < 2 or not gap.norm_a:
@@ -130,8 +134,8 @@ def _factor(a: Tensor, b: Tensor, part: Shape, gap: Gap) -> Inquiry[float | None
     return None
 
 
-def _moved(a: Tensor, b: Tensor, changed: Verdict) -> Inquiry[Verdict]:
-    dtype, gap = _common_dtype(a, b), changed.gap or Gap()
+def _moved(a: ComparedTensor, b: ComparedTensor, changed: Verdict) -> Inquiry[Verdict]:
+    dtype, gap = _common_dtype(a, b), changed.gap or DiffStats()
     noise = EPSILON[dtype] if dtype and a.info.dtype != b.info.dtype else NORM_NOISE
     if dtype is None or not (gap.broken or math.isclose(gap.norm_a, gap.norm_b, rel_tol=noise)):  # a move keeps it
         return changed
@@ -142,7 +146,7 @@ def _moved(a: Tensor, b: Tensor, changed: Verdict) -> Inquiry[Verdict]:
     return changed
 
 
-def _common_dtype(a: Tensor, b: Tensor) -> str | None:
+def _common_dtype(a: ComparedTensor, b: ComparedTensor) -> str | None:
     """The one in which moved elements can be compared: the coarser."""
     dtypes = {a.info.dtype, b.info.dtype}
     if len(dtypes) == 1:
@@ -150,5 +154,5 @@ def _common_dtype(a: Tensor, b: Tensor) -> str | None:
     return max(dtypes, key=EPSILON.__getitem__) if dtypes <= {*TRAINING_FLOATS} else None
 
 
-def _as(a: Tensor, b: Tensor, dtype: str) -> str:
+def _as(a: ComparedTensor, b: ComparedTensor, dtype: str) -> str:
     return "" if a.info.dtype == b.info.dtype else f"once rounded to {dtype}"

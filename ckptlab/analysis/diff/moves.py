@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from ckptlab.analysis.diff import chunks
-from ckptlab.analysis.diff.questions import Inquiry, Question, holds
-from ckptlab.analysis.diff.sides import Tensor
+from ckptlab.analysis.diff.batched_scans import Inquiry, Question, holds
+from ckptlab.analysis.diff.sides import ComparedTensor
+from ckptlab.core.regions import Ints, Shape
+from ckptlab.core.shards import with_axis
 from ckptlab.engine.scan import Scan
 from ckptlab.formats.output import Input
-from ckptlab.layout.regions import Ints, Shape
-from ckptlab.layout.shards import with_axis
 
 TILE_ELEMENTS = 2**19
 PROBE_SIDE = 16
@@ -37,7 +37,7 @@ def _shaped(function: Callable[..., Any], dtype: str, *tiles: Input) -> Scan:
     return Scan(chunks.Rounded(function, dtype), tuple(tile._replace(by="whole") for tile in tiles))
 
 
-def is_transposed(a: Tensor, b: Tensor, dtype: str) -> Inquiry[bool]:
+def is_transposed(a: ComparedTensor, b: ComparedTensor, dtype: str) -> Inquiry[bool]:
     shape, side = a.info.shape, math.isqrt(TILE_ELEMENTS)
     if len(shape) != 2 or shape[::-1] != b.info.shape:
         return False
@@ -51,7 +51,7 @@ def is_transposed(a: Tensor, b: Tensor, dtype: str) -> Inquiry[bool]:
     return True
 
 
-def reordering(a: Tensor, b: Tensor, dtype: str) -> Inquiry[tuple[int, int] | None]:
+def reordering(a: ComparedTensor, b: ComparedTensor, dtype: str) -> Inquiry[tuple[int, int] | None]:
     """The axis, and the number of blocks along it. Fingerprints only suggest an order: every element is compared."""
     for axis, (ours, theirs) in (yield from _fingerprints(a, b, dtype)).items():
         source = np.empty(len(ours), np.int64)
@@ -63,7 +63,7 @@ def reordering(a: Tensor, b: Tensor, dtype: str) -> Inquiry[tuple[int, int] | No
     return None
 
 
-def _fingerprints(a: Tensor, b: Tensor, dtype: str) -> Inquiry[dict[int, Ints]]:
+def _fingerprints(a: ComparedTensor, b: ComparedTensor, dtype: str) -> Inquiry[dict[int, Ints]]:
     """For each axis, a row for each side."""
     shape = a.info.shape
     axes = tuple(axis for axis, length in enumerate(shape) if 1 < length <= LONGEST_AXIS)
@@ -80,7 +80,9 @@ def _fingerprints(a: Tensor, b: Tensor, dtype: str) -> Inquiry[dict[int, Ints]]:
     return (yield Question(scans, {axis: np.zeros((2, shape[axis]), np.int64) for axis in axes}, add))
 
 
-def _proof(a: Tensor, b: Tensor, dtype: str, axis: int, source: Ints, starts: list[int]) -> Iterator[Scan]:
+def _proof(
+    a: ComparedTensor, b: ComparedTensor, dtype: str, axis: int, source: Ints, starts: list[int]
+) -> Iterator[Scan]:
     shape, band = a.info.shape, _band(a.info.shape)
     if band[axis] == shape[axis]:
         for tile in _tiles(shape, band):

@@ -7,41 +7,41 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ckptlab.analysis.diff.held import held_snapshot
-from ckptlab.analysis.schemes import family_for
+from ckptlab.analysis.diff.in_memory import index_of_state_dict
 from ckptlab.analysis.stats import require_state, warn_of_assumptions
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.regions import Shape
+from ckptlab.core.shards import Shard
+from ckptlab.core.table import TensorInfo
 from ckptlab.engine.tensors import LazyTensors
 from ckptlab.errors import CkptlabError
 from ckptlab.formats.output import Input, Values
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.families import FUSED_NORMS, Family
-from ckptlab.layout.model import is_vocabulary
-from ckptlab.layout.regions import Shape
-from ckptlab.layout.shards import Shard
-from ckptlab.layout.table import TensorInfo
+from ckptlab.models.conventions import FUSED_NORMS, Convention
+from ckptlab.models.splits import is_vocabulary
+from ckptlab.sharding.planning import family_for
 
 
-class Tensor(NamedTuple):
-    snapshot: Snapshot
+class ComparedTensor(NamedTuple):
+    index: CheckpointIndex
     number: int
 
     @property
     def info(self) -> TensorInfo:
-        return self.snapshot.table.tensors[self.number]
+        return self.index.table.tensors[self.number]
 
     def box(self, size: Shape, offset: Shape | None = None) -> Input:
         shard = Shard.box(self.info.shape, offset or (0,) * len(size), size)
-        return Input(Values.of(self.snapshot, self.number, shard), self.snapshot)
+        return Input(Values.of(self.index, self.number, shard), self.index)
 
 
 @dataclass(frozen=True)
 class Side:
-    snapshot: Snapshot
+    index: CheckpointIndex
     numbers: Mapping[str, int]  # each name's tensor
 
     @cached_property
-    def family(self) -> Family:
-        return family_for(self.snapshot, self.numbers)
+    def convention(self) -> Convention:
+        return family_for(self.index, self.numbers)
 
     @cached_property
     def _by_plain_name(self) -> dict[str, str]:
@@ -54,8 +54,8 @@ class Side:
             names.setdefault(number, []).append(name)
         return names
 
-    def tensor(self, name: str) -> Tensor:
-        return Tensor(self.snapshot, self.numbers[name])
+    def tensor(self, name: str) -> ComparedTensor:
+        return ComparedTensor(self.index, self.numbers[name])
 
     def own_name(self, name: str) -> str | None:
         return name if name in self.numbers else self._by_plain_name.get(_plain(name))
@@ -65,7 +65,7 @@ class Side:
         return next(filter(None, map(other.own_name, (name, *self._names[self.numbers[name]]))), None)
 
     def has_vocabulary(self, name: str) -> bool:
-        return any(is_vocabulary(one, self.family) for one in self._names[self.numbers[name]])
+        return any(is_vocabulary(one, self.convention) for one in self._names[self.numbers[name]])
 
 
 def _plain(name: str) -> str:
@@ -75,22 +75,22 @@ def _plain(name: str) -> str:
     return name
 
 
-def side_of(source: Snapshot | Mapping[Any, Any], state: str | None) -> Side:
+def side_of(source: CheckpointIndex | Mapping[Any, Any], state: str | None) -> Side:
     """A state dict has one tensor for each name, which stands for whichever state is compared."""
-    if isinstance(source, Snapshot):
+    if isinstance(source, CheckpointIndex):
         require_state(source, state)
         side = Side(source, source.table.select(state))
     elif isinstance(source, LazyTensors) and all(
-        values == Values.of(source._snapshot, values.tensor) for values in source._values.values()
+        values == Values.of(source._index, values.tensor) for values in source._values.values()
     ):
-        side = Side(source._snapshot, {name: values.tensor for name, values in source._values.items()})
+        side = Side(source._index, {name: values.tensor for name, values in source._values.items()})
     else:
-        snapshot = held_snapshot(source)
-        side = Side(snapshot, snapshot.table.select())
+        index = index_of_state_dict(source)
+        side = Side(index, index.table.select())
     if not side.numbers:
-        states = side.snapshot.table.states
-        raise CkptlabError(f"{side.snapshot.path} has no weights to compare. Give a state of {states}.")
-    warn_of_assumptions(side.snapshot, {side.snapshot.table.tensors[n].state for n in side.numbers.values()})
+        states = side.index.table.states
+        raise CkptlabError(f"{side.index.path} has no weights to compare. Give a state of {states}.")
+    warn_of_assumptions(side.index, {side.index.table.tensors[n].state for n in side.numbers.values()})
     return side
 
 

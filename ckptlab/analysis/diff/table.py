@@ -7,9 +7,9 @@ from typing import Any
 
 import pandas as pd
 
-from ckptlab.analysis.diff.chunks import Gap
+from ckptlab.analysis.diff.batched_scans import Inquiry, pursue
+from ckptlab.analysis.diff.chunks import DiffStats
 from ckptlab.analysis.diff.kinds import Verdict, Vocabulary, judge
-from ckptlab.analysis.diff.questions import Inquiry, pursue
 from ckptlab.analysis.diff.sides import Side, matches
 from ckptlab.analysis.frames import TEXT, frame_of, in_order
 from ckptlab.engine.options import JobOptions
@@ -27,8 +27,8 @@ def diff(a: Side, b: Side, options: JobOptions) -> pd.DataFrame:
         if ours is not None and theirs is not None:
             vocabulary = _vocabulary(a, ours, b, theirs)
             inquiries[a.numbers[ours], b.numbers[theirs]] = judge(a.tensor(ours), b.tensor(theirs), vocabulary)
-    verdicts = dict(zip(inquiries, pursue(list(inquiries.values()), a.snapshot, options), strict=True))
-    rows, layers = [], {**b.snapshot.layers.of, **a.snapshot.layers.of}
+    verdicts = dict(zip(inquiries, pursue(list(inquiries.values()), a.index, options), strict=True))
+    rows, layers = [], {**b.index.layers.of, **a.index.layers.of}
     for name, ours, theirs in matched:
         if ours is None or theirs is None:
             verdict = Verdict("only_b" if ours is None else "only_a")
@@ -43,20 +43,20 @@ def diff(a: Side, b: Side, options: JobOptions) -> pd.DataFrame:
 def _vocabulary(a: Side, ours: str, b: Side, theirs: str) -> Vocabulary | None:
     if not (a.has_vocabulary(ours) or b.has_vocabulary(theirs)):
         return None
-    return Vocabulary(0, frozenset(filter(None, (side.snapshot.model.vocab_size for side in (a, b)))))
+    return Vocabulary(0, frozenset(filter(None, (side.index.model.vocab_size for side in (a, b)))))
 
 
 def _layer_order(a: Side, b: Side) -> list[str]:
     """A layer that only `b` has follows the one that it follows there."""
-    labels, at = list(a.snapshot.layers.labels), 0
-    for label in b.snapshot.layers.labels:
+    labels, at = list(a.index.layers.labels), 0
+    for label in b.index.layers.labels:
         if label not in labels:
             labels.insert(at, label)
         at = labels.index(label) + 1
     return labels
 
 
-def _sizes(gap: Gap | None) -> tuple[Any, ...]:
+def _sizes(gap: DiffStats | None) -> tuple[Any, ...]:
     if gap is None:
         return None, math.nan, math.nan, math.nan
     if gap.broken:  # it must never look small

@@ -9,7 +9,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from ckptlab.analysis.programs import collectives as comm
-from ckptlab.analysis.programs.collectives import Collective
+from ckptlab.analysis.programs.collectives import CollectiveOp
 from ckptlab.analysis.programs.ranks import RankProgram
 from ckptlab.analysis.programs.rings import Rings
 from ckptlab.basics.findings import Finding
@@ -26,17 +26,17 @@ class Call(NamedTuple):
     root: int | None
 
 
-Side = tuple[RankProgram, list[Collective]]
+Side = tuple[RankProgram, list[CollectiveOp]]
 
 
-def _call(one: Collective) -> Call:
+def _call(one: CollectiveOp) -> Call:
     named = one.axis in (comm.SHARDING, comm.DP) and one.what != comm.SCALARS  # others differ by rank, and may
     names = tuple(COPY_NUMBER.sub("", name) for name in one.names) if named else ()
     return Call("send" if one.op == "recv" else one.op, names, one.bytes(), one.root)
 
 
 def disagreements(ranks: Sequence[RankProgram], rings: Rings) -> Iterator[Finding]:
-    calls: dict[tuple[range, int], dict[int, list[Collective]]] = defaultdict(lambda: defaultdict(list))
+    calls: dict[tuple[range, int], dict[int, list[CollectiveOp]]] = defaultdict(lambda: defaultdict(list))
     for rank in ranks:
         for one in rank.live:
             if members := rings.members(rank.rank, one.axis):
@@ -86,13 +86,13 @@ def _first_difference(ring: int, odd: Side, usual: Side) -> Iterator[Finding]:
             return
 
 
-def _matches(ours: Collective, theirs: Collective) -> bool:
+def _matches(ours: CollectiveOp, theirs: CollectiveOp) -> bool:
     """A size that only one side knows is no difference."""
     one, other = _call(ours), _call(theirs)
     return one == (other._replace(bytes=one.bytes) if None in (one.bytes, other.bytes) else other)
 
 
-def _words(one: Collective | None) -> str:
+def _words(one: CollectiveOp | None) -> str:
     if one is None:
         return "no more calls"
     size = "" if one.bytes() is None else f", {one.bytes():,} bytes"

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from ckptlab.storage.containers.paddle_program import Block, Op, Program
+from ckptlab.storage.containers.paddle_program import Op, Program, ProgramBlock
 from ckptlab.storage.dtypes import DTYPES
 
 TP, SHARDING, DP, GLOBAL, PP = AXIS_OF_RING = ("tp", "sharding", "dp", "global", "pp")
@@ -30,7 +30,7 @@ RECEIVED, GRADIENT, FUSION = "@BroadCast", "@GRAD", "coalesce_tensor"
 WORKING_COPY = re.compile(r"(\.cast_[bf]p?16(_[0-9]+)?)?(@.*)?$")
 
 
-class Tensor(NamedTuple):
+class SentTensor(NamedTuple):
     name: str
     dtype: str | None
     shape: tuple[int, ...]
@@ -43,13 +43,13 @@ class Tensor(NamedTuple):
         return math.prod(shape) * DTYPES[self.dtype].size
 
 
-class Collective(NamedTuple):
+class CollectiveOp(NamedTuple):
     block: int
     position: int
     type: str
     op: str
     variable: str
-    tensors: tuple[Tensor, ...]  # the variable itself, or the members of a fused buffer
+    tensors: tuple[SentTensor, ...]  # the variable itself, or the members of a fused buffer
     ring: int
     root: int | None  # counted within the ring
     what: str
@@ -81,14 +81,14 @@ def names_in(slots: Mapping[str, tuple[str, ...]]) -> list[str]:
     return [name for names in slots.values() for name in names]
 
 
-def tensor(program: Program, name: str, block: int) -> Tensor:
+def tensor(program: Program, name: str, block: int) -> SentTensor:
     variable = program.variable(name, block)
     if variable is None:
         raise ValueError(f"block {block} uses {name}, which it does not declare")
-    return Tensor(name, variable.dtype, variable.shape)
+    return SentTensor(name, variable.dtype, variable.shape)
 
 
-def collectives(program: Program) -> Iterator[Collective]:
+def collectives(program: Program) -> Iterator[CollectiveOp]:
     for block in program.blocks:
         fused = {op.outputs["FusedOutput"][0]: op.inputs["Input"] for op in block.ops if op.type == FUSION}
         for position, op in enumerate(block.ops):
@@ -97,7 +97,9 @@ def collectives(program: Program) -> Iterator[Collective]:
                 yield _collective(program, block, position, fused)
 
 
-def _collective(program: Program, block: Block, position: int, fused: Mapping[str, tuple[str, ...]]) -> Collective:
+def _collective(
+    program: Program, block: ProgramBlock, position: int, fused: Mapping[str, tuple[str, ...]]
+) -> CollectiveOp:
     op = block.ops[position]
     name, ring = (names_in(op.inputs) or names_in(op.outputs))[0], int(op.attrs["ring_id"])
     tensors = tuple(tensor(program, member, block.index) for member in fused.get(name, (name,)))
@@ -108,7 +110,9 @@ def _collective(program: Program, block: Block, position: int, fused: Mapping[st
     what = _what(op, tensors[0].name, in_update)
     parts = max(int(op.attrs.get("num", 1)), 1)
     root = None if root is None else int(root)
-    return Collective(block.index, position, op.type, kind, name, tensors, ring, root, what, in_update, overlaps, parts)
+    return CollectiveOp(
+        block.index, position, op.type, kind, name, tensors, ring, root, what, in_update, overlaps, parts
+    )
 
 
 def _what(op: Op, name: str, in_update: bool) -> str:

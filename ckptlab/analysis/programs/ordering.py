@@ -9,15 +9,15 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 
 from ckptlab.analysis.programs import collectives as comm
-from ckptlab.analysis.programs.collectives import Collective, names_in
+from ckptlab.analysis.programs.collectives import CollectiveOp, names_in
 from ckptlab.basics.findings import Finding
-from ckptlab.storage.containers.paddle_program import Block, Op, Program
+from ckptlab.storage.containers.paddle_program import Op, Program, ProgramBlock
 
 SYNC_COMPUTE, SYNC_RING = "c_sync_calc_stream", "c_sync_comm_stream"
 
 
 def ordering_faults(
-    program: Program, live: Sequence[int], collectives: Sequence[Collective], own: Collection[str]
+    program: Program, live: Sequence[int], collectives: Sequence[CollectiveOp], own: Collection[str]
 ) -> list[Finding]:
     """The first fault of each variable. `own` has the parameters that the rank updates."""
     faults: dict[str | None, Finding] = {}
@@ -27,13 +27,13 @@ def ordering_faults(
     return list(faults.values())
 
 
-def _is_watched(one: Collective) -> bool:
+def _is_watched(one: CollectiveOp) -> bool:
     """A root only reads the weight that it broadcasts, so there is nothing to wait for."""
     return one.overlaps and (one.what == comm.GRADIENTS or (one.op == "broadcast" and comm.RECEIVED in one.variable))
 
 
 class _Walk:
-    def __init__(self, block: Block, collectives: Sequence[Collective], own: Collection[str]) -> None:
+    def __init__(self, block: ProgramBlock, collectives: Sequence[CollectiveOp], own: Collection[str]) -> None:
         self._block, self._own, self._position = block, own, 0
         self._collectives = {one.position: one for one in collectives}
         watched = [one for one in collectives if _is_watched(one)]
@@ -41,8 +41,8 @@ class _Walk:
         self._awaits_replicas = {name for one in watched if one.axis == comm.DP for name in one.names}
         self._made: set[str] = set()
         self._computing: set[str] = set()  # written since the compute stream's last sync
-        self._travelling: dict[str, Collective] = {}
-        self._sent: dict[str, Collective] = {}
+        self._travelling: dict[str, CollectiveOp] = {}
+        self._sent: dict[str, CollectiveOp] = {}
 
     def faults(self) -> Iterator[Finding]:
         for position, op in enumerate(self._block.ops):
@@ -75,7 +75,7 @@ class _Walk:
                     self._travelling.pop(member, None)
                 self._travelling.pop(one.variable, None)
 
-    def _send(self, one: Collective) -> Iterator[Finding]:
+    def _send(self, one: CollectiveOp) -> Iterator[Finding]:
         for name in dict.fromkeys((one.variable, *one.names)):
             earlier = self._sent.get(name)
             if earlier and earlier.ring == one.ring:

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ckptlab.analysis.programs import collectives as comm
-from ckptlab.analysis.programs.collectives import Collective, Tensor
+from ckptlab.analysis.programs.collectives import CollectiveOp, SentTensor
 from ckptlab.analysis.programs.ordering import ordering_faults
 from ckptlab.basics.findings import Finding
 from ckptlab.formats.programs import read_program
@@ -21,16 +21,16 @@ SILENT = ("c_sync_comm_stream", "c_identity", "c_split", "c_wait_comm", "c_wait_
 class RankProgram:
     rank: int
     file: str
-    collectives: tuple[Collective, ...]
+    collectives: tuple[CollectiveOp, ...]
     live_blocks: frozenset[int]  # gradient merge leaves a block behind that nothing runs
-    owned: tuple[Tensor, ...]  # the parameters that its optimizer writes, and their 16-bit casts
+    owned: tuple[SentTensor, ...]  # the parameters that its optimizer writes, and their 16-bit casts
     merges_gradients: bool
     tp: int | None  # where an op records it
     uncounted: frozenset[str]  # types of ops that communicate inside their kernels
     faults: tuple[Finding, ...]
 
     @property
-    def live(self) -> list[Collective]:
+    def live(self) -> list[CollectiveOp]:
         return [one for one in self.collectives if one.block in self.live_blocks]
 
     def place_on(self, axis: str) -> int | None:

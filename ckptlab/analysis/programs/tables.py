@@ -8,7 +8,7 @@ import pandas as pd
 
 from ckptlab.analysis.frames import TEXT, frame_of
 from ckptlab.analysis.programs import collectives as comm
-from ckptlab.analysis.programs.collectives import Collective, Tensor
+from ckptlab.analysis.programs.collectives import CollectiveOp, SentTensor
 from ckptlab.analysis.programs.ranks import RankProgram
 from ckptlab.analysis.programs.rings import Rings
 from ckptlab.basics.units import plural, some
@@ -57,9 +57,9 @@ def fused(ranks: Sequence[RankProgram], mb: float) -> pd.DataFrame:
     return frame_of(rows, FUSED)
 
 
-def _groups(tensors: Sequence[Tensor], limit: float) -> Iterator[tuple[list[Tensor], int | None]]:
+def _groups(tensors: Sequence[SentTensor], limit: float) -> Iterator[tuple[list[SentTensor], int | None]]:
     """Runs of one dtype within `limit` bytes. A tensor that is larger, or of unknown size, stands alone."""
-    group: list[Tensor] = []
+    group: list[SentTensor] = []
     total: int | None = None
     for tensor in tensors:
         size = tensor.bytes()
@@ -100,7 +100,7 @@ def traffic(ranks: Sequence[RankProgram], rings: Rings, micro_batch: int | None,
     return frame
 
 
-def _volume(one: Collective, size: int, peers: int) -> tuple[int, float]:
+def _volume(one: CollectiveOp, size: int, peers: int) -> tuple[int, float]:
     """The full buffer, and what a rank sends of it under a ring algorithm."""
     if one.op in ("send", "recv"):
         return size // one.parts, size // one.parts * (one.op == "send")

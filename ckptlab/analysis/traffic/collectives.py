@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptlab.layout.regions import Ints
-from ckptlab.layout.topology import Grid
+from ckptlab.core.regions import Ints
+from ckptlab.core.topology import Grid
 
 RING_PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "reduce": 1, "broadcast": 1, "all_to_all": 1}
 

@@ -5,38 +5,38 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from ckptlab.analysis.runs import Held, Part, Run, padded
 from ckptlab.analysis.traffic import zero
 from ckptlab.analysis.traffic.collectives import Collective, Ring
+from ckptlab.analysis.training import LocalTensor, RankGroup, TrainingSetup, padded
 
 DDP_BUCKET_BYTES = 25 * 2**20
 PADDLE_ALIGNMENT_BYTES = 256
 
 
-def collectives(run: Run, part: Part) -> Iterator[Collective]:
+def collectives(run: TrainingSetup, part: RankGroup) -> Iterator[Collective]:
     model = {"deepspeed": zero.collectives, "fsdp": _fsdp, "megatron": _megatron, "paddle": _paddle, "ddp": _ddp}
     for copies in sorted({one.copies for one in part.held} - {1}, reverse=True):
         share = part._replace(held=[one for one in part.held if one.copies == copies])
-        for call in model[run.style](run, share, Ring.data(run.scheme.grid, copies)):
-            yield call if copies == run.scheme.grid.dp else call._replace(what=f"experts' {call.what}")
+        for call in model[run.style](run, share, Ring.data(run.plan.grid, copies)):
+            yield call if copies == run.plan.grid.dp else call._replace(what=f"experts' {call.what}")
 
 
-def _bytes(held: Sequence[Held]) -> int:
+def _bytes(held: Sequence[LocalTensor]) -> int:
     return sum(one.numel * one.size for one in held)
 
 
-def _ddp(run: Run, part: Part, ring: Ring) -> Iterator[Collective]:
+def _ddp(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[Collective]:
     """Under `no_sync`, so once in a step."""
     gradients, buffers = _bytes(part.trained), [one for one in part.held if one.is_buffer]
     yield Collective(ring, "all_reduce", "gradients", -(-gradients // DDP_BUCKET_BYTES), gradients)
     yield Collective(ring, "broadcast", "buffers", len({one.size for one in buffers}), _bytes(buffers), paper=0)
 
 
-def _fsdp(run: Run, part: Part, ring: Ring) -> Iterator[Collective]:
+def _fsdp(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[Collective]:
     """Each block is a unit, and the rest is the root, which stays whole from forward to backward."""
     (steps,), shards = run.need("accumulation"), run.shards(ring.size)
 
-    def call(op: str, what: str, held: Sequence[Held], paper: Sequence[Held]) -> Collective:
+    def call(op: str, what: str, held: Sequence[LocalTensor], paper: Sequence[LocalTensor]) -> Collective:
         units = {one.layer if one.layer in run.model.blocks else None for one in held}
         size = sum(padded((one.shape or (1,))[0], shards) * math.prod(one.shape[1:]) * one.size for one in held)
         return Collective(ring.inner(shards), op, what, len(units), size, _bytes(paper)).times(steps)
@@ -48,7 +48,7 @@ def _fsdp(run: Run, part: Part, ring: Ring) -> Iterator[Collective]:
     yield Collective(ring.outer(shards), "all_reduce", "gradients", scattered.calls, scattered.payload_bytes // shards)
 
 
-def _megatron(run: Run, part: Part, ring: Ring) -> Iterator[Collective]:
+def _megatron(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[Collective]:
     elements = sum(one.numel for one in part.trained)
     if not run.stage:
         yield Collective(ring, "all_reduce", "gradients", 1, elements * run.gradient_size)
@@ -58,7 +58,7 @@ def _megatron(run: Run, part: Part, ring: Ring) -> Iterator[Collective]:
     yield Collective(ring, "all_gather", "weights", 1, flat * run.size, elements * run.size)
 
 
-def _paddle(run: Run, part: Part, ring: Ring) -> Iterator[Collective]:
+def _paddle(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[Collective]:
     """A parameter has one owner, unless `split_param` cuts a joint buffer."""
     trained, size = part.trained, _bytes(part.trained)
     if not run.stage:

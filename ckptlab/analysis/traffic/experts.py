@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ckptlab.analysis.runs import Part, Run
 from ckptlab.analysis.traffic.collectives import Collective, Ring
+from ckptlab.analysis.training import RankGroup, TrainingSetup
 
 
-def collectives(run: Run, part: Part) -> Iterator[Collective]:
-    grid = run.scheme.grid
-    layers = {one.layer: grid.dp // one.copies for one in part.held if one.name in run.scheme.experts}
+def collectives(run: TrainingSetup, part: RankGroup) -> Iterator[Collective]:
+    grid = run.plan.grid
+    layers = {one.layer: grid.dp // one.copies for one in part.held if one.name in run.plan.experts}
     if not layers:
         return
     micro_batch, seq_len, steps, top_k = run.need("micro_batch", "seq_len", "accumulation", "top_k")

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ckptlab.analysis.runs import Part, Run, padded
 from ckptlab.analysis.traffic.collectives import Collective, Ring
+from ckptlab.analysis.training import RankGroup, TrainingSetup, padded
 
 
-def bubble(run: Run) -> float:
+def bubble(run: TrainingSetup) -> float:
     """The share of a step in which a stage waits, under one-forward-one-backward."""
-    waits = run.scheme.grid.pp - 1
+    waits = run.plan.grid.pp - 1
     return waits / (waits + run.need("accumulation")[0] * (run.workload.interleave or 1)) if waits else 0.0
 
 
-def collectives(run: Run, part: Part) -> Iterator[Collective]:
-    grid = run.scheme.grid
+def collectives(run: TrainingSetup, part: RankGroup) -> Iterator[Collective]:
+    grid = run.plan.grid
     if grid.pp == 1:
         return
     (tokens, steps), chunks = run.tokens_and_steps(), run.workload.interleave or 1
@@ -39,8 +39,10 @@ def collectives(run: Run, part: Part) -> Iterator[Collective]:
         yield _tied(run, part, Ring("pp", onward.stride * (grid.pp - 1), 2))
 
 
-def _tied(run: Run, part: Part, ends: Ring) -> Collective:
+def _tied(run: TrainingSetup, part: RankGroup, ends: Ring) -> Collective:
     """Both ends may hold a position embedding too, which only the first uses."""
-    shared = [one for one in part.trained if one.name in run.scheme.shared]
-    tied = [one.numel for one in shared if not (rule := run.model.family.rule(one.name)) or rule.style != "replicated"]
+    shared = [one for one in part.trained if one.name in run.plan.shared]
+    tied = [
+        one.numel for one in shared if not (rule := run.model.convention.rule(one.name)) or rule.style != "replicated"
+    ]
     return Collective(ends, "all_reduce", "tied gradients", len(tied), sum(tied) * run.gradient_size)

@@ -6,22 +6,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from ckptlab.analysis.runs import MissingFigureError, Part, Run
 from ckptlab.analysis.traffic import data, experts, pipeline, tensor
 from ckptlab.analysis.traffic.collectives import Collective
+from ckptlab.analysis.training import MissingFigureError, RankGroup, TrainingSetup
+from ckptlab.core.regions import Ints
 from ckptlab.errors import CkptlabError
-from ckptlab.layout.regions import Ints
 
 AXES = {"data": data, "tensor": tensor, "pipeline": pipeline, "expert": experts}
 
 
-class Step(NamedTuple):
-    run: Run
+class StepTraffic(NamedTuple):
+    run: TrainingSetup
     calls: list[tuple[Ints, list[Collective]]]  # ranks of the grid, and what each of them calls
     notes: list[str]
 
 
-def step_of(run: Run, partial: bool = False) -> Step:
+def step_of(run: TrainingSetup, partial: bool = False) -> StepTraffic:
     """With `partial`, an axis that lacks a figure is left out with a note."""
     missing: dict[str, str] = {}
     calls = [(part.ranks, _calls(run, part, missing)) for part in run.parts]
@@ -32,12 +32,12 @@ def step_of(run: Run, partial: bool = False) -> Step:
         axes.setdefault(cause, []).append(axis)
     gaps = [f"The {' and '.join(names)} traffic is left out. {cause}" for cause, names in axes.items()]
     if gaps and not partial:
-        needs = f"{run.model.snapshot.path} has {' and '.join(missing)} traffic that cannot be worked out."
+        needs = f"{run.model.index.path} has {' and '.join(missing)} traffic that cannot be worked out."
         raise CkptlabError(f"{needs} {max(axes, key=len)}; or partial=True for the rest.")
-    return Step(run, calls, [*gaps, *run.workload.notes, *_notes(run)])
+    return StepTraffic(run, calls, [*gaps, *run.workload.notes, *_notes(run)])
 
 
-def _calls(run: Run, part: Part, missing: dict[str, str]) -> list[Collective]:
+def _calls(run: TrainingSetup, part: RankGroup, missing: dict[str, str]) -> list[Collective]:
     summed: dict[tuple[object, ...], Collective] = {}
     for axis, model in AXES.items():
         try:
@@ -51,8 +51,8 @@ def _calls(run: Run, part: Part, missing: dict[str, str]) -> list[Collective]:
     return list(summed.values())
 
 
-def _notes(run: Run) -> Iterator[str]:
-    grid, config = run.scheme.grid, run.workload.config
+def _notes(run: TrainingSetup) -> Iterator[str]:
+    grid, config = run.plan.grid, run.workload.config
     if run.style == "fsdp" and grid.dp > 1:
         yield (
             "This assumes FSDP2 on each block and on the root, computing in the saved dtype and reducing in every "
@@ -60,9 +60,9 @@ def _notes(run: Run) -> Iterator[str]:
         )
     if grid.ep > 1:
         yield "Tokens are taken to spread evenly over the experts. Padding to a capacity sends more."
-    if grid.tp > 1 and not any(cut.axis is not None for cut in run.scheme.cuts.values()):
+    if grid.tp > 1 and not any(cut.axis is not None for cut in run.plan.cuts.values()):
         yield "Nothing says how the tensors are cut, so the tensor axis is left out. Give the hint 'split_axis'."
-    if any(len(shape) > 2 and "experts" in name for name, shape in run.scheme.shapes.items()):
+    if any(len(shape) > 2 and "experts" in name for name, shape in run.plan.shapes.items()):
         yield "Experts that are stacked in one tensor are treated as dense layers."
     for key in ("context_parallel_size", "sequence_parallel_size"):
         if isinstance(config.get(key), int) and config[key] > 1:

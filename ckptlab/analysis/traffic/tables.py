@@ -12,15 +12,15 @@ from numpy.typing import NDArray
 
 from ckptlab.analysis.frames import TEXT, frame_of
 from ckptlab.analysis.traffic.collectives import Collective
-from ckptlab.analysis.traffic.step import Step
+from ckptlab.analysis.traffic.step import StepTraffic
+from ckptlab.core.regions import Ints
 from ckptlab.errors import CkptlabError
-from ckptlab.layout.regions import Ints
 
 COLUMNS = dict.fromkeys(("axis", "op", "what"), TEXT)
 COLUMNS |= dict.fromkeys(("calls", "payload_bytes", "wire_bytes", "paper_bytes"), "int64")
 
 
-def by_rank(step: Step, paper: bool = False, bandwidth: Any = None) -> pd.DataFrame:
+def by_rank(step: StepTraffic, paper: bool = False, bandwidth: Any = None) -> pd.DataFrame:
     shown = [(ranks, call) for ranks, calls in step.calls for call in calls if paper or call.payload_bytes]
     rows = [(c.ring.axis, c.op, c.what, c.calls, c.payload_bytes, c.wire_bytes, c.paper_bytes) for _, c in shown]
     frame = frame_of(rows, COLUMNS)
@@ -38,7 +38,7 @@ def by_rank(step: Step, paper: bool = False, bandwidth: Any = None) -> pd.DataFr
     return frame
 
 
-def by_pair(step: Step) -> pd.DataFrame:
+def by_pair(step: StepTraffic) -> pd.DataFrame:
     """What each rank sends to each other, with one ring through each group."""
     sources, targets, sizes = [], [], []
     for ranks, call in ((ranks, call) for ranks, calls in step.calls for call in calls if call.wire_bytes):

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ckptlab.analysis.runs import Held, Part, Run, padded
 from ckptlab.analysis.traffic.collectives import Collective, Ring
-from ckptlab.layout.shards import REPLICATED
+from ckptlab.analysis.training import LocalTensor, RankGroup, TrainingSetup, padded
+from ckptlab.core.shards import REPLICATED
 
 LOSS_CALLS, LOSS_SIZE = 3, 4  # the largest logit, the target's and the sum, in fp32
 FAMILIES_WITH_CUT_LOSS = ("Megatron", "BERT and PLUG", "PaddleNLP")
 
 
-def collectives(run: Run, part: Part) -> Iterator[Collective]:
-    ring = Ring("tp", 1, run.scheme.grid.tp)
+def collectives(run: TrainingSetup, part: RankGroup) -> Iterator[Collective]:
+    ring = Ring("tp", 1, run.plan.grid.tp)
     if ring.size > 1:
         tokens, steps = run.tokens_and_steps()
         for calls in (_blocks(run, part, ring, tokens), _ends(run, part, ring, tokens)):
@@ -21,11 +21,11 @@ def collectives(run: Run, part: Part) -> Iterator[Collective]:
         yield from _replicated(run, part, ring)
 
 
-def _axis(run: Run, name: str) -> int | None:
-    return run.scheme.cuts.get(name, REPLICATED).axis
+def _axis(run: TrainingSetup, name: str) -> int | None:
+    return run.plan.cuts.get(name, REPLICATED).axis
 
 
-def _summed(run: Run, ring: Ring, phase: str, calls: int, size: int) -> Iterator[Collective]:
+def _summed(run: TrainingSetup, ring: Ring, phase: str, calls: int, size: int) -> Iterator[Collective]:
     """With sequence parallelism the sum is scattered, and the other pass gathers."""
     what = {"forward": "activations", "backward": "activation gradients"}
     if not run.workload.sequence_parallel:
@@ -37,13 +37,13 @@ def _summed(run: Run, ring: Ring, phase: str, calls: int, size: int) -> Iterator
         yield Collective(ring, "all_gather", "activations, again", calls, size, paper=0)
 
 
-def _blocks(run: Run, part: Part, ring: Ring, tokens: int) -> Iterator[Collective]:
+def _blocks(run: TrainingSetup, part: RankGroup, ring: Ring, tokens: int) -> Iterator[Collective]:
     model, calls, widths = run.model, {"forward": 0, "backward": 0}, {"forward": 0.0, "backward": 0.0}
     for one in part.parameters:
         if len(one.shape) == 2 and one.name not in (model.embedding, model.head):
             if (axis := _axis(run, one.name)) is None:
                 continue
-            phase = "backward" if axis == model.family.output_axis else "forward"
+            phase = "backward" if axis == model.convention.output_axis else "forward"
             calls[phase] += 1
             widths[phase] += one.shape[1 - axis] * _share_of_tokens(run, one)
     sizes = {phase: round(width * tokens * run.size) for phase, width in widths.items()}
@@ -54,33 +54,33 @@ def _blocks(run: Run, part: Part, ring: Ring, tokens: int) -> Iterator[Collectiv
         yield from (call._replace(what="activations, again") for call in again if call.what == "activations")
 
 
-def _share_of_tokens(run: Run, one: Held) -> float:
+def _share_of_tokens(run: TrainingSetup, one: LocalTensor) -> float:
     expert = run.model.experts.get(one.name)
-    return 1 if expert is None else run.need("top_k")[0] * (run.scheme.grid.dp // one.copies) / expert.count
+    return 1 if expert is None else run.need("top_k")[0] * (run.plan.grid.dp // one.copies) / expert.count
 
 
-def _ends(run: Run, part: Part, ring: Ring, tokens: int) -> Iterator[Collective]:
+def _ends(run: TrainingSetup, part: RankGroup, ring: Ring, tokens: int) -> Iterator[Collective]:
     """The embedding, and the head, which is the embedding again if the model has no other."""
     model, size = run.model, tokens * run.model.hidden * run.size
-    if model.embedding and part.stage == run.scheme.stages[model.embedding]:
+    if model.embedding and part.stage == run.plan.stages[model.embedding]:
         if _axis(run, model.embedding) == 0:
             yield from _summed(run, ring, "forward", 1, size)
         elif _axis(run, model.embedding) == 1:
             yield Collective(ring, "all_gather", "activations", 1, size)
-    if not model.head or part.stage != run.scheme.grid.pp - 1 or (axis := _axis(run, model.head)) is None:
+    if not model.head or part.stage != run.plan.grid.pp - 1 or (axis := _axis(run, model.head)) is None:
         return
-    shape = run.scheme.shapes[model.head]
+    shape = run.plan.shapes[model.head]
     if shape[axis] == model.hidden != shape[1 - axis]:
         yield Collective(ring, "all_reduce", "logits", 1, tokens * shape[1 - axis] * run.size)
         return
     yield from _summed(run, ring, "backward", 1, size)
-    if model.family.name in FAMILIES_WITH_CUT_LOSS:
+    if model.convention.name in FAMILIES_WITH_CUT_LOSS:
         yield Collective(ring, "all_reduce", "loss", 1, tokens * LOSS_SIZE).times(LOSS_CALLS)
     else:
         yield Collective(ring, "all_gather", "logits", 1, tokens * padded(shape[axis], ring.size) * run.size)
 
 
-def _replicated(run: Run, part: Part, ring: Ring) -> Iterator[Collective]:
+def _replicated(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[Collective]:
     """What keeps the copies of norms and biases equal, once in a step."""
     if not (run.workload.sequence_parallel or run.style == "paddle"):
         return

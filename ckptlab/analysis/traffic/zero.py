@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ckptlab.analysis.runs import Held, Part, Run, padded
 from ckptlab.analysis.traffic.collectives import Collective, Ring
-from ckptlab.layout.zero import flat_length
+from ckptlab.analysis.training import LocalTensor, RankGroup, TrainingSetup, padded
+from ckptlab.sharding.zero import flat_length
 from ckptlab.storage.dtypes import SHORT_NAMES, itemsize
 
 
-def collectives(run: Run, part: Part, ring: Ring) -> Iterator[Collective]:
+def collectives(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[Collective]:
     if run.stage < 3:
         yield from _up_to_stage2(run, part, ring)
         return
@@ -22,25 +22,25 @@ def collectives(run: Run, part: Part, ring: Ring) -> Iterator[Collective]:
     yield Collective(ring.outer(shards), "all_reduce", "gradients", 1, partition)  # between MiCS's groups
 
 
-def _sent_size(run: Run) -> int:
+def _sent_size(run: TrainingSetup) -> int:
     """The bytes of an element of a gradient, as it is sent."""
     return itemsize(SHORT_NAMES.get(str(run.workload.config.get("communication_data_type")), run.workload.dtype))
 
 
-def _padded(held: Sequence[Held], ranks: int) -> int:
+def _padded(held: Sequence[LocalTensor], ranks: int) -> int:
     return sum(padded(one.numel, ranks) for one in held)
 
 
-def _up_to_stage2(run: Run, part: Part, ring: Ring) -> Iterator[Collective]:
+def _up_to_stage2(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[Collective]:
     """Stages 1 and 2 never call reduce_scatter, whatever the setting of that name says."""
     zero, totals = run.workload.zero, Counter[int | None]()
-    scheme = run.scheme
-    groups = scheme.local_groups(int(part.ranks[0]) % scheme.grid.tp, part.stage) if scheme.alignment > 1 else []
+    plan = run.plan
+    groups = plan.local_groups(int(part.ranks[0]) % plan.grid.tp, part.stage) if plan.alignment > 1 else []
     last = {name for group in groups for name in list(group)[-1:]}  # no gap follows these
     for one in part.trained:
-        totals[one.group] += padded(one.numel, 1 if one.name in last else scheme.alignment)
+        totals[one.group] += padded(one.numel, 1 if one.name in last else plan.alignment)
     flat = sum(flat_length(total, ring.size) * ring.size for total in totals.values())
-    exact, partitioned = sum(one.numel for one in part.trained), run.scheme.partition != "none"
+    exact, partitioned = sum(one.numel for one in part.trained), run.plan.partition != "none"
     elements = flat if run.bf16_optimizer else exact
     to_owner = zero["reduce_scatter"] and not zero["use_multi_rank_bucket_allreduce"]
     to_owner = to_owner and partitioned and not run.bf16_optimizer
@@ -54,11 +54,11 @@ def _up_to_stage2(run: Run, part: Part, ring: Ring) -> Iterator[Collective]:
         yield Collective(ring, "all_gather", "weights", len(totals), flat * run.size, paper)
 
 
-def _gathered(run: Run, part: Part, persistent: set[str]) -> dict[str, list[Held]]:
+def _gathered(run: TrainingSetup, part: RankGroup, persistent: set[str]) -> dict[str, list[LocalTensor]]:
     """By pass. A parameter stays whole if its next use is within the reuse distance."""
     held = {one.name: one for one in part.parameters}
     uses = [held[name] for name in run.model.uses if name in held]
-    gathered: dict[str, list[Held]] = {"forward": [], "backward": []}
+    gathered: dict[str, list[LocalTensor]] = {"forward": [], "backward": []}
     passed, released_at, distance = 0, dict[str, int](), run.workload.zero["max_reuse_distance"]
     for phase, order in (("forward", uses), ("backward", uses[::-1])):
         for one in order:
@@ -69,7 +69,7 @@ def _gathered(run: Run, part: Part, persistent: set[str]) -> dict[str, list[Held
     return gathered
 
 
-def _gathers(run: Run, part: Part, ring: Ring, steps: int) -> Iterator[Collective]:
+def _gathers(run: TrainingSetup, part: RankGroup, ring: Ring, steps: int) -> Iterator[Collective]:
     zero, persistent = run.workload.zero, run.persistent(part)
     everything = sum(one.numel for one in part.parameters)
     op = "all_reduce" if zero["use_all_reduce_for_fetch_params"] else "all_gather"
@@ -84,8 +84,8 @@ def _gathers(run: Run, part: Part, ring: Ring, steps: int) -> Iterator[Collectiv
     yield Collective(ring, "all_gather", "weights, persistent", len(whole), _padded(whole, ring.size) * run.size, 0)
 
 
-def _reductions(run: Run, trained: Sequence[Held], ring: Ring) -> Iterator[Collective]:
-    zero, quantised = run.workload.zero, list[Held]()
+def _reductions(run: TrainingSetup, trained: Sequence[LocalTensor], ring: Ring) -> Iterator[Collective]:
+    zero, quantised = run.workload.zero, list[LocalTensor]()
     if zero["zero_quantized_gradients"]:
         local = max(run.need("gpus_per_node")[0] // ring.stride, 1)
         if ring.size > local and not ring.size % local:  # on one node DeepSpeed does not quantise

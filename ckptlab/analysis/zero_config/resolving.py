@@ -20,7 +20,7 @@ KNOWN_KEYS = {key: key for setting in SETTINGS for key in setting.spellings}
 MEMBER_KEYS = {member.name: f"{one.name}.{member.name}" for one in SETTINGS for member in one.members}
 
 
-class Entry(NamedTuple):
+class ResolvedSetting(NamedTuple):
     setting: Setting
     value: Any
     source: str
@@ -44,7 +44,7 @@ class Resolution:
     """`entries` go by dotted name. A value that is rejected is a finding, and the default stands in for it."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, ResolvedSetting] = {}
         self.findings: list[Finding] = []
         self.values = self._read(self._section(config), SETTINGS, "")
         for name, message in _clashes(self.values):  # DeepSpeed checks these before it replaces old keys
@@ -104,7 +104,7 @@ class Resolution:
         if keys and setting.dropped:
             message = f"{name} is read as in DeepSpeed 0.16. {RELEASE} has dropped it, and refuses to start with it."
             self._note("warning", "dropped", name, message)
-        self.entries[name] = Entry(setting, value, source)
+        self.entries[name] = ResolvedSetting(setting, value, source)
         return self._read(value, setting.members, f"{name}.") if setting.members and value is not None else value
 
     def _convert(self, setting: Setting, prefix: str, key: str, raw: Any) -> tuple[Any, str]:

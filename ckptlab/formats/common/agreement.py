@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptlab.errors import DamagedError
-from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.storage import probes
 from ckptlab.storage.files import File
 from ckptlab.storage.tensors import StoredTensor
@@ -20,25 +20,25 @@ def step_count(value: Any) -> int | None:
     return int(value) if isinstance(value, int | float) and abs(value) < 2**63 else None
 
 
-def require_one_series(reading: Reading, what: str, numbers: Mapping[File, int]) -> None:
+def require_one_series(builder: IndexBuilder, what: str, numbers: Mapping[File, int]) -> None:
     """Stop, naming the files whose names give another number than most do."""
     usual = Counter(numbers.values()).most_common(1)[0][0]
     strays = [file for file, number in numbers.items() if number != usual]
     for file in strays:
-        message = f"{reading} has files of {what} {sorted({*numbers.values()})}, such as {file}."
-        reading.fault("stray-file", f"{message} Keep those of one save, and move the rest.", file)
+        message = f"{builder} has files of {what} {sorted({*numbers.values()})}, such as {file}."
+        builder.fault("stray-file", f"{message} Keep those of one save, and move the rest.", file)
     if strays:
-        raise DamagedError(f"{reading} holds the files of several saves.")
+        raise DamagedError(f"{builder} holds the files of several saves.")
 
 
-def require_agreement(reading: Reading, what: str, values: Mapping[File, Any], expected: Any = None) -> Any:
+def require_agreement(builder: IndexBuilder, what: str, values: Mapping[File, Any], expected: Any = None) -> Any:
     """The value of most files, or on a tie `expected`. The others get a fault; None is no value."""
     votes = Counter(value for value in values.values() if value is not None)
     usual = max(votes, key=lambda value: (votes[value], value == expected), default=None)
-    known = {fault.file for fault in reading.faults}
+    known = {fault.file for fault in builder.faults}
     for file, value in values.items():
         if value not in (None, usual) and str(file) not in known:
             witness = next(other for other in values if values[other] == usual)
             message = f"{file} has {what} {value}, where {witness} has {usual}. Restore the files of one save."
-            reading.fault("foreign-file", message, file, reading.rank_of(file))
+            builder.fault("foreign-file", message, file, builder.rank_of(file))
     return usual

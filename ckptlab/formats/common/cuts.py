@@ -6,15 +6,15 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from ckptlab.basics.units import plural, some
+from ckptlab.core.regions import Shape
+from ckptlab.core.shards import REPLICATED, Shard, ShardSpec, cut_of, with_axis
 from ckptlab.errors import DamagedError, HintError
-from ckptlab.formats.common.reading import Reading
-from ckptlab.layout.model import ModelFacts, conventional_blocks, conventional_cut, is_vocabulary
-from ckptlab.layout.regions import Shape
-from ckptlab.layout.shards import REPLICATED, Cut, Shard, cut_of, with_axis
+from ckptlab.formats.common.index_builder import IndexBuilder
+from ckptlab.models.splits import ModelFacts, conventional_blocks, conventional_cut, is_vocabulary
 from ckptlab.storage.probes import is_constant, largest_difference
 from ckptlab.storage.tensors import StoredTensor
 
-Recorded = Callable[[str], Cut | list[Shard] | None]
+Recorded = Callable[[str], ShardSpec | list[Shard] | None]
 
 
 class Cutter:
@@ -26,14 +26,14 @@ class Cutter:
 
     def __init__(
         self,
-        reading: Reading,
+        builder: IndexBuilder,
         shapes: Mapping[str, Sequence[Shape]],
         values: Mapping[str, Sequence[StoredTensor | None]],
         model: ModelFacts,
         recorded: Recorded = lambda name: None,
     ) -> None:
-        self._reading, self._shapes, self._values, self._model = reading, shapes, values, model
-        self._recorded, self._family = recorded, model.family_for(shapes)
+        self._builder, self._shapes, self._values, self._model = builder, shapes, values, model
+        self._recorded, self._convention = recorded, model.family_for(shapes)
         self._first = {name: by_rank[0] for name, by_rank in shapes.items()}
         self._assumed: dict[str, list[str]] = defaultdict(list)
         self._drift: dict[str, float] = {}
@@ -41,7 +41,7 @@ class Cutter:
     def shards(self) -> dict[str, list[Shard]]:
         """Each name's shard on every tensor rank. Leaves the cuts and the assumptions with the reading."""
         shards = {name: self._join(name, shapes) for name, shapes in self._shapes.items()}
-        self._reading.shards |= shards
+        self._builder.shards |= shards
         self._state_assumptions()
         return shards
 
@@ -52,52 +52,52 @@ class Cutter:
         if isinstance(recorded, list):
             if [shard.shape for shard in recorded] != list(shapes):
                 raise DamagedError(f"the shards of {name!r} differ from their saved map. Are the files of one save?")
-            self._reading.cuts[name] = cut_of(recorded)
+            self._builder.cuts[name] = cut_of(recorded)
             return recorded
-        cut = self._reading.cuts[name] = self._cut(name, recorded)
+        cut = self._builder.cuts[name] = self._cut(name, recorded)
         others = {shape if cut.axis is None else with_axis(shape, cut.axis, 0) for shape in shapes}
         if len(others) > 1 or not all(cut.fits(shape) for shape in shapes):
             how = "replicas" if cut.axis is None else f"{plural(len(cut.blocks), 'block')} on axis {cut.axis}"
             raise HintError(
-                f"{self._reading}: the shards of {name!r} have shapes {some([str(shape) for shape in shapes])}, "
+                f"{self._builder}: the shards of {name!r} have shapes {some([str(shape) for shape in shapes])}, "
                 f"which cannot be {how}. Check the hints 'split_axis', 'qkv_layout', 'heads' and 'kv_heads'."
             )
         if cut.axis is None and (difference := self._difference(name)):
             self._drift[name] = difference
         return cut.join(shapes)
 
-    def _cut(self, name: str, recorded: Cut | None) -> Cut:
+    def _cut(self, name: str, recorded: ShardSpec | None) -> ShardSpec:
         cut = recorded or self._proved(name) or self._hinted(name) or self._conventional(name)
         if cut.axis is None or len(cut.blocks) > 1:
             return cut
-        rule = self._family.rule(name)
-        blocks = conventional_blocks(name, self._first, self._family, self._model)
+        rule = self._convention.rule(name)
+        blocks = conventional_blocks(name, self._first, self._convention, self._model)
         if rule and rule.fused == "qkv" and self._model.qkv_layout is None:
             self._assumed["qkv"].append(name)
         elif rule and rule.fused != "qkv" and len(blocks) > 1 and self._model.gated is None:
             self._assumed["gated"].append(name)
-        return Cut(cut.axis, blocks)
+        return ShardSpec(cut.axis, blocks)
 
-    def _proved(self, name: str) -> Cut | None:
+    def _proved(self, name: str) -> ShardSpec | None:
         """Shards that differ in shape were cut on the axis where they differ."""
         axes = [axis for axis, sizes in enumerate(zip(*self._shapes[name], strict=False)) if len(set(sizes)) > 1]
-        return Cut(axes[0]) if axes else None if self._first[name] else REPLICATED
+        return ShardSpec(axes[0]) if axes else None if self._first[name] else REPLICATED
 
-    def _hinted(self, name: str) -> Cut | None:
-        hints = self._reading.hints
+    def _hinted(self, name: str) -> ShardSpec | None:
+        hints = self._builder.hints
         if hints.split_axis is None:
             return None
-        cut = Cut(hints.axis_of(name))
-        convention = conventional_cut(name, self._first, self._family, self._model)
+        cut = ShardSpec(hints.axis_of(name))
+        convention = conventional_cut(name, self._first, self._convention, self._model)
         if not hints.mentions_axis(name) and convention != REPLICATED and self._difference(name):
             raise HintError(
-                f"{self._reading}: {name!r} differs between tensor ranks, so it is not replicated, but the hint "
+                f"{self._builder}: {name!r} differs between tensor ranks, so it is not replicated, but the hint "
                 "'split_axis' leaves it out. Add its axis, or None to take the first rank's."
             )
         return cut
 
-    def _conventional(self, name: str) -> Cut:
-        cut = conventional_cut(name, self._first, self._family, self._model)
+    def _conventional(self, name: str) -> ShardSpec:
+        cut = conventional_cut(name, self._first, self._convention, self._model)
         shards = self._probeable(name)
         same = bool(shards) and not self._difference(name)
         if same and not is_constant(shards[0]) and (cut in (None, REPLICATED) or self._has_whole_vocabulary(name)):
@@ -107,14 +107,14 @@ class Cutter:
         if cut is None or (cut.axis is not None and same and not is_constant(shards[0])):
             cause = "nothing says how it is cut" if cut is None else "it is usually cut, but its shards are equal"
             raise HintError(
-                f"{self._reading} has {name!r} on {len(self._shapes[name])} tensor ranks, and {cause}. Give the "
+                f"{self._builder} has {name!r} on {len(self._shapes[name])} tensor ranks, and {cause}. Give the "
                 "hint 'split_axis': the axis of every tensor that is cut, by name or pattern."
             )
         self._assumed["axis"].append(name)
-        return Cut(cut.axis)
+        return ShardSpec(cut.axis)
 
     def _has_whole_vocabulary(self, name: str) -> bool:
-        return is_vocabulary(name, self._family) and self._first[name][0] == self._model.vocab_size
+        return is_vocabulary(name, self._convention) and self._first[name][0] == self._model.vocab_size
 
     def _probeable(self, name: str) -> list[StoredTensor]:
         shards = [tensor for tensor in self._values.get(name, ()) if tensor]
@@ -125,17 +125,17 @@ class Cutter:
         return largest_difference(shards) if shards else 0.0
 
     def _state_assumptions(self) -> None:
-        assume, family = self._reading.assume, self._family
+        assume, convention = self._builder.assume, self._convention
         if names := self._assumed["axis"]:
             assume(
                 f"The files do not say how {plural(len(names), 'tensor')} ({some(names, 2)}) were cut across tensor "
-                f"ranks; the usual cut for such names ({family.name}) is used. The hint 'split_axis' overrides it."
+                f"ranks; the usual cut for such names ({convention.name}) is used. The hint 'split_axis' overrides it."
             )
         if names := self._assumed["qkv"]:
             orders = {"per_head": "one head after another", "blocks": "its Q, then its K, then its V"}
-            other = next(layout for layout in orders if layout != family.qkv_layout)
+            other = next(layout for layout in orders if layout != convention.qkv_layout)
             assume(
-                f"Each rank's fused QKV ({some(names, 1)}) is read as {orders[family.qkv_layout]}; the files cannot "
+                f"Each rank's fused QKV ({some(names, 1)}) is read as {orders[convention.qkv_layout]}; the files cannot "
                 f"tell. If a rank holds {orders[other]}, give the hint qkv_layout={other!r}."
             )
         if names := self._assumed["gated"]:

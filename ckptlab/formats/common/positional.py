@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from ckptlab.basics.units import some
+from ckptlab.core.index import Group
+from ckptlab.core.regions import Shape
+from ckptlab.core.table import MASTER
 from ckptlab.errors import HintError
-from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.state_dicts import Tensors, unwrapper
-from ckptlab.formats.snapshot import Group
-from ckptlab.layout.regions import Shape
-from ckptlab.layout.table import MASTER
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
@@ -26,7 +26,7 @@ Order = list[list[str]]
 
 
 @dataclass(frozen=True)
-class Slot:
+class ParameterState:
     """What an optimizer keeps at one position."""
 
     key: str
@@ -46,22 +46,26 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Optimizer:
+class OptimizerState:
     """A torch optimizer's state dict, by group."""
 
-    slots: list[list[Slot]]
+    slots: list[list[ParameterState]]
     settings: list[Mapping[str, Any]]
     recorded: Order | None = None
     flat: bool = False  # a group's one slot joins all of its parameters
 
     @classmethod
-    def parse(cls, state_dict: Any, masters: Sequence[Sequence[StoredTensor]] = (), flat: bool = False) -> Optimizer:
+    def parse(
+        cls, state_dict: Any, masters: Sequence[Sequence[StoredTensor]] = (), flat: bool = False
+    ) -> OptimizerState:
         """`masters` are by group, in the groups' order."""
         state, groups = fields(state_dict["state"]), state_dict["param_groups"]
-        slots = [[Slot(str(key), fields(state.get(key))) for key in group["params"]] for group in groups]
+        slots = [[ParameterState(str(key), fields(state.get(key))) for key in group["params"]] for group in groups]
         for group, tensors in zip(slots, masters, strict=False):
             if len(group) == len(tensors):
-                group[:] = [Slot(slot.key, {MASTER: m, **slot.states}) for slot, m in zip(group, tensors, strict=True)]
+                group[:] = [
+                    ParameterState(slot.key, {MASTER: m, **slot.states}) for slot, m in zip(group, tensors, strict=True)
+                ]
         names = [list(group.get("param_names") or group["params"]) for group in groups]
         named = all(isinstance(name, str) for group in names for name in group)
         return cls(slots, [group_settings(group) for group in groups], names if named else None, flat)
@@ -94,8 +98,8 @@ def group_settings(group: Any) -> dict[str, Any]:
 
 
 def find_order(
-    reading: Reading,
-    optimizer: Optimizer,
+    builder: IndexBuilder,
+    optimizer: OptimizerState,
     weights: Tensors,
     *,
     ordered: bool = True,
@@ -111,48 +115,50 @@ def find_order(
     floats = {name: weight for name, weight in weights.items() if weight.dtype in TRAINING_FLOATS}
     if optimizer.recorded is not None:
         rename = unwrapper([name for group in optimizer.recorded for name in group])
-        order = [[reading.table.owner(rename(name)) for name in group] for group in optimizer.recorded]
+        order = [[builder.table.owner(rename(name)) for name in group] for group in optimizer.recorded]
         if _fits(optimizer, order, floats):
             return order
-    hinted = _hinted(reading, floats)
+    hinted = _hinted(builder, floats)
     has_masters = all(MASTER in slot.states for slots in optimizer.slots for slot in slots)
-    if has_masters and (proved := _by_values(reading, optimizer, floats, hinted, stale)) is not None:
+    if has_masters and (proved := _by_values(builder, optimizer, floats, hinted, stale)) is not None:
         return proved
     if hinted is None:
         if has_masters and any(optimizer.slots):
-            note_unnamed(reading, [weight.dtype for weight in floats.values()])
-        return _by_convention(reading, optimizer, floats, later) if ordered and not has_masters else None
+            note_unnamed(builder, [weight.dtype for weight in floats.values()])
+        return _by_convention(builder, optimizer, floats, later) if ordered and not has_masters else None
     if not _fits(optimizer, hinted, floats):
         raise HintError(
-            f"{reading}: the hint 'optimizer_groups' does not fit the saved optimizer, whose groups have "
+            f"{builder}: the hint 'optimizer_groups' does not fit the saved optimizer, whose groups have "
             f"{[len(slots) for slots in optimizer.slots]} entries. List each group's names in the optimizer's order."
         )
     return hinted
 
 
-def named_states(optimizer: Optimizer, order: Order, weights: Tensors) -> Iterator[tuple[str, str, Any]]:
+def named_states(optimizer: OptimizerState, order: Order, weights: Tensors) -> Iterator[tuple[str, str, Any]]:
     """(name, state, value) for all that the optimizer keeps, its step counts aside."""
     for slots, names in zip(optimizer.slots, order, strict=True):
         for name, slot in zip(names, _unflattened(slots[0], names, weights) if optimizer.flat else slots, strict=True):
             yield from ((name, str(state), value) for state, value in slot.states.items() if state != "step")
 
 
-def place_optimizer(reading: Reading, key: str, state_dict: Any, weights: Tensors, *, ordered: bool) -> list[Group]:
+def place_optimizer(
+    builder: IndexBuilder, key: str, state_dict: Any, weights: Tensors, *, ordered: bool
+) -> list[Group]:
     """Place the optimizer of a model that is not cut, under its parameters' names if they can be found."""
-    optimizer = Optimizer.parse(state_dict)
-    order = find_order(reading, optimizer, weights, ordered=ordered)
+    optimizer = OptimizerState.parse(state_dict)
+    order = find_order(builder, optimizer, weights, ordered=ordered)
     if order is None:
-        reading.place_unnamed(f"{key}.state", state_dict["state"])
+        builder.place_unnamed(f"{key}.state", state_dict["state"])
         return optimizer.groups(None)
     for name, state, value in named_states(optimizer, order, weights):
         if isinstance(value, StoredTensor) and value.shape == weights[name].shape:
-            reading.place(name, state, value)
+            builder.place(name, state, value)
         else:
-            reading.place_unnamed(f"{key}.state.{name}.{state}", value)
+            builder.place_unnamed(f"{key}.state.{name}.{state}", value)
     return optimizer.groups(order)
 
 
-def _unflattened(slot: Slot, names: Sequence[str], weights: Tensors) -> Iterator[Slot]:
+def _unflattened(slot: ParameterState, names: Sequence[str], weights: Tensors) -> Iterator[ParameterState]:
     buffers = {key: v for key, v in slot.states.items() if isinstance(v, StoredTensor) and v.shape == slot.shape}
     start = 0
     for name in names:
@@ -160,34 +166,34 @@ def _unflattened(slot: Slot, names: Sequence[str], weights: Tensors) -> Iterator
         start += weights[name].numel
 
 
-def note_unnamed(reading: Reading, dtypes: Iterable[str]) -> None:
+def note_unnamed(builder: IndexBuilder, dtypes: Iterable[str]) -> None:
     """Say that the masters are not used. That picks a merge's values too, unless the weights' `dtypes` are all fp32."""
-    reading.assume(
+    builder.assume(
         "The optimizer's state is listed as unnamed: its masters do not round to the weights, or lie in an order "
         "that is not known. The weights are read from the model's own copy, which is less precise than any master.",
         optimizer_only=all(itemsize(dtype) >= 4 for dtype in dtypes),
     )
 
 
-def _fits(optimizer: Optimizer, order: Order, weights: Tensors) -> bool:
+def _fits(optimizer: OptimizerState, order: Order, weights: Tensors) -> bool:
     names = [name for group in order for name in group]
     if len(order) != len(optimizer.slots) or len(set(names)) < len(names) or not weights.keys() >= set(names):
         return False
     groups = zip(optimizer.slots, ([weights[name] for name in group] for group in order), strict=True)
     if optimizer.flat:
         return all(slots[0].shape == (sum(weight.numel for weight in group),) for slots, group in groups)
-    return all(len(slots) == len(group) and all(map(Slot.fits, slots, group)) for slots, group in groups)
+    return all(len(slots) == len(group) and all(map(ParameterState.fits, slots, group)) for slots, group in groups)
 
 
-def _hinted(reading: Reading, weights: Tensors) -> Order | None:
+def _hinted(builder: IndexBuilder, weights: Tensors) -> Order | None:
     """The hint's names that this rank holds: a pipeline stage has only some."""
-    groups = reading.hints.optimizer_groups
-    owners = [[reading.table.owner(name) for name in group] for group in groups or ()]
+    groups = builder.hints.optimizer_groups
+    owners = [[builder.table.owner(name) for name in group] for group in groups or ()]
     return None if groups is None else [[name for name in group if name in weights] for group in owners]
 
 
 def _by_values(
-    reading: Reading, optimizer: Optimizer, weights: Tensors, hinted: Order | None, stale: Collection[str]
+    builder: IndexBuilder, optimizer: OptimizerState, weights: Tensors, hinted: Order | None, stale: Collection[str]
 ) -> Order | None:
     """A master rounds to its weight. Where several weights are equal, their order decides."""
     preferred = [name for group in hinted or () for name in group]
@@ -213,7 +219,7 @@ def _by_values(
                 if start >= master.numel:
                     break
     if doubtful and order != hinted:
-        reading.assume(
+        builder.assume(
             f"Some weights are equal ({some(doubtful, 2)}), so their unnamed masters are taken in the model's order. "
             "The hint 'optimizer_groups' overrides it."
         )
@@ -236,7 +242,9 @@ def _matching(master: StoredTensor, free: Mapping[str, Any], weights: Tensors, f
     return [name for name in matches if rounds(deep, probe(weights[name], DEEP_PROBE_ELEMENTS), name)]
 
 
-def _by_convention(reading: Reading, optimizer: Optimizer, weights: Tensors, later: Collection[str]) -> Order | None:
+def _by_convention(
+    builder: IndexBuilder, optimizer: OptimizerState, weights: Tensors, later: Collection[str]
+) -> Order | None:
     names, usual = list(weights), "the state dict's order"
     if sum(map(bool, optimizer.slots)) > 1:
         names.sort(key=lambda name: (name in later, len(weights[name].shape) < 2))
@@ -247,7 +255,7 @@ def _by_convention(reading: Reading, optimizer: Optimizer, weights: Tensors, lat
     if len(forward) < len(slots) or forward != backward[::-1]:
         return None
     if any(slot.states for slot in slots):
-        reading.assume(
+        builder.assume(
             f"The optimizer's state has no names. It is taken to follow {usual}, which its shapes fit. "
             "The hint 'optimizer_groups' overrides it.",
             optimizer_only=True,
@@ -256,7 +264,7 @@ def _by_convention(reading: Reading, optimizer: Optimizer, weights: Tensors, lat
     return [[next(taken) for _ in group] for group in optimizer.slots]
 
 
-def _embed(slots: Sequence[Slot], names: Sequence[str], weights: Tensors) -> list[str]:
+def _embed(slots: Sequence[ParameterState], names: Sequence[str], weights: Tensors) -> list[str]:
     rest = iter(names)
     found = (next((name for name in rest if slot.fits(weights[name])), None) for slot in slots)
     return [name for name in found if name is not None]

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ckptlab.basics.units import is_whole
-from ckptlab.formats.hints import Hints
-from ckptlab.layout.model import ModelFacts
+from ckptlab.core.hints import Hints
+from ckptlab.models.splits import ModelFacts
 
 STEP_KEYS = ("global_step", "global_steps", "step", "iteration", "iter_num", "iter")
 SPELLINGS = {

@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from ckptlab.basics.units import plural, some
+from ckptlab.core.table import WEIGHT
 from ckptlab.errors import HintError, UnsupportedError
-from ckptlab.formats.common.reading import Reading
-from ckptlab.layout.table import WEIGHT
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.storage.containers.plain import MAX_DEPTH, MAX_NODES, nested
 from ckptlab.storage.containers.safetensors import TensorDict
 from ckptlab.storage.containers.torch_save import Storage
@@ -92,26 +92,26 @@ def storage_ties(tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
     return {name: owner for name, owner in owners.items() if owner != name}
 
 
-def place_whole(reading: Reading, tensors: Tensors) -> Tensors:
+def place_whole(builder: IndexBuilder, tensors: Tensors) -> Tensors:
     """Place weights that are not cut. Returns them without their aliases."""
     ties = storage_ties(tensors)
     for name, tensor in tensors.items():
         if name in ties:
-            reading.table.tie(name, ties[name])
+            builder.table.tie(name, ties[name])
         else:
-            reading.place(name, WEIGHT, tensor)
+            builder.place(name, WEIGHT, tensor)
     return {name: tensor for name, tensor in tensors.items() if name not in ties}
 
 
-def split_weights(reading: Reading, file: File, saved: Any) -> tuple[Tensors, Mapping[Any, Any]]:
+def split_weights(builder: IndexBuilder, file: File, saved: Any) -> tuple[Tensors, Mapping[Any, Any]]:
     """The weights, and all the rest."""
     top = fields(saved)
     holders = [key for key, value in top.items() if _has_weights(value) and "rng" not in str(key).lower()]
-    key = reading.hints.weights_key
+    key = builder.hints.weights_key
     if key is None:
         key = next((k for k in WEIGHT_KEYS if k in holders and not isinstance(top[k], StoredTensor)), None)
         if key:
-            assume_weights_key(reading, key, [other for other in holders if other != key])
+            assume_weights_key(builder, key, [other for other in holders if other != key])
     elif key not in holders:
         raise HintError(f"{file} has no tensors under {key!r}. Give one of {holders[:8]} as the hint 'weights_key'.")
     if key is None:
@@ -120,7 +120,7 @@ def split_weights(reading: Reading, file: File, saved: Any) -> tuple[Tensors, Ma
         return weights, {} if is_module else {k: v for k, v in top.items() if k not in holders and k not in weights}
     for other in holders:
         if other != key:
-            reading.place_unnamed(str(other), top[other])
+            builder.place_unnamed(str(other), top[other])
     return unwrapped(tensors_in(top[key], file)), {k: v for k, v in top.items() if k not in holders}
 
 
@@ -128,20 +128,20 @@ def _has_weights(value: Any) -> bool:
     return any(isinstance(leaf, StoredTensor) and leaf.shape for _, leaf in nested(value))
 
 
-def assume_weights_key(reading: Reading, key: str, others: Sequence[object]) -> None:
+def assume_weights_key(builder: IndexBuilder, key: str, others: Sequence[object]) -> None:
     """`others` are the other keys that hold tensors."""
     if others:
-        reading.assume(
+        builder.assume(
             f"The weights are taken from {key!r}; the tensors under {some(list(map(repr, others)))} are listed as "
             "unnamed. The hint 'weights_key' overrides it."
         )
 
 
-def note_placeholders(reading: Reading, entry: File, weights: Tensors) -> None:
+def note_placeholders(builder: IndexBuilder, entry: File, weights: Tensors) -> None:
     """A ZeRO-3 model that is saved without gathering has shape [0] for its parameters. One alone is no sign."""
     empty = [name for name, tensor in weights.items() if tensor.shape == (0,) and name.endswith("weight")]
     if len(empty) > 1:
-        reading.fault(
+        builder.fault(
             "placeholders",
             f"{entry} has {plural(len(empty), 'empty weight')} ({some(empty, 2)}): ZeRO-3's placeholders were saved "
             "in place of the model. Open the DeepSpeed checkpoint of this step instead.",
@@ -150,9 +150,9 @@ def note_placeholders(reading: Reading, entry: File, weights: Tensors) -> None:
         )
 
 
-def tie_dropped_names(reading: Reading, saved: TensorDict) -> None:
+def tie_dropped_names(builder: IndexBuilder, saved: TensorDict) -> None:
     """safetensors' `save_model` keeps one name of a tied weight, and records the others in the metadata."""
     rename = unwrapper(saved)
     for alias, owner in saved.metadata.items():
         if isinstance(owner, str) and owner in saved and alias not in saved and "." in alias:
-            reading.table.tie(rename(alias), rename(owner))
+            builder.table.tie(rename(alias), rename(owner))

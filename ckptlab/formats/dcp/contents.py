@@ -9,9 +9,9 @@ from typing import Any
 
 from ckptlab.basics.progress import slow_loop
 from ckptlab.errors import DamagedError, HintError
-from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.state_dicts import EXTRA_STATE, WEIGHT_KEYS, assume_weights_key, unwrapper
-from ckptlab.formats.dcp.metadata import Blob, Entry, Metadata, Path
+from ckptlab.formats.dcp.metadata import Blob, Metadata, Path, TensorEntry
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.tensors import StoredTensor
 
@@ -24,27 +24,29 @@ MAX_BLOB_BYTES = 2**20  # of what is only shown, such as each rank's data loader
 class SavedOptimizer:
     """By the keys after `state.` and `param_groups.`. `step` is among the tensors, or in old releases the values."""
 
-    tensors: dict[str, Entry] = field(default_factory=dict)
+    tensors: dict[str, TensorEntry] = field(default_factory=dict)
     values: dict[str, Blob] = field(default_factory=dict)
-    settings: dict[str, Blob | Entry] = field(default_factory=dict)
+    settings: dict[str, Blob | TensorEntry] = field(default_factory=dict)
 
 
 @dataclass
-class Contents:
-    weights: dict[str, Entry] = field(default_factory=dict)  # by the model's names
+class DcpContents:
+    weights: dict[str, TensorEntry] = field(default_factory=dict)  # by the model's names
     keys: dict[str, str] = field(default_factory=dict)  # under which each weight is stored
     optimizers: dict[str, SavedOptimizer] = field(default_factory=dict)  # by prefix, such as "optimizer."
-    rest: dict[str, Blob | Entry] = field(default_factory=dict)
+    rest: dict[str, Blob | TensorEntry] = field(default_factory=dict)
 
 
-def sort_keys(reading: Reading, metadata: Metadata) -> Contents:
-    items: dict[str, Blob | Entry] = {**metadata.tensors, **metadata.blobs}
+def sort_keys(builder: IndexBuilder, metadata: Metadata) -> DcpContents:
+    items: dict[str, Blob | TensorEntry] = {**metadata.tensors, **metadata.blobs}
     items = {key: items[key] for key in (*metadata.paths, *items) if key in items}  # the planner's is the saved order
     prefixes = dict.fromkeys(match[1] for key in items if (match := OPTIMIZER_MARK.fullmatch(key)))
-    contents = Contents(optimizers={prefix: SavedOptimizer() for prefix in prefixes})
+    contents = DcpContents(optimizers={prefix: SavedOptimizer() for prefix in prefixes})
     rest = {key: item for key, item in items.items() if not _to_optimizer(contents.optimizers, key, item)}
-    tensors = {key: item for key, item in rest.items() if isinstance(item, Entry) and not key.endswith(EXTRA_STATE)}
-    names = _weight_names(reading, tensors, {key: metadata.paths.get(key, (key,)) for key in tensors})
+    tensors = {
+        key: item for key, item in rest.items() if isinstance(item, TensorEntry) and not key.endswith(EXTRA_STATE)
+    }
+    names = _weight_names(builder, tensors, {key: metadata.paths.get(key, (key,)) for key in tensors})
     rename = unwrapper(list(names.values()))
     contents.keys = {rename(name): key for key, name in names.items()}
     contents.weights = {name: tensors[key] for name, key in contents.keys.items()}
@@ -52,14 +54,14 @@ def sort_keys(reading: Reading, metadata: Metadata) -> Contents:
     return contents
 
 
-def _to_optimizer(optimizers: Mapping[str, SavedOptimizer], key: str, item: Blob | Entry) -> bool:
+def _to_optimizer(optimizers: Mapping[str, SavedOptimizer], key: str, item: Blob | TensorEntry) -> bool:
     for prefix, optimizer in optimizers.items():
         section, _, rest = key.removeprefix(prefix).partition(".")
         if not key.startswith(prefix) or section not in ("state", "param_groups"):
             continue
         if section == "param_groups":
             optimizer.settings[rest] = item
-        elif isinstance(item, Entry):
+        elif isinstance(item, TensorEntry):
             optimizer.tensors[rest] = item
         else:
             optimizer.values[rest] = item
@@ -67,14 +69,16 @@ def _to_optimizer(optimizers: Mapping[str, SavedOptimizer], key: str, item: Blob
     return False
 
 
-def _weight_names(reading: Reading, tensors: Mapping[str, Entry], paths: Mapping[str, Path]) -> dict[str, str]:
+def _weight_names(
+    builder: IndexBuilder, tensors: Mapping[str, TensorEntry], paths: Mapping[str, Path]
+) -> dict[str, str]:
     """The keys that are weights, each with its name."""
     floats = [paths[key] for key, entry in tensors.items() if entry.shape and "float" in entry.dtype]
     holders = list(dict.fromkeys(_dotted(path[:-1]) for path in floats))
-    if (holder := reading.hints.weights_key) is not None:
+    if (holder := builder.hints.weights_key) is not None:
         if names := _under(holder, paths):
             return names
-        raise HintError(f"{reading} has no tensors under {holder!r}. Give one of {holders[:8]} as 'weights_key'.")
+        raise HintError(f"{builder} has no tensors under {holder!r}. Give one of {holders[:8]} as 'weights_key'.")
     likely = floats or list(paths.values())
     known = [path[: at + 1] for key in WEIGHT_KEYS for path in likely for at in range(len(path) - 1) if path[at] == key]
     if known:
@@ -85,7 +89,7 @@ def _weight_names(reading: Reading, tensors: Mapping[str, Entry], paths: Mapping
         holder = ""
     else:
         return {key: key for key in tensors}
-    assume_weights_key(reading, holder, [other for other in holders if not f"{other}.".startswith(f"{holder}.")])
+    assume_weights_key(builder, holder, [other for other in holders if not f"{other}.".startswith(f"{holder}.")])
     return _under(holder, paths)
 
 
@@ -99,24 +103,26 @@ def _dotted(path: Iterable[Any]) -> str:
     return ".".join(map(str, path))
 
 
-def first_piece(entry: Entry) -> StoredTensor | None:
+def first_piece(entry: TensorEntry) -> StoredTensor | None:
     return next((chunk.tensor for chunk in entry.chunks if chunk.tensor), None)
 
 
-def load_values(reading: Reading, items: Mapping[str, Blob | Entry], limit: int | None = None) -> dict[str, Any]:
+def load_values(
+    builder: IndexBuilder, items: Mapping[str, Blob | TensorEntry], limit: int | None = None
+) -> dict[str, Any]:
     """Each item as plain data; a blob of over `limit` bytes as its size. A damaged one is a fault."""
     values: dict[str, Any] = {}
     seen: dict[bytes, Any] = {}  # torchtitan repeats every setting for every parameter
     for key, item in slow_loop(list(items.items()), "Reading saved settings"):
         try:
-            if isinstance(item, Entry):
+            if isinstance(item, TensorEntry):
                 values[key] = f"<{item.dtype} tensor of shape {item.shape}>" if item.shape else plain(first_piece(item))
             elif limit is not None and item.length > limit:
                 values[key] = f"<{item.length} bytes>"
             else:
                 values[key] = _load_once(item, seen)
         except DamagedError as error:
-            reading.fault("damaged-file", str(error), item.file if isinstance(item, Blob) else None, name=key)
+            builder.fault("damaged-file", str(error), item.file if isinstance(item, Blob) else None, name=key)
     return values
 
 

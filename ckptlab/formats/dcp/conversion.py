@@ -8,12 +8,12 @@ from typing import Any
 
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import plural, some
+from ckptlab.core.index import CheckpointIndex, Group
+from ckptlab.core.table import MASTER, UNNAMED, WEIGHT, Table
 from ckptlab.formats.common.settings import STEP_KEYS
+from ckptlab.formats.dcp.framework_state import DcpOutput, Item
 from ckptlab.formats.dcp.metadata import Path
-from ckptlab.formats.dcp.origin import Item, Output
 from ckptlab.formats.output import NewTensor, torch_save
-from ckptlab.formats.snapshot import Group, Snapshot
-from ckptlab.layout.table import MASTER, UNNAMED, WEIGHT, Table
 from ckptlab.storage.containers.plain import plain
 
 HYPERPARAMETERS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-2}  # AdamW's defaults
@@ -29,18 +29,18 @@ SWITCHES = {
 SIDE_FILE = re.compile(r"((adapter_|generation_)?config|trainer_state|params)\.json|training_args\.bin|scheduler\.pt")
 
 
-def converted(snapshot: Snapshot) -> Output:
-    table, groups = snapshot.table, _groups(snapshot)
+def converted(index: CheckpointIndex) -> DcpOutput:
+    table, groups = index.table, _groups(index)
     items = [_item(("model", name), tensor) for name, tensor in table.select().items()]
     for number, group in enumerate(groups):
-        items += _states(snapshot, group)
+        items += _states(index, group)
         items += _flattened(("optimizer", "param_groups", number), _settings(table, group))
     items += _unnamed(table)
-    for key, value in _run_state(snapshot).items():
+    for key, value in _run_state(index).items():
         items += _flattened((key,), value)
-    files = {entry.file.name: entry.file for entry in reversed(snapshot.files) if SIDE_FILE.fullmatch(entry.file.name)}
-    findings = [*_optimizer_findings(snapshot, groups), *_left_out(snapshot, {name.split(".")[0] for name in files})]
-    return Output({"": items}, files, findings)
+    files = {entry.file.name: entry.file for entry in reversed(index.files) if SIDE_FILE.fullmatch(entry.file.name)}
+    findings = [*_optimizer_findings(index, groups), *_left_out(index, {name.split(".")[0] for name in files})]
+    return DcpOutput({"": items}, files, findings)
 
 
 def _item(path: Path, content: Any) -> Item:
@@ -64,11 +64,11 @@ def _optimizer_states(table: Table, name: str) -> dict[str, int]:
     return {state: index for state, index in table.by_name[name].items() if state not in (WEIGHT, MASTER, UNNAMED)}
 
 
-def _groups(snapshot: Snapshot) -> list[Group]:
+def _groups(index: CheckpointIndex) -> list[Group]:
     """The source's, with each parameter once, and a last one for those that have state but no group."""
-    table, groups = snapshot.table, []
+    table, groups = index.table, []
     free = dict.fromkeys(name for name in table.by_name if name not in table.ties)
-    for group in snapshot.training.groups:
+    for group in index.training.groups:
         owners = dict.fromkeys(table.owner(name) for name in group.names)
         groups.append(group._replace(names=tuple(name for name in owners if name in free)))
         free = {name: None for name in free if name not in owners}
@@ -86,13 +86,13 @@ def _saved_step(group: Group) -> Any:
     return plain(group.scalars.get("step", group.settings.get("step")))
 
 
-def _states(snapshot: Snapshot, group: Group) -> Iterator[Item]:
+def _states(index: CheckpointIndex, group: Group) -> Iterator[Item]:
     scalars = plain(group.scalars)
-    if _is_adam(snapshot.table, group):
-        scalars["step"] = (snapshot.step or 0) if (saved := _saved_step(group)) is None else saved
+    if _is_adam(index.table, group):
+        scalars["step"] = (index.step or 0) if (saved := _saved_step(group)) is None else saved
     tensors = {state: NewTensor.scalar(value) for state, value in scalars.items() if isinstance(value, int | float)}
     for name in group.names:
-        if states := _optimizer_states(snapshot.table, name):
+        if states := _optimizer_states(index.table, name):
             yield from (_item(("optimizer", "state", name, state), own) for state, own in (tensors | states).items())
 
 
@@ -111,19 +111,19 @@ def _unnamed(table: Table) -> Iterator[Item]:
             yield _item((f"unnamed.{info.name}" if info.name.startswith("model.") else info.name,), index)
 
 
-def _run_state(snapshot: Snapshot) -> dict[str, Any]:
+def _run_state(index: CheckpointIndex) -> dict[str, Any]:
     """Each framework's scheduler keeps the name that it was saved under."""
-    schedulers = {key: value for key, value in snapshot.metadata.items() if "scheduler" in key.lower() and value}
-    return schedulers | ({} if snapshot.step is None else {"step": snapshot.step})
+    schedulers = {key: value for key, value in index.metadata.items() if "scheduler" in key.lower() and value}
+    return schedulers | ({} if index.step is None else {"step": index.step})
 
 
-def _optimizer_findings(snapshot: Snapshot, groups: list[Group]) -> Iterator[Finding]:
-    adams = [group for group in groups if _is_adam(snapshot.table, group)]
+def _optimizer_findings(index: CheckpointIndex, groups: list[Group]) -> Iterator[Finding]:
+    adams = [group for group in groups if _is_adam(index.table, group)]
     if lacking := [key for key in HYPERPARAMETERS if any(key not in group.settings for group in adams)]:
         message = f"The source does not save the optimizer's {', '.join(lacking)}, so AdamW's defaults are written."
         yield Finding("warning", "default-settings", f"{message} Set the run's own after loading.")
     if any(_saved_step(group) is None for group in adams):
-        written = "0" if snapshot.step is None else f"the run's step, {snapshot.step:,},"
+        written = "0" if index.step is None else f"the run's step, {index.step:,},"
         message = f"The source does not save Adam's count of updates, so {written} is written."
         yield Finding("warning", "default-step", f"{message} Bias correction rests on it: check it after loading.")
     if any(group.settings.get("bias_correction") is False for group in adams):
@@ -132,18 +132,18 @@ def _optimizer_findings(snapshot: Snapshot, groups: list[Group]) -> Iterator[Fin
     if any("decoupled_weight_decay" not in group.settings and group.settings.get("weight_decay") for group in adams):
         message = "The source does not say how weights decay, so it is written as AdamW's: decoupled from the gradient."
         yield Finding("info", "default-decay", message)
-    if count := sum(info.state == UNNAMED for info in snapshot.table.tensors):
+    if count := sum(info.state == UNNAMED for info in index.table.tensors):
         message = f"A resume will not use the {plural(count, 'tensor')} that no parameter is tied to, written as saved."
         yield Finding("warning", "unnamed-unused", f"{message} The hint 'optimizer_groups' names optimizer state.")
 
 
-def _left_out(snapshot: Snapshot, side_files: set[str]) -> Iterator[Finding]:
-    if any(states.keys() >= {WEIGHT, MASTER} for states in snapshot.table.by_name.values()):
+def _left_out(index: CheckpointIndex, side_files: set[str]) -> Iterator[Finding]:
+    if any(states.keys() >= {WEIGHT, MASTER} for states in index.table.by_name.values()):
         message = "The masters are written as the weights, as FSDP keeps them; their rounded copies are left out."
         yield Finding("info", "masters-as-weights", message)
-    if snapshot.training.dtype == "float16" and snapshot.training.groups:
+    if index.training.dtype == "float16" and index.training.groups:
         yield Finding("warning", "loss-scale", "The loss scale is left out, so a new scaler starts from its own.")
-    carried = {*_run_state(snapshot), *side_files, *STEP_KEYS}
-    if keys := [key for key, value in snapshot.metadata.items() if key not in carried and value not in (None, {}, [])]:
+    carried = {*_run_state(index), *side_files, *STEP_KEYS}
+    if keys := [key for key, value in index.metadata.items() if key not in carried and value not in (None, {}, [])]:
         message = f"DCP has no place for the source's other saved values ({some(keys, 8)}), which are left out."
         yield Finding("warning", "left-out", f"{message} Take any that the resume needs from its `metadata`.")

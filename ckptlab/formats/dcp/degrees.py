@@ -6,12 +6,12 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from ckptlab.formats.dcp.metadata import Entry
+from ckptlab.core.regions import Ints, Shape
+from ckptlab.core.shards import REPLICATED, ShardSpec
+from ckptlab.core.topology import AXES, UNKNOWN, Grid, Topology, unknown_coordinates
+from ckptlab.formats.dcp.metadata import TensorEntry
 from ckptlab.formats.dcp.placing import Entries, is_cut
-from ckptlab.layout.layers import BLOCK_NAME
-from ckptlab.layout.regions import Ints, Shape
-from ckptlab.layout.shards import REPLICATED, Cut
-from ckptlab.layout.topology import AXES, UNKNOWN, Grid, Topology, unknown_coordinates
+from ckptlab.models.layers import BLOCK_NAME
 
 MIN_BLOCK_TENSORS = 4  # replicas take turns to write, so with fewer a block could fall to one of them by chance
 
@@ -19,7 +19,7 @@ MIN_BLOCK_TENSORS = 4  # replicas take turns to write, so with fewer a block cou
 class Degrees(NamedTuple):
     topology: Topology
     coordinates: Ints
-    cuts: Mapping[str, Cut]  # by tensor parallelism
+    cuts: Mapping[str, ShardSpec]  # by tensor parallelism
     shards: int | None  # how many ranks FSDP cuts a tensor over; the rest of dp are replicas
 
 
@@ -45,11 +45,11 @@ def _coordinates_of(grid: Grid) -> Ints:
     return coordinates
 
 
-def _starts(entry: Entry, axis: int) -> list[int]:
+def _starts(entry: TensorEntry, axis: int) -> list[int]:
     return sorted({chunk.offset[axis] for chunk in entry.chunks})
 
 
-def _grid(entry: Entry) -> Shape:
+def _grid(entry: TensorEntry) -> Shape:
     return tuple(len(_starts(entry, axis)) for axis in range(len(entry.shape)))
 
 
@@ -71,17 +71,17 @@ def _count_of_starts(rows: int, shards: int) -> int:
     return min(shards, math.ceil(rows / math.ceil(rows / shards)) + 1) if rows else 1
 
 
-def _cut(entry: Entry, grid: Shape, shards: int, tp: int) -> Cut | None:
+def _cut(entry: TensorEntry, grid: Shape, shards: int, tp: int) -> ShardSpec | None:
     if grid[1:] == (tp,):
-        return Cut(1)
+        return ShardSpec(1)
     if grid[0] == shards * tp:
-        return Cut(0)
+        return ShardSpec(0)
     return REPLICATED if grid[0] == shards and entry.shape[0] >= shards * tp else None
 
 
 def _stages(weights: Entries, world: int) -> list[set[int]]:
     """The ranks that wrote each pipeline stage, in the order of their first blocks; none if that cannot be told."""
-    blocks: dict[tuple[int, str], list[Entry]] = {}
+    blocks: dict[tuple[int, str], list[TensorEntry]] = {}
     for name, entry in weights.items():
         if match := BLOCK_NAME.match(name):
             blocks.setdefault((int(match[2]), match[1]), []).append(entry)
@@ -100,11 +100,11 @@ def _stages(weights: Entries, world: int) -> list[set[int]]:
     return stages if len(stages) == 1 or (proved and large) else []
 
 
-def _writers(entries: Iterable[Entry]) -> set[int]:
+def _writers(entries: Iterable[TensorEntry]) -> set[int]:
     return {chunk.rank for entry in entries for chunk in entry.chunks}
 
 
-def _in_usual_order(grid: Grid, shards: int, stages: list[set[int]], witnesses: list[Entry]) -> bool:
+def _in_usual_order(grid: Grid, shards: int, stages: list[set[int]], witnesses: list[TensorEntry]) -> bool:
     """Whether every rank wrote the chunks that its place in `grid` would give it."""
     places = grid.coordinates().tolist()
     if any(rank < 0 or places[rank][1] != stage for stage, ranks in enumerate(stages) for rank in ranks):

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
+from ckptlab.core.regions import Shape
 from ckptlab.formats.dcp.metadata import METADATA, Path
-from ckptlab.formats.output import NewTensor, OutputFile, Run, Segment, Zeros, size_of, torch_save
-from ckptlab.layout.regions import Shape
+from ckptlab.formats.output import LazySegments, NewTensor, OutputFile, Segment, Zeros, size_of, torch_save
 from ckptlab.storage.containers.pickling import call, dumps, edited, instance
 from ckptlab.storage.containers.unpickling import Size, StandIn, stand_in_class
 
@@ -82,9 +82,11 @@ def _data_name(rank: int) -> str:
     return f"__{rank}_0.distcp"
 
 
-def _stored(tensor: NewTensor) -> Run:
+def _stored(tensor: NewTensor) -> LazySegments:
     """A chunk's zip is made only when its turn comes."""
-    return Run(_stored_size(tensor.dtype, tensor.shape, size_of([tensor.content])), partial(torch_save, tensor))
+    return LazySegments(
+        _stored_size(tensor.dtype, tensor.shape, size_of([tensor.content])), partial(torch_save, tensor)
+    )
 
 
 @lru_cache(maxsize=4096)

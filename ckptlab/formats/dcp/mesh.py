@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ckptlab.core.regions import Shape
+from ckptlab.core.shards import ShardSpec
+from ckptlab.core.topology import AXES, UNKNOWN, Topology, unknown_coordinates
 from ckptlab.errors import UnsupportedError
 from ckptlab.formats.dcp.degrees import Degrees
-from ckptlab.layout.regions import Shape
-from ckptlab.layout.shards import Cut
-from ckptlab.layout.topology import AXES, UNKNOWN, Topology, unknown_coordinates
 from ckptlab.storage.containers.unpickling import fields, global_name
 from ckptlab.storage.tensors import StoredTensor
 
@@ -43,7 +43,7 @@ class DTensor(NamedTuple):
     shape: Shape  # whole
     offset: Shape
     size: Shape  # what the placements give this rank
-    cut: Cut  # by the mesh's tensor axis
+    cut: ShardSpec  # by the mesh's tensor axis
     shards: int  # over the data axes
     job: Mesh  # the root mesh, if it was saved
 
@@ -57,13 +57,13 @@ def parse_dtensor(value: Any, source: str) -> DTensor:
     if not isinstance(local, StoredTensor):
         raise UnsupportedError(f"{source} is a DTensor around a kind of tensor that is not read. Save plain tensors.")
     mesh, shape = _mesh(spec["mesh"], source), tuple(value.args[2])
-    offset, size, cut, shards = [0] * len(shape), list(shape), Cut(), 1
+    offset, size, cut, shards = [0] * len(shape), list(shape), ShardSpec(), 1
     for mesh_axis, axis in _cutting_order(spec, mesh, source):
         width = -(-size[axis] // mesh.sizes[mesh_axis])  # as torch.chunk: the last ranks go short
         start = min(width * mesh.coordinate[mesh_axis], size[axis])
         offset[axis], size[axis] = offset[axis] + start, min(width, size[axis] - start)
         if mesh.axes[mesh_axis] == "tp":
-            cut = Cut(axis)
+            cut = ShardSpec(axis)
         else:
             shards *= mesh.sizes[mesh_axis]
     root = fields(spec["mesh"]).get("_root_mesh")

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ckptlab.basics.units import format_bytes, some
+from ckptlab.core.regions import Shape
+from ckptlab.core.table import NO_RANK
 from ckptlab.errors import DamagedError, UnsupportedError
-from ckptlab.formats.common.reading import Reading
-from ckptlab.layout.regions import Shape
-from ckptlab.layout.table import NO_RANK
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.storage.containers.nested_zip import nested_tensor
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.containers.sniffing import container_of
@@ -39,7 +39,7 @@ class Chunk(NamedTuple):
     repeat: bool = False  # an earlier chunk has the same place, as when each rank writes its own metadata
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     """A whole tensor. Its chunks are in the order of their offsets, and some may be empty."""
 
     dtype: str
@@ -62,7 +62,7 @@ class Blob(NamedTuple):
 
 @dataclass
 class Metadata:
-    tensors: dict[str, Entry] = field(default_factory=dict)
+    tensors: dict[str, TensorEntry] = field(default_factory=dict)
     blobs: dict[str, Blob] = field(default_factory=dict)  # what is not a tensor; lost ones are left out
     paths: dict[str, Path] = field(default_factory=dict)  # how each key was nested, if the planner said
     attributes: Mapping[str, Any] = field(default_factory=dict)  # all of the pickle's, with stand-ins
@@ -86,24 +86,24 @@ def mentions(file: File, key: str) -> bool:
         return any(key.encode() in handle.read(at, min(READ_STEP + len(key), file.size - at)) for at in starts)
 
 
-def read_metadata(reading: Reading, folder: Folder | None = None, role: str = "weights and optimizer") -> Metadata:
+def read_metadata(builder: IndexBuilder, folder: Folder | None = None, role: str = "weights and optimizer") -> Metadata:
     """The metadata of `folder`, by default the reading's. Its data files are noted with `role`; damage is a fault."""
-    folder, metadata = folder or reading.folder, Metadata()
-    for file in _metadata_files(reading, folder):
-        if attributes := reading.load(file, "metadata", parse=_unpickled):
+    folder, metadata = folder or builder.folder, Metadata()
+    for file in _metadata_files(builder, folder):
+        if attributes := builder.load(file, "metadata", parse=_unpickled):
             with parsing(file, "the metadata of a distributed checkpoint"):
-                _add(metadata, attributes, _Locator(reading, folder, file, metadata))
+                _add(metadata, attributes, _Locator(builder, folder, file, metadata))
     for match, file in folder.matching(DATA):  # a rank that had nothing to write leaves an empty file
         if not file.size:
             metadata.ranks = max(metadata.ranks, int(match[1]) + 1)
     for file, rank in metadata.files.items():
-        reading.note(file, role, None if rank == NO_RANK else rank)
+        builder.note(file, role, None if rank == NO_RANK else rank)
     for entry in metadata.tensors.values():
         entry.chunks.sort(key=lambda chunk: (chunk.offset, chunk.repeat, chunk.rank))
     return metadata
 
 
-def _metadata_files(reading: Reading, folder: Folder) -> list[File]:
+def _metadata_files(builder: IndexBuilder, folder: Folder) -> list[File]:
     if METADATA in folder.files:
         return [folder.files[METADATA]]
     by_rank = {int(match[1]): file for match, file in folder.matching(RANK_METADATA)}
@@ -114,7 +114,7 @@ def _metadata_files(reading: Reading, folder: Folder) -> list[File]:
         else [METADATA]
     )
     for name in absent:
-        reading.fault(
+        builder.fault(
             "missing-file",
             f"{folder}/{name} is missing. It is written last, so the save may not have ended; `cp folder/*` also "
             "leaves dotfiles behind. Restore it, or use an earlier save.",
@@ -139,8 +139,8 @@ def _unpickled(file: File) -> Mapping[str, Any]:
 class _Locator:
     """Finds the bytes that one metadata file points at, and reports each bad file once."""
 
-    def __init__(self, reading: Reading, folder: Folder, source: File, metadata: Metadata) -> None:
-        self._reading, self._folder, self.source, self._metadata = reading, folder, source, metadata
+    def __init__(self, builder: IndexBuilder, folder: Folder, source: File, metadata: Metadata) -> None:
+        self._builder, self._folder, self.source, self._metadata = builder, folder, source, metadata
         self._found: dict[str, tuple[File | None, int]] = {}
         self._cut: set[File] = set()
 
@@ -148,7 +148,7 @@ class _Locator:
         """The bytes, unless they are lost, and the rank that wrote them."""
         if info is None:
             message = f"{self.source} lists {key!r} but not where all of it is stored. Restore it from a copy."
-            self._reading.fault("damaged-file", message, self.source, name=key)
+            self._builder.fault("damaged-file", message, self.source, name=key)
             return None, NO_RANK
         if transforms := info.get("transform_descriptors"):
             raise UnsupportedError(
@@ -167,8 +167,8 @@ class _Locator:
         rank = int(match[1]) if match else NO_RANK
         self._metadata.ranks = max(self._metadata.ranks, rank + 1)
         if file is None:
-            inside = str(self._folder).removeprefix(str(self._reading.folder))
-            self._reading.missing(f"{inside}/{relative}".lstrip("/"), rank if match else None)
+            inside = str(self._folder).removeprefix(str(self._builder.folder))
+            self._builder.missing(f"{inside}/{relative}".lstrip("/"), rank if match else None)
         else:
             self._metadata.files[file] = rank
         return self._found.setdefault(relative, (file, rank))
@@ -180,7 +180,7 @@ class _Locator:
                 f"{file} is cut short: it has {file.size:,} bytes, and its contents reach byte {end:,} at least. "
                 "Copy it again from its origin, or use an earlier save."
             )
-            self._reading.fault("damaged-file", message, file, None if rank == NO_RANK else rank)
+            self._builder.fault("damaged-file", message, file, None if rank == NO_RANK else rank)
 
 
 def _add(metadata: Metadata, attributes: Mapping[str, Any], locator: _Locator) -> None:
@@ -199,7 +199,7 @@ def _add_tensor(
     metadata: Metadata, key: str, description: Mapping[str, Any], stored: Mapping[Any, Any], locator: _Locator
 ) -> None:
     dtype, shape = _dtype(key, description["properties"], locator.source), tuple(description["size"])
-    entry = metadata.tensors.setdefault(key, Entry(dtype, shape, []))
+    entry = metadata.tensors.setdefault(key, TensorEntry(dtype, shape, []))
     if (entry.dtype, entry.shape) != (dtype, shape):
         raise DamagedError(
             f"{locator.source} lists {key!r} as {dtype} {shape}, and an earlier rank as {entry.dtype} {entry.shape}. "

@@ -6,18 +6,18 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ckptlab.formats.common.positional import Optimizer, Slot, find_order, group_settings, scalars_of
-from ckptlab.formats.common.reading import Reading
+from ckptlab.core.index import Group
+from ckptlab.core.shards import Shard
+from ckptlab.core.table import MASTER, UNNAMED, WEIGHT, Role, TensorInfo
+from ckptlab.formats.common.index_builder import IndexBuilder
+from ckptlab.formats.common.positional import OptimizerState, ParameterState, find_order, group_settings, scalars_of
 from ckptlab.formats.common.state_dicts import unwrapper
 from ckptlab.formats.dcp.contents import SMALL_BLOB_BYTES, first_piece, load_values
-from ckptlab.formats.dcp.metadata import Blob, Entry
-from ckptlab.formats.snapshot import Group
-from ckptlab.layout.shards import Shard
-from ckptlab.layout.table import MASTER, UNNAMED, WEIGHT, Role, TensorInfo
+from ckptlab.formats.dcp.metadata import Blob, TensorEntry
 from ckptlab.storage.dtypes import itemsize
 from ckptlab.storage.tensors import StoredTensor
 
-Entries = Mapping[str, Entry]
+Entries = Mapping[str, TensorEntry]
 
 
 class Placed(NamedTuple):
@@ -25,24 +25,24 @@ class Placed(NamedTuple):
     places: dict[str, tuple[str, str]]  # the name and state that each key was given
 
 
-def place_entry(reading: Reading, name: str, state: str, entry: Entry, repeats: Role = Role.REPLICA) -> None:
+def place_entry(builder: IndexBuilder, name: str, state: str, entry: TensorEntry, repeats: Role = Role.REPLICA) -> None:
     """Lost chunks stay absent, so that reading the tensor fails."""
-    reading.table.declare(TensorInfo(name, state, entry.shape, entry.dtype, itemsize(entry.dtype)))
+    builder.table.declare(TensorInfo(name, state, entry.shape, entry.dtype, itemsize(entry.dtype)))
     for chunk in entry.chunks:
         if chunk.tensor and chunk.tensor.numel:
             shard, role = Shard.box(entry.shape, chunk.offset, chunk.size), repeats if chunk.repeat else Role.PRIMARY
-            reading.place(name, state, chunk.tensor, shard, rank=chunk.rank, role=role)
+            builder.place(name, state, chunk.tensor, shard, rank=chunk.rank, role=role)
 
 
-def is_cut(entry: Entry) -> bool:
+def is_cut(entry: TensorEntry) -> bool:
     return any(chunk.size != entry.shape for chunk in entry.chunks)
 
 
-def place_weights(reading: Reading, weights: Entries, groups: Sequence[Group]) -> None:
+def place_weights(builder: IndexBuilder, weights: Entries, groups: Sequence[Group]) -> None:
     """What is neither cut nor trained may be a buffer, which each rank keeps for itself."""
     trained = trained_names(groups)
     for name, entry in weights.items():
-        place_entry(reading, name, WEIGHT, entry, Role.REPLICA if name in trained or is_cut(entry) else Role.COPY)
+        place_entry(builder, name, WEIGHT, entry, Role.REPLICA if name in trained or is_cut(entry) else Role.COPY)
 
 
 def trained_names(groups: Sequence[Group]) -> set[str]:
@@ -50,7 +50,7 @@ def trained_names(groups: Sequence[Group]) -> set[str]:
 
 
 def place_optimizer(
-    reading: Reading,
+    builder: IndexBuilder,
     prefix: str,
     tensors: Entries,
     groups: Sequence[Mapping[str, Any]],
@@ -62,7 +62,7 @@ def place_optimizer(
     """`tensors` and the other `values` are keyed `<parameter>.<state>`, and a group lists its own in `params`."""
     keys = [str(key) for group in groups for key in group["params"]]
     if any(isinstance(key, int) for group in groups for key in group["params"]):
-        names = _names_of_positions(reading, tensors, groups, weights, ordered)
+        names = _names_of_positions(builder, tensors, groups, weights, ordered)
     else:
         keys += [key.rpartition(".")[0] for key in tensors]
         rename = unwrapper(set(keys))
@@ -80,20 +80,22 @@ def place_optimizer(
         else:
             others.setdefault(parameter, {})[state] = first_piece(entry)
             continue
-        place_entry(reading, *places[whole_key], entry)
-    found = [_group(reading, own, names, tensors)._replace(scalars=_scalars(reading, own, others)) for own in groups]
+        place_entry(builder, *places[whole_key], entry)
+    found = [_group(builder, own, names, tensors)._replace(scalars=_scalars(builder, own, others)) for own in groups]
     return Placed(found, places)
 
 
-def _scalars(reading: Reading, group: Mapping[str, Any], others: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+def _scalars(
+    builder: IndexBuilder, group: Mapping[str, Any], others: Mapping[str, Mapping[str, Any]]
+) -> dict[str, Any]:
     """Those of the group's first parameter that has any."""
     own = next((others[key] for key in map(str, group["params"]) if key in others), {})
     blobs = {state: value for state, value in own.items() if isinstance(value, Blob)}
-    return scalars_of({**own, **load_values(reading, blobs, SMALL_BLOB_BYTES)})
+    return scalars_of({**own, **load_values(builder, blobs, SMALL_BLOB_BYTES)})
 
 
-def _group(reading: Reading, group: Mapping[str, Any], names: Mapping[str, str], tensors: Entries) -> Group:
-    keys, aliases = [str(key) for key in group["params"]], reading.hints.ties or {}
+def _group(builder: IndexBuilder, group: Mapping[str, Any], names: Mapping[str, str], tensors: Entries) -> Group:
+    keys, aliases = [str(key) for key in group["params"]], builder.hints.ties or {}
     if any(key in names for key in keys):
         owners = (aliases.get(names[key], names[key]) for key in keys if key in names)
         return Group(tuple(dict.fromkeys(owners)), group_settings(group))
@@ -102,17 +104,17 @@ def _group(reading: Reading, group: Mapping[str, Any], names: Mapping[str, str],
 
 
 def _names_of_positions(
-    reading: Reading, tensors: Entries, groups: Sequence[Mapping[str, Any]], weights: Entries, ordered: bool
+    builder: IndexBuilder, tensors: Entries, groups: Sequence[Mapping[str, Any]], weights: Entries, ordered: bool
 ) -> dict[str, str]:
     states: dict[str, dict[str, StoredTensor]] = {}
     for key, outline in _outlines(tensors).items():
         position, _, state = key.rpartition(".")
         if state != MASTER:  # or its values would be probed, and an outline has none
             states.setdefault(position, {})[state] = outline
-    slots = [[Slot(str(key), states.get(str(key), {})) for key in group["params"]] for group in groups]
+    slots = [[ParameterState(str(key), states.get(str(key), {})) for key in group["params"]] for group in groups]
     recorded = [list(group["param_names"]) for group in groups] if all("param_names" in g for g in groups) else None
-    owners = _outlines(weights, skip=reading.hints.ties or ())
-    order = find_order(reading, Optimizer(slots, [{} for _ in groups], recorded), owners, ordered=ordered)
+    owners = _outlines(weights, skip=builder.hints.ties or ())
+    order = find_order(builder, OptimizerState(slots, [{} for _ in groups], recorded), owners, ordered=ordered)
     keys = [slot.key for group in slots for slot in group]
     return {} if order is None else dict(zip(keys, (name for names in order for name in names), strict=True))
 

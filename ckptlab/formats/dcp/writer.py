@@ -5,34 +5,36 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ckptlab.basics.findings import Finding
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.shards import Shard, with_axis
+from ckptlab.core.table import UNNAMED, TensorInfo
 from ckptlab.formats.dcp.conversion import converted
 from ckptlab.formats.dcp.files import NewAlias, NewBlob, NewChunk, dcp_files
-from ckptlab.formats.dcp.origin import DcpOrigin, Item, Output
+from ckptlab.formats.dcp.framework_state import DcpOutput, DcpState, Item
 from ckptlab.formats.output import NewTensor, OutputFile, Values, Writer, copy_of
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.placement import Scheme
-from ckptlab.layout.shards import Shard, with_axis
-from ckptlab.layout.table import UNNAMED, TensorInfo
+from ckptlab.sharding.plan import ShardingPlan
 
 
-def _contents(snapshot: Snapshot, scheme: Scheme) -> Output:
-    origin = snapshot.origin
-    return origin.contents(snapshot, scheme.grid.world) if isinstance(origin, DcpOrigin) else converted(snapshot)
+def _contents(index: CheckpointIndex, plan: ShardingPlan) -> DcpOutput:
+    origin = index.framework_state
+    return origin.contents(index, plan.grid.world) if isinstance(origin, DcpState) else converted(index)
 
 
-def problems(snapshot: Snapshot, scheme: Scheme) -> list[Finding]:
-    return _contents(snapshot, scheme).findings
+def problems(index: CheckpointIndex, plan: ShardingPlan) -> list[Finding]:
+    return _contents(index, plan).findings
 
 
-def files(snapshot: Snapshot, scheme: Scheme) -> Iterator[OutputFile]:
-    contents = _contents(snapshot, scheme)
+def files(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[OutputFile]:
+    contents = _contents(index, plan)
     yield from (copy_of(name, file) for name, file in contents.side_files.items())
     for folder, items in contents.folders.items():
         paths = {item.key: item.path for item in items if item.path}
-        yield from dcp_files(_stored(snapshot, scheme, items), scheme.grid.world, paths or None, folder=folder)
+        yield from dcp_files(_stored(index, plan, items), plan.grid.world, paths or None, folder=folder)
 
 
-def _stored(snapshot: Snapshot, scheme: Scheme, items: Sequence[Item]) -> Iterator[NewChunk | NewBlob | NewAlias]:
+def _stored(
+    index: CheckpointIndex, plan: ShardingPlan, items: Sequence[Item]
+) -> Iterator[NewChunk | NewBlob | NewAlias]:
     first_keys: dict[int, str] = {}
     for key, _, content in items:
         if isinstance(content, NewTensor):
@@ -42,20 +44,20 @@ def _stored(snapshot: Snapshot, scheme: Scheme, items: Sequence[Item]) -> Iterat
         elif first_keys.setdefault(content, key) != key:
             yield NewAlias(key, first_keys[content])
         else:
-            for box, rank in _boxes(scheme, snapshot.table.tensors[content]):
-                tensor = NewTensor.of(Values.of(snapshot, content, box))
+            for box, rank in _boxes(plan, index.table.tensors[content]):
+                tensor = NewTensor.of(Values.of(index, content, box))
                 yield NewChunk(key, box.whole, box.blocks[0].offset, tensor, rank)
 
 
-def _boxes(scheme: Scheme, info: TensorInfo) -> Iterator[tuple[Shard, int]]:
+def _boxes(plan: ShardingPlan, info: TensorInfo) -> Iterator[tuple[Shard, int]]:
     """Boxes that cover a tensor once, each with the rank that writes it."""
     if info.state == UNNAMED:
-        yield from _rows(Shard.entire(info.shape), range(scheme.grid.world))
+        yield from _rows(Shard.entire(info.shape), range(plan.grid.world))
         return
-    whole, shards = Shard.entire(scheme.shapes[info.name]), scheme.shards[info.name]
-    holders = scheme.data_ranks(info.name)[: 1 if info.name in scheme.buffers else None]
-    stage = scheme.stages[info.name]
-    ranks = [[scheme.grid.rank(tp_rank, stage, dp_rank) for dp_rank in holders] for tp_rank in range(len(shards))]
+    whole, shards = Shard.entire(plan.shapes[info.name]), plan.shards[info.name]
+    holders = plan.data_ranks(info.name)[: 1 if info.name in plan.buffers else None]
+    stage = plan.stages[info.name]
+    ranks = [[plan.grid.rank(tp_rank, stage, dp_rank) for dp_rank in holders] for tp_rank in range(len(shards))]
     if shards[0].numel == whole.numel:
         yield from _rows(whole, ranks[0])
     elif all(len(one.blocks) == 1 and one.numel for one in shards) and sum(one.numel for one in shards) == whole.numel:

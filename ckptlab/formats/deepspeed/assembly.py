@@ -7,20 +7,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ckptlab.core.index import Group
+from ckptlab.core.shards import Shard
+from ckptlab.core.table import MASTER, NO_RANK, WEIGHT, Role
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.positional import find_order, named_states, scalars_of
-from ckptlab.formats.common.reading import Reading
 from ckptlab.formats.deepspeed import experts
-from ckptlab.formats.deepspeed.job import Job, Part
+from ckptlab.formats.deepspeed.job import DeepSpeedJob, ModelParallelRank
 from ckptlab.formats.deepspeed.partitions import FLAT_MASTERS, FlatGroup, optimizer_order, states_of
 from ckptlab.formats.deepspeed.unpartitioned import plain_optimizer
 from ckptlab.formats.deepspeed.weights import Weights, module_of
-from ckptlab.formats.snapshot import Group
-from ckptlab.layout.experts import experts_of
-from ckptlab.layout.families import family_of
-from ckptlab.layout.model import is_vocabulary
-from ckptlab.layout.shards import Shard
-from ckptlab.layout.table import MASTER, NO_RANK, WEIGHT, Role
-from ckptlab.layout.zero import per_parameter_partitions
+from ckptlab.models.conventions import guessed_convention
+from ckptlab.models.experts import experts_of
+from ckptlab.models.splits import is_vocabulary
+from ckptlab.sharding.zero import per_parameter_partitions
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.tensors import StoredTensor
 
@@ -28,11 +28,13 @@ KNOWN_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Assembly:
-    def __init__(self, reading: Reading, job: Job, weights: Weights, shards: Mapping[str, Sequence[Shard]]) -> None:
-        self.reading, self.job, self.weights, self.shards = reading, job, weights, shards
+    def __init__(
+        self, builder: IndexBuilder, job: DeepSpeedJob, weights: Weights, shards: Mapping[str, Sequence[Shard]]
+    ) -> None:
+        self.builder, self.job, self.weights, self.shards = builder, job, weights, shards
         self.shared: set[str] = set()  # the names that more than one stage holds
         self.buffers = frozenset(weights.name(part.stage, name) for part in job.parts for name in part.buffer_names)
-        self._family = family_of(shards)
+        self._convention = guessed_convention(shards)
         self._groups: dict[int, Group] = {}
         self._members: dict[tuple[int, int], dict[str, None]] = {}  # by stage and group
 
@@ -57,8 +59,8 @@ class Assembly:
     def _role(self, name: str, tp_rank: int, stage: int | None) -> Role:
         if self.weights.stages.get(name, stage) not in (stage, None):
             self.shared.add(name)
-            return Role.REPLICA if is_vocabulary(name, self._family) else Role.COPY
-        cut = self.reading.cuts.get(name)
+            return Role.REPLICA if is_vocabulary(name, self._convention) else Role.COPY
+        cut = self.builder.cuts.get(name)
         return Role.REPLICA if tp_rank and cut and cut.axis is None else Role.PRIMARY
 
     def place_weights(self) -> None:
@@ -70,20 +72,20 @@ class Assembly:
                 role = self._role(name, tp_rank, stage)
                 if tensor:
                     role = Role.COPY if role and name in self.buffers else role
-                    self.reading.place(name, WEIGHT, tensor, self.shards[name][tp_rank], rank=rank, role=role)
-                elif role == Role.PRIMARY and not self.reading.faults:
-                    message = f"{self.reading}: tensor rank {tp_rank} has no {name!r}. Are its files of this save?"
-                    self.reading.fault("foreign-file", message, rank=rank, name=name)
+                    self.builder.place(name, WEIGHT, tensor, self.shards[name][tp_rank], rank=rank, role=role)
+                elif role == Role.PRIMARY and not self.builder.faults:
+                    message = f"{self.builder}: tensor rank {tp_rank} has no {name!r}. Are its files of this save?"
+                    self.builder.fault("foreign-file", message, rank=rank, name=name)
 
-    def place_stage3_engines(self, part: Part) -> None:
+    def place_stage3_engines(self, part: ModelParallelRank) -> None:
         """Every data rank saves its own buffers, and its fragment of each frozen weight."""
         engines = [part.engine, *(part.other_engines.get(rank, {}) for rank in range(1, self.job.grid.dp))]
         ranks = self.job.grid.data_group(part.tp_rank, part.stage)
         for rank, engine in zip(ranks[1:].tolist(), engines[1:], strict=True):
-            for saved_name, tensor in module_of(self.reading, engine).items():
+            for saved_name, tensor in module_of(self.builder, engine).items():
                 name = self.weights.name(part.stage, saved_name)
                 if name in self.weights.shards and tensor.shape == self.shards[name][part.tp_rank].shape:
-                    self.reading.place(name, WEIGHT, tensor, self.shards[name][part.tp_rank], rank=rank, role=Role.COPY)
+                    self.builder.place(name, WEIGHT, tensor, self.shards[name][part.tp_rank], rank=rank, role=Role.COPY)
         for saved_name, shape in part.frozen_shapes.items():
             name = self.weights.name(part.stage, saved_name)
             if name in self.weights.shards:
@@ -92,13 +94,13 @@ class Assembly:
             partitions = per_parameter_partitions([math.prod(shape)], len(ranks))
             for engine, fragment, rank in zip(engines, fragments, ranks.tolist(), strict=True):
                 if engine and not (isinstance(fragment, StoredTensor) and fragment.numel == partitions.length):
-                    message = f"{self.reading}: rank {rank}'s fragment of the frozen {name!r} has the wrong size."
-                    self.reading.fault("foreign-file", f"{message} Is it quantised, or of another save?", rank=rank)
+                    message = f"{self.builder}: rank {rank}'s fragment of the frozen {name!r} has the wrong size."
+                    self.builder.fault("foreign-file", f"{message} Is it quantised, or of another save?", rank=rank)
                     return
-            buffers, role = self.reading.partitioned(fragments, ranks), self._role(name, part.tp_rank, part.stage)
-            self.reading.place_flat(name, WEIGHT, self.shards[name][part.tp_rank], partitions.spreads[0], buffers, role)
+            buffers, role = self.builder.partitioned(fragments, ranks), self._role(name, part.tp_rank, part.stage)
+            self.builder.place_flat(name, WEIGHT, self.shards[name][part.tp_rank], partitions.spreads[0], buffers, role)
 
-    def place_flat_group(self, part: Part, group: FlatGroup) -> None:
+    def place_flat_group(self, part: ModelParallelRank, group: FlatGroup) -> None:
         names = optimizer_order(self.job, [self.weights.name(part.stage, n) for n in group.shapes], len(group.ranks))
         scalars = scalars_of(next(filter(None, group.states), {}))
         self._join_group(part.stage, group.number, Group(names, group.settings, scalars=scalars))
@@ -108,27 +110,27 @@ class Assembly:
             states = [states_of(repeated, group.index), *[{}] * (len(group.states) - 1)]
             self._place_partitions(part, replace(group, states=states), Role.REPLICA)
 
-    def _place_partitions(self, part: Part, group: FlatGroup, least_role: Role) -> None:
+    def _place_partitions(self, part: ModelParallelRank, group: FlatGroup, least_role: Role) -> None:
         for state in dict.fromkeys(state for states in group.states for state in states if state != "step"):
             if (misfit := group.misfit(state)) is not None:
                 self._place_misfit(group, state, misfit)
                 continue
             tensors = [states.get(state) for states in group.states]
-            buffers = self.reading.partitioned(tensors, group.ranks) if any(tensors) else None
+            buffers = self.builder.partitioned(tensors, group.ranks) if any(tensors) else None
             for saved_name, spread in zip(group.shapes, group.partitions.spreads, strict=True):
                 name = self.weights.name(part.stage, saved_name)
                 role = max(least_role, self._role(name, part.tp_rank, part.stage))
                 if buffers:
-                    self.reading.place_flat(name, state, self.shards[name][part.tp_rank], spread, buffers, role)
+                    self.builder.place_flat(name, state, self.shards[name][part.tp_rank], spread, buffers, role)
 
     def _place_misfit(self, group: FlatGroup, state: str, misfit: int) -> None:
         if state not in (MASTER, *KNOWN_MOMENTS):  # some optimizers keep state that is not one value per element
             for rank, states in zip(group.ranks, group.states, strict=True):
-                self.reading.place_unnamed(f"optimizer.rank{rank}.{group.index}.{state}", states.get(state), rank)
+                self.builder.place_unnamed(f"optimizer.rank{rank}.{group.index}.{state}", states.get(state), rank)
             return
         rank, found = group.ranks[misfit], group.states[misfit]
-        file = next((v.record.file for v in found.values() if isinstance(v, StoredTensor)), self.reading)
-        self.reading.fault(
+        file = next((v.record.file for v in found.values() if isinstance(v, StoredTensor)), self.builder)
+        self.builder.fault(
             "foreign-file",
             f"{file} holds {found.get(state)} as the {state} of flat group {group.index}, where the model needs "
             f"{group.partitions.length:,} elements. It may belong to another save; restore the right file.",
@@ -136,14 +138,14 @@ class Assembly:
             rank,
         )
 
-    def place_plain_optimizers(self, part: Part) -> None:
+    def place_plain_optimizers(self, part: ModelParallelRank) -> None:
         """Every expert rank repeats the state of all that is no expert, and the model states repeat the first."""
         for expert_rank, saved in part.expert_optimizers.items():
             self._place_plain_optimizer(part, expert_rank, saved, Role.PRIMARY)
         role = Role.REPLICA if part.expert_optimizers else Role.PRIMARY
         self._place_plain_optimizer(part, 0, part.engine.get("optimizer"), role)
 
-    def _place_plain_optimizer(self, part: Part, expert_rank: int, saved: Any, least_role: Role) -> None:
+    def _place_plain_optimizer(self, part: ModelParallelRank, expert_rank: int, saved: Any, least_role: Role) -> None:
         job, weights, optimizer = self.job, self.weights, plain_optimizer(saved)
         rank = job.rank(part, experts.data_ranks(job, job.grid.ep, expert_rank)[0])
         key = "optimizer" if len(job.parts) * job.grid.ep == 1 else f"optimizer.rank{rank}"
@@ -154,18 +156,18 @@ class Assembly:
         names = experts.of_expert_rank(job, held, expert_rank)
         tensors = {local: held[name] for local, name in names.items()}
         later = experts_of(tensors) if part.expert_optimizers else ()
-        order = find_order(self.reading, optimizer, tensors, stale=shared, later=later) if optimizer else None
+        order = find_order(self.builder, optimizer, tensors, stale=shared, later=later) if optimizer else None
         if optimizer and not (part.tp_rank or least_role):
             for number, group in enumerate(optimizer.groups(order)):
                 self._join_group(part.stage, number, group._replace(names=tuple(names[name] for name in group.names)))
         if optimizer is None or order is None:
-            self.reading.place_unnamed(key, None if least_role else saved, rank)
+            self.builder.place_unnamed(key, None if least_role else saved, rank)
             return
         for local, state, value in named_states(optimizer, order, tensors):
             name, repeated = names[local], bool(expert_rank) and local not in later
             shard = self.shards[name][part.tp_rank]
             if isinstance(value, StoredTensor) and value.shape == shard.shape:
                 role = max(least_role, Role(repeated), self._role(name, part.tp_rank, part.stage))
-                self.reading.place(name, state, value, shard, rank=rank, role=role)
+                self.builder.place(name, state, value, shard, rank=rank, role=role)
             elif not least_role:
-                self.reading.place_unnamed(f"{key}.{name}.{state}", value, rank)
+                self.builder.place_unnamed(f"{key}.{name}.{state}", value, rank)

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from ckptlab.core.index import CheckpointIndex
 from ckptlab.formats.deepspeed.job import zero_section
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.zero import by_precision
+from ckptlab.sharding.zero import by_precision
 from ckptlab.storage.containers.unpickling import fields
 
 SETTING = "keep_in_fp32_modules"  # in the config's `data_types`
 
 
-def restored_order(snapshot: Snapshot, group: Sequence[str], fp32: Collection[str]) -> list[str] | None:
+def restored_order(index: CheckpointIndex, group: Sequence[str], fp32: Collection[str]) -> list[str] | None:
     """Return a saved group's names in the order that the optimizer was given, or None if nothing shows it.
 
     Stage 3 does not save where the fp32 parameters stood. The hint says it; and the Trainer follows the model.
@@ -21,11 +21,11 @@ def restored_order(snapshot: Snapshot, group: Sequence[str], fp32: Collection[st
     runs = by_precision(group, fp32)
     if len(runs) < 2 or runs[0] + runs[1] != list(group):
         return list(group)  # it was never split
-    given = [name for hinted in snapshot.hints.optimizer_groups or () for name in hinted]
-    if not given and "log_history" in fields(snapshot.metadata.get("trainer_state")):
-        given = list(snapshot.table.by_name)
+    given = [name for hinted in index.hints.optimizer_groups or () for name in hinted]
+    if not given and "log_history" in fields(index.metadata.get("trainer_state")):
+        given = list(index.table.by_name)
     members = set(group)
-    order = [name for name in dict.fromkeys(map(snapshot.table.owner, given)) if name in members]
+    order = [name for name in dict.fromkeys(map(index.table.owner, given)) if name in members]
     return order if by_precision(order, fp32) == runs else None
 
 

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import some
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.table import UNNAMED, WEIGHT
 from ckptlab.formats.deepspeed import fp32_modules, staging
-from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin
-from ckptlab.formats.deepspeed.target import Target
+from ckptlab.formats.deepspeed.framework_state import DeepSpeedState
+from ckptlab.formats.deepspeed.target import DeepSpeedTarget
 from ckptlab.formats.deepspeed.unpartitioned import FUSED_MASTERS, SHAPED_MASTERS
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.experts import experts_of
-from ckptlab.layout.placement import Scheme
-from ckptlab.layout.precision import fp32_names, may_keep_fp32
-from ckptlab.layout.table import UNNAMED, WEIGHT
+from ckptlab.models.experts import experts_of
+from ckptlab.models.precision import fp32_names, may_keep_fp32
+from ckptlab.sharding.plan import ShardingPlan
 from ckptlab.storage.containers.unpickling import fields
 
 UNIVERSAL = "write format='universal', which loads by name"
@@ -26,18 +26,16 @@ def _error(code: str, message: str) -> Finding:
     return Finding("error", code, message)
 
 
-def problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
-    target = Target(snapshot, scheme)
-    origin = target.origin
-    if scheme.zero_stage is None:
+def problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
+    target = DeepSpeedTarget(index, plan)
+    origin = target.framework_state
+    if plan.zero_stage is None:
         yield _error("no-stage", "The source has no ZeRO stage. Give zero_stage.")
         return
-    if UNNAMED in snapshot.table.states or (
-        target.has_optimizer and not any(g.names for g in snapshot.training.groups)
-    ):
+    if UNNAMED in index.table.states or (target.has_optimizer and not any(g.names for g in index.training.groups)):
         message = "The optimizer's order is unknown, and DeepSpeed loads by position."
         yield _error("unknown-order", f"{message} Give the hint 'optimizer_groups', or {UNIVERSAL}.")
-    if scheme.grid.pp > 1 or (origin and origin.is_pipeline):
+    if plan.grid.pp > 1 or (origin and origin.is_pipeline):
         if origin and origin.weights.layers:
             yield from _pipeline_problems(target, origin)
         else:
@@ -45,44 +43,44 @@ def problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
                 "no-layer-files", f"A pipeline needs layer files, and the source has none. Instead, {UNIVERSAL}."
             )
     yield from _stage_problems(target)
-    if target.has_optimizer and scheme.partition != "none":
+    if target.has_optimizer and plan.partition != "none":
         yield from _buffer_problems(target)
     if origin:
         yield from _expert_problems(target, origin)
-        has_map = "affine_map" in fields(snapshot.metadata.get("universal_checkpoint_info"))
-        if has_map and scheme.grid.tp not in (1, origin.job.grid.tp):
-            yield _error("autotp", f"AutoTP chooses its own shards at tp={scheme.grid.tp}. Keep tp, or {UNIVERSAL}.")
-    elif scheme.grid.ep > 1:
+        has_map = "affine_map" in fields(index.metadata.get("universal_checkpoint_info"))
+        if has_map and plan.grid.tp not in (1, origin.job.grid.tp):
+            yield _error("autotp", f"AutoTP chooses its own shards at tp={plan.grid.tp}. Keep tp, or {UNIVERSAL}.")
+    elif plan.grid.ep > 1:
         yield _error("experts", "DeepSpeed's expert files are written only from its own. Use ep=1, or format='dcp'.")
 
 
-def _stage_problems(target: Target) -> Iterator[Finding]:
-    scheme, saved = target.scheme, target.origin.optimizer if target.origin else {}
+def _stage_problems(target: DeepSpeedTarget) -> Iterator[Finding]:
+    plan, saved = target.plan, target.framework_state.optimizer if target.framework_state else {}
     lost = sorted(set(target.untrained) - set(target.frozen))
-    if scheme.zero_stage == 3 and not target.has_optimizer:
+    if plan.zero_stage == 3 and not target.has_optimizer:
         yield _error("no-masters", "Stage 3 keeps weights only as masters, and the source has none. Use stage 0 to 2.")
-    elif scheme.zero_stage == 3 and lost:
+    elif plan.zero_stage == 3 and lost:
         message = f"Stage 3 would not load {some(lost)}, which are in no group and not frozen. Use stage 1 or 2."
         yield _error("in-no-group", message)
     if not target.has_optimizer:
         yield Finding("warning", "weights-only", "There is no optimizer state: load with load_module_only=True.")
-    elif not any(group.settings for group in target.snapshot.training.groups):
-        if scheme.zero_stage in (1, 2):
+    elif not any(group.settings for group in target.index.training.groups):
+        if plan.zero_stage in (1, 2):
             message = "The source lacks its groups' settings, so the output is elastic too: keep elastic_checkpoint on."
             yield Finding("warning", "elastic", message)
         else:
             yield _error("elastic", f"The source lacks its groups' settings. Use stage 1 or 2, or {UNIVERSAL}.")
-    form_is_known = scheme.weight_dtype[0] == "float32" or saved.keys() & {SHAPED_MASTERS, FUSED_MASTERS}
-    if target.has_optimizer and scheme.partition == "none" and not form_is_known:
+    form_is_known = plan.weight_dtype[0] == "float32" or saved.keys() & {SHAPED_MASTERS, FUSED_MASTERS}
+    if target.has_optimizer and plan.partition == "none" and not form_is_known:
         yield _error("stage-0", "At stage 0 the form of 16-bit state depends on the optimizer's class. Use stage 1.")
 
 
-def _buffer_problems(target: Target) -> Iterator[Finding]:
+def _buffer_problems(target: DeepSpeedTarget) -> Iterator[Finding]:
     """Yield what leaves the members of the flat buffers, or their order, in doubt."""
-    snapshot, scheme, origin = target.snapshot, target.scheme, target.origin
-    for group in scheme.groups:
+    index, plan, origin = target.index, target.plan, target.framework_state
+    for group in plan.groups:
         idle = [name for name in group if not target.moments(name)]
-        if idle and (len(idle) < len(group) or snapshot.table.by_name[idle[0]].keys() == {WEIGHT}):
+        if idle and (len(idle) < len(group) or index.table.by_name[idle[0]].keys() == {WEIGHT}):
             message = f"The optimizer has no state for {some(idle)}. ZeRO leaves frozen parameters out of its buffers"
             yield _error(
                 "unknown-order", f"{message}, and nothing says whether these are. Use stage 0, or format='dcp'."
@@ -92,75 +90,75 @@ def _buffer_problems(target: Target) -> Iterator[Finding]:
             "The saved sub groups do not follow from the saved dtypes and sub_group_size, so new ones are unknown."
         )
         yield _error("unknown-order", f"{message} Instead, {UNIVERSAL}.")
-    elif scheme.zero_stage == 3 and target.known_fp32 is None:
+    elif plan.zero_stage == 3 and target.known_fp32 is None:
         yield from _unknown_fp32_problems(target)
-    elif scheme.zero_stage != 3 and origin and (fp32 := origin.kept_in_fp32(snapshot)):
-        unknown = [group for group in scheme.groups if not fp32_modules.restored_order(snapshot, group, fp32)]
+    elif plan.zero_stage != 3 and origin and (fp32 := origin.kept_in_fp32(index)):
+        unknown = [group for group in plan.groups if not fp32_modules.restored_order(index, group, fp32)]
         if moved := [name for group in unknown for name in group if name in fp32]:
             message = f"Stage 3 moved the fp32 {some(moved)} to the end of their group, and did not save from where."
             yield _error("unknown-order", f"{message} Give the hint 'optimizer_groups', keep stage 3, or {UNIVERSAL}.")
 
 
-def _unknown_fp32_problems(target: Target) -> Iterator[Finding]:
+def _unknown_fp32_problems(target: DeepSpeedTarget) -> Iterator[Finding]:
     """Refuse where the files show that some parameters will be in fp32, and warn where the model only looks so."""
-    snapshot, scheme = target.snapshot, target.scheme
-    named = fp32_names(scheme.shapes)
-    kept = {info.name for info in snapshot.table.tensors if (info.state, info.dtype) == (WEIGHT, "float32")}
-    model_type = fields(snapshot.metadata.get("config")).get("model_type")
+    index, plan = target.index, target.plan
+    named = fp32_names(plan.shapes)
+    kept = {info.name for info in index.table.tensors if (info.state, info.dtype) == (WEIGHT, "float32")}
+    model_type = fields(index.metadata.get("config")).get("model_type")
     cause = "Stage 3 gives the modules that a model keeps in fp32 buffers of their own"
-    if named & scheme.trained and named & kept:
+    if named & plan.trained and named & kept:
         message = f"{cause}. This model has some, and the files do not show which. Use stage 1 or 2, or {UNIVERSAL}."
         yield _error("fp32-modules", message)
-    elif model_type and may_keep_fp32(scheme.shapes, model_type, scheme.weight_dtype[0]):
+    elif model_type and may_keep_fp32(plan.shapes, model_type, plan.weight_dtype[0]):
         message = f"{cause}, and {model_type} may have some. The output is for none: resume with DeepSpeed's"
         yield Finding("warning", "fp32-modules", f"{message} data_types.keep_in_fp32_modules=[], or {UNIVERSAL}.")
 
 
-def _pipeline_problems(target: Target, origin: DeepSpeedOrigin) -> Iterator[Finding]:
-    snapshot, scheme = target.snapshot, target.scheme
-    if (scheme.zero_stage or 0) > 1:
+def _pipeline_problems(target: DeepSpeedTarget, origin: DeepSpeedState) -> Iterator[Finding]:
+    index, plan = target.index, target.plan
+    if (plan.zero_stage or 0) > 1:
         yield _error("zero-with-pipeline", "DeepSpeed's pipeline does not run past ZeRO stage 1. Use stage 0 or 1.")
     if not target.has_optimizer:
         return  # layer files are the same at any pp
-    if origin.predicts_stages(scheme):
-        possible, moved = staging.possible_stages(snapshot, scheme), scheme.grid.pp != origin.job.grid.pp
+    if origin.predicts_stages(plan):
+        possible, moved = staging.possible_stages(index, plan), plan.grid.pp != origin.job.grid.pp
         firsts = [
-            min((staging.number_of(n) for n, s in scheme.stages.items() if s == stage), default=None)
-            for stage in range(scheme.grid.pp)
+            min((staging.number_of(n) for n, s in plan.stages.items() if s == stage), default=None)
+            for stage in range(plan.grid.pp)
         ]
         if len(possible) > 1 or (moved and not possible) or None in firsts:
-            message = f"The layers of each stage at pp={scheme.grid.pp} depend on the trainer's partition method."
+            message = f"The layers of each stage at pp={plan.grid.pp} depend on the trainer's partition method."
             yield _error("unknown-stages", f"{message} Give stage_bounds (PipelineModule.parts), or {UNIVERSAL}.")
         elif moved:
             message = f"Stages are taken to start at layers {firsts}, by the method that explains the saved ones."
             yield Finding("warning", "assumed-stages", f"{message} If the trainer logs others, give stage_bounds.")
-    if scheme.stage_groups is None and UNNAMED not in snapshot.table.states:
+    if plan.stage_groups is None and UNNAMED not in index.table.states:
         message = "No known rule gives the saved optimizer groups, so those of new stages are unknown."
         yield _error("unknown-order", f"{message} Give the hint 'optimizer_groups', or {UNIVERSAL}.")
 
 
-def _expert_problems(target: Target, origin: DeepSpeedOrigin) -> Iterator[Finding]:
-    scheme, groups = target.scheme, target.snapshot.training.groups
+def _expert_problems(target: DeepSpeedTarget, origin: DeepSpeedState) -> Iterator[Finding]:
+    plan, groups = target.plan, target.index.training.groups
     if not origin.job.metadata.get("num_experts"):
-        if scheme.grid.ep > 1:
+        if plan.grid.ep > 1:
             yield _error("experts", "These experts are not in DeepSpeed's MoE layers, so they have no ep. Use ep=1.")
         return
-    if scheme.zero_stage == 3:
+    if plan.zero_stage == 3:
         yield _error("experts", "DeepSpeed's MoE layers do not run at stage 3. Use stage 0 to 2.")
-    if scheme.grid.ep > 1 and origin.job.config.get("use_data_before_expert_parallelism"):
+    if plan.grid.ep > 1 and origin.job.config.get("use_data_before_expert_parallelism"):
         yield _error("experts", "use_data_before_expert_parallelism is not written. Use ep=1, or format='dcp'.")
     sizes = [
         sum(held.values())
-        for held, group in zip(scheme.local_groups(0, 0), groups, strict=False)
+        for held, group in zip(plan.local_groups(0, 0), groups, strict=False)
         if group.settings.get("moe")
     ]
     was_split = any(a.settings == b.settings and a.settings.get("moe") for a, b in itertools.pairwise(groups))
-    counts = {expert.count for expert in experts_of(scheme.shapes).values()}
-    degrees = {scheme.grid.ep, origin.job.grid.ep}
+    counts = {expert.count for expert in experts_of(plan.shapes).values()}
+    degrees = {plan.grid.ep, origin.job.grid.ep}
     if len(degrees) > 1 and len(counts) > 1 and min(counts) < max(degrees) and target.has_optimizer:
         message = "Layers with fewer experts than ep have optimizer groups of their own, in an order that is not saved."
         yield _error("unknown-order", f"{message} Keep ep, or use format='dcp'.")
-    regrouped = (scheme.grid.ep, scheme.grid.tp) != (origin.job.grid.ep, origin.job.grid.tp)
+    regrouped = (plan.grid.ep, plan.grid.tp) != (origin.job.grid.ep, origin.job.grid.tp)
     if regrouped and (was_split or max(sizes, default=0) > MOST_IN_AN_EXPERT_GROUP):
         message = "Expert groups this large are split by a size that is not saved, so their new order is unknown."
         yield _error("unknown-order", f"{message} Keep ep and tp, or use format='dcp'.")

@@ -6,25 +6,25 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.table import WEIGHT
 from ckptlab.formats.deepspeed import names
+from ckptlab.formats.deepspeed.framework_state import DeepSpeedState, DeepSpeedTag
 from ckptlab.formats.deepspeed.native_problems import problems
 from ckptlab.formats.deepspeed.optimizer_writer import OptimizerWriter, flat_tensor
-from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin, DeepSpeedTag
-from ckptlab.formats.deepspeed.target import Target, refilled
+from ckptlab.formats.deepspeed.target import DeepSpeedTarget, refilled
 from ckptlab.formats.output import NewTensor, OutputFile, Segment, Writer, torch_save
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.experts import EXPERT_NAME, expert_number
-from ckptlab.layout.placement import Scheme
-from ckptlab.layout.table import WEIGHT
-from ckptlab.layout.zero import by_precision, per_parameter_partitions
+from ckptlab.models.experts import EXPERT_NAME, expert_number
+from ckptlab.sharding.plan import ShardingPlan
+from ckptlab.sharding.zero import by_precision, per_parameter_partitions
 from ckptlab.storage.containers.unpickling import Size
 
 Contents = Iterator[tuple[str, Any]]  # file names, and the objects saved in them
 
 
-def files(snapshot: Snapshot, scheme: Scheme) -> Iterator[OutputFile]:
-    target, weight_files = Target(snapshot, scheme), []
-    for tp_rank, stage in scheme.parts():
+def files(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[OutputFile]:
+    target, weight_files = DeepSpeedTarget(index, plan), []
+    for tp_rank, stage in plan.parts():
         for name, segments in _PartWriter(target, tp_rank, stage).files():
             file = OutputFile(f"{target.tag}/{name}", segments)
             weight_files += [file] * name.startswith("mp_rank_")
@@ -33,19 +33,19 @@ def files(snapshot: Snapshot, scheme: Scheme) -> Iterator[OutputFile]:
     yield OutputFile("latest", [target.tag.encode()])
 
 
-def misplaced(snapshot: Snapshot, scheme: Scheme, written: Snapshot) -> str | None:
+def misplaced(index: CheckpointIndex, plan: ShardingPlan, written: CheckpointIndex) -> str | None:
     """Say what DeepSpeed, which fills its flat buffers by position, would load into the wrong place."""
-    target, origin = Target(snapshot, scheme), written.origin
-    if scheme.partition == "none" or not target.has_optimizer or not isinstance(origin, DeepSpeedOrigin):
+    target, origin = DeepSpeedTarget(index, plan), written.origin
+    if plan.partition == "none" or not target.has_optimizer or not isinstance(origin, DeepSpeedState):
         return None
     if not origin.explains_sub_groups():
         return "its sub groups are not those that DeepSpeed builds from its dtypes and sub_group_size"
-    fp32 = target.fp32 if scheme.zero_stage == 3 else ()
+    fp32 = target.fp32 if plan.zero_stage == 3 else ()
     for stage, found in enumerate(origin.stage_groups):
-        planned = scheme.groups if scheme.stage_groups is None else scheme.stage_groups[stage]
-        for dp_rank in range(scheme.grid.ep):
+        planned = plan.groups if plan.stage_groups is None else plan.stage_groups[stage]
+        for dp_rank in range(plan.grid.ep):
             ours, theirs = (
-                [held for group in groups if (held := [name for name in group if scheme.holds(stage, name, dp_rank)])]
+                [held for group in groups if (held := [name for name in group if plan.holds(stage, name, dp_rank)])]
                 for groups in (planned, found)
             )
             if [[name for run in by_precision(group, fp32) for name in run] for group in ours] != theirs:
@@ -56,15 +56,15 @@ def misplaced(snapshot: Snapshot, scheme: Scheme, written: Snapshot) -> str | No
 class _PartWriter:
     """The files of one tensor rank of one stage."""
 
-    def __init__(self, target: Target, tp_rank: int, stage: int) -> None:
-        self._target, self._scheme, self._tp_rank, self._stage = target, target.scheme, tp_rank, stage
+    def __init__(self, target: DeepSpeedTarget, tp_rank: int, stage: int) -> None:
+        self._target, self._plan, self._tp_rank, self._stage = target, target.plan, tp_rank, stage
         self._model_rank = stage * target.grid.tp + tp_rank
         self._optimizer = OptimizerWriter(target, tp_rank, stage)
         self._engine = target.engine(tp_rank, stage)
-        self._layers = target.origin.weights.layers if target.origin else {}
+        self._layers = target.framework_state.weights.layers if target.framework_state else {}
         self._has_experts = bool(self._engine.get("num_experts"))
-        self._held = [name for name in self._scheme.shapes if self._scheme.holds(stage, name)]
-        self._frozen = [name for name in target.frozen if self._scheme.holds(stage, name)]
+        self._held = [name for name in self._plan.shapes if self._plan.holds(stage, name)]
+        self._frozen = [name for name in target.frozen if self._plan.holds(stage, name)]
         self._weight: Callable[[str], NewTensor] = functools.cache(self._new_weight)  # so that ties share a storage
 
     def files(self) -> Iterator[tuple[str, list[Segment]]]:
@@ -75,15 +75,15 @@ class _PartWriter:
             yield name, segments
 
     def _contents(self) -> Contents:
-        target, scheme = self._target, self._scheme
+        target, plan = self._target, self._plan
         yield from self._layer_files()
         yield from self._expert_files()
         first = self._model_states(0)  # other ranks' differ only by their fragments of frozen weights
-        for dp_rank in range(target.grid.dp if scheme.zero_stage == 3 else 1):
-            name = names.model_states(self._model_rank, dp_rank if scheme.zero_stage == 3 else None)
+        for dp_rank in range(target.grid.dp if plan.zero_stage == 3 else 1):
+            name = names.model_states(self._model_rank, dp_rank if plan.zero_stage == 3 else None)
             yield name, self._model_states(dp_rank) if dp_rank and self._frozen else first
-        if target.has_optimizer and scheme.partition != "none":
-            prefix = "bf16_" if scheme.weight_dtype[0] == "bfloat16" else ""
+        if target.has_optimizer and plan.partition != "none":
+            prefix = "bf16_" if plan.weight_dtype[0] == "bfloat16" else ""
             stamp = {key: self._engine[key] for key in ("ds_config", "ds_version")}
             for dp_rank in range(target.grid.dp):
                 state = {"optimizer_state_dict": self._optimizer.partitioned(dp_rank)} | stamp
@@ -94,19 +94,19 @@ class _PartWriter:
                 yield names.expert_optimizer(expert_rank, self._model_rank), state
 
     def _new_weight(self, name: str) -> NewTensor:
-        if self._scheme.zero_stage == 3 and name not in self._scheme.buffers:
+        if self._plan.zero_stage == 3 and name not in self._plan.buffers:
             return self._target.placeholder(name)
         return self._target.tensor(name, WEIGHT, self._tp_rank)
 
     def _weight_of(self, name: str) -> NewTensor | None:
-        owner = self._target.snapshot.table.owner(name)
-        return self._weight(owner) if owner in self._scheme.shapes else None
+        owner = self._target.index.table.owner(name)
+        return self._weight(owner) if owner in self._plan.shapes else None
 
     def _layer_files(self) -> Contents:
         """A layer that has no state is written by the first stage."""
-        origin, grid = self._target.origin, self._target.grid
+        origin, grid = self._target.framework_state, self._target.grid
         numbered = grid.tp > 1 or bool(origin and any(m["tensor"] for m, _ in origin.folder.matching(names.LAYER)))
-        stages = {name.partition(".")[0]: stage for name, stage in self._scheme.stages.items()}
+        stages = {name.partition(".")[0]: stage for name, stage in self._plan.stages.items()}
         for number, template in self._layers.items():
             if stages.get(str(number), 0) == self._stage:
                 yield (
@@ -123,10 +123,10 @@ class _PartWriter:
             yield from ((names.expert(layer, number, self._model_rank), state) for number, state in experts.items())
 
     def _module(self) -> Any:
-        origin, template = self._target.origin, self._engine.get("module") or {}
+        origin, template = self._target.framework_state, self._engine.get("module") or {}
         wanted = {
             name: weight
-            for name in self._target.snapshot.table.by_name
+            for name in self._target.index.table.by_name
             if (weight := self._weight_of(name)) and not (self._has_experts and expert_number(name) is not None)
         }
         module = refilled(template, lambda name: wanted.pop(origin.weights.name(0, name) if origin else name, None))
@@ -134,14 +134,14 @@ class _PartWriter:
         return module
 
     def _model_states(self, dp_rank: int) -> dict[str, Any]:
-        target, scheme = self._target, self._scheme
-        named = scheme.partition != "none" or (not target.has_optimizer and bool(self._layers))
-        inside = target.has_optimizer and scheme.partition == "none" and not self._has_experts
-        saves_frozen = (scheme.zero_stage or 0) >= 2 and self._frozen
-        ties = {} if self._layers else target.snapshot.table.ties
+        target, plan = self._target, self._plan
+        named = plan.partition != "none" or (not target.has_optimizer and bool(self._layers))
+        inside = target.has_optimizer and plan.partition == "none" and not self._has_experts
+        saves_frozen = (plan.zero_stage or 0) >= 2 and self._frozen
+        ties = {} if self._layers else target.index.table.ties
         return self._engine | {
             "module": None if self._layers else self._module(),
-            "buffer_names": [target.engine_name(name) for name in self._held if name in scheme.buffers],
+            "buffer_names": [target.engine_name(name) for name in self._held if name in plan.buffers],
             "optimizer": self._optimizer.unpartitioned(0) if inside else None,
             "param_shapes": [self._shapes(buffer.names) for buffer in self._optimizer.buffers(0)] if named else None,
             "shared_params": {target.engine_name(alias): target.engine_name(owner) for alias, owner in ties.items()},
@@ -150,14 +150,14 @@ class _PartWriter:
         }
 
     def _shapes(self, held: Iterable[str]) -> dict[str, Size]:
-        shards = self._scheme.shards
+        shards = self._plan.shards
         return {self._target.engine_name(name, local=True): Size(shards[name][self._tp_rank].shape) for name in held}
 
     def _fragments(self, dp_rank: int) -> dict[str, NewTensor]:
         def fragment(name: str) -> NewTensor:
-            if self._scheme.zero_stage != 3:
+            if self._plan.zero_stage != 3:
                 return self._weight(name)
-            parts = per_parameter_partitions([self._scheme.shards[name][self._tp_rank].numel], self._target.grid.dp)
+            parts = per_parameter_partitions([self._plan.shards[name][self._tp_rank].numel], self._target.grid.dp)
             return flat_tensor(self._target, [name], parts, WEIGHT, self._tp_rank, dp_rank, parts.length)
 
         return {self._target.engine_name(name): fragment(name) for name in self._frozen}

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ckptlab.core.table import MASTER
 from ckptlab.formats.common.positional import is_optimizer
 from ckptlab.formats.deepspeed.job import sub_group_size
 from ckptlab.formats.deepspeed.partitions import FLAT_MASTERS, STAGE3_MASTERS
-from ckptlab.formats.deepspeed.target import Target
+from ckptlab.formats.deepspeed.target import DeepSpeedTarget
 from ckptlab.formats.deepspeed.unpartitioned import FUSED_MASTERS, SHAPED_MASTERS
-from ckptlab.formats.output import NewTensor, Run, Segment, Zeros
-from ckptlab.layout.table import MASTER
-from ckptlab.layout.zero import Partitions, flat_partitions, per_parameter_partitions, sub_groups
+from ckptlab.formats.output import LazySegments, NewTensor, Segment, Zeros
+from ckptlab.sharding.zero import Partitions, flat_partitions, per_parameter_partitions, sub_groups
 from ckptlab.storage.containers.pickling import call, instance
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.dtypes import itemsize
@@ -32,7 +32,13 @@ class Buffer:
 
 
 def flat_tensor(
-    target: Target, names: Sequence[str], partitions: Partitions, state: str, tp_rank: int, part: int, length: int
+    target: DeepSpeedTarget,
+    names: Sequence[str],
+    partitions: Partitions,
+    state: str,
+    tp_rank: int,
+    part: int,
+    length: int,
 ) -> NewTensor:
     """One partition of `names` joined. Padding is zeros, and so is state that a parameter has not gained yet."""
     dtype = next(values.dtype for name in names if (values := target.values(name, state, tp_rank)))
@@ -49,34 +55,34 @@ def flat_tensor(
                 filled = position + stop - start
         yield Zeros((length - filled) * size)
 
-    return NewTensor(dtype, (length,), Run(length * size, segments))
+    return NewTensor(dtype, (length,), LazySegments(length * size, segments))
 
 
 class OptimizerWriter:
     """For the data ranks of one tensor rank of one stage."""
 
-    def __init__(self, target: Target, tp_rank: int, stage: int) -> None:
-        self._target, self._scheme, self._tp_rank, self._stage = target, target.scheme, tp_rank, stage
-        origin = target.origin
-        self._bf16_optimizer = bool(origin and origin.for_bf16_optimizer(target.snapshot, target.scheme))
+    def __init__(self, target: DeepSpeedTarget, tp_rank: int, stage: int) -> None:
+        self._target, self._plan, self._tp_rank, self._stage = target, target.plan, tp_rank, stage
+        origin = target.framework_state
+        self._bf16_optimizer = bool(origin and origin.for_bf16_optimizer(target.index, target.plan))
         self._of_expert_rank = functools.cache(lambda expert_rank: list(self._buffers(expert_rank)))
 
     def buffers(self, dp_rank: int) -> list[Buffer]:
-        return self._of_expert_rank(dp_rank % self._scheme.grid.ep)
+        return self._of_expert_rank(dp_rank % self._plan.grid.ep)
 
     def _buffers(self, dp_rank: int) -> Iterator[Buffer]:
-        scheme, target = self._scheme, self._target
-        for number, group in enumerate(scheme.local_groups(self._tp_rank, self._stage, dp_rank)):
+        plan, target = self._plan, self._target
+        for number, group in enumerate(plan.local_groups(self._tp_rank, self._stage, dp_rank)):
             if not group:
                 continue
-            holders = scheme.data_ranks(next(iter(group)))
-            if scheme.zero_stage == 3:
+            holders = plan.data_ranks(next(iter(group)))
+            if plan.zero_stage == 3:
                 for names in sub_groups(group, target.fp32, len(holders), sub_group_size(target.config)):
                     yield Buffer(
                         number, names, [], holders, per_parameter_partitions([group[n] for n in names], len(holders))
                     )
                 continue
-            gaps = scheme.gaps(group)
+            gaps = plan.gaps(group)
             yield Buffer(number, list(group), gaps, holders, flat_partitions(list(group.values()), len(holders), gaps))
 
     def _flat(self, buffer: Buffer, state: str, dp_rank: int, padding: int = 0) -> NewTensor:
@@ -102,10 +108,10 @@ class OptimizerWriter:
         buffers, target = self.buffers(dp_rank), self._target
         base = self._torch_state_dict([b.group for b in buffers], [self._states(b, dp_rank) for b in buffers])
         state = target.loss_scaling() | {
-            "zero_stage": call("deepspeed.runtime.zero.config", "ZeroStageEnum", self._scheme.zero_stage)
+            "zero_stage": call("deepspeed.runtime.zero.config", "ZeroStageEnum", self._plan.zero_stage)
         }
-        if self._scheme.zero_stage == 3:
-            for position, group in enumerate(target.origin.stage3_groups if target.origin else ()):
+        if self._plan.zero_stage == 3:
+            for position, group in enumerate(target.framework_state.stage3_groups if target.framework_state else ()):
                 if not group.get("params"):  # all of it is frozen: it has no buffer, and yet the loader counts it
                     base["param_groups"].insert(position, group)
             masters = [self._flat(buffer, MASTER, dp_rank) for buffer in buffers]
@@ -116,7 +122,7 @@ class OptimizerWriter:
             state, padded = {key: state[key] for key in state.keys() & {"clip_grad"}}, [(b, 0) for b in buffers]
         else:
             state["param_alignment_paddings"] = [buffer.gaps for buffer in buffers]
-        elastic = not any(group.settings for group in target.snapshot.training.groups)
+        elastic = not any(group.settings for group in target.index.training.groups)
         if elastic:
             state["base_optimizer_state_step"] = int(plain(target.scalars(0).get("step", target.step)))
         return state | {
@@ -129,7 +135,7 @@ class OptimizerWriter:
         }
 
     def _padding(self, buffer: Buffer, dp_rank: int) -> int:
-        total = sum(self._scheme.shards[name][self._tp_rank].numel for name in buffer.names) + sum(buffer.gaps)
+        total = sum(self._plan.shards[name][self._tp_rank].numel for name in buffer.names) + sum(buffer.gaps)
         length = buffer.partitions.length
         return length - min(max(total - buffer.holders.index(dp_rank) * length, 0), length)
 
@@ -145,8 +151,8 @@ class OptimizerWriter:
     def unpartitioned(self, dp_rank: int) -> dict[str, Any]:
         """The `optimizer` of stage 0, in the source's own form."""
         target, tp_rank = self._target, self._tp_rank
-        saved = target.origin.optimizer if target.origin else {}
-        groups = {n: group for n, group in enumerate(self._scheme.local_groups(tp_rank, self._stage, dp_rank)) if group}
+        saved = target.framework_state.optimizer if target.framework_state else {}
+        groups = {n: group for n, group in enumerate(self._plan.local_groups(tp_rank, self._stage, dp_rank)) if group}
         if FUSED_MASTERS in saved:
             joined = [_undivided(number, group) for number, group in groups.items()]
             inner = self._torch_state_dict(list(groups), [self._states(buffer, 0) for buffer in joined])

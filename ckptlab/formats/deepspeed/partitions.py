@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ckptlab.core.regions import Shape
+from ckptlab.core.table import MASTER
 from ckptlab.errors import UnsupportedError
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.positional import group_settings
-from ckptlab.formats.common.reading import Reading
 from ckptlab.formats.deepspeed import experts
-from ckptlab.formats.deepspeed.job import Job, Part, zero_section
-from ckptlab.layout.experts import expert_number
-from ckptlab.layout.regions import Shape
-from ckptlab.layout.table import MASTER
-from ckptlab.layout.zero import Partitions, flat_partitions, per_parameter_partitions, round_robin
+from ckptlab.formats.deepspeed.job import DeepSpeedJob, ModelParallelRank, zero_section
+from ckptlab.models.experts import expert_number
+from ckptlab.sharding.zero import Partitions, flat_partitions, per_parameter_partitions, round_robin
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.tensors import StoredTensor
@@ -63,7 +63,7 @@ class FlatGroup:
         return master.part(int(position[0]), (int(stop[0] - start[0]),)) if master else None
 
 
-def optimizer_order(job: Job, flat_order: Sequence[str], parts: int) -> tuple[str, ...]:
+def optimizer_order(job: DeepSpeedJob, flat_order: Sequence[str], parts: int) -> tuple[str, ...]:
     """A flat buffer's names, as they were given to the optimizer."""
     asked = zero_section(job.config).get("round_robin_gradients")
     if not asked or job.partitions_weights or uses_bf16_optimizer(job):
@@ -71,7 +71,7 @@ def optimizer_order(job: Job, flat_order: Sequence[str], parts: int) -> tuple[st
     return tuple(name for _, name in sorted(zip(round_robin(range(len(flat_order)), parts), flat_order, strict=True)))
 
 
-def flat_names(part: Part) -> list[list[str]]:
+def flat_names(part: ModelParallelRank) -> list[list[str]]:
     """The names in each flat buffer, in order.
 
     `param_slice_mappings` is wrong under round-robin, so it serves only where there is no `param_shapes`.
@@ -85,7 +85,7 @@ def flat_names(part: Part) -> list[list[str]]:
     ]
 
 
-def zero_stage(job: Job) -> int | None:
+def zero_stage(job: DeepSpeedJob) -> int | None:
     """BF16_Optimizer and weights-only folders leave it to the config."""
     saved = next((one["zero_stage"] for part in job.parts for one in part.optimizers if "zero_stage" in one), None)
     if saved is not None or job.partitions_weights:
@@ -95,28 +95,30 @@ def zero_stage(job: Job) -> int | None:
     return stage if "ds_config" in job.metadata and isinstance(stage, int) else None
 
 
-def uses_bf16_optimizer(job: Job) -> bool:
+def uses_bf16_optimizer(job: DeepSpeedJob) -> bool:
     return any(FLAT_MASTERS in one and "zero_stage" not in one for part in job.parts for one in part.optimizers)
 
 
-def flat_groups(reading: Reading, job: Job, part: Part, shapes: Sequence[dict[str, Shape]]) -> Iterator[FlatGroup]:
+def flat_groups(
+    builder: IndexBuilder, job: DeepSpeedJob, part: ModelParallelRank, shapes: Sequence[dict[str, Shape]]
+) -> Iterator[FlatGroup]:
     """`shapes` has the parameters of each flat buffer."""
     first = next(filter(None, part.optimizers), None)
     if first is None or not part.engine:
         return
     key = STAGE3_MASTERS if STAGE3_MASTERS in first else FLAT_MASTERS
-    _refuse_what_is_not_read(reading, first, key)
+    _refuse_what_is_not_read(builder, first, key)
     if len(first[key]) != len(shapes):
-        if not reading.faults:
-            message = f"{reading} has {len(first[key])} flat groups, and names for {len(shapes)}. Is it one save?"
-            reading.fault("foreign-file", message)
+        if not builder.faults:
+            message = f"{builder} has {len(first[key])} flat groups, and names for {len(shapes)}. Is it one save?"
+            builder.fault("foreign-file", message)
         return
     groups = fields(_base(first)).get("param_groups") or []
     numbers = {index: number for number, group in enumerate(groups) for index in group.get("params", ())}
     held = [name for group in shapes for name in group]
     for index, group in enumerate(shapes):
         number = numbers.get(index, index) if key == STAGE3_MASTERS else index
-        ep = job.grid.dp // _partition_count(reading, job, first, index, group)
+        ep = job.grid.dp // _partition_count(builder, job, first, index, group)
         for expert_rank in range(ep):
             holders, names = experts.data_ranks(job, ep, expert_rank), experts.globally(held, expert_rank)
             yield FlatGroup(
@@ -131,26 +133,28 @@ def flat_groups(reading: Reading, job: Job, part: Part, shapes: Sequence[dict[st
             )
 
 
-def _partition_count(reading: Reading, job: Job, saved: Mapping[str, Any], index: int, names: Iterable[str]) -> int:
+def _partition_count(
+    builder: IndexBuilder, job: DeepSpeedJob, saved: Mapping[str, Any], index: int, names: Iterable[str]
+) -> int:
     """Only the data ranks that hold the same experts share their state."""
     counts, dp = saved.get("partition_count", job.grid.dp), job.grid.dp
     count = counts[index] if isinstance(counts, list) else counts
     if count != dp and (dp % count or any(expert_number(name) is None for name in names)):
         raise UnsupportedError(
-            f"{reading} has state in {count} partitions for {dp} data ranks: it was saved with MiCS, which is not "
+            f"{builder} has state in {count} partitions for {dp} data ranks: it was saved with MiCS, which is not "
             "read, or its files are of two saves. Load it in DeepSpeed and save it again."
         )
     return count
 
 
-def _refuse_what_is_not_read(reading: Reading, saved: Mapping[str, Any], key: str) -> None:
-    if "offloaded_tensors" in reading.folder.folders:
+def _refuse_what_is_not_read(builder: IndexBuilder, saved: Mapping[str, Any], key: str) -> None:
+    if "offloaded_tensors" in builder.folder.folders:
         cause = "was saved with NVMe offload, whose swap files are not read"
     elif key not in saved or not all(isinstance(master, StoredTensor) for master in saved[key]):
         cause = "has optimizer files in a layout that is not read"
     else:
         return
-    raise UnsupportedError(f"{reading} {cause}. Load it in DeepSpeed and save it again without that.")
+    raise UnsupportedError(f"{builder} {cause}. Load it in DeepSpeed and save it again without that.")
 
 
 def _base(saved: Mapping[str, Any]) -> Any:

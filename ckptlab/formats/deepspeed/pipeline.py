@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ckptlab.formats.common.reading import Reading
+from ckptlab.core.table import NO_RANK
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.state_dicts import Tensors, storage_ties, tensors_in
 from ckptlab.formats.deepspeed import names
-from ckptlab.formats.deepspeed.job import Job
+from ckptlab.formats.deepspeed.job import DeepSpeedJob
 from ckptlab.formats.deepspeed.unpartitioned import plain_optimizer
 from ckptlab.formats.deepspeed.weights import Weights
-from ckptlab.layout.table import NO_RANK
 from ckptlab.storage.probes import is_constant, largest_difference, rounds_to
 from ckptlab.storage.tensors import StoredTensor
 
@@ -22,16 +22,16 @@ LayerFiles = dict[int, list[Tensors]]  # by number, then by tensor rank; keyed a
 MasterOf = Callable[[int, str], StoredTensor | None]  # the start of a master, by stage and name
 
 
-def load_layers(reading: Reading, job: Job) -> tuple[LayerFiles, dict[int, Any]]:
+def load_layers(builder: IndexBuilder, job: DeepSpeedJob) -> tuple[LayerFiles, dict[int, Any]]:
     """The tensors, and each layer as it was saved."""
     objects: dict[int, Any] = {}
-    found = reading.folder.matching(names.LAYER)
+    found = builder.folder.matching(names.LAYER)
     layers: LayerFiles = {int(match["layer"]): [{} for _ in range(job.grid.tp)] for match, _ in found}
     present = set()
-    for (match, file), saved in zip(found, reading.load_all([(f, None) for _, f in found], "weights"), strict=True):
+    for (match, file), saved in zip(found, builder.load_all([(f, None) for _, f in found], "weights"), strict=True):
         number, tp_rank = int(match["layer"]), int(match["tensor"] or 0)
         if tp_rank >= job.grid.tp:
-            reading.fault("stray-file", f"{file} is of no tensor rank of this job. Move it away.", file)
+            builder.fault("stray-file", f"{file} is of no tensor rank of this job. Move it away.", file)
             continue
         present.add((number, tp_rank))
         objects.setdefault(number, saved)
@@ -39,9 +39,9 @@ def load_layers(reading: Reading, job: Job) -> tuple[LayerFiles, dict[int, Any]]
     for number in layers:
         for tp_rank in range(job.grid.tp):
             if (number, tp_rank) not in present:
-                reading.missing(names.layer(number, tp_rank))
+                builder.missing(names.layer(number, tp_rank))
     if not layers:
-        reading.missing("layer_*-model_states.pt")
+        builder.missing("layer_*-model_states.pt")
     return dict(sorted(layers.items())), objects
 
 
@@ -62,7 +62,7 @@ def _number(name: str) -> int | None:
 
 
 def match_tied_modules(
-    reading: Reading, layers: LayerFiles, weights: Weights, held: Sequence[Sequence[str]], master_of: MasterOf
+    builder: IndexBuilder, layers: LayerFiles, weights: Weights, held: Sequence[Sequence[str]], master_of: MasterOf
 ) -> None:
     """Give each `tied_modules.<module>.<key>` the name that it has in a layer file.
 
@@ -81,7 +81,7 @@ def match_tied_modules(
                 masters = {key: master_of(stage, prefix + key) for key in keys}
                 fitting = [n for n in fitting if _rounds(masters, layers[n][0])]
             if not fitting and module not in homes:
-                reading.missing(f"layer_*-model_states.pt of the tied module {module!r}")
+                builder.missing(f"layer_*-model_states.pt of the tied module {module!r}")
                 continue
             number = fitting[0] if fitting else homes[module]
             home = homes.setdefault(module, number)
@@ -106,7 +106,7 @@ def _same(weights: Weights, name: str, other: str) -> bool:
 
 
 def assign_stages(
-    reading: Reading, job: Job, layers: LayerFiles, weights: Weights, held: Sequence[Sequence[str]]
+    builder: IndexBuilder, job: DeepSpeedJob, layers: LayerFiles, weights: Weights, held: Sequence[Sequence[str]]
 ) -> None:
     stages: dict[int | None, int] = {}
     for stage, saved_names in enumerate(held):
@@ -114,20 +114,20 @@ def assign_stages(
             stages.setdefault(_number(weights.name(stage, saved_name)), stage)
     for number in stages.keys() - layers.keys():
         if number is not None:
-            reading.missing(names.layer(number, 0 if job.grid.tp > 1 else None), job.grid.rank(0, stages[number]))
-    stages = _stages_by_size(reading, job, weights) | stages
+            builder.missing(names.layer(number, 0 if job.grid.tp > 1 else None), job.grid.rank(0, stages[number]))
+    stages = _stages_by_size(builder, job, weights) | stages
     for number in layers:  # a layer that nothing trains lies between its neighbours
         before = max((stage for n, stage in stages.items() if n is not None and n <= number), default=0)
         after = min((stage for n, stage in stages.items() if n is not None and n >= number), default=job.grid.pp - 1)
         known = stages.get(number, before if before == after else None)
         weights.stages |= {name: known for name in weights.shards if _number(name) == number}
-    for match, file in reading.folder.matching(names.LAYER):
+    for match, file in builder.folder.matching(names.LAYER):
         owner = next((s for name, s in weights.stages.items() if _number(name) == int(match["layer"])), None)
         rank = NO_RANK if owner is None else job.grid.rank(int(match["tensor"] or 0), owner)
-        reading.note(file, "weights", None if rank == NO_RANK else rank)
+        builder.note(file, "weights", None if rank == NO_RANK else rank)
 
 
-def _stages_by_size(reading: Reading, job: Job, weights: Weights) -> dict[int | None, int]:
+def _stages_by_size(builder: IndexBuilder, job: DeepSpeedJob, weights: Weights) -> dict[int | None, int]:
     """Without ZeRO nothing names a stage's layers, but its optimizer is as large as they are."""
     optimizers = [plain_optimizer(parts[0].engine.get("optimizer")) for parts in job.stages()]
     shapes = [[slot.shape for slots in one.slots for slot in slots] if one else [None] for one in optimizers]
@@ -144,7 +144,7 @@ def _stages_by_size(reading: Reading, job: Job, weights: Weights) -> dict[int | 
         totals[-1], spare = totals[-1] - spare, 0
         weights.renamed |= {(job.grid.pp - 1, TIED + n): n for n in weights.shards if _number(n) == numbers[0]}
     if spare > 0:
-        reading.missing(f"layer_*-model_states.pt of {spare:,} parameters that the optimizer has")
+        builder.missing(f"layer_*-model_states.pt of {spare:,} parameters that the optimizer has")
     stages: dict[int | None, int] = {}
     stage = 0
     for number in numbers:

@@ -7,15 +7,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ckptlab.basics.units import some
+from ckptlab.core.index import CheckpointIndex, Training
+from ckptlab.core.regions import Shape
+from ckptlab.core.topology import Topology
 from ckptlab.formats.common.cuts import Cutter
-from ckptlab.formats.common.reading import Format, Reading
+from ckptlab.formats.common.index_builder import Format, IndexBuilder
 from ckptlab.formats.common.settings import first_whole, model_facts
 from ckptlab.formats.common.side_files import read_side_files
 from ckptlab.formats.deepspeed import names, pipeline
 from ckptlab.formats.deepspeed.assembly import Assembly
 from ckptlab.formats.deepspeed.experts import read_experts
-from ckptlab.formats.deepspeed.job import Job, Part, read_job, read_optimizers
-from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin
+from ckptlab.formats.deepspeed.foreign_files import note_strangers, note_swapped
+from ckptlab.formats.deepspeed.framework_state import DeepSpeedState
+from ckptlab.formats.deepspeed.job import DeepSpeedJob, ModelParallelRank, read_job, read_optimizers
 from ckptlab.formats.deepspeed.partitions import (
     FLAT_MASTERS,
     FlatGroup,
@@ -25,56 +29,54 @@ from ckptlab.formats.deepspeed.partitions import (
     zero_stage,
 )
 from ckptlab.formats.deepspeed.recorded_cuts import recorded_cuts
-from ckptlab.formats.deepspeed.strangers import note_strangers, note_swapped
 from ckptlab.formats.deepspeed.weights import Weights, module_of, read_modules
-from ckptlab.formats.snapshot import Snapshot, Training
-from ckptlab.layout.model import ModelFacts
-from ckptlab.layout.regions import Shape
-from ckptlab.layout.topology import Topology
+from ckptlab.models.splits import ModelFacts
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.tensors import StoredTensor
 
 
 def read(
-    reading: Reading,
+    builder: IndexBuilder,
     format: str = "deepspeed",
     metadata: Mapping[str, Any] | None = None,
     tp: int | None = None,
-    kind: type[DeepSpeedOrigin] = DeepSpeedOrigin,
-) -> Snapshot:
+    kind: type[DeepSpeedState] = DeepSpeedState,
+) -> CheckpointIndex:
     """A trainer that builds on DeepSpeed gives its own name, metadata and kind of origin, and tp if it saved that."""
-    job = read_job(reading, least_tp=tp or 1)
-    read_optimizers(reading, job)
-    note_strangers(reading, job)
-    job.metadata |= read_side_files(reading) | dict(metadata or {})
-    experts = read_experts(reading, job)
+    job = read_job(builder, least_tp=tp or 1)
+    read_optimizers(builder, job)
+    note_strangers(builder, job)
+    job.metadata |= read_side_files(builder) | dict(metadata or {})
+    experts = read_experts(builder, job)
     if all(part.engine.get("module") is None for part in job.parts):
-        weights = _read_pipeline(reading, job)
+        weights = _read_pipeline(builder, job)
     else:
-        weights = read_modules(reading, job, [name for group in flat_names(job.parts[0]) for name in group], experts)
-    groups = [list(flat_groups(reading, job, part, _flat_shapes(part, weights))) for part in job.parts]
-    assembly = assemble(reading, job, weights, groups)
+        weights = read_modules(builder, job, [name for group in flat_names(job.parts[0]) for name in group], experts)
+    groups = [list(flat_groups(builder, job, part, _flat_shapes(part, weights))) for part in job.parts]
+    assembly = assemble(builder, job, weights, groups)
     for part, flat in zip(job.parts, groups, strict=True):
-        note_swapped(reading, job, part, flat)
+        note_swapped(builder, job, part, flat)
         for group in flat:
             assembly.place_flat_group(part, group)
         if not part.optimizers and FLAT_MASTERS not in fields(part.engine.get("optimizer")):
             assembly.place_plain_optimizers(part)
-    _account_for_absent(reading, job, weights)
+    _account_for_absent(builder, job, weights)
     first = job.parts[0]
     optimizer = fields(
         next(filter(None, first.optimizers), None) or first.engine.get("optimizer") or first.expert_optimizers.get(0)
     )
-    origin = kind(job, weights, reading.folder, reading.run, optimizer, assembly.stage_groups, bool(weights.layers))
-    return reading.finish(format, coordinates=job.grid.coordinates(), origin=origin, **describe(assembly))
+    origin = kind(job, weights, builder.folder, builder.run, optimizer, assembly.stage_groups, bool(weights.layers))
+    return builder.finish(format, coordinates=job.grid.coordinates(), framework_state=origin, **describe(assembly))
 
 
-def _facts_of(reading: Reading, job: Job) -> ModelFacts:
+def _facts_of(builder: IndexBuilder, job: DeepSpeedJob) -> ModelFacts:
     sources = ("universal_checkpoint_info", "checkpoint_info", "args", "config")
-    return model_facts(reading.hints, *map(job.metadata.get, sources))
+    return model_facts(builder.hints, *map(job.metadata.get, sources))
 
 
-def assemble(reading: Reading, job: Job, weights: Weights, groups: Sequence[Sequence[FlatGroup]]) -> Assembly:
+def assemble(
+    builder: IndexBuilder, job: DeepSpeedJob, weights: Weights, groups: Sequence[Sequence[FlatGroup]]
+) -> Assembly:
     """Decide the cuts, and place all that lies outside the optimizer's files."""
     for part, flat in zip(job.parts, groups, strict=True):
         unsaved = [*(group.shapes for group in flat), part.frozen_shapes if job.partitions_weights else {}]
@@ -86,11 +88,11 @@ def assemble(reading: Reading, job: Job, weights: Weights, groups: Sequence[Sequ
         # DeepSpeed finds ties by address, which empty tensors share; and an owner may be frozen and left out.
         shapes = weights.shapes.get(owner)
         if shapes and all(shapes[0]) and weights.shapes.get(alias, shapes) == shapes:
-            reading.table.tie(alias, owner)
+            builder.table.tie(alias, owner)
     info = fields(job.metadata.get("universal_checkpoint_info"))
     recorded = recorded_cuts(info, weights.shapes, weights.ties)
-    shards = Cutter(reading, weights.shapes, weights.shards, _facts_of(reading, job), recorded).shards()
-    assembly = Assembly(reading, job, weights, shards)
+    shards = Cutter(builder, weights.shapes, weights.shards, _facts_of(builder, job), recorded).shards()
+    assembly = Assembly(builder, job, weights, shards)
     assembly.place_weights()
     for part in job.parts if job.partitions_weights else ():
         assembly.place_stage3_engines(part)
@@ -98,19 +100,19 @@ def assemble(reading: Reading, job: Job, weights: Weights, groups: Sequence[Sequ
 
 
 def describe(assembly: Assembly) -> dict[str, Any]:
-    """The facts of the run, as `Reading.finish` takes them."""
-    reading, job, weights = assembly.reading, assembly.job, assembly.weights
-    dp = job.grid.dp if "dp_world_size" in job.metadata or reading.hints.dp else None
+    """The facts of the run, as `IndexBuilder.finish` takes them."""
+    builder, job, weights = assembly.builder, assembly.job, assembly.weights
+    dp = job.grid.dp if "dp_world_size" in job.metadata or builder.hints.dp else None
     return {
         "topology": Topology(job.grid.tp, job.grid.pp, dp, job.grid.ep, zero_stage(job)),
         "step": first_whole([job.metadata], ["global_steps", "iteration"]),
         "metadata": job.metadata,
-        "model": _facts_of(reading, job),
+        "model": _facts_of(builder, job),
         "training": Training(
             framework="deepspeed",
             version=job.metadata.get("ds_version"),
             config=job.config,
-            dtype=_training_dtype(reading, job, weights),
+            dtype=_training_dtype(builder, job, weights),
             groups=assembly.groups,
             buffers=assembly.buffers,
             pipeline_shared=frozenset(assembly.shared),
@@ -119,8 +121,8 @@ def describe(assembly: Assembly) -> dict[str, Any]:
     }
 
 
-def _read_pipeline(reading: Reading, job: Job) -> Weights:
-    layers, objects = pipeline.load_layers(reading, job)
+def _read_pipeline(builder: IndexBuilder, job: DeepSpeedJob) -> Weights:
+    layers, objects = pipeline.load_layers(builder, job)
     weights = pipeline.layer_weights(layers)
     weights.layers = objects
     firsts = [next((part for part in parts if part.engine), parts[0]) for parts in job.stages()]
@@ -128,16 +130,16 @@ def _read_pipeline(reading: Reading, job: Job) -> Weights:
 
     def master_of(stage: int, name: str) -> StoredTensor | None:
         groups = (
-            flat_groups(reading, job, firsts[stage], firsts[stage].param_shapes) if firsts[stage].param_shapes else ()
+            flat_groups(builder, job, firsts[stage], firsts[stage].param_shapes) if firsts[stage].param_shapes else ()
         )
         return next((group.first_fragment(name) for group in groups if name in group.shapes), None)
 
-    pipeline.match_tied_modules(reading, layers, weights, held, master_of)
-    pipeline.assign_stages(reading, job, layers, weights, held)
+    pipeline.match_tied_modules(builder, layers, weights, held, master_of)
+    pipeline.assign_stages(builder, job, layers, weights, held)
     return weights
 
 
-def _flat_shapes(part: Part, weights: Weights) -> list[dict[str, Shape]]:
+def _flat_shapes(part: ModelParallelRank, weights: Weights) -> list[dict[str, Shape]]:
     if part.param_shapes:
         return part.param_shapes
     return [
@@ -146,37 +148,39 @@ def _flat_shapes(part: Part, weights: Weights) -> list[dict[str, Shape]]:
     ]
 
 
-def _training_dtype(reading: Reading, job: Job, weights: Weights) -> str | None:
+def _training_dtype(builder: IndexBuilder, job: DeepSpeedJob, weights: Weights) -> str | None:
     for section, dtype in (("bf16", "bfloat16"), ("bfloat16", "bfloat16"), ("fp16", "float16")):
         if fields(job.config.get(section)).get("enabled") is True:
             return dtype
-    tensors = [shards[0] for shards in weights.shards.values()] + [*module_of(reading, job.parts[0].engine).values()]
+    tensors = [shards[0] for shards in weights.shards.values()] + [*module_of(builder, job.parts[0].engine).values()]
     dtypes = Counter(tensor.dtype for tensor in tensors if tensor and tensor.dtype.startswith(("float", "bfloat")))
     return dtypes.most_common(1)[0][0] if dtypes else None
 
 
-def _account_for_absent(reading: Reading, job: Job, weights: Weights) -> None:
+def _account_for_absent(builder: IndexBuilder, job: DeepSpeedJob, weights: Weights) -> None:
     """Say what the model has and the files lack."""
     first = job.parts[0]
     if not first.optimizers and first.param_shapes:
         if job.partitions_weights:
-            reading.missing("*" + names.optimizer_states("", 0, 0), 0)
+            builder.missing("*" + names.optimizer_states("", 0, 0), 0)
         else:
-            reading.assume("The folder has no optimizer files, so it is read as weights alone, without fp32 masters.")
-    require_no_placeholders(reading, job, weights, weights.shapes)
+            builder.assume("The folder has no optimizer files, so it is read as weights alone, without fp32 masters.")
+    require_no_placeholders(builder, job, weights, weights.shapes)
 
 
-def require_no_placeholders(reading: Reading, job: Job, weights: Weights, known: Mapping[str, Any]) -> None:
+def require_no_placeholders(
+    builder: IndexBuilder, job: DeepSpeedJob, weights: Weights, known: Mapping[str, Any]
+) -> None:
     """At stage 3, a parameter that is neither trained nor frozen is saved nowhere."""
-    listed = (weights.name(0, name) for name in module_of(reading, job.parts[0].engine))
-    tied = {*weights.ties, *(reading.hints.ties or ())}
+    listed = (weights.name(0, name) for name in module_of(builder, job.parts[0].engine))
+    tied = {*weights.ties, *(builder.hints.ties or ())}
     lost = [name for name in listed if name not in known and name not in tied]
-    if lost and not reading.faults:
+    if lost and not builder.faults:
         message = (
-            f"{reading} has only ZeRO-3's placeholders for {some(lost)}: they were in no optimizer group and not "
+            f"{builder} has only ZeRO-3's placeholders for {some(lost)}: they were in no optimizer group and not "
             "frozen. If they are other names of a weight, give the hint 'ties'."
         )
-        reading.fault("placeholders", message, name=lost[0])
+        builder.fault("placeholders", message, name=lost[0])
 
 
 FORMAT = Format(

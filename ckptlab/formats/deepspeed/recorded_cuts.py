@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ckptlab.core.regions import Shape, dense_strides
+from ckptlab.core.shards import REPLICATED, Block, Shard, ShardSpec
 from ckptlab.errors import UnsupportedError
 from ckptlab.formats.common.cuts import Recorded
-from ckptlab.layout.families import family_of
-from ckptlab.layout.regions import Shape, dense_strides
-from ckptlab.layout.shards import REPLICATED, Block, Cut, Shard
+from ckptlab.models.conventions import guessed_convention
 from ckptlab.storage.containers.unpickling import fields
 
 AFFINE_MAP_VERSION = 1
@@ -18,9 +18,9 @@ MAX_REPEATS = 4
 PATTERN_CUTS = {
     "tp_replicated_parameter_patterns": REPLICATED,
     "parameter_to_average_patterns": REPLICATED,
-    "parameter_with_2_sub_params_cat_dim_0": Cut(0, (1, 1)),
-    "parameter_with_row_parallelism_patterns": Cut(1),
-    "vocabulary_parameter_patterns": Cut(0),
+    "parameter_with_2_sub_params_cat_dim_0": ShardSpec(0, (1, 1)),
+    "parameter_with_row_parallelism_patterns": ShardSpec(1),
+    "vocabulary_parameter_patterns": ShardSpec(0),
 }
 
 
@@ -43,7 +43,7 @@ def _compiled(patterns: Iterable[str] | None) -> list[re.Pattern[str]]:
 
 
 def recorded_cuts(info: Mapping[str, Any], shapes: Mapping[str, Sequence[Shape]], ties: Mapping[str, str]) -> Recorded:
-    family, aliases = family_of(shapes), dict[str, list[str]]()
+    convention, aliases = guessed_convention(shapes), dict[str, list[str]]()
     for alias, owner in ties.items():
         aliases.setdefault(owner, []).append(alias)
     affine = fields(info.get("affine_map"))
@@ -57,7 +57,7 @@ def recorded_cuts(info: Mapping[str, Any], shapes: Mapping[str, Sequence[Shape]]
     def listed(patterns: Iterable[re.Pattern[str]], name: str) -> bool:
         return any(pattern.match(one) for pattern in patterns for one in (name, *aliases.get(name, ())))
 
-    def recorded(name: str) -> Cut | list[Shard] | None:
+    def recorded(name: str) -> ShardSpec | list[Shard] | None:
         if entry := next((entry for pattern, entry in maps if pattern.match(name)), None):
             return _affine_shards(name, entry)
         if listed(unread, name):
@@ -65,8 +65,10 @@ def recorded_cuts(info: Mapping[str, Any], shapes: Mapping[str, Sequence[Shape]]
         cut = next((cut for patterns, cut in lists if listed(patterns, name)), None)
         if cut is None and "tp_replicated_parameter_patterns" in info:
             # The lists leave out what is cut on axis 0; but also whatever their author forgot.
-            rule = family.rule(name)
-            return Cut(0) if rule and rule.style in ("column", "vocabulary") and not family.output_axis else None
+            rule = convention.rule(name)
+            return (
+                ShardSpec(0) if rule and rule.style in ("column", "vocabulary") and not convention.output_axis else None
+            )
         return cut
 
     return recorded

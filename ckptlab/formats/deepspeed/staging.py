@@ -10,10 +10,10 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.layers import EMBEDDING
-from ckptlab.layout.placement import Scheme
-from ckptlab.layout.shards import even_widths
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.shards import even_widths
+from ckptlab.models.layers import EMBEDDING
+from ckptlab.sharding.plan import ShardingPlan
 from ckptlab.storage.containers.unpickling import fields
 
 Groups = list[list[str]]
@@ -43,26 +43,26 @@ def _balanced_bounds(weights: Sequence[int], parts: int) -> list[int]:
     return best[len(weights)][2]
 
 
-def _methods(snapshot: Snapshot, scheme: Scheme) -> Iterator[Callable[[int, int], list[int]]]:
+def _methods(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Callable[[int, int], list[int]]]:
     """The partition methods that the trainer may use. Each gives the stage bounds for a tp and a pp."""
-    args = fields(snapshot.metadata.get("args"))
+    args = fields(index.metadata.get("args"))
     named = str(
         args.get("pp_partition_method") or args.get("pipe_partition_method") or ("type:" if args else "")
     ).lower()
-    layers: list[list[str]] = [[] for _ in range(max(map(number_of, scheme.shapes)) + 1)]
-    for name in scheme.shapes:
+    layers: list[list[str]] = [[] for _ in range(max(map(number_of, plan.shapes)) + 1)]
+    for name in plan.shapes:
         layers[number_of(name)].append(name)
-    layers += [list(scheme.shared)] * bool(scheme.shared)  # runs last, and writes no file
+    layers += [list(plan.shared)] * bool(plan.shared)  # runs last, and writes no file
 
     def by_type(tp: int, pp: int) -> list[int]:
-        labels = [snapshot.layers.of[names[0]] if names else "" for names in layers]
-        blocks = [any(len(scheme.shapes[name]) > 1 for name in names) for names in layers]
+        labels = [index.layers.of[names[0]] if names else "" for names in layers]
+        blocks = [any(len(plan.shapes[name]) > 1 for name in names) for names in layers]
         counted = [label.isdecimal() or (label == EMBEDDING and "embedding" in named) for label in labels]
         return _balanced_bounds([block and counts for block, counts in zip(blocks, counted, strict=True)], pp)
 
     def by_parameters(tp: int, pp: int) -> list[int]:
-        cut = {name for name, one in scheme.cuts.items() if one.axis is not None}
-        sizes = {name: math.prod(scheme.shapes[name]) // (tp if name in cut else 1) for name in scheme.trained}
+        cut = {name for name, one in plan.cuts.items() if one.axis is not None}
+        sizes = {name: math.prod(plan.shapes[name]) // (tp if name in cut else 1) for name in plan.trained}
         return _balanced_bounds([sum(sizes.get(name, 0) for name in names) for names in layers], pp)
 
     def uniform(count: int) -> Callable[[int, int], list[int]]:
@@ -76,27 +76,27 @@ def _methods(snapshot: Snapshot, scheme: Scheme) -> Iterator[Callable[[int, int]
         yield by_type
 
 
-def possible_stages(snapshot: Snapshot, scheme: Scheme) -> list[dict[str, int]]:
-    """The distinct stages that the methods which explain the source give at the scheme's degrees."""
+def possible_stages(index: CheckpointIndex, plan: ShardingPlan) -> list[dict[str, int]]:
+    """The distinct stages that the methods which explain the source give at the plan's degrees."""
 
     def stages(bounds: Sequence[int]) -> dict[str, int]:
-        return {name: sum(number_of(name) >= bound for bound in bounds[1:-1]) for name in scheme.shapes}
+        return {name: sum(number_of(name) >= bound for bound in bounds[1:-1]) for name in plan.shapes}
 
-    source, found = snapshot.topology, []
-    saved = {name: stage for name, stage in snapshot.stages.items() if name in scheme.shapes}
-    for method in _methods(snapshot, scheme):
+    source, found = index.topology, []
+    saved = {name: stage for name, stage in index.stages.items() if name in plan.shapes}
+    for method in _methods(index, plan):
         explains = saved.items() <= stages(method(source.tp or 1, source.pp or 1)).items()
-        if explains and (target := stages(method(scheme.grid.tp, scheme.grid.pp))) not in found:
+        if explains and (target := stages(method(plan.grid.tp, plan.grid.pp))) not in found:
             found.append(target)
     return found
 
 
 def regrouped(
-    snapshot: Snapshot, scheme: Scheme, saved: Sequence[Groups], tied: Collection[str]
+    index: CheckpointIndex, plan: ShardingPlan, saved: Sequence[Groups], tied: Collection[str]
 ) -> list[Groups] | None:
     """Each new stage's groups, or None if no rule explains the `saved` stages'. `tied` has the tied modules' names."""
-    order = sorted(scheme.shapes, key=lambda name: name not in tied)  # a stage registers its tied modules first
-    members, settings = [set(group) for group in scheme.groups], [group.settings for group in snapshot.training.groups]
+    order = sorted(plan.shapes, key=lambda name: name not in tied)  # a stage registers its tied modules first
+    members, settings = [set(group) for group in plan.groups], [group.settings for group in index.training.groups]
 
     def by_membership(held: Sequence[str]) -> Groups:
         return [[name for name in held if name in group] for group in members]
@@ -106,12 +106,10 @@ def regrouped(
         decayed = [name for name in held if name in members[0] | members[1]]
         return [decayed[: len(decayed) // 2], decayed[len(decayed) // 2 :], *by_membership(held)[2:]]
 
-    kinds = {
-        (name.partition(".")[2], len(scheme.shapes[name]), at) for at, group in enumerate(members) for name in group
-    }
+    kinds = {(name.partition(".")[2], len(plan.shapes[name]), at) for at, group in enumerate(members) for name in group}
     by_kind = len(kinds) == len({kind[:2] for kind in kinds})  # the same tensor of every block is in the same group
     rules = [by_halves] * (len(settings) > 1 and settings[0] == settings[1]) + [by_membership] * by_kind
     for rule in rules:
         if all(rule([n for n in order if any(n in group for group in groups)]) == groups for groups in saved):
-            return [rule([name for name in order if scheme.holds(stage, name)]) for stage in range(scheme.grid.pp)]
+            return [rule([name for name in order if plan.holds(stage, name)]) for stage in range(plan.grid.pp)]
     return None

@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.table import MASTER, WEIGHT
 from ckptlab.formats.common.state_dicts import EXTRA_STATE
 from ckptlab.formats.deepspeed import fp32_modules
 from ckptlab.formats.deepspeed.experts import GROUP_NAME
+from ckptlab.formats.deepspeed.framework_state import DeepSpeedState, DeepSpeedTag
 from ckptlab.formats.deepspeed.job import zero_section
-from ckptlab.formats.deepspeed.origin import DeepSpeedOrigin, DeepSpeedTag
 from ckptlab.formats.output import NewTensor, OutputFile, Values
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.experts import expert_number, with_expert_number
-from ckptlab.layout.model import is_vocabulary
-from ckptlab.layout.placement import Scheme, target_states
-from ckptlab.layout.table import MASTER, WEIGHT
+from ckptlab.models.experts import expert_number, with_expert_number
+from ckptlab.models.splits import is_vocabulary
+from ckptlab.sharding.plan import ShardingPlan, target_states
 from ckptlab.storage.containers.pickling import edited, instance
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.containers.unpickling import StandIn, fields, stand_in_class
@@ -28,37 +28,41 @@ DS_VERSION = "0.20.3"  # claimed for a source that DeepSpeed did not write: the 
 SCALERS = "deepspeed.runtime.fp16.loss_scaler"
 
 
-class Target:
-    def __init__(self, snapshot: Snapshot, scheme: Scheme) -> None:
-        self.snapshot, self.scheme, self.grid = snapshot, scheme, scheme.grid
-        self.origin = snapshot.origin if isinstance(snapshot.origin, DeepSpeedOrigin) else None
-        self.config = self.origin.job.config if self.origin else {}
-        self.version = (self.origin and snapshot.training.version) or DS_VERSION
-        self.untrained = [name for name in scheme.shapes if name not in scheme.trained and name not in scheme.buffers]
-        self.has_optimizer = any(snapshot.table.by_name[name].keys() != {WEIGHT} for name in scheme.trained)
+class DeepSpeedTarget:
+    def __init__(self, index: CheckpointIndex, plan: ShardingPlan) -> None:
+        self.index, self.plan, self.grid = index, plan, plan.grid
+        self.framework_state = index.framework_state if isinstance(index.framework_state, DeepSpeedState) else None
+        self.config = self.framework_state.job.config if self.framework_state else {}
+        self.version = (self.framework_state and index.training.version) or DS_VERSION
+        self.untrained = [name for name in plan.shapes if name not in plan.trained and name not in plan.buffers]
+        self.has_optimizer = any(index.table.by_name[name].keys() != {WEIGHT} for name in plan.trained)
         self._states = {
-            name: {info.state: (index, info.dtype) for info, index in states}
-            for name in scheme.shapes
-            for states in [target_states(snapshot.table, scheme, name, name in scheme.trained)]
+            name: {info.state: (number, info.dtype) for info, number in states}
+            for name in plan.shapes
+            for states in [target_states(index.table, plan, name, name in plan.trained)]
         }
 
     @property
     def tag(self) -> str:
-        own = self.origin and self.origin.folder is not self.origin.run
-        return self.origin.folder.name.removesuffix("_universal") if self.origin and own else f"global_step{self.step}"
+        own = self.framework_state and self.framework_state.folder is not self.framework_state.run
+        return (
+            self.framework_state.folder.name.removesuffix("_universal")
+            if self.framework_state and own
+            else f"global_step{self.step}"
+        )
 
     @property
     def step(self) -> int:
-        return self.snapshot.step or 0
+        return self.index.step or 0
 
     @cached_property
     def frozen(self) -> list[str]:
         """Only from stage 2 does DeepSpeed tell frozen weights from those that are merely in no group."""
-        origin, snapshot = self.origin, self.snapshot
+        origin, index = self.framework_state, self.index
         if origin is None:
-            floats = {info.name for info in snapshot.table.tensors if info.dtype in TRAINING_FLOATS}
+            floats = {info.name for info in index.table.tensors if info.dtype in TRAINING_FLOATS}
             return [name for name in self.untrained if name in floats]
-        if (snapshot.topology.zero_stage or 0) < 2 or snapshot.format == "deepspeed-universal":
+        if (index.topology.zero_stage or 0) < 2 or index.format == "deepspeed-universal":
             return self.untrained
         listed = {origin.weights.name(part.stage, name) for part in origin.job.parts for name in part.frozen_shapes}
         return [name for name in self.untrained if name in listed]
@@ -66,11 +70,11 @@ class Target:
     @cached_property
     def known_fp32(self) -> frozenset[str] | None:
         """The names that stage 3 keeps in fp32; None if only the model's own code says."""
-        origin, scheme = self.origin, self.scheme
-        shown = origin.kept_in_fp32(self.snapshot) if origin else frozenset()
-        if shown & scheme.trained or (origin and origin.job.partitions_weights):
+        origin, plan = self.framework_state, self.plan
+        shown = origin.kept_in_fp32(self.index) if origin else frozenset()
+        if shown & plan.trained or (origin and origin.job.partitions_weights):
             return shown
-        return frozenset() if scheme.weight_dtype[0] == "float32" or fp32_modules.ruled_out(self.config) else None
+        return frozenset() if plan.weight_dtype[0] == "float32" or fp32_modules.ruled_out(self.config) else None
 
     @property
     def fp32(self) -> frozenset[str]:
@@ -78,13 +82,13 @@ class Target:
 
     def placeholder(self, name: str) -> NewTensor:
         """Return the empty tensor that stands for a partitioned parameter. It keeps the parameter's dtype."""
-        return NewTensor("float32" if name in self.fp32 else self.scheme.weight_dtype[0], (0,), b"")
+        return NewTensor("float32" if name in self.fp32 else self.plan.weight_dtype[0], (0,), b"")
 
     def values(self, name: str, state: str, tp_rank: int) -> Values | None:
         if state not in self._states[name]:
             return None
         index, dtype = self._states[name][state]
-        return Values.of(self.snapshot, index, self.scheme.shards[name][tp_rank], dtype)
+        return Values.of(self.index, index, self.plan.shards[name][tp_rank], dtype)
 
     def tensor(self, name: str, state: str, tp_rank: int) -> NewTensor:
         values = self.values(name, state, tp_rank)
@@ -96,36 +100,36 @@ class Target:
 
     def engine_name(self, name: str, local: bool = False) -> str:
         """As `param_shapes` spells it. `local` numbers an expert within its rank."""
-        names, number = self.origin.optimizer_names if self.origin else {}, expert_number(name)
+        names, number = self.framework_state.optimizer_names if self.framework_state else {}, expert_number(name)
         if number is None:
-            owner = self.snapshot.table.owner(name)
+            owner = self.index.table.owner(name)
             return names.get(name) or names.get(owner, owner).removesuffix(owner) + name
-        if local and (expert := self.scheme.experts.get(name)):
+        if local and (expert := self.plan.experts.get(name)):
             number %= expert.count // min(self.grid.ep, expert.count)
         return with_expert_number(names.get(with_expert_number(name, 0), name), number)
 
     def settings(self, group: int) -> dict[str, Any]:
-        groups = self.snapshot.training.groups
+        groups = self.index.training.groups
         settings = dict(groups[group].settings) if group < len(groups) else {}
         if isinstance(settings.get("betas"), list):
             settings["betas"] = tuple(settings["betas"])
         if settings.get("moe") and GROUP_NAME.fullmatch(str(settings.get("name"))):
-            counts = [expert.count for name in self.scheme.groups[group] if (expert := self.scheme.experts.get(name))]
+            counts = [expert.count for name in self.plan.groups[group] if (expert := self.plan.experts.get(name))]
             settings["name"] = f"ep_size_{min([self.grid.ep, *counts])}"
         return settings
 
     def scalars(self, group: int) -> dict[str, Any]:
         """Adam's step keeps its type under DeepSpeed, where torch's AdamW needs a tensor and FusedAdam an int."""
-        groups = self.snapshot.training.groups
+        groups = self.index.training.groups
         saved = groups[group].scalars if group < len(groups) else {}
-        if not self.origin:
+        if not self.framework_state:
             numbers = {key: plain(value) for key, value in {"step": self.step, **saved}.items()}
             return {key: NewTensor.scalar(value) for key, value in numbers.items() if isinstance(value, int | float)}
         return {key: value.corner(()) if isinstance(value, StoredTensor) else value for key, value in saved.items()}
 
     def loss_scaling(self) -> dict[str, Any]:
         """As ZeRO keeps it. Without ZeRO it is loose numbers, and under BF16_Optimizer there is none."""
-        saved = self.origin.optimizer if self.origin else {}
+        saved = self.framework_state.optimizer if self.framework_state else {}
         dynamic = bool(saved.get("dynamic_loss_scale"))
         state = {"cur_scale": saved.get("cur_scale", 1.0), "dynamic": dynamic}
         if dynamic:
@@ -153,16 +157,16 @@ class Target:
         """The nearest source rank's engine state with the new degrees. The caller replaces what holds tensors."""
         state: dict[str, Any] = {"global_steps": self.step, "skipped_steps": 0, "lr_scheduler": None}
         state |= {"sparse_tensor_module_names": set(), "ds_version": self.version}
-        if self.origin:
-            old = self.origin.job.grid
-            parts = self.origin.job.stages()[stage * old.pp // self.grid.pp]
-            state |= parts[tp_rank % old.tp].engine or self.origin.job.parts[0].engine
+        if self.framework_state:
+            old = self.framework_state.job.grid
+            parts = self.framework_state.job.stages()[stage * old.pp // self.grid.pp]
+            state |= parts[tp_rank % old.tp].engine or self.framework_state.job.parts[0].engine
         degrees = self._degrees(tp_rank, stage)
         for key in ("args", "checkpoint_info", "universal_checkpoint_info"):
             if key in state:
                 state[key] = edited(state[key], degrees)
         has_map = "affine_map" in fields(state.get("universal_checkpoint_info"))
-        if has_map and self.grid.tp != (self.snapshot.topology.tp or 1):
+        if has_map and self.grid.tp != (self.index.topology.tp or 1):
             del state["universal_checkpoint_info"]["affine_map"]
         return state | {
             "dp_world_size": self.grid.dp,
@@ -172,7 +176,7 @@ class Target:
         }
 
     def _degrees(self, tp_rank: int, stage: int) -> dict[str, int]:
-        grid, family = self.grid, self.snapshot.model.family_for(self.scheme.shapes)
+        grid, convention = self.grid, self.index.model.family_for(self.plan.shapes)
         degrees = {
             **dict.fromkeys(("tensor_model_parallel_size", "model_parallel_size"), grid.tp),
             **dict.fromkeys(("pipeline_model_parallel_size", "transformer_pipeline_model_parallel_size"), grid.pp),
@@ -180,18 +184,18 @@ class Target:
             "moe_expert_parallel_size": grid.ep,
             "world_size": grid.world,
             "rank": grid.rank(tp_rank, stage),
-            "zero_stage": self.scheme.zero_stage or 0,
+            "zero_stage": self.plan.zero_stage or 0,
         }
-        if grid.tp != self.snapshot.topology.tp:
-            rows = (shape[0] for name, shape in self.scheme.shapes.items() if shape and is_vocabulary(name, family))
+        if grid.tp != self.index.topology.tp:
+            rows = (shape[0] for name, shape in self.plan.shapes.items() if shape and is_vocabulary(name, convention))
             if first := next(rows, None):
                 degrees["padded_vocab_size"] = first
         return degrees
 
     def _new_config(self, saved: Any) -> dict[str, Any]:
         config = dict(saved) if isinstance(saved, Mapping) else {}
-        config["zero_optimization"] = {**zero_section(config), "stage": self.scheme.zero_stage or 0}
-        if self.scheme.zero_stage != 3 and self.fp32 and fp32_modules.SETTING in fields(config.get("data_types")):
+        config["zero_optimization"] = {**zero_section(config), "stage": self.plan.zero_stage or 0}
+        if self.plan.zero_stage != 3 and self.fp32 and fp32_modules.SETTING in fields(config.get("data_types")):
             config["data_types"] = {**config["data_types"], fp32_modules.SETTING: "auto"}  # a list is for stage 3
         factors = [config.get(key) for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")]
         if "train_batch_size" in config and all(isinstance(factor, int) for factor in factors):
@@ -199,7 +203,7 @@ class Target:
         return config
 
     def side_files(self, tag: DeepSpeedTag) -> Iterator[OutputFile]:
-        return self.origin.side_files(self.snapshot, self.scheme, tag) if self.origin else iter(())
+        return self.framework_state.side_files(self.index, self.plan, tag) if self.framework_state else iter(())
 
 
 def refilled(template: Any, tensor_of: Callable[[str], Any], path: str = "") -> Any:

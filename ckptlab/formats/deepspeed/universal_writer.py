@@ -8,30 +8,30 @@ from typing import Any
 
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import plural, some
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.shards import REPLICATED, Shard, with_axis
+from ckptlab.core.table import MASTER, UNNAMED, WEIGHT
 from ckptlab.formats.deepspeed import names
-from ckptlab.formats.deepspeed.origin import DeepSpeedTag
-from ckptlab.formats.deepspeed.target import Target
+from ckptlab.formats.deepspeed.framework_state import DeepSpeedTag
+from ckptlab.formats.deepspeed.target import DeepSpeedTarget
 from ckptlab.formats.deepspeed.universal import MASTER_FILE, OPTIMIZER, OURS, PARAMETERS, VERSION
 from ckptlab.formats.output import NewTensor, OutputFile, Values, Writer, torch_save
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.model import is_vocabulary
-from ckptlab.layout.placement import Scheme
-from ckptlab.layout.shards import REPLICATED, Shard, with_axis
-from ckptlab.layout.table import MASTER, UNNAMED, WEIGHT
+from ckptlab.models.splits import is_vocabulary
+from ckptlab.sharding.plan import ShardingPlan
 from ckptlab.storage.containers.pickling import instance
 from ckptlab.storage.containers.unpickling import Size
 
 MAX_NAME_BYTES = 255
 
 
-def problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
-    target = Target(snapshot, scheme)
-    for name in map(target.engine_name, scheme.trained):
+def problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
+    target = DeepSpeedTarget(index, plan)
+    for name in map(target.engine_name, plan.trained):
         if name in ("", ".", "..", OPTIMIZER) or {"/", "\0"} & set(name) or len(name.encode()) > MAX_NAME_BYTES:
             yield Finding("error", "name", f"{name!r} cannot be the name of a folder. Use format='dcp'.", name)
     if not target.has_optimizer:
         yield Finding("warning", "weights-only", "There is no named optimizer state: load with load_module_only=True.")
-    if UNNAMED in snapshot.table.states:
+    if UNNAMED in index.table.states:
         message = (
             f"Unnamed state is kept in {OPTIMIZER}, but a resume will not use it. The hint 'optimizer_groups' names it."
         )
@@ -42,27 +42,27 @@ def problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
             f"({some(untrained, 2)}), buffers aside. Load them from `module` in {names.model_states(0)}."
         )
         yield Finding("warning", "frozen-not-loaded", message, untrained[0])
-    if scheme.grid.ep > 1:
+    if plan.grid.ep > 1:
         message = "DeepSpeed's universal loader gives every expert rank the first experts. Resume with ep=1 only."
         yield Finding("warning", "experts-by-name", message)
-    decays = {str(group.settings.get("weight_decay")) for group in snapshot.training.groups}
-    if scheme.zero_stage == 3 and len(decays) > 1:
+    decays = {str(group.settings.get("weight_decay")) for group in index.training.groups}
+    if plan.zero_stage == 3 and len(decays) > 1:
         message = "At stage 3 DeepSpeed's universal loader gives every group the first one's settings. Reset them."
         yield Finding("warning", "group-settings", message)
 
 
-def files(snapshot: Snapshot, scheme: Scheme) -> Iterator[OutputFile]:
-    target = Target(snapshot, scheme)
-    tag, family = f"{target.tag}_universal", snapshot.model.family_for(scheme.shapes)
-    group_of = {name: number for number, group in enumerate(scheme.groups) for name in group}
+def files(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[OutputFile]:
+    target = DeepSpeedTarget(index, plan)
+    tag, convention = f"{target.tag}_universal", index.model.family_for(plan.shapes)
+    group_of = {name: number for number, group in enumerate(plan.groups) for name in group}
     shapes = {}
     for name, number in group_of.items():
-        folder, states = f"{tag}/{PARAMETERS}/{target.engine_name(name)}", dict(snapshot.table.by_name[name])
+        folder, states = f"{tag}/{PARAMETERS}/{target.engine_name(name)}", dict(index.table.by_name[name])
         weight = states.pop(WEIGHT, None)
-        notes, shapes[name] = _notes(target, name, is_vocabulary(name, family))
-        for state, index in ({MASTER: weight} | states).items():
-            assert index is not None
-            values = Values.of(snapshot, index, Shard.entire(shapes[name]))  # the loader casts, so 16 bits may stay so
+        notes, shapes[name] = _notes(target, name, is_vocabulary(name, convention))
+        for state, position in ({MASTER: weight} | states).items():
+            assert position is not None
+            values = Values.of(index, position, Shard.entire(shapes[name]))  # the loader casts, so 16 bits may stay so
             tensor = NewTensor(values.dtype, shapes[name] or (1,), values)  # it cannot cut a 0-dim tensor
             yield OutputFile(
                 f"{folder}/{MASTER_FILE if state == MASTER else f'{state}.pt'}", torch_save(notes | {"param": tensor})
@@ -77,10 +77,10 @@ def files(snapshot: Snapshot, scheme: Scheme) -> Iterator[OutputFile]:
     yield OutputFile("latest_universal", [tag.encode()])
 
 
-def _notes(target: Target, name: str, vocabulary: bool) -> tuple[dict[str, Any], tuple[int, ...]]:
+def _notes(target: DeepSpeedTarget, name: str, vocabulary: bool) -> tuple[dict[str, Any], tuple[int, ...]]:
     """How the loader is to cut a tensor, and its shape without the padding that the loader adds again."""
-    table, model = target.snapshot.table, target.snapshot.model
-    shape, cut = table.tensors[next(iter(table.by_name[name].values()))].shape, target.scheme.cuts.get(name, REPLICATED)
+    table, model = target.index.table, target.index.model
+    shape, cut = table.tensors[next(iter(table.by_name[name].values()))].shape, target.plan.cuts.get(name, REPLICATED)
     notes: dict[str, Any] = {} if cut.axis is None else {"cat_dim": cut.axis}
     if vocabulary and len(shape) == 2 and model.vocab_size and model.vocab_multiple and shape[0] >= model.vocab_size:
         return notes | {"vocab_tensor": True}, with_axis(shape, 0, model.vocab_size)
@@ -97,11 +97,11 @@ def _notes(target: Target, name: str, vocabulary: bool) -> tuple[dict[str, Any],
     return notes, shape
 
 
-def _optimizer_state(target: Target) -> dict[str, Any]:
+def _optimizer_state(target: DeepSpeedTarget) -> dict[str, Any]:
     """Stages 1 and 2 read the top level, and stage 3 `optimizer_state_dict`."""
-    snapshot, origin = target.snapshot, target.origin
-    groups = [target.settings(number) | {"params": [number]} for number in range(len(target.scheme.groups))]
-    unnamed = {name: NewTensor.of(Values.of(snapshot, index)) for name, index in snapshot.table.select(UNNAMED).items()}
+    index, origin = target.index, target.framework_state
+    groups = [target.settings(number) | {"params": [number]} for number in range(len(target.plan.groups))]
+    unnamed = {name: NewTensor.of(Values.of(index, position)) for name, position in index.table.select(UNNAMED).items()}
     return (target.loss_scaling() if origin and "dynamic_loss_scale" in origin.optimizer else {}) | {
         "ds_version": target.version,
         "param_groups": groups,
@@ -110,24 +110,26 @@ def _optimizer_state(target: Target) -> dict[str, Any]:
     }
 
 
-def _model_states(target: Target, shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
+def _model_states(target: DeepSpeedTarget, shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
     """One file serves every rank. Trained weights are placeholders in it, as at stage 3."""
-    snapshot, scheme = target.snapshot, target.scheme
+    index, plan = target.index, target.plan
     shared = {tensor.dtype: tensor for tensor in map(target.placeholder, shapes)}  # each is saved once
     module = {
-        name: shared[target.placeholder(name).dtype] if name in shapes else NewTensor.of(Values.of(snapshot, index))
-        for name, index in snapshot.table.select().items()
-        if name in scheme.shapes
+        name: shared[target.placeholder(name).dtype] if name in shapes else NewTensor.of(Values.of(index, number))
+        for name, number in index.table.select().items()
+        if name in plan.shapes
     }
-    ties = {target.engine_name(alias): target.engine_name(owner) for alias, owner in snapshot.table.ties.items()}
-    if target.origin and target.origin.is_pipeline:  # there the engine knows only a tied module's name
+    ties = {target.engine_name(alias): target.engine_name(owner) for alias, owner in index.table.ties.items()}
+    if (
+        target.framework_state and target.framework_state.is_pipeline
+    ):  # there the engine knows only a tied module's name
         ties |= {name: target.engine_name(name) for name in shapes if target.engine_name(name) != name}
         module = {target.engine_name(name): tensor for name, tensor in module.items()}
     return target.engine(0, 0) | {
         "module": module,
         "optimizer": None,
-        "buffer_names": [target.engine_name(name) for name in scheme.shapes if name in scheme.buffers],
-        "param_shapes": [{target.engine_name(name): Size(shapes[name]) for name in group} for group in scheme.groups],
+        "buffer_names": [target.engine_name(name) for name in plan.shapes if name in plan.buffers],
+        "param_shapes": [{target.engine_name(name): Size(shapes[name]) for name in group} for group in plan.groups],
         "shared_params": {alias: owner for alias, owner in ties.items() if alias != owner},
         "frozen_param_shapes": None,
         "frozen_param_fragments": None,

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from ckptlab.formats.common.positional import Optimizer, is_optimizer
+from ckptlab.formats.common.positional import OptimizerState, is_optimizer
 from ckptlab.storage.containers.unpickling import fields
 
 SHAPED_MASTERS, FUSED_MASTERS = "fp32_groups", "fp32_groups_flat"
 
 
-def plain_optimizer(state_dict: Any) -> Optimizer | None:
+def plain_optimizer(state_dict: Any) -> OptimizerState | None:
     """A torch optimizer in fp32; in 16 bits, one with masters that are shaped, or flat under FusedAdam."""
     saved = fields(state_dict)
     if is_optimizer(saved):
-        return Optimizer.parse(saved)
+        return OptimizerState.parse(saved)
     if not is_optimizer(inner := saved.get("optimizer_state_dict")):
         return None
     if FUSED_MASTERS in saved:
-        return Optimizer.parse(inner, [[flat] for flat in saved[FUSED_MASTERS]], flat=True)
-    return Optimizer.parse(inner, saved.get(SHAPED_MASTERS, ()))
+        return OptimizerState.parse(inner, [[flat] for flat in saved[FUSED_MASTERS]], flat=True)
+    return OptimizerState.parse(inner, saved.get(SHAPED_MASTERS, ()))

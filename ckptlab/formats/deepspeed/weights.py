@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckptlab.formats.common.reading import Reading
+from ckptlab.core.regions import Shape
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.state_dicts import Tensors, storage_ties, tensors_in, unwrapper
-from ckptlab.formats.deepspeed.job import Job, Part
-from ckptlab.layout.regions import Shape
+from ckptlab.formats.deepspeed.job import DeepSpeedJob, ModelParallelRank
 from ckptlab.storage.tensors import StoredTensor
 
 
@@ -37,20 +37,22 @@ class Weights:
         return {name: shard for name in names if name in self.shards and (shard := self.shards[name][tp_rank])}
 
 
-def module_of(reading: Reading, engine: Mapping[str, Any]) -> Tensors:
-    return tensors_in(engine.get("module") or {}, reading)
+def module_of(builder: IndexBuilder, engine: Mapping[str, Any]) -> Tensors:
+    return tensors_in(engine.get("module") or {}, builder)
 
 
-def read_modules(reading: Reading, job: Job, trained: Collection[str], experts: Sequence[Tensors] = ()) -> Weights:
+def read_modules(
+    builder: IndexBuilder, job: DeepSpeedJob, trained: Collection[str], experts: Sequence[Tensors] = ()
+) -> Weights:
     """The weights of a job with no pipeline, from each tensor rank's `module`."""
-    modules = [module_of(reading, part.engine) for part in job.parts]
+    modules = [module_of(builder, part.engine) for part in job.parts]
     for module, tensors in zip(modules, experts, strict=False):
         module.update(tensors)
     first, module = next(((p, m) for p, m in zip(job.parts, modules, strict=True) if m), (job.parts[0], {}))
     rename, prefix = unwrapper(module), _optimizer_prefix(trained, module)
     shared = first.engine.get("shared_params") or {}
     weights = Weights(unwrap=lambda name: rename(name if name in module else name.removeprefix(prefix)))
-    reading.table.order(map(rename, module))
+    builder.table.order(map(rename, module))
     modules = [{rename(name): tensor for name, tensor in one.items()} for one in modules]
     weights.fp32 = frozenset(rename(name) for name, tensor in module.items() if tensor.dtype == "float32")
     ties = storage_ties(modules[job.parts.index(first)])
@@ -59,7 +61,9 @@ def read_modules(reading: Reading, job: Job, trained: Collection[str], experts: 
     return weights
 
 
-def _real(job: Job, part: Part, module: Tensors, weights: Weights, aliases: Collection[str]) -> Tensors:
+def _real(
+    job: DeepSpeedJob, part: ModelParallelRank, module: Tensors, weights: Weights, aliases: Collection[str]
+) -> Tensors:
     """Without aliases, and without stage 3's placeholders of shape [0]."""
     buffers = {weights.name(0, name) for name in part.buffer_names}
     return {

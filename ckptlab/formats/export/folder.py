@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ckptlab.core.index import CheckpointIndex
 from ckptlab.errors import CkptlabError, UnsupportedError
 from ckptlab.formats.common.settings import first_whole
 from ckptlab.formats.export.lora import has_adapters
@@ -18,10 +19,9 @@ from ckptlab.formats.export.parts import Part, lacking, naming_of, no_place
 from ckptlab.formats.export.settings import overridden, typed
 from ckptlab.formats.export.weights import json_file, weight_files
 from ckptlab.formats.output import NewTensor, OutputFile, copy_of, size_of
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.families import NO_FAMILY, architecture_of, tied_names, ties_embeddings
-from ckptlab.layout.hub import DERIVED, HUB_FAMILIES, HubFamily
-from ckptlab.layout.model import is_vocabulary
+from ckptlab.models.conventions import NO_CONVENTION, architecture_of, tied_names, ties_embeddings
+from ckptlab.models.hub import DERIVED, HUB_FAMILIES, HubFamily
+from ckptlab.models.splits import is_vocabulary
 from ckptlab.storage.dtypes import TRAINING_FLOATS
 
 COMPANIONS = re.compile(
@@ -33,27 +33,27 @@ COMPANIONS = re.compile(
 
 def as_hugging_face(model: Model, given: Mapping[str, Any]) -> Model:
     """With the Hub's names and a whole config. `given` has the user's keys for it."""
-    snapshot = model.snapshot
+    index = model.index
     if has_adapters(model.weights):
-        raise CkptlabError(f"{snapshot.path} has LoRA adapters. Give lora='fold' for a model, or lora='extract'.")
+        raise CkptlabError(f"{index.path} has LoRA adapters. Give lora='fold' for a model, or lora='extract'.")
     if (naming := naming_of(model.weights)) is None:
         return _passed_through(model, given)
-    joined_by_deepspeed = snapshot.format == "deepspeed-universal" and (snapshot.topology.tp or 1) > 1
-    if joined_by_deepspeed and snapshot.model.qkv_layout == "blocks":
+    joined_by_deepspeed = index.format == "deepspeed-universal" and (index.topology.tp or 1) > 1
+    if joined_by_deepspeed and index.model.qkv_layout == "blocks":
         raise UnsupportedError(
-            f"{snapshot.path} may hold each rank's Q, K and V in turn, as ds_to_universal joins them. Export the "
+            f"{index.path} may hold each rank's Q, K and V in turn, as ds_to_universal joins them. Export the "
             "checkpoint that it was made from."
         )
     return mapped(model, naming, given)
 
 
 def _passed_through(model: Model, given: Mapping[str, Any]) -> Model:
-    saved = model.snapshot.metadata.get("config")
+    saved = model.index.metadata.get("config")
     saved = saved if isinstance(saved, Mapping) else {}
     config = overridden(overridden(saved, typed("config", given, dict.fromkeys(SIZE_KEYS, 1))), model.config)
     if "model_type" not in config:
         raise UnsupportedError(
-            f"{model.snapshot.path} has no config.json, and its names are not Megatron's or Meta's. If they are a "
+            f"{model.index.path} has no config.json, and its names are not Megatron's or Meta's. If they are a "
             "Hugging Face model's, give its config, as in config='path/to/config.json'."
         )
     ties = tied_names(config, model.weights)
@@ -67,7 +67,9 @@ def _passed_through(model: Model, given: Mapping[str, Any]) -> Model:
 def _check_sizes(model: Model, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     """Refuse the given sizes that cannot be right, for a model whose family is not known."""
     lengths = {length for weight in model.weights.values() for length in weight.shape}
-    vocabularies = {one.shape[0] for name, one in model.weights.items() if one.shape and is_vocabulary(name, NO_FAMILY)}
+    vocabularies = {
+        one.shape[0] for name, one in model.weights.items() if one.shape and is_vocabulary(name, NO_CONVENTION)
+    }
     numbers = {int(number) for name in model.weights for number in re.findall(r"\.([0-9]{1,9})\.", name)[:1]}
     for key in sorted(SIZE_KEYS & given.keys()):
         value, before = (first_whole([one, one.get("text_config")], [key]) for one in (model.config, saved))
@@ -79,7 +81,7 @@ def _check_sizes(model: Model, saved: Mapping[str, Any], given: Mapping[str, Any
             fits = before is None and (value in lengths or key not in ("hidden_size", "n_embd"))
         if value != before and not fits:
             raise CkptlabError(
-                f"The config gives {key}={given[key]!r:.80}, but the tensors of {model.snapshot.path} have another "
+                f"The config gives {key}={given[key]!r:.80}, but the tensors of {model.index.path} have another "
                 "size. Leave that key out."
             )
 
@@ -95,7 +97,7 @@ def _check_shapes(model: Model, family: HubFamily, parts: Mapping[str, Part]) ->
         shape = shape[::-1] if family.modules[part.name].transposed else shape
         if model.weights[name].shape != shape:
             raise CkptlabError(
-                f"The config makes {name!r} of shape {shape}, but {model.snapshot.path} has "
+                f"The config makes {name!r} of shape {shape}, but {model.index.path} has "
                 f"{model.weights[name].shape}. Give config the true sizes, or use trim_vocab for padding."
             )
 
@@ -126,7 +128,7 @@ def _check_names(model: Model) -> bool:
 
 
 def folder_files(
-    model: Model, dtype: str | None, max_shard_size: int | str | None, sources: Sequence[Snapshot]
+    model: Model, dtype: str | None, max_shard_size: int | str | None, sources: Sequence[CheckpointIndex]
 ) -> list[OutputFile]:
     """The tokenizer is that of the first of `sources` to have one."""
     tensors, config = model.tensors(dtype), dict(model.config)
@@ -144,10 +146,10 @@ def folder_files(
     ]
 
 
-def companion_files(snapshot: Snapshot) -> dict[str, OutputFile]:
+def companion_files(index: CheckpointIndex) -> dict[str, OutputFile]:
     """The tokenizer's files and the like, from beside the weights or else from the run's folder."""
-    homes = {"", *(posixpath.dirname(entry.label) for entry in snapshot.files if "weights" in entry.role)}
-    entries = sorted(snapshot.files, key=lambda entry: len(entry.label))
+    homes = {"", *(posixpath.dirname(entry.label) for entry in index.files if "weights" in entry.role)}
+    entries = sorted(index.files, key=lambda entry: len(entry.label))
     return {
         entry.file.name: copy_of(entry.file.name, entry.file)
         for entry in entries

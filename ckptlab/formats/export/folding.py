@@ -10,12 +10,12 @@ from functools import partial
 from typing import Any
 
 from ckptlab.basics.units import some
+from ckptlab.core.index import CheckpointIndex
 from ckptlab.errors import CkptlabError, DamagedError, UnsupportedError
 from ckptlab.formats.export.lora import Adapter, Factors, has_adapters
 from ckptlab.formats.export.model import Formula, Model, Weight
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.families import NO_FAMILY, has_head, ties_embeddings
-from ckptlab.layout.model import is_vocabulary
+from ckptlab.models.conventions import NO_CONVENTION, has_head, ties_embeddings
+from ckptlab.models.splits import is_vocabulary
 from ckptlab.storage.dtypes import TRAINING_FLOATS
 
 KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # of init_lora_weights; PiSSA and others change it
@@ -23,26 +23,26 @@ CONV1D = re.compile(r".*\.(c_attn|q_attn|c_fc|c_proj)")  # GPT-2's layers, which
 
 
 def folded(model: Model, adapter: Adapter, base: Model | None) -> Model:
-    path = model.snapshot.path
+    path = model.index.path
     if base is None and not adapter.holds_base:
         raise CkptlabError(f"{path} holds adapters without their base model. Give its path as base.")
     before = adapter.base if base is None else _on_base(path, adapter, base)
     weights = before | adapter.replacements
     for module, factors in adapter.factors.items():
         weights[f"{module}.weight"] = _with_update(path, module, factors, weights, _scale(path, adapter, module))
-    untied = _unties((base or model).snapshot, before, weights)
+    untied = _unties((base or model).index, before, weights)
     assumptions = [*model.assumptions, *adapter.assumptions]
-    return Model((base or model).snapshot, weights, {"tie_word_embeddings": False} if untied else {}, assumptions)
+    return Model((base or model).index, weights, {"tie_word_embeddings": False} if untied else {}, assumptions)
 
 
-def _unties(snapshot: Snapshot, before: Mapping[str, Weight], after: Mapping[str, Weight]) -> bool:
+def _unties(index: CheckpointIndex, before: Mapping[str, Weight], after: Mapping[str, Weight]) -> bool:
     """Return whether the fold parts the head from the embedding: an adapter on one does not act on the other."""
-    config = snapshot.metadata.get("config") or {}
-    vocabularies = [name for name, one in after.items() if len(one.shape) == 2 and is_vocabulary(name, NO_FAMILY)]
+    config = index.metadata.get("config") or {}
+    vocabularies = [name for name, one in after.items() if len(one.shape) == 2 and is_vocabulary(name, NO_CONVENTION)]
     changed = [name for name in vocabularies if after[name] is not before.get(name)]
     if changed and len(vocabularies) == 1 and ties_embeddings(config) and has_head(config):
         raise UnsupportedError(
-            f"The adapter changes {changed[0]!r}, and {snapshot.path} ties a head to it whose name is not known. "
+            f"The adapter changes {changed[0]!r}, and {index.path} ties a head to it whose name is not known. "
             f"Open the base with the hint ties={{'lm_head.weight': {changed[0]!r}}}, with the head's own name."
         )
     parted = len(set(after.values())) > len(set(before.values()))
@@ -52,10 +52,10 @@ def _unties(snapshot: Snapshot, before: Mapping[str, Weight], after: Mapping[str
 def _on_base(path: str, adapter: Adapter, base: Model) -> dict[str, Weight]:
     """The named base, with whatever else the adapter's run trained."""
     if has_adapters(base.weights):
-        raise UnsupportedError(f"The base {base.snapshot.path} has adapters of its own. Fold them first.")
+        raise UnsupportedError(f"The base {base.index.path} has adapters of its own. Fold them first.")
     if (start := adapter.config.get("init_lora_weights", True)) not in KEEPS_THE_BASE:
         raise UnsupportedError(
-            f"{path} was initialised with {start!r:.40}, which changes the base. If {base.snapshot.path} is that "
+            f"{path} was initialised with {start!r:.40}, which changes the base. If {base.index.path} is that "
             "changed base, give adapter_config={'init_lora_weights': True}; otherwise use PEFT itself."
         )
     trained = adapter.trained_base()
@@ -68,7 +68,7 @@ def _on_base(path: str, adapter: Adapter, base: Model) -> dict[str, Weight]:
     ]
     if absent:
         raise CkptlabError(
-            f"The base {base.snapshot.path} lacks {some(absent)}, which {path} trained. Name the model that it was "
+            f"The base {base.index.path} lacks {some(absent)}, which {path} trained. Name the model that it was "
             "trained on, as it was then."
         )
     newer = {base.weights[name]: weight for name, weight in trained.items()}
@@ -89,13 +89,12 @@ def _with_update(path: str, module: str, factors: Factors, weights: Mapping[str,
     weight, shape = weights[f"{module}.weight"], (factors.b.shape[0], factors.a.shape[1])
     if weight.info.dtype not in TRAINING_FLOATS or f"{module}.weight.absmax" in weights:
         raise UnsupportedError(
-            f"{weight.snapshot.path} holds {module} quantized, as {weight.info.dtype}. Give the unquantized model "
-            "as base."
+            f"{weight.index.path} holds {module} quantized, as {weight.info.dtype}. Give the unquantized model as base."
         )
     is_flipped = factors.of_embedding or _is_in_by_out(module, weight, shape, weights)
     if weight.shape != (shape[::-1] if is_flipped else shape):
         raise CkptlabError(
-            f"The adapter of {module} in {path} has shape {shape}, and its weight in {weight.snapshot.path} has "
+            f"The adapter of {module} in {path} has shape {shape}, and its weight in {weight.index.path} has "
             f"{weight.shape}. Give the model that it was trained on as base."
         )
     return replace(weight, formula=partial(Update(scale, is_flipped).formula, factors))

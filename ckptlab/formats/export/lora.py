@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ckptlab.basics.units import some
+from ckptlab.core.table import WEIGHT
 from ckptlab.errors import CkptlabError, DamagedError, UnsupportedError
 from ckptlab.formats.export.model import Model, Weight
 from ckptlab.formats.export.settings import typed
 from ckptlab.formats.export.weights import json_file, weight_files
 from ckptlab.formats.output import OutputFile
-from ckptlab.layout.table import WEIGHT
 
 PREFIX = "base_model.model."
 # A live model's names have the adapter's own name in them, and a saved adapter's do not.
@@ -61,7 +61,7 @@ class Adapter:
         biases = self.config.get("bias")
         if name.endswith(".bias") and (biases == "all" or (biases == "lora_only" and name[:-5] in self.factors)):
             return True
-        return weight.snapshot.table.by_name[weight.info.name].keys() != {WEIGHT}
+        return weight.index.table.by_name[weight.info.name].keys() != {WEIGHT}
 
 
 def has_adapters(names: Iterable[str]) -> bool:
@@ -70,11 +70,11 @@ def has_adapters(names: Iterable[str]) -> bool:
 
 def adapter_in(model: Model, given: Mapping[str, Any]) -> Adapter:
     """`given` has the user's keys for its adapter_config.json."""
-    path, saved = model.snapshot.path, model.snapshot.metadata.get("adapter_config")
+    path, saved = model.index.path, model.index.metadata.get("adapter_config")
     saved = saved if isinstance(saved, Mapping) else {}
     config = typed(f"adapter_config of {path}", {**saved, **given}, {})
     _refuse_variants(model, config)
-    adapter = Adapter(config, is_alone=model.snapshot.format == "peft")
+    adapter = Adapter(config, is_alone=model.index.format == "peft")
     halves, owners = dict[str, dict[str, Weight]](), set[str | None]()
     for key, weight in model.weights.items():
         name = key.removeprefix(PREFIX)
@@ -109,7 +109,7 @@ def _refuse_variants(model: Model, config: Mapping[str, Any]) -> None:
             found.append(f"DoRA ({name})" if "lora_magnitude_vector" in name else name)
     if found:
         raise UnsupportedError(
-            f"{model.snapshot.path} has an adapter that is not plain LoRA: {found[0]}. Use PEFT itself, or merge "
+            f"{model.index.path} has an adapter that is not plain LoRA: {found[0]}. Use PEFT itself, or merge "
             "without the option lora."
         )
 
@@ -158,7 +158,7 @@ def adapter_weights(adapter: Adapter) -> dict[str, Weight]:
 
 def adapter_files(model: Model, adapter: Adapter, dtype: str | None) -> list[OutputFile]:
     """Lay out the adapter as one file, since PEFT cannot load shards."""
-    tensors = Model(model.snapshot, adapter_weights(adapter)).tensors(dtype)
+    tensors = Model(model.index, adapter_weights(adapter)).tensors(dtype)
     config = json_file("adapter_config.json", _proved_config(model, adapter) | adapter.config)
     return [*weight_files(tensors, file_name="adapter_model.safetensors"), config]
 

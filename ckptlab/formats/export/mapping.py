@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptlab.basics.units import some
+from ckptlab.core.index import CheckpointIndex
 from ckptlab.errors import CkptlabError, HintError, UnsupportedError
 from ckptlab.formats.export.model import Formula, Model, Runs, Weight
 from ckptlab.formats.export.parts import Part, Parts, lacking, no_place, parts_of, settings_of
 from ckptlab.formats.export.settings import overridden, typed
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.hub import DERIVED, HUB_FAMILIES, META, HubFamily, Module, Naming
+from ckptlab.models.hub import DERIVED, HUB_FAMILIES, META, HubFamily, Module, Naming
 
 Settings = Mapping[str, Any]
 # Shapes prove these, so `config` may not change them.
@@ -27,13 +27,13 @@ def mapped(model: Model, naming: Naming, given: Settings) -> Model:
     """Its `config` is whole. `given` has the user's keys for it."""
     parts, given = parts_of(model, naming), typed("config", given, dict.fromkeys(SIZE_KEYS, 1))
     settings, guesses = settings_of(model, naming, parts)
-    family = _family(model.snapshot, settings, given)
-    config, assumed = _config(model.snapshot, family, settings, {**family.defaults, **guesses}, given)
+    family = _family(model.index, settings, given)
+    config, assumed = _config(model.index, family, settings, {**family.defaults, **guesses}, given)
     if (interleaved := config.pop(ROTARY_ORDER, None)) is not None:
         settings["interleaved"] = bool(interleaved)
     assumed += _unrecorded(model, naming, family, settings, parts)
     settings.setdefault("interleaved", naming is META)
-    layout = model.snapshot.model.qkv_layout or "per_head"
+    layout = model.index.model.qkv_layout or "per_head"
     weights = {}
     for name, part, module in places(family, config, settings["layers"]):
         if part.name != "head" or not settings["tied"]:
@@ -41,7 +41,7 @@ def mapped(model: Model, naming: Naming, given: Settings) -> Model:
     used = {weight.tensor for weight in weights.values()}
     if left := [weight.info.name for weight in dict.fromkeys(parts.values()) if weight.tensor not in used]:
         raise no_place(model, left, family.name)
-    return Model(model.snapshot, weights, config, [*model.assumptions, *assumed])
+    return Model(model.index, weights, config, [*model.assumptions, *assumed])
 
 
 def places(family: HubFamily, config: Settings, layers: int) -> list[tuple[str, Part, Module]]:
@@ -57,11 +57,11 @@ def places(family: HubFamily, config: Settings, layers: int) -> list[tuple[str, 
     return sorted(found, key=lambda one: outside.get(one[1].name, -1) if one[1].layer is None else one[1].layer)
 
 
-def _family(snapshot: Snapshot, settings: Settings, given: Settings) -> HubFamily:
+def _family(index: CheckpointIndex, settings: Settings, given: Settings) -> HubFamily:
     positions, named = settings.get("positions"), given.get("model_type")
     if positions is None and named is None:
         raise HintError(
-            f"{snapshot.path} does not record whether its positions are rotary or ALiBi. Name the family, as in "
+            f"{index.path} does not record whether its positions are rotary or ALiBi. Name the family, as in "
             "config={'model_type': 'llama'}."
         )
     candidates = [one for one in HUB_FAMILIES if positions in (None, one.positions) and named in (None, one.model_type)]
@@ -73,20 +73,20 @@ def _family(snapshot: Snapshot, settings: Settings, given: Settings) -> HubFamil
         objections.append(f"{family.name} needs {odd[0]} = {family.fixed[odd[0]]}, and it has {settings[odd[0]]}")
     other = f"no known family{f' of model_type {named!r}' * bool(named)} has {positions or 'its'} positions"
     raise UnsupportedError(
-        f"{snapshot.path} cannot be written as a Hugging Face model: {'; '.join(objections) or other}. "
+        f"{index.path} cannot be written as a Hugging Face model: {'; '.join(objections) or other}. "
         "Use format='safetensors'."
     )
 
 
 def _config(
-    snapshot: Snapshot, family: HubFamily, settings: Settings, defaults: Settings, given: Settings
+    index: CheckpointIndex, family: HubFamily, settings: Settings, defaults: Settings, given: Settings
 ) -> tuple[dict[str, Any], list[str]]:
     config: dict[str, Any] = {"model_type": family.model_type, "architectures": [family.architecture]}
     assumed, rope = [], given.get("rope_parameters") or {}
     for key, setting in family.config.items():
         if setting in PROVED and given.get(key, settings[setting]) != settings[setting]:
             raise CkptlabError(
-                f"The config gives {key}={given[key]!r:.80}, but {snapshot.path} has {settings[setting]}. Leave that "
+                f"The config gives {key}={given[key]!r:.80}, but {index.path} has {settings[setting]}. Leave that "
                 f"key out{', or use trim_vocab' * (setting == 'vocab')}."
             )
         config[key] = settings[setting] if setting in settings else defaults[setting]
@@ -100,7 +100,7 @@ def _config(
 
 
 def _unrecorded(model: Model, naming: Naming, family: HubFamily, settings: Settings, parts: Parts) -> Iterator[str]:
-    snapshot = model.snapshot
+    index = model.index
     for setting, value in family.fixed.items():
         if setting not in settings:
             yield f"The files do not record the {setting}, which is always {value} in {family.name}."
@@ -113,8 +113,8 @@ def _unrecorded(model: Model, naming: Naming, family: HubFamily, settings: Setti
         yield "The files have no output layer, so it is taken to be tied to the embedding."
     if derived := [name for name in model.weights if re.fullmatch(DERIVED, name)]:
         yield f"{some(derived)} is left out, as transformers computes it from config.json."
-    stated = any("qkv_layout" in one.text for one in snapshot.assumptions)
-    if Part("qkv", 0) in parts and snapshot.model.qkv_layout is None and not stated:
+    stated = any("qkv_layout" in one.text for one in index.assumptions)
+    if Part("qkv", 0) in parts and index.model.qkv_layout is None and not stated:
         yield (
             "The fused QKV is read as one head after another; the files cannot tell. If it is all of Q, then K, then "
             "V, give the hint qkv_layout='blocks'."
@@ -131,7 +131,7 @@ def _made(
     weight, expected = parts[source], expected_shape(source, settings, gated="gate" in family.modules)
     if weight.shape != expected:
         raise UnsupportedError(
-            f"{model.snapshot.path} has {weight.info.name!r} of shape {weight.shape}, where a {family.name} model with "
+            f"{model.index.path} has {weight.info.name!r} of shape {weight.shape}, where a {family.name} model with "
             f"its other sizes has {expected}. Check the hints 'heads' and 'kv_heads', or use format='safetensors'."
         )
     runs: Runs = ()
@@ -141,7 +141,7 @@ def _made(
         runs = ((settings["ffn"] * (part.name == "up"), settings["ffn"]),)
     if weight.formula and (runs or module.transposed or (part.name in ("q", "k") and settings["interleaved"])):
         raise UnsupportedError(
-            f"An adapter cannot be folded into {weight.info.name!r} of {model.snapshot.path} while its rows are "
+            f"An adapter cannot be folded into {weight.info.name!r} of {model.index.path} while its rows are "
             "rearranged. Fold with format='safetensors', then export that."
         )
     if module.transposed and part.kind == "weight":

@@ -10,7 +10,7 @@ from ckptlab.basics.units import some
 from ckptlab.errors import HintError, UnsupportedError
 from ckptlab.formats.export.model import Model, Weight
 from ckptlab.formats.export.recorded import recorded_settings
-from ckptlab.layout.hub import DERIVED, NAMINGS, Naming
+from ckptlab.models.hub import DERIVED, NAMINGS, Naming
 
 
 class Part(NamedTuple):
@@ -43,7 +43,7 @@ def _part(naming: Naming, name: str) -> Part | None:
 
 def no_place(model: Model, names: list[str], where: str) -> UnsupportedError:
     return UnsupportedError(
-        f"{model.snapshot.path} has tensors with no place in {where}: {some(names)}. Use format='safetensors', or "
+        f"{model.index.path} has tensors with no place in {where}: {some(names)}. Use format='safetensors', or "
         "leave them out with exclude if the model does not need them."
     )
 
@@ -64,11 +64,11 @@ def parts_of(model: Model, naming: Naming) -> Parts:
 
 def settings_of(model: Model, naming: Naming, parts: Parts) -> tuple[dict[str, Any], dict[str, Any]]:
     """What is known, and guesses that go before the family's own."""
-    settings, guesses = recorded_settings(model.snapshot, naming)
+    settings, guesses = recorded_settings(model.index, naming)
     settings |= _sizes(model, parts)
     if settings["layers"] != settings.get("saved_layers", settings["layers"]):
         raise UnsupportedError(
-            f"{model.snapshot.path} was trained with {settings['saved_layers']} layers, and {settings['layers']} are "
+            f"{model.index.path} was trained with {settings['saved_layers']} layers, and {settings['layers']} are "
             "to be merged. Check include and exclude."
         )
     head = parts.get(Part("head"))
@@ -86,18 +86,18 @@ def settings_of(model: Model, naming: Naming, parts: Parts) -> tuple[dict[str, A
 
 
 def _sizes(model: Model, parts: Parts) -> dict[str, Any]:
-    heads = model.snapshot.model.heads
+    heads = model.index.model.heads
     if heads is None:
         raise HintError(
-            f"{model.snapshot.path} does not record its number of attention heads. Open it with the hint 'heads', "
+            f"{model.index.path} does not record its number of attention heads. Open it with the hint 'heads', "
             "and 'kv_heads' if they are grouped."
         )
-    kv_heads = model.snapshot.model.kv_heads or heads
+    kv_heads = model.index.model.kv_heads or heads
     vocab, hidden = _shape(model, parts, Part("embedding"))
     width, ffn = (_shape(model, parts, Part(name, 0))[1] for name in ("attention_out", "mlp_out"))
     if width % heads or heads % kv_heads:
         raise HintError(
-            f"{model.snapshot.path} has attention of width {width}, which does not fit {heads} heads with {kv_heads} "
+            f"{model.index.path} has attention of width {width}, which does not fit {heads} heads with {kv_heads} "
             "for keys. Check the hints 'heads' and 'kv_heads'."
         )
     return {
@@ -122,6 +122,6 @@ def _shape(model: Model, parts: Parts, part: Part) -> tuple[int, ...]:
 
 def lacking(model: Model, missing: list[str], family: str) -> UnsupportedError:
     return UnsupportedError(
-        f"{model.snapshot.path} lacks {some(missing)}, which {family} needs. Check include, exclude and states, or "
+        f"{model.index.path} lacks {some(missing)}, which {family} needs. Check include, exclude and states, or "
         "use format='safetensors'."
     )

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ckptlab.core.index import CheckpointIndex
 from ckptlab.errors import UnsupportedError
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.hub import MEGATRON_CORE, META, Naming
+from ckptlab.models.hub import MEGATRON_CORE, META, Naming
 
 SPELLINGS = {
     "eps": ("layernorm_epsilon", "norm_epsilon", "norm_eps"),
@@ -33,21 +33,21 @@ POSITIONS = {"rope": "rotary", "learned_absolute": "learned", "absolute": "learn
 POSITIONS |= {"3": "alibi"}
 
 
-def recorded_settings(snapshot: Snapshot, naming: Naming) -> tuple[dict[str, Any], dict[str, Any]]:
+def recorded_settings(index: CheckpointIndex, naming: Naming) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings that are recorded, and guesses at others that only this trainer needs."""
-    saved = snapshot.metadata.get("params" if naming is META else "args")
+    saved = index.metadata.get("params" if naming is META else "args")
     saved = saved if isinstance(saved, Mapping) else {}
     for key, harmless in UNEXPRESSED.items():
         if saved.get(key) and saved[key] not in harmless:
             raise UnsupportedError(
-                f"{snapshot.path} was trained with {key}={saved[key]!r:.80}, which Llama, Qwen2, GPT-2 and BLOOM do "
+                f"{index.path} was trained with {key}={saved[key]!r:.80}, which Llama, Qwen2, GPT-2 and BLOOM do "
                 "not express. Use format='safetensors'."
             )
     found = {
         setting: next((saved[key] for key in keys if saved.get(key) is not None), None)
         for setting, keys in SPELLINGS.items()
     }
-    found |= _of_meta(snapshot) if naming is META else _of_megatron(saved, naming)
+    found |= _of_meta(index) if naming is META else _of_megatron(saved, naming)
     settings = {setting: value for setting, value in found.items() if value is not None}
     if not (saved.get("use_scaled_rope") or saved.get("use_rope_scaling")):
         return settings | {"rope_scaling": None}, {}
@@ -57,9 +57,9 @@ def recorded_settings(snapshot: Snapshot, naming: Naming) -> tuple[dict[str, Any
     return (settings | scaling, {"context": 131072}) if known else (settings, scaling | {"context": 131072})
 
 
-def _of_meta(snapshot: Snapshot) -> dict[str, Any]:
+def _of_meta(index: CheckpointIndex) -> dict[str, Any]:
     """Other trainers have borrowed Meta's names, and only Meta's own files vouch for its rotary order."""
-    interleaved = True if snapshot.format == "meta-llama" else None
+    interleaved = True if index.format == "meta-llama" else None
     return {"positions": "rotary", "interleaved": interleaved, "norm": "rmsnorm", "activation": "silu"}
 
 

@@ -7,12 +7,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from ckptlab.basics.units import is_whole
+from ckptlab.core.index import CheckpointIndex
 from ckptlab.errors import CkptlabError, HintError, UnknownNameError
 from ckptlab.formats.export.model import Model, Weight
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.families import NO_FAMILY, Family
-from ckptlab.layout.model import is_vocabulary
-from ckptlab.layout.precision import fp32_names, quantised_names
+from ckptlab.models.conventions import NO_CONVENTION, Convention
+from ckptlab.models.precision import fp32_names, quantised_names
+from ckptlab.models.splits import is_vocabulary
 from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
 
 Words = str | Sequence[str] | None
@@ -26,13 +26,13 @@ def words(option: str, given: Words) -> list[str]:
     return list(dict.fromkeys(listed))
 
 
-def selected(snapshot: Snapshot, states: Words = None, include: Words = None, exclude: Words = None) -> Model:
+def selected(index: CheckpointIndex, states: Words = None, include: Words = None, exclude: Words = None) -> Model:
     """With several states, a tensor is called `name::state`."""
-    table, wanted = snapshot.table, words("states", states)
+    table, wanted = index.table, words("states", states)
     if unknown := [state for state in wanted if state not in table.states]:
-        raise UnknownNameError(f"{snapshot.path} has no state {unknown[0]!r}. Use one of {table.states}.")
-    kept = set(table.by_name) if include is None else _matching(snapshot.path, table.by_name, "include", include)
-    kept -= _matching(snapshot.path, table.by_name, "exclude", exclude)
+        raise UnknownNameError(f"{index.path} has no state {unknown[0]!r}. Use one of {table.states}.")
+    kept = set(table.by_name) if include is None else _matching(index.path, table.by_name, "include", include)
+    kept -= _matching(index.path, table.by_name, "exclude", exclude)
     tensors = {
         f"{name}{STATE_MARK}{state}" if len(wanted) > 1 else name: tensor
         for name in table.by_name
@@ -42,8 +42,8 @@ def selected(snapshot: Snapshot, states: Words = None, include: Words = None, ex
     if not tensors:
         narrowed = wanted or len(kept) < len(table.by_name)
         advice = "Check states, include and exclude." if narrowed else "Open the file or folder that has them."
-        raise CkptlabError(f"{snapshot.path} has no weights to merge. {advice}")
-    return Model.of(snapshot, tensors)
+        raise CkptlabError(f"{index.path} has no weights to merge. {advice}")
+    return Model.of(index, tensors)
 
 
 def _matching(path: str, among: Collection[str], option: str, patterns: Words) -> set[str]:
@@ -60,13 +60,13 @@ def _matching(path: str, among: Collection[str], option: str, patterns: Words) -
 
 def spared(model: Model, dtype: str | None, keep_dtype: Words) -> Model:
     """Mark the weights that a cast to `dtype` leaves alone. A pattern may match a name of the source or the output."""
-    snapshot = model.snapshot
+    index = model.index
     names = {name: weight.info.name for name, weight in model.weights.items()}
-    kept = _matching(snapshot.path, {*names, *names.values()}, "keep_dtype", keep_dtype)
+    kept = _matching(index.path, {*names, *names.values()}, "keep_dtype", keep_dtype)
     if dtype is None:
         return model
-    kept |= quantised_names(snapshot.table.tensors, snapshot.metadata.get("config"))
-    kept |= fp32_names(snapshot.table.by_name) if itemsize(dtype) < 4 else set()
+    kept |= quantised_names(index.table.tensors, index.metadata.get("config"))
+    kept |= fp32_names(index.table.by_name) if itemsize(dtype) < 4 else set()
     marked = {
         weight: replace(weight, keeps_dtype=True)
         for name, weight in model.weights.items()
@@ -77,19 +77,19 @@ def spared(model: Model, dtype: str | None, keep_dtype: Words) -> Model:
 
 def trimmed(model: Model, size: bool | int) -> Model:
     """Cut to `size` tokens; if that is True, to the size that the source records."""
-    snapshot = model.snapshot
-    tokens = snapshot.model.vocab_size if size is True else size
+    index = model.index
+    tokens = index.model.vocab_size if size is True else size
     if tokens is None:
-        raise HintError(f"{snapshot.path} does not record its vocabulary's size. Give it, as in trim_vocab=32000.")
+        raise HintError(f"{index.path} does not record its vocabulary's size. Give it, as in trim_vocab=32000.")
     if not is_whole(tokens, 1):
         raise CkptlabError(f"The option trim_vocab is {size!r:.80}. Give True, or a number of tokens.")
-    axes = _vocabulary_axes(model, snapshot.model.family_for(snapshot.table.by_name))
+    axes = _vocabulary_axes(model, index.model.family_for(index.table.by_name))
     if not axes:
-        raise CkptlabError(f"No tensor to be merged from {snapshot.path} is known as a vocabulary. Drop trim_vocab.")
+        raise CkptlabError(f"No tensor to be merged from {index.path} is known as a vocabulary. Drop trim_vocab.")
     for weight, axis in axes.items():
         if weight.shape[axis] < tokens:
             raise CkptlabError(
-                f"{snapshot.path} has {weight.shape[axis]:,} tokens in {weight.info.name!r}, so it cannot be trimmed "
+                f"{index.path} has {weight.shape[axis]:,} tokens in {weight.info.name!r}, so it cannot be trimmed "
                 f"to {tokens:,}. Give trim_vocab the tokenizer's size."
             )
     cut = {weight: weight.first(int(tokens), axis) for weight, axis in axes.items()}
@@ -97,12 +97,12 @@ def trimmed(model: Model, size: bool | int) -> Model:
     return replace(model, weights=weights, config={**model.config, "vocab_size": int(tokens)})
 
 
-def _vocabulary_axes(model: Model, family: Family) -> dict[Weight, int]:
+def _vocabulary_axes(model: Model, family: Convention) -> dict[Weight, int]:
     axes = {}
     for key, weight in model.weights.items():
         name = key.partition(STATE_MARK)[0]
         if weight.shape and is_vocabulary(name, family):
             axes[weight] = 0
-        elif weight.shape and is_vocabulary(name, NO_FAMILY):  # a head that this family holds as any linear layer
+        elif weight.shape and is_vocabulary(name, NO_CONVENTION):  # a head that this family holds as any linear layer
             axes.setdefault(weight, min(family.output_axis, len(weight.shape) - 1))
     return axes

@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckptlab.basics.units import some
-from ckptlab.formats.common.reading import Reading
-from ckptlab.layout.shards import Shard
-from ckptlab.layout.table import MASTER, Role, TensorInfo
+from ckptlab.core.shards import Shard
+from ckptlab.core.table import MASTER, Role, TensorInfo
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
 from ckptlab.storage.probes import PROBE_ELEMENTS, is_rounding, probe, rounded, was_fp8
@@ -27,7 +27,7 @@ ALIGNMENT = 64  # elements
 MASTER_KEYS = ("param", "fp32_param")
 
 
-class Held(NamedTuple):
+class LocalParameter(NamedTuple):
     """A parameter as one rank has it."""
 
     name: str
@@ -44,7 +44,7 @@ class Stretch(NamedTuple):
 
 
 Buffer = dict[str, list[Stretch]]  # by state; the stretches are in order and leave no gap
-Found = tuple[Held, Buffer, int]  # with its start in the buffer
+Found = tuple[LocalParameter, Buffer, int]  # with its start in the buffer
 
 
 class Roles:
@@ -74,7 +74,9 @@ def gathered_buffers(saved: Any, rank: int) -> list[Buffer]:
     ]
 
 
-def place_buffers(reading: Reading, ranks: Sequence[tuple[Sequence[Held], Sequence[Buffer]]]) -> set[str] | None:
+def place_buffers(
+    builder: IndexBuilder, ranks: Sequence[tuple[Sequence[LocalParameter], Sequence[Buffer]]]
+) -> set[str] | None:
     """Place each rank's buffers, given what it holds in their likeliest order, and return the names placed.
 
     Unless every element is accounted for, nothing is placed and the answer is None.
@@ -93,17 +95,17 @@ def place_buffers(reading: Reading, ranks: Sequence[tuple[Sequence[Held], Sequen
             found += places
             doubtful += [one.name for one, _, _ in places if alike[likeness_of(one.weight)] > 1]
     if doubtful:
-        reading.assume(
+        builder.assume(
             f"Some weights begin alike ({some(doubtful, 2)}), so their unnamed masters are taken in Megatron's order."
         )
     roles = Roles()
     for one, buffer, start in found:
         for state, stretches in buffer.items():
-            _place(reading, one, state, stretches, start, roles.take(one.name, state, one.shard))
+            _place(builder, one, state, stretches, start, roles.take(one.name, state, one.shard))
     return {one.name for one, _, _ in found} or None
 
 
-def _walk(buffer: Buffer, free: dict[Held, bytes]) -> list[Found] | None:
+def _walk(buffer: Buffer, free: dict[LocalParameter, bytes]) -> list[Found] | None:
     """Takes from `free` what it finds."""
     masters, lengths = buffer.get(MASTER), {last.start + last.tensor.numel for *_, last in buffer.values()}
     if not masters or len(lengths) > 1 or masters[0].tensor.dtype not in TRAINING_FLOATS:
@@ -123,7 +125,9 @@ def _walk(buffer: Buffer, free: dict[Held, bytes]) -> list[Found] | None:
     return found
 
 
-def _match(masters: Sequence[Stretch], start: int, length: int, free: Mapping[Held, bytes]) -> Held | None:
+def _match(
+    masters: Sequence[Stretch], start: int, length: int, free: Mapping[LocalParameter, bytes]
+) -> LocalParameter | None:
     if start >= length:
         return None
     parts = _overlaps(masters, start, start + PROBE_ELEMENTS)
@@ -135,7 +139,7 @@ def _match(masters: Sequence[Stretch], start: int, length: int, free: Mapping[He
     )
 
 
-def _is_near(head: NDArray[Any], one: Held, probed: bytes) -> bool:
+def _is_near(head: NDArray[Any], one: LocalParameter, probed: bytes) -> bool:
     theirs = np.frombuffer(probed, rounded(head[:0], one.weight.dtype).dtype)
     return len(head) >= len(theirs) and is_rounding(head[: len(theirs)], theirs, one.weight.dtype)
 
@@ -152,16 +156,18 @@ def _overlaps(stretches: Sequence[Stretch], start: int, stop: int) -> Iterator[t
         at += 1
 
 
-def _place(reading: Reading, one: Held, state: str, stretches: Sequence[Stretch], start: int, role: Role) -> None:
+def _place(
+    builder: IndexBuilder, one: LocalParameter, state: str, stretches: Sequence[Stretch], start: int, role: Role
+) -> None:
     for stretch, low, high in _overlaps(stretches, start, start + one.shard.numel):
         part = stretch.tensor.part(low - stretch.start, (high - low,))
-        place_range(reading, one.name, state, part, one.shard, low - start, rank=stretch.rank, role=role)
+        place_range(builder, one.name, state, part, one.shard, low - start, rank=stretch.rank, role=role)
 
 
 def place_range(
-    reading: Reading, name: str, state: str, flat: StoredTensor, shard: Shard, start: int, *, rank: int, role: int
+    builder: IndexBuilder, name: str, state: str, flat: StoredTensor, shard: Shard, start: int, *, rank: int, role: int
 ) -> None:
     """The dense tensor `flat` is the row-major elements of `shard` from `start` on."""
     info = TensorInfo(name, state, shard.whole, flat.dtype, itemsize(flat.dtype))
-    record, span = reading.record(flat.record), (start, start + flat.numel)
-    reading.table.add(info, shard, rank=rank, role=role, span=span, record=record, origin=flat.offset - start)
+    record, span = builder.record(flat.record), (start, start + flat.numel)
+    builder.table.add(info, shard, rank=rank, role=role, span=span, record=record, origin=flat.offset - start)

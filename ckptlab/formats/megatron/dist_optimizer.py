@@ -8,26 +8,26 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ckptlab.core.index import Group
+from ckptlab.core.shards import REPLICATED
+from ckptlab.core.table import MASTER, UNNAMED
 from ckptlab.errors import DamagedError
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.positional import note_unnamed
-from ckptlab.formats.common.reading import Reading
-from ckptlab.formats.dcp.metadata import Blob, Entry, Metadata
+from ckptlab.formats.dcp.metadata import Blob, Metadata, TensorEntry
 from ckptlab.formats.megatron import groups, names
 from ckptlab.formats.megatron.buckets import (
     Buffer,
-    Held,
+    LocalParameter,
     Stretch,
     gathered_buffers,
     place_buffers,
     state_name,
 )
-from ckptlab.formats.megatron.job import Job, chained
+from ckptlab.formats.megatron.job import MegatronJob, chained
 from ckptlab.formats.megatron.names import OPTIMIZER_KEY
 from ckptlab.formats.megatron.stacked import Whole, as_stored, unflattened, unstacked, weight_keys
-from ckptlab.formats.snapshot import Group
-from ckptlab.layout.experts import expert_number
-from ckptlab.layout.shards import REPLICATED
-from ckptlab.layout.table import MASTER, UNNAMED
+from ckptlab.models.experts import expert_number
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.dtypes import TRAINING_FLOATS
 from ckptlab.storage.folders import natural_key
@@ -42,14 +42,14 @@ GATHERED, SETTINGS, SCALER = (
 Weights = Mapping[str, Whole]
 
 
-def load_object(reading: Reading, stored: Metadata, key: str) -> Any:
+def load_object(builder: IndexBuilder, stored: Metadata, key: str) -> Any:
     """None if it is lost."""
     if (blob := stored.blobs.get(key)) is None:
         return None
     try:
         return unlisted(blob)
     except DamagedError as error:
-        reading.fault("damaged-file", str(error), blob.file, blob.rank)
+        builder.fault("damaged-file", str(error), blob.file, blob.rank)
         return None
 
 
@@ -59,41 +59,46 @@ def unlisted(blob: Blob) -> Any:
     return value[0] if isinstance(value, list) and value else value
 
 
-def saved_optimizers(reading: Reading, stored: Metadata, common: Mapping[str, Any]) -> list[Mapping[Any, Any]]:
+def saved_optimizers(builder: IndexBuilder, stored: Metadata, common: Mapping[str, Any]) -> list[Mapping[Any, Any]]:
     """The dict of each. With nameless buckets, each group of ranks saves its own, and its loss scale beside it."""
     keys = sorted(filter(SETTINGS.fullmatch, stored.blobs), key=natural_key)
-    scalers = [{"grad_scaler": load_object(reading, stored, key)} for key in stored.blobs if SCALER.fullmatch(key)]
-    return [*chained(common.get("optimizer")), *(fields(load_object(reading, stored, key)) for key in keys), *scalers]
+    scalers = [{"grad_scaler": load_object(builder, stored, key)} for key in stored.blobs if SCALER.fullmatch(key)]
+    return [*chained(common.get("optimizer")), *(fields(load_object(builder, stored, key)) for key in keys), *scalers]
 
 
 def place_optimizer(
-    reading: Reading, job: Job, stored: Metadata, optimizers: Sequence[Mapping[Any, Any]], weights: Weights
+    builder: IndexBuilder, job: MegatronJob, stored: Metadata, optimizers: Sequence[Mapping[Any, Any]], weights: Weights
 ) -> list[Group]:
     entries = {key: entry for key, entry in stored.tensors.items() if OPTIMIZER_KEY.match(key)}
-    gathered = {key: load_object(reading, stored, key) for key in stored.blobs if GATHERED.fullmatch(key)}
+    gathered = {key: load_object(builder, stored, key) for key in stored.blobs if GATHERED.fullmatch(key)}
     if gathered or any(map(BUCKET.fullmatch, entries)):
-        trained = _place_buckets(reading, job, stored, entries, gathered, weights)
+        trained = _place_buckets(builder, job, stored, entries, gathered, weights)
     else:
-        gathers = any(one.get("param_state_sharding_type") == "fully_reshardable" for one in optimizers)
-        trained = _place_named(reading, job, stored, entries, weights, verify=gathers)
+        reads = any(one.get("param_state_sharding_type") == "fully_reshardable" for one in optimizers)
+        trained = _place_named(builder, job, stored, entries, weights, verify=reads)
     if trained is None:
-        note_unnamed(reading, job.dtypes.values())
+        note_unnamed(builder, job.dtypes.values())
         for key, entry in entries.items():
-            _place_unnamed(reading, key, entry)
+            _place_unnamed(builder, key, entry)
         for key, value in gathered.items():
-            reading.place_unnamed(key.partition("/")[0], value, stored.blobs[key].rank)
+            builder.place_unnamed(key.partition("/")[0], value, stored.blobs[key].rank)
     return groups.by_rule(job, [group for one in optimizers for group in groups.settings_of(one)], trained or ())
 
 
-def _place_unnamed(reading: Reading, key: str, entry: Entry) -> None:
+def _place_unnamed(builder: IndexBuilder, key: str, entry: TensorEntry) -> None:
     whole = as_stored(entry)
     if stretches := BUCKET.fullmatch(key) and _stretches(entry):  # its last padding may reach past its end
         whole = whole._replace(shape=(stretches[-1].start + stretches[-1].tensor.numel,))
-    whole.place(reading, key, UNNAMED)
+    whole.place(builder, key, UNNAMED)
 
 
 def _place_named(
-    reading: Reading, job: Job, stored: Metadata, entries: Mapping[str, Entry], weights: Weights, verify: bool
+    builder: IndexBuilder,
+    job: MegatronJob,
+    stored: Metadata,
+    entries: Mapping[str, TensorEntry],
+    weights: Weights,
+    verify: bool,
 ) -> set[str] | None:
     """`verify` is for state that was gathered first: some releases then cut it up at the wrong offsets."""
     states: dict[tuple[str, str], Whole] = {}
@@ -112,9 +117,9 @@ def _place_named(
     if verify and not all(_begin_alike(whole, weights[name]) for name, whole in masters.items()):
         return None
     for (name, state), whole in states.items():
-        whole.place(reading, name, state)
+        whole.place(builder, name, state)
     for key, entry in others.items():
-        _place_unnamed(reading, key, entry)
+        _place_unnamed(builder, key, entry)
     return {name for name, _ in states}
 
 
@@ -124,10 +129,10 @@ def _begin_alike(master: Whole, weight: Whole) -> bool:
 
 
 def _place_buckets(
-    reading: Reading,
-    job: Job,
+    builder: IndexBuilder,
+    job: MegatronJob,
     stored: Metadata,
-    entries: Mapping[str, Entry],
+    entries: Mapping[str, TensorEntry],
     gathered: Mapping[str, Any],
     weights: Weights,
 ) -> set[str] | None:
@@ -141,10 +146,10 @@ def _place_buckets(
     buffers += [gathered_buffers(gathered[key], stored.blobs[key].rank) for key in sorted(gathered, key=natural_key)]
     if not job.placed or not all(one and MASTER in one[0] for one in buffers):
         return None
-    return place_buffers(reading, [(list(_held(reading, job, weights, b[0][MASTER][0].rank)), b) for b in buffers])
+    return place_buffers(builder, [(list(_held(builder, job, weights, b[0][MASTER][0].rank)), b) for b in buffers])
 
 
-def _stretches(entry: Entry) -> list[Stretch] | None:
+def _stretches(entry: TensorEntry) -> list[Stretch] | None:
     """None unless the chunks are all there, and fill one axis."""
     stretches, end = [], 0
     for chunk in (chunk for chunk in entry.chunks if all(chunk.size) and not chunk.repeat):
@@ -155,7 +160,7 @@ def _stretches(entry: Entry) -> list[Stretch] | None:
     return stretches if (end,) >= entry.shape else None
 
 
-def _held(reading: Reading, job: Job, weights: Weights, rank: int) -> Iterator[Held]:
+def _held(builder: IndexBuilder, job: MegatronJob, weights: Weights, rank: int) -> Iterator[LocalParameter]:
     """The parameters of `rank`, as its buffers have them: chunk by chunk, each last to first."""
     tp_rank, stage, dp_rank, ep_rank = job.coordinates[rank].tolist()
     places = {name: job.coordinates[whole.pieces[0].rank] for name, whole in weights.items() if whole.pieces}
@@ -168,10 +173,10 @@ def _held(reading: Reading, job: Job, weights: Weights, rank: int) -> Iterator[H
         mine.append(names.EMBEDDING)  # a tied copy stands where the output layer would
     for name in (name for chunk in _chunks(mine) for name in reversed(chunk)):
         degree = job.grid.tp if expert_number(name) is None else job.expert_tp
-        shards = reading.cuts.get(name, REPLICATED).split(weights[name].shape, degree)
+        shards = builder.cuts.get(name, REPLICATED).split(weights[name].shape, degree)
         shard = shards[(dp_rank * job.grid.tp + tp_rank) % degree]
         if weight := weights[name].corner(shard.blocks[0].offset):
-            yield Held(name, shard, weight)
+            yield LocalParameter(name, shard, weight)
 
 
 def _chunks(held: list[str]) -> list[list[str]]:

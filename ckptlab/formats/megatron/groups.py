@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from ckptlab.core.index import Group
+from ckptlab.core.regions import Shape
 from ckptlab.formats.common.positional import group_settings
-from ckptlab.formats.megatron.job import Job
-from ckptlab.formats.snapshot import Group
-from ckptlab.layout.experts import expert_number
-from ckptlab.layout.regions import Shape
+from ckptlab.formats.megatron.job import MegatronJob
+from ckptlab.models.experts import expert_number
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.containers.unpickling import fields
 
@@ -56,7 +56,7 @@ def joined(groups: Iterable[Group], order: Collection[str]) -> list[Group]:
     return [Group(tuple(name for name in order if name in names), settings) for names, settings in found.values()]
 
 
-def by_rule(job: Job, settings: Sequence[Mapping[str, Any]], trained: Collection[str]) -> list[Group]:
+def by_rule(job: MegatronJob, settings: Sequence[Mapping[str, Any]], trained: Collection[str]) -> list[Group]:
     """Groups that were saved without members. They get names only if Megatron's standard rule tells them apart."""
     groups = joined((Group((), one) for one in settings), ())
     kinds = [(group.settings.get("wd_mult") != 0, is_of_experts(group.settings)) for group in groups]

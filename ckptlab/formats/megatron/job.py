@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from ckptlab.core.index import CheckpointIndex, FrameworkState, Group, Training
+from ckptlab.core.regions import Ints, Shape
+from ckptlab.core.topology import MAX_RANKS, Grid, Topology, unknown_coordinates
 from ckptlab.errors import DamagedError
-from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.settings import first_whole, model_facts
-from ckptlab.formats.megatron.splits import is_gated
-from ckptlab.formats.snapshot import Group, Origin, Snapshot, Training
-from ckptlab.layout.model import ModelFacts
-from ckptlab.layout.regions import Ints, Shape
-from ckptlab.layout.topology import MAX_RANKS, Grid, Topology, unknown_coordinates
+from ckptlab.models.megatron_layers import is_gated
+from ckptlab.models.splits import ModelFacts
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.dtypes import main_dtype
@@ -56,7 +56,7 @@ def recorded_degrees(args: Mapping[str, Any]) -> Topology:
 
 
 @dataclass
-class Job:
+class MegatronJob:
     metadata: dict[str, Any]
     topology: Topology
     grid: Grid
@@ -92,20 +92,22 @@ class Job:
     def first_rank(self, tp_rank: int, stage: int, ep_rank: int) -> int:
         return int(np.argmax((self.coordinates[:, [0, 1, 3]] == (tp_rank, stage, ep_rank)).all(axis=1)))
 
-    def facts(self, reading: Reading, shapes: Mapping[str, Shape]) -> ModelFacts:
-        facts, gates = model_facts(reading.hints, self.args), {is_gated(name, shapes) for name in shapes} - {None}
+    def facts(self, builder: IndexBuilder, shapes: Mapping[str, Shape]) -> ModelFacts:
+        facts, gates = model_facts(builder.hints, self.args), {is_gated(name, shapes) for name in shapes} - {None}
         return replace(facts, qkv_layout="per_head", gated=gates.pop() if len(gates) == 1 else facts.gated)
 
-    def finish(self, reading: Reading, format: str, groups: Sequence[Group], origin: Origin) -> Snapshot:
-        in_name = re.fullmatch("iter_([0-9]{1,18})", reading.folder.name)
+    def finish(
+        self, builder: IndexBuilder, format: str, groups: Sequence[Group], origin: FrameworkState
+    ) -> CheckpointIndex:
+        in_name = re.fullmatch("iter_([0-9]{1,18})", builder.folder.name)
         step = first_whole([self.metadata], ["iteration"])
-        return reading.finish(
+        return builder.finish(
             format,
             topology=self.topology,
             coordinates=self.coordinates,
             step=int(in_name[1]) if step is None and in_name else step,
             metadata=self.metadata,
-            model=self.facts(reading, self.shapes),
+            model=self.facts(builder, self.shapes),
             training=Training(
                 framework="megatron",
                 config=self.args,
@@ -117,5 +119,5 @@ class Job:
                 pipeline_shared=frozenset(self.shared),
                 always_partitioned=bool(self.topology.zero_stage),
             ),
-            origin=origin,
+            framework_state=origin,
         )

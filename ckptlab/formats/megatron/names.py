@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ckptlab.layout.experts import expert_number, with_expert_number
-from ckptlab.layout.families import FUSED_NORMS
-from ckptlab.layout.topology import Grid
+from ckptlab.core.topology import Grid
+from ckptlab.models.conventions import FUSED_NORMS
+from ckptlab.models.experts import expert_number, with_expert_number
 
 TRACKER, RELEASE = "latest_checkpointed_iteration.txt", "release"
 RANK_FOLDER = re.compile(r"mp_rank_([0-9]{2,4})(?:_([0-9]{3,4}))?(?:_([0-9]{3,4}))?")

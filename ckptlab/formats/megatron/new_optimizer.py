@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ckptlab.core.table import MASTER
 from ckptlab.formats.common.positional import group_settings
 from ckptlab.formats.megatron import groups, names
-from ckptlab.formats.megatron.target import Target
+from ckptlab.formats.megatron.target import MegatronTarget
 from ckptlab.formats.output import NewTensor
-from ckptlab.layout.table import MASTER
 from ckptlab.storage.containers.unpickling import fields
 
 
@@ -18,7 +18,7 @@ class NewGroup(NamedTuple):
     names: frozenset[str]  # empty if nothing names them
 
 
-def chain(target: Target) -> list[list[NewGroup]]:
+def chain(target: MegatronTarget) -> list[list[NewGroup]]:
     """The groups of each optimizer. Experts have one of their own if they are spread over ranks."""
     source = _source_groups(target)
     if not any(group.names for group in source):
@@ -27,7 +27,7 @@ def chain(target: Target) -> list[list[NewGroup]]:
     found: dict[bool, dict[str, NewGroup]] = {False: {}, True: {}}
     for group in source:
         for expert, by_identity in found.items():
-            members = frozenset(name for name in group.names if (name in target.scheme.experts) == expert)
+            members = frozenset(name for name in group.names if (name in target.plan.experts) == expert)
             if members:
                 settings = {**group.settings, groups.OF_EXPERTS: expert}
                 known = by_identity.get(groups.identity(settings), NewGroup(settings, members))
@@ -35,10 +35,10 @@ def chain(target: Target) -> list[list[NewGroup]]:
     return [list(by_identity.values()) for by_identity in found.values() if by_identity]
 
 
-def _source_groups(target: Target) -> list[NewGroup]:
-    saved = [fields(group) for one in target.origin.optimizers for group in groups.saved_groups(one)]
+def _source_groups(target: MegatronTarget) -> list[NewGroup]:
+    saved = [fields(group) for one in target.framework_state.optimizers for group in groups.saved_groups(one)]
     raw = {groups.identity(group_settings(group)): group for group in reversed(saved)}
-    known = target.snapshot.training.groups
+    known = target.index.training.groups
     members: Sequence[Sequence[str]] = [group.names for group in known]
     if not any(members) and len(hinted := hinted_groups(target)) == len(known):
         members = hinted
@@ -55,39 +55,39 @@ def _source_groups(target: Target) -> list[NewGroup]:
     ]
 
 
-def hinted_groups(target: Target) -> list[list[str]]:
-    snapshot = target.snapshot
-    return [[snapshot.table.owner(name) for name in group] for group in snapshot.hints.optimizer_groups or ()]
+def hinted_groups(target: MegatronTarget) -> list[list[str]]:
+    index = target.index
+    return [[index.table.owner(name) for name in group] for group in index.hints.optimizer_groups or ()]
 
 
-def groups_are_named(target: Target) -> bool:
+def groups_are_named(target: MegatronTarget) -> bool:
     return {name for group in _source_groups(target) for name in group.names} >= target.trained.keys()
 
 
-def step_of(target: Target) -> int | float | None:
-    return next((group.scalars["step"] for group in target.snapshot.training.groups if group.scalars), None)
+def step_of(target: MegatronTarget) -> int | float | None:
+    return next((group.scalars["step"] for group in target.index.training.groups if group.scalars), None)
 
 
-def parameter_step(target: Target) -> NewTensor | None:
+def parameter_step(target: MegatronTarget) -> NewTensor | None:
     """torch's optimizers count in a float tensor for each parameter; the fused ones in an int for each group."""
     step = step_of(target)
     return NewTensor.scalar(step) if isinstance(step, float) and not target.distributed else None
 
 
-def param_group(target: Target, group: NewGroup) -> dict[str, Any]:
+def param_group(target: MegatronTarget, group: NewGroup) -> dict[str, Any]:
     step = step_of(target)
     return dict(group.settings) | ({} if step is None or parameter_step(target) else {"step": step})
 
 
-def wrapped(target: Target, inner: dict[str, Any]) -> dict[str, Any]:
+def wrapped(target: MegatronTarget, inner: dict[str, Any]) -> dict[str, Any]:
     """The dict of Megatron's optimizer, given that of the torch optimizer in it. Without masters they are one."""
     if not any(MASTER in states for states in target.trained.values()):
         return inner
-    scalers = (one["grad_scaler"] for one in target.origin.optimizers if "grad_scaler" in one)
+    scalers = (one["grad_scaler"] for one in target.framework_state.optimizers if "grad_scaler" in one)
     return {"optimizer": inner} | ({"grad_scaler": scaler} if (scaler := next(scalers, None)) else {})
 
 
-def order_is_known(target: Target) -> bool:
+def order_is_known(target: MegatronTarget) -> bool:
     """A legacy file lists its parameters. Those of torch_dist, or of several expert ranks, were sorted by name."""
-    listed = not target.origin.slots and (target.snapshot.topology.ep or 1) == 1
+    listed = not target.framework_state.slots and (target.index.topology.ep or 1) == 1
     return listed or all(map(names.has_known_place, target.trained))

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckptlab.basics.progress import slow_loop
+from ckptlab.core.topology import Grid, Topology
 from ckptlab.errors import DamagedError, UnsupportedError
-from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.settings import first_whole
 from ckptlab.formats.common.state_dicts import EXTRA_STATE, Tensors, tensors_in
 from ckptlab.formats.megatron import names
-from ckptlab.formats.megatron.job import CHUNK_KEY, Job, recorded_degrees, saved_state
-from ckptlab.layout.experts import expert_number
-from ckptlab.layout.topology import Grid, Topology
+from ckptlab.formats.megatron.job import CHUNK_KEY, MegatronJob, recorded_degrees, saved_state
+from ckptlab.models.experts import expert_number
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.folders import natural_key
 
@@ -25,7 +25,7 @@ MAIN_STACKS = ("decoder.layers.", "language_model.encoder.layers.")  # what `num
 
 
 @dataclass
-class Part:
+class MegatronRank:
     """One model-parallel rank."""
 
     tp_rank: int
@@ -42,66 +42,66 @@ class Part:
         return {name: tensor for chunk in self.chunks for name, tensor in chunk.items()}
 
 
-def read_parts(reading: Reading) -> tuple[Job, list[Part]]:
+def read_parts(builder: IndexBuilder) -> tuple[MegatronJob, list[MegatronRank]]:
     """By stage, then expert rank, then tensor rank."""
-    folders = {name: folder for name, folder in reading.folder.folders.items() if names.RANK_FOLDER.fullmatch(name)}
+    folders = {name: folder for name, folder in builder.folder.folders.items() if names.RANK_FOLDER.fullmatch(name)}
     files = {name: file for name, folder in folders.items() if (file := folder.files.get(names.MODEL_FILE))}
     if not files:
         raise UnsupportedError(
-            f"{reading} has mp_rank folders, but no {names.MODEL_FILE} in them. Restore those files; a save that is "
+            f"{builder} has mp_rank folders, but no {names.MODEL_FILE} in them. Restore those files; a save that is "
             "split into model_rng.pt and optim.pt is not read."
         )
     for file in (file for folder in folders.values() for file in folder.files.values()):
-        reading.note(file, "other")
-    saved = {name: fields(reading.load(file, ROLE)) for name, file in slow_loop(list(files.items()), "Reading headers")}
-    job = _job(reading, saved_state(next(filter(None, saved.values()), {})), list(folders))
+        builder.note(file, "other")
+    saved = {name: fields(builder.load(file, ROLE)) for name, file in slow_loop(list(files.items()), "Reading headers")}
+    job = _job(builder, saved_state(next(filter(None, saved.values()), {})), list(folders))
     parts = []
     for stage, ep_rank, tp_rank in itertools.product(range(job.grid.pp), range(job.grid.ep), range(job.grid.tp)):
         folder, rank = names.rank_folder(job.grid, tp_rank, stage, ep_rank), job.first_rank(tp_rank, stage, ep_rank)
-        parts.append(Part(tp_rank, stage, ep_rank, rank, folder, saved.pop(folder, {})))
+        parts.append(MegatronRank(tp_rank, stage, ep_rank, rank, folder, saved.pop(folder, {})))
         if folder in files:
-            reading.note(files[folder], ROLE, rank)
-            _read_chunks(reading, job, parts[-1])
+            builder.note(files[folder], ROLE, rank)
+            _read_chunks(builder, job, parts[-1])
         else:
-            reading.missing(f"{folder}/{names.MODEL_FILE}", rank)
+            builder.missing(f"{folder}/{names.MODEL_FILE}", rank)
     for folder in saved:
         message = f"{files[folder]} has no place in a job of {job.topology}. It may belong to another save."
-        reading.fault("foreign-file", message, files[folder])
-    _renumber(reading, job, parts)
+        builder.fault("foreign-file", message, files[folder])
+    _renumber(builder, job, parts)
     return job, parts
 
 
-def _job(reading: Reading, metadata: dict[str, Any], folders: Sequence[str]) -> Job:
+def _job(builder: IndexBuilder, metadata: dict[str, Any], folders: Sequence[str]) -> MegatronJob:
     topology = recorded_degrees(fields(metadata.get("args")))
     if topology.tp is None:
-        topology = _degrees_of_folders(reading, folders)
-    topology = replace(topology, dp=topology.dp or reading.hints.dp)
+        topology = _degrees_of_folders(builder, folders)
+    topology = replace(topology, dp=topology.dp or builder.hints.dp)
     grid = Grid.of(topology)
-    job = Job(metadata, topology, replace(grid, dp=max(grid.dp, grid.ep)))
+    job = MegatronJob(metadata, topology, replace(grid, dp=max(grid.dp, grid.ep)))
     if job.args.get("num_experts") and job.expert_tp != grid.tp:
         raise UnsupportedError(
-            f"{reading} has an expert_tensor_parallel_size that differs from its tensor parallel size, which is not "
+            f"{builder} has an expert_tensor_parallel_size that differs from its tensor parallel size, which is not "
             "read in the legacy format. Save it with --ckpt-format torch_dist."
         )
     return job
 
 
-def _degrees_of_folders(reading: Reading, folders: Sequence[str]) -> Topology:
+def _degrees_of_folders(builder: IndexBuilder, folders: Sequence[str]) -> Topology:
     """Without `args`. A second number is taken for the stage, and `_read_chunks` refuses if it may not be."""
     places = [[int(n) for n in folder.split("_")[2:]] for folder in folders]
     tp, pp, ep = (max(place[axis] if axis < len(place) else 0 for place in places) + 1 for axis in range(3))
-    reading.assume(f"No args were saved, so the mp_rank folders that are there (tp={tp}, pp={pp}) are taken to be all.")
+    builder.assume(f"No args were saved, so the mp_rank folders that are there (tp={tp}, pp={pp}) are taken to be all.")
     return Topology(tp, pp, None, ep)
 
 
-def _read_chunks(reading: Reading, job: Job, part: Part) -> None:
-    file = f"{reading.folder}/{part.folder}/{names.MODEL_FILE}"
+def _read_chunks(builder: IndexBuilder, job: MegatronJob, part: MegatronRank) -> None:
+    file = f"{builder.folder}/{part.folder}/{names.MODEL_FILE}"
     keys = sorted((key for key in part.saved if CHUNK_KEY.fullmatch(str(key))), key=natural_key)
     if part.saved and not keys:
-        reading.fault("damaged-file", f"{file} holds no model. Restore it from a copy.", file, part.rank)
+        builder.fault("damaged-file", f"{file} holds no model. Restore it from a copy.", file, part.rank)
     elif part.saved and part.saved.get("iteration") != job.metadata.get("iteration"):
         steps = f"iteration {part.saved.get('iteration')}, and the first rank's of {job.metadata.get('iteration')}"
-        reading.fault("foreign-file", f"{file} is of {steps}. Restore the files of one save.", file, part.rank)
+        builder.fault("foreign-file", f"{file} is of {steps}. Restore the files of one save.", file, part.rank)
     else:
         part.chunks = [tensors_in(part.saved[key], file) for key in keys]
         models = (fields(part.saved[key]) for key in keys)
@@ -113,7 +113,7 @@ def _read_chunks(reading: Reading, job: Job, part: Part) -> None:
         )
 
 
-def _renumber(reading: Reading, job: Job, parts: Sequence[Part]) -> None:
+def _renumber(builder: IndexBuilder, job: MegatronJob, parts: Sequence[MegatronRank]) -> None:
     """Layers run through every stage's first chunk, then every stage's second. Counting them covers uneven stages."""
     virtual = range(max(len(part.chunks) for part in parts))
     counts = {place: Counter[str]() for place in itertools.product(virtual, range(job.grid.pp))}
@@ -121,7 +121,7 @@ def _renumber(reading: Reading, job: Job, parts: Sequence[Part]) -> None:
         for index, chunk in enumerate(part.chunks):
             counts[index, part.stage] |= Counter(names.layer_counts(chunk))
     lost = set(range(job.grid.pp)) - {part.stage for part in parts if part.chunks}
-    _account_for_layers(reading, job, counts, lost)
+    _account_for_layers(builder, job, counts, lost)
     firsts = dict(zip(counts, itertools.accumulate(counts.values(), initial=Counter[str]()), strict=False))
     for part in parts:
         experts = [number for name in part.weights if (number := expert_number(name)) is not None]
@@ -136,7 +136,7 @@ def _renumber(reading: Reading, job: Job, parts: Sequence[Part]) -> None:
 
 
 def _account_for_layers(
-    reading: Reading, job: Job, counts: dict[tuple[int, int], Counter[str]], lost: set[int]
+    builder: IndexBuilder, job: MegatronJob, counts: dict[tuple[int, int], Counter[str]], lost: set[int]
 ) -> None:
     """Check the count against `args`, and give the layers that are left over to the stages that are lost."""
     total, expected = sum(counts.values(), Counter[str]()), first_whole([job.args], ["num_layers"])
@@ -150,5 +150,5 @@ def _account_for_layers(
     if unknown:
         raise DamagedError("a stage is lost, so the layers after it cannot be numbered.")
     if stack and expected and total[stack] != expected:
-        message = f"{reading} holds {total[stack]} layers, and its args say {expected}. Are the files of one save?"
-        reading.fault("foreign-file", message)
+        message = f"{builder} holds {total[stack]} layers, and its args say {expected}. Are the files of one save?"
+        builder.fault("foreign-file", message)

@@ -7,19 +7,19 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ckptlab.formats.megatron import names
-from ckptlab.formats.megatron.origin import Slot
-from ckptlab.formats.megatron.target import Target
-from ckptlab.layout.experts import expert_number
-from ckptlab.layout.families import FUSED_NORMS
+from ckptlab.formats.megatron.framework_state import Slot
+from ckptlab.formats.megatron.target import MegatronTarget
+from ckptlab.models.conventions import FUSED_NORMS
+from ckptlab.models.experts import expert_number
 
 OWN_EXPERT = re.compile(r"\.experts\.local_experts\.[0-9]+\.")
 GROUPED = ".experts.linear_fc"
 
 
-def slots_of(target: Target) -> dict[str, list[Slot]]:
+def slots_of(target: MegatronTarget) -> dict[str, list[Slot]]:
     """By name. Only the one extra state of a group of experts has several."""
-    held = [*target.states, *(name for name in target.origin.extra_states if name != names.OUTPUT_STATE)]
-    if saved := target.origin.slots:
+    held = [*target.states, *(name for name in target.framework_state.extra_states if name != names.OUTPUT_STATE)]
+    if saved := target.framework_state.slots:
         return {name: [saved[name]] for name in held}
     layers = {} if _layers_differ(target.args) else names.layer_counts(target.states)
     layers.pop(names.PREDICTION_STACK, None)

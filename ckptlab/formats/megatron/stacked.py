@@ -7,22 +7,22 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ckptlab.core.regions import Shape
+from ckptlab.core.shards import Shard
+from ckptlab.core.table import Role, TensorInfo
 from ckptlab.errors import DamagedError
-from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.state_dicts import EXTRA_STATE, unwrapper
-from ckptlab.formats.dcp.metadata import Chunk, Entry, Metadata
+from ckptlab.formats.dcp.metadata import Chunk, Metadata, TensorEntry
 from ckptlab.formats.megatron import names
 from ckptlab.formats.megatron.buckets import place_range
-from ckptlab.layout.regions import Shape
-from ckptlab.layout.shards import Shard
-from ckptlab.layout.table import Role, TensorInfo
 from ckptlab.storage.dtypes import itemsize
 from ckptlab.storage.tensors import StoredTensor
 
 MAX_STACKED = 2**20  # tensors under one key
 
 
-class Piece(NamedTuple):
+class StackedPiece(NamedTuple):
     offset: Shape
     size: Shape
     rank: int
@@ -36,20 +36,20 @@ class Whole(NamedTuple):
 
     dtype: str
     shape: Shape
-    pieces: list[Piece]
+    pieces: list[StackedPiece]
 
     def corner(self, offset: Shape) -> StoredTensor | None:
         """A stored tensor that begins at `offset`."""
         return next((piece.tensor for piece in self.pieces if piece.offset == offset and not piece.start), None)
 
-    def place(self, reading: Reading, name: str, state: str) -> None:
-        reading.table.declare(TensorInfo(name, state, self.shape, self.dtype, itemsize(self.dtype)))
+    def place(self, builder: IndexBuilder, name: str, state: str) -> None:
+        builder.table.declare(TensorInfo(name, state, self.shape, self.dtype, itemsize(self.dtype)))
         for offset, size, rank, tensor, role, start in self.pieces:
             shard = Shard.box(self.shape, offset, size)
             if tensor and start is None:
-                reading.place(name, state, tensor, shard, rank=rank, role=role)
+                builder.place(name, state, tensor, shard, rank=rank, role=role)
             elif tensor:
-                place_range(reading, name, state, tensor, shard, start or 0, rank=rank, role=role)
+                place_range(builder, name, state, tensor, shard, start or 0, rank=rank, role=role)
 
 
 def weight_keys(stored: Metadata) -> dict[str, str]:
@@ -58,11 +58,11 @@ def weight_keys(stored: Metadata) -> dict[str, str]:
     return dict(zip(keys, map(unwrapper(keys), keys), strict=True))
 
 
-def as_stored(entry: Entry) -> Whole:
+def as_stored(entry: TensorEntry) -> Whole:
     return Whole(entry.dtype, entry.shape, [_piece(chunk) for chunk in entry.chunks if all(chunk.size)])
 
 
-def unflattened(entry: Entry, shape: Shape) -> Whole:
+def unflattened(entry: TensorEntry, shape: Shape) -> Whole:
     """`entry` has an axis for each of `shape`, counting equal boxes, and a last one for a box's elements."""
     size = tuple(length // max(boxes, 1) for length, boxes in zip(shape, entry.shape[:-1], strict=True))
     pieces = as_stored(entry).pieces
@@ -89,7 +89,7 @@ def unstacked(key: str, stack: Whole, args: Mapping[str, Any]) -> dict[str, Whol
     return {names.unstacked_name(key, index, args): whole for index, whole in wholes.items()}
 
 
-def _row(piece: Piece, axes: int, row: int) -> Piece:
+def _row(piece: StackedPiece, axes: int, row: int) -> StackedPiece:
     offset, size, tensor = piece.offset[axes:], piece.size[axes:], piece.tensor
     first, count = row * math.prod(size), math.prod(size)
     if piece.start is None or tensor is None:
@@ -99,5 +99,7 @@ def _row(piece: Piece, axes: int, row: int) -> Piece:
     return piece._replace(offset=offset, size=size, tensor=part, start=low - first)
 
 
-def _piece(chunk: Chunk) -> Piece:
-    return Piece(chunk.offset, chunk.size, chunk.rank, chunk.tensor, Role.REPLICA if chunk.repeat else Role.PRIMARY)
+def _piece(chunk: Chunk) -> StackedPiece:
+    return StackedPiece(
+        chunk.offset, chunk.size, chunk.rank, chunk.tensor, Role.REPLICA if chunk.repeat else Role.PRIMARY
+    )

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from ckptlab.core.index import CheckpointIndex
 from ckptlab.formats.megatron import names
 from ckptlab.formats.megatron.job import recorded_degrees
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.placement import Scheme
+from ckptlab.sharding.plan import ShardingPlan
 
 FIRST, LAST = "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"
 LAYOUT, VIRTUAL = "pipeline_model_parallel_layout", "virtual_pipeline_model_parallel_size"
@@ -21,27 +21,27 @@ EVEN: dict[str, Any] = {
 }
 
 
-def virtual_stages(scheme: Scheme) -> dict[str, int]:
+def virtual_stages(plan: ShardingPlan) -> dict[str, int]:
     """By name. The model runs through every stage's first chunk, and then starts again at stage 0."""
     chunks, chunk, before = {}, 0, 0
-    for name in scheme.shapes:
-        chunk, before = chunk + (scheme.stages[name] < before), scheme.stages[name]
+    for name in plan.shapes:
+        chunk, before = chunk + (plan.stages[name] < before), plan.stages[name]
         chunks[name] = chunk
     return chunks
 
 
-def layers_per_stage(scheme: Scheme) -> list[int]:
-    layers = {layer: stage for name, stage in scheme.stages.items() if (layer := names.layer_of(name))}
+def layers_per_stage(plan: ShardingPlan) -> list[int]:
+    layers = {layer: stage for name, stage in plan.stages.items() if (layer := names.layer_of(name))}
     counts = Counter(stage for (stack, _), stage in layers.items() if stack != names.PREDICTION_STACK)
-    return [counts[stage] for stage in range(scheme.grid.pp)]
+    return [counts[stage] for stage in range(plan.grid.pp)]
 
 
-def stage_args(snapshot: Snapshot, scheme: Scheme) -> Mapping[str, Any] | None:
+def stage_args(index: CheckpointIndex, plan: ShardingPlan) -> Mapping[str, Any] | None:
     """What changes in `args`; None if the release that saved them has no words for these stages."""
-    args, counts = snapshot.training.config, layers_per_stage(scheme)
-    if scheme.grid.pp == recorded_degrees(args).pp and scheme.stages.items() <= snapshot.stages.items():
+    args, counts = index.training.config, layers_per_stage(plan)
+    if plan.grid.pp == recorded_degrees(args).pp and plan.stages.items() <= index.stages.items():
         return {}
-    if any(virtual_stages(scheme).values()):
+    if any(virtual_stages(plan).values()):
         return None if args else {}
     if len(set(counts)) == 1 or not args:
         return EVEN

@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
 
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.shards import Shard
+from ckptlab.core.table import WEIGHT
+from ckptlab.core.topology import Grid
 from ckptlab.formats.megatron import names
+from ckptlab.formats.megatron.framework_state import Loader, MegatronState
 from ckptlab.formats.megatron.job import CHUNK_KEY
-from ckptlab.formats.megatron.origin import Loader, MegatronOrigin
 from ckptlab.formats.megatron.stages import stage_args
 from ckptlab.formats.output import OutputFile, Values, copy_of
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.placement import Scheme, target_states
-from ckptlab.layout.shards import Shard
-from ckptlab.layout.table import WEIGHT
-from ckptlab.layout.topology import Grid
+from ckptlab.sharding.plan import ShardingPlan, target_states
 from ckptlab.storage.containers.pickling import edited
 
 REMADE = ("optimizer", "rng_state", "content_metadata")
@@ -26,30 +26,30 @@ TRAIN_STATE = "train_state.pt"  # counters
 
 
 @dataclass(frozen=True)
-class Target:
-    snapshot: Snapshot
-    scheme: Scheme
+class MegatronTarget:
+    index: CheckpointIndex
+    plan: ShardingPlan
     sharded: bool  # torch_dist
 
     @property
-    def origin(self) -> MegatronOrigin:
-        return cast(MegatronOrigin, self.snapshot.origin)
+    def framework_state(self) -> MegatronState:
+        return cast(MegatronState, self.index.framework_state)
 
     @property
     def args(self) -> Mapping[str, Any]:
         """The source's."""
-        return self.snapshot.training.config
+        return self.index.training.config
 
     @property
     def distributed(self) -> bool:
         """Whether the optimizer is."""
-        return bool(self.scheme.zero_stage)
+        return bool(self.plan.zero_stage)
 
     @cached_property
     def states(self) -> dict[str, dict[str, tuple[int, str]]]:
         """For each name and state, the source's tensor and the dtype to save it in."""
-        table, scheme = self.snapshot.table, self.scheme
-        found = {name: target_states(table, scheme, name, True) for name in scheme.shapes}
+        table, plan = self.index.table, self.plan
+        found = {name: target_states(table, plan, name, True) for name in plan.shapes}
         return {name: {info.state: (tensor, info.dtype) for info, tensor in one} for name, one in found.items()}
 
     @cached_property
@@ -63,12 +63,12 @@ class Target:
 
     def values(self, name: str, state: str, shard: Shard) -> Values:
         tensor, dtype = self.states[name][state]
-        return Values.of(self.snapshot, tensor, shard, dtype)
+        return Values.of(self.index, tensor, shard, dtype)
 
     @cached_property
     def generators(self) -> Mapping[tuple[int, int, int], Loader]:
         """The states that the new ranks would load; none unless each finds its own."""
-        old, new, origin = Grid.of(self.snapshot.topology), self.scheme.grid, self.origin
+        old, new, origin = Grid.of(self.index.topology), self.plan.grid, self.framework_state
         by_data_rank = self.sharded and origin.generators_by_data_rank
         any_dp = not (by_data_rank or new.ep > 1 or self.args.get("data_parallel_random_init"))
         data_ranks = new.dp if by_data_rank else new.ep
@@ -79,23 +79,23 @@ class Target:
 
     @property
     def folder(self) -> str:
-        step = self.snapshot.step
+        step = self.index.step
         return names.RELEASE if step is None or self._is_release else names.step_folder(str(step))
 
     @property
     def _is_release(self) -> bool:
-        return self.snapshot.path.rstrip("/").rpartition("/")[2] == names.RELEASE
+        return self.index.path.rstrip("/").rpartition("/")[2] == names.RELEASE
 
     def common(self, rank: int = 0) -> dict[str, Any]:
         """The top-level dict, without the model, the optimizer and the generators."""
-        top = self.origin.top.items()
+        top = self.framework_state.top.items()
         kept = {key: value for key, value in top if key not in REMADE + OF_OLD_RANKS}
         common = {key: value for key, value in kept.items() if not CHUNK_KEY.fullmatch(str(key))}
         return edited(common, {"args": edited(common.get("args"), self._new_args | {"rank": rank})})
 
     @cached_property
     def _new_args(self) -> dict[str, Any]:
-        grid, context = self.scheme.grid, self.args.get("context_parallel_size") or 1
+        grid, context = self.plan.grid, self.args.get("context_parallel_size") or 1
         context = 1 if grid.dp % context else context
         changes = {
             "tensor_model_parallel_size": grid.tp,
@@ -116,13 +116,13 @@ class Target:
             "no_save_optim": not self.trained,
             "no_save_rng": not self.generators,
         }
-        if names.EMBEDDING in self.scheme.shapes:
-            changes["padded_vocab_size"] = self.scheme.shapes[names.EMBEDDING][0]
-        return changes | dict(stage_args(self.snapshot, self.scheme) or {})
+        if names.EMBEDDING in self.plan.shapes:
+            changes["padded_vocab_size"] = self.plan.shapes[names.EMBEDDING][0]
+        return changes | dict(stage_args(self.index, self.plan) or {})
 
     def side_files(self) -> Iterator[OutputFile]:
-        for file in (entry.file for entry in self.snapshot.files if entry.file.name == TRAIN_STATE):
+        for file in (entry.file for entry in self.index.files if entry.file.name == TRAIN_STATE):
             yield copy_of(f"{self.folder}/{TRAIN_STATE}", file)
             yield copy_of(f"latest_{TRAIN_STATE}", file)  # the source's own may be of a later step
-        tracked = self.folder if self.folder == names.RELEASE else str(self.snapshot.step)
+        tracked = self.folder if self.folder == names.RELEASE else str(self.index.step)
         yield OutputFile(names.TRACKER, [tracked.encode()])

@@ -9,20 +9,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.shards import ShardSpec
+from ckptlab.core.table import WEIGHT
+from ckptlab.core.topology import Grid, Topology
 from ckptlab.errors import DamagedError, UnsupportedError
-from ckptlab.formats.common.reading import Format, Reading
+from ckptlab.formats.common.index_builder import Format, IndexBuilder
 from ckptlab.formats.common.state_dicts import EXTRA_STATE
 from ckptlab.formats.dcp.metadata import Metadata, is_dcp, mentions, read_metadata
 from ckptlab.formats.megatron import names
 from ckptlab.formats.megatron.dist_optimizer import load_object, place_optimizer, saved_optimizers, unlisted
-from ckptlab.formats.megatron.job import Job, recorded_degrees, saved_state
-from ckptlab.formats.megatron.origin import Loader, MegatronOrigin, Slot
-from ckptlab.formats.megatron.splits import defined_cut
+from ckptlab.formats.megatron.framework_state import Loader, MegatronState, Slot
+from ckptlab.formats.megatron.job import MegatronJob, recorded_degrees, saved_state
 from ckptlab.formats.megatron.stacked import Whole, as_stored, unstacked, weight_keys
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.shards import Cut
-from ckptlab.layout.table import WEIGHT
-from ckptlab.layout.topology import Grid, Topology
+from ckptlab.models.megatron_layers import defined_cut
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
@@ -33,33 +33,33 @@ OBJECT_KEY = re.compile(r"(.+)/shard_({0})_({0})".format(r"[0-9]{1,9}(?:\.[0-9]{
 IN_PARTS = re.compile(r".*\.(weight|bias)(_[wv]|\.\w+)|.*\.experts\.experts\.[0-9]+\..*")
 
 
-def read(reading: Reading) -> Snapshot:
-    _require_backend(reading)
-    stored = read_metadata(reading)
+def read(builder: IndexBuilder) -> CheckpointIndex:
+    _require_backend(builder)
+    stored = read_metadata(builder)
     if not stored.attributes:
         raise DamagedError("its .metadata cannot be read.")
-    common = _common_state(reading, stored)
+    common = _common_state(builder, stored)
     if not common:
-        reading.no_rescue = "the names of its tensors depend on args that are lost"
-    job = _job(reading, saved_state(common), stored)
+        builder.no_rescue = "the names of its tensors depend on args that are lost"
+    job = _job(builder, saved_state(common), stored)
     keys = weight_keys(stored)
     if key := next(filter(IN_PARTS.fullmatch, keys), None):
         raise UnsupportedError(
-            f"{reading} stores a tensor in parts ({key!r}), as singleton_local_shards and Mamba layers do, which is "
+            f"{builder} stores a tensor in parts ({key!r}), as singleton_local_shards and Mamba layers do, which is "
             "not read. Convert it with Megatron-LM."
         )
     weights: dict[str, Whole] = {}
     for key, bare in keys.items():
         weights |= unstacked(bare, as_stored(stored.tensors[key]), job.args)
-    _place_weights(reading, job, weights)
-    origin = _origin(job, stored, common, saved_optimizers(reading, stored, common))
-    groups = place_optimizer(reading, job, stored, origin.optimizers, weights)
-    return job.finish(reading, "megatron-dist", groups, origin)
+    _place_weights(builder, job, weights)
+    origin = _origin(job, stored, common, saved_optimizers(builder, stored, common))
+    groups = place_optimizer(builder, job, stored, origin.optimizers, weights)
+    return job.finish(builder, "megatron-dist", groups, origin)
 
 
 def _origin(
-    job: Job, stored: Metadata, common: Mapping[str, Any], optimizers: Sequence[Mapping[Any, Any]]
-) -> MegatronOrigin:
+    job: MegatronJob, stored: Metadata, common: Mapping[str, Any], optimizers: Sequence[Mapping[Any, Any]]
+) -> MegatronState:
     slots: dict[str, Slot] = {}
     for key, bare in weight_keys(stored).items():
         counts = stored.tensors[key].shape[: names.stacked_axes(bare)]
@@ -78,7 +78,7 @@ def _origin(
             extras[name], slots[name] = partial(unlisted, blob), slot
         elif key != COMMON_KEY and not names.OPTIMIZER_KEY.match(key):
             others.append(slot.key)
-    return MegatronOrigin(common, optimizers, extras, generators, by_data_rank, slots, list(dict.fromkeys(others)))
+    return MegatronState(common, optimizers, extras, generators, by_data_rank, slots, list(dict.fromkeys(others)))
 
 
 def _slot_of_object(key: str) -> Slot:
@@ -88,12 +88,12 @@ def _slot_of_object(key: str) -> Slot:
     return Slot(match[1], at, counts)
 
 
-def _require_backend(reading: Reading) -> None:
-    file = reading.folder.files.get(names.BACKEND_FILE)
+def _require_backend(builder: IndexBuilder) -> None:
+    file = builder.folder.files.get(names.BACKEND_FILE)
     if file is None:  # it is written last
-        reading.missing(names.BACKEND_FILE)
+        builder.missing(names.BACKEND_FILE)
         return
-    backend = fields(reading.load(file, "metadata", parse=File.json)).get("sharded_backend", "torch_dist")
+    backend = fields(builder.load(file, "metadata", parse=File.json)).get("sharded_backend", "torch_dist")
     if backend != "torch_dist":
         raise UnsupportedError(
             f"{file} names Megatron's {backend!r:.40} backend, which is not read. Convert it with "
@@ -101,60 +101,60 @@ def _require_backend(reading: Reading) -> None:
         )
 
 
-def _common_state(reading: Reading, stored: Metadata) -> Mapping[str, Any]:
-    if file := reading.folder.files.get(names.COMMON_FILE):
-        return fields(reading.load(file, "metadata"))
+def _common_state(builder: IndexBuilder, stored: Metadata) -> Mapping[str, Any]:
+    if file := builder.folder.files.get(names.COMMON_FILE):
+        return fields(builder.load(file, "metadata"))
     if COMMON_KEY not in stored.attributes["state_dict_metadata"]:
-        reading.missing(names.COMMON_FILE)
-    return fields(load_object(reading, stored, COMMON_KEY))
+        builder.missing(names.COMMON_FILE)
+    return fields(load_object(builder, stored, COMMON_KEY))
 
 
-def _job(reading: Reading, metadata: dict[str, Any], stored: Metadata) -> Job:
+def _job(builder: IndexBuilder, metadata: dict[str, Any], stored: Metadata) -> MegatronJob:
     """The keys of the generators' states say how the ranks stood. `args` may be from before a conversion."""
     topology = recorded_degrees(fields(metadata.get("args")))
     if match := next(filter(None, map(RNG_KEY.fullmatch, stored.attributes["state_dict_metadata"])), None):
         pp, tp = int(match[1]), int(match[2])
         if (tp, pp) != (topology.tp, topology.pp):
             topology = Topology(tp, pp, int(match[3]) if match[3] else None, None, topology.zero_stage)
-    topology = replace(topology, dp=topology.dp or reading.hints.dp)
+    topology = replace(topology, dp=topology.dp or builder.hints.dp)
     if any(".distributed.dp_group_idx_" in key for key in stored.tensors):
         topology = replace(topology, zero_stage=1)
     grid = Grid.of(topology)
     if topology.dp is None:
         grid = replace(grid, dp=stored.ranks // (grid.tp * grid.pp))
     if topology.tp and grid.world >= stored.ranks:
-        return Job(metadata, topology, grid)
-    return Job(metadata, topology, Grid(dp=stored.ranks), placed=False)
+        return MegatronJob(metadata, topology, grid)
+    return MegatronJob(metadata, topology, Grid(dp=stored.ranks), placed=False)
 
 
-def _place_weights(reading: Reading, job: Job, weights: Mapping[str, Whole]) -> None:
+def _place_weights(builder: IndexBuilder, job: MegatronJob, weights: Mapping[str, Whole]) -> None:
     job.shapes = {name: weights[name].shape for name in sorted(weights, key=names.model_order)}
     for name in job.shapes:
-        weights[name].place(reading, name, WEIGHT)
+        weights[name].place(builder, name, WEIGHT)
         job.dtypes[name] = weights[name].dtype
-        if cut := defined_cut(name, job.shapes, reading.hints.gated) or _cut_of_chunks(weights[name], job):
-            reading.cuts[name] = cut
-    if _is_tied(reading, job):
-        reading.table.tie(names.OUTPUT, names.EMBEDDING)
+        if cut := defined_cut(name, job.shapes, builder.hints.gated) or _cut_of_chunks(weights[name], job):
+            builder.cuts[name] = cut
+    if _is_tied(builder, job):
+        builder.table.tie(names.OUTPUT, names.EMBEDDING)
         job.shared |= {names.EMBEDDING} if job.grid.pp > 1 else set()
 
 
-def _cut_of_chunks(whole: Whole, job: Job) -> Cut | None:
+def _cut_of_chunks(whole: Whole, job: MegatronJob) -> ShardSpec | None:
     """With one tensor rank, chunks show nothing."""
     axes = [axis for axis in range(len(whole.shape)) if any(piece.offset[axis] for piece in whole.pieces)]
     if job.grid.tp > 1 and len(axes) < 2 and len(whole.pieces) == (job.grid.tp if axes else 1):
-        return Cut(axes[0] if axes else None)
+        return ShardSpec(axes[0] if axes else None)
     return None
 
 
-def _is_tied(reading: Reading, job: Job) -> bool:
+def _is_tied(builder: IndexBuilder, job: MegatronJob) -> bool:
     """A tied output layer is not stored."""
     untied = job.args.get("untie_embeddings_and_output_weights")
     modules = {name.partition(".")[0] for name in job.shapes} - {"mtp"}
     if untied or names.EMBEDDING not in job.shapes or modules - {"output_layer"} != {"embedding", "decoder"}:
         return False
     if untied is None and names.OUTPUT not in job.shapes:
-        reading.assume(f"No args were saved and there is no {names.OUTPUT}, so it is taken to be the embedding.")
+        builder.assume(f"No args were saved and there is no {names.OUTPUT}, so it is taken to be the embedding.")
     return names.OUTPUT not in job.shapes
 
 

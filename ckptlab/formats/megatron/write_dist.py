@@ -7,17 +7,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ckptlab.basics.findings import Finding
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.regions import Shape
+from ckptlab.core.shards import Shard
+from ckptlab.core.table import MASTER, WEIGHT
 from ckptlab.formats.dcp.files import NewBlob, NewChunk, dcp_files
-from ckptlab.formats.megatron import names, new_optimizer, refusals
-from ckptlab.formats.megatron.origin import Slot
+from ckptlab.formats.megatron import names, new_optimizer, validation
+from ckptlab.formats.megatron.framework_state import Slot
 from ckptlab.formats.megatron.slots import slots_of
-from ckptlab.formats.megatron.target import Target
+from ckptlab.formats.megatron.target import MegatronTarget
 from ckptlab.formats.output import NewTensor, OutputFile, Writer, torch_save
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.placement import Scheme
-from ckptlab.layout.regions import Shape
-from ckptlab.layout.shards import Shard
-from ckptlab.layout.table import MASTER, WEIGHT
+from ckptlab.sharding.plan import ShardingPlan
 
 BACKENDS = {
     "sharded_backend": "torch_dist",
@@ -28,15 +28,15 @@ BACKENDS = {
 RESHARDABLE = "fully_reshardable"  # the distributed optimizer's way of saving that depends on no degree
 
 
-def files(snapshot: Snapshot, scheme: Scheme) -> Iterator[OutputFile]:
-    target = Target(snapshot, scheme, sharded=True)
+def files(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[OutputFile]:
+    target = MegatronTarget(index, plan, sharded=True)
     items: list[NewChunk | NewBlob] = []
     for name, slots in slots_of(target).items():
         for slot in slots:
             if name in target.states:
                 items += _chunks(target, name, slot)
             else:
-                items.append(_object(slot, target.origin.extra_states[name]()))
+                items.append(_object(slot, target.framework_state.extra_states[name]()))
     items += _generators(target)
     yield from dcp_files(items, attributes={"mcore_data": {}}, folder=f"{target.folder}/")
     yield OutputFile(f"{target.folder}/{names.COMMON_FILE}", torch_save(_common(target)))
@@ -44,20 +44,20 @@ def files(snapshot: Snapshot, scheme: Scheme) -> Iterator[OutputFile]:
     yield from target.side_files()
 
 
-def _chunks(target: Target, name: str, slot: Slot) -> Iterator[NewChunk]:
+def _chunks(target: MegatronTarget, name: str, slot: Slot) -> Iterator[NewChunk]:
     """One for each block of each tensor rank, in the file of the first rank that holds it."""
-    scheme, whole = target.scheme, target.scheme.shapes[name]
-    holders = reversed(list(enumerate(scheme.shards[name])))
+    plan, whole = target.plan, target.plan.shapes[name]
+    holders = reversed(list(enumerate(plan.shards[name])))
     boxes = {(block.offset, block.size): tp_rank for tp_rank, shard in holders for block in shard.blocks}
     for state in target.states[name]:
         for (offset, size), tp_rank in sorted(boxes.items()):
             values = target.values(name, state, Shard.box(whole, offset, size))
             tensor = NewTensor(values.dtype, (1,) * len(slot.at) + size, values)
-            rank = scheme.grid.rank(tp_rank, scheme.stages[name], scheme.data_ranks(name)[0])
+            rank = plan.grid.rank(tp_rank, plan.stages[name], plan.data_ranks(name)[0])
             yield NewChunk(_prefix(target, state) + slot.key, slot.counts + whole, slot.at + offset, tensor, rank)
 
 
-def _prefix(target: Target, state: str) -> str:
+def _prefix(target: MegatronTarget, state: str) -> str:
     master = "param" if target.distributed else "fp32_param"
     return "" if state == WEIGHT else f"optimizer.state.{master if state == MASTER else state}."
 
@@ -69,14 +69,14 @@ def _object(slot: Slot, value: Any) -> NewBlob:
     return NewBlob(f"{slot.key}/shard_{dotted(slot.at or (0,))}_{dotted(slot.counts or (1,))}", torch_save([value]))
 
 
-def _generators(target: Target) -> Iterator[NewBlob]:
-    grid, axes = target.scheme.grid, 3 if target.origin.generators_by_data_rank else 2
+def _generators(target: MegatronTarget) -> Iterator[NewBlob]:
+    grid, axes = target.plan.grid, 3 if target.framework_state.generators_by_data_rank else 2
     for place, load in target.generators.items():
         yield _object(Slot("rng_state", place[:axes], (grid.pp, grid.tp, grid.dp)[:axes]), load())
 
 
-def _common(target: Target) -> dict[str, Any]:
-    content: dict[str, Any] = dict(target.origin.top.get("content_metadata") or {})
+def _common(target: MegatronTarget) -> dict[str, Any]:
+    content: dict[str, Any] = dict(target.framework_state.top.get("content_metadata") or {})
     content = {key: value for key, value in content.items() if not key.startswith("distrib_optim")}
     content |= {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
     content |= {"distrib_optim_sharding_type": RESHARDABLE} if target.distributed else {}
@@ -87,7 +87,7 @@ def _common(target: Target) -> dict[str, Any]:
     return common
 
 
-def _optimizer(target: Target, groups: list[new_optimizer.NewGroup]) -> Mapping[str, Any]:
+def _optimizer(target: MegatronTarget, groups: list[new_optimizer.NewGroup]) -> Mapping[str, Any]:
     inner: dict[str, Any] = {"param_groups": [new_optimizer.param_group(target, group) for group in groups]}
     if step := new_optimizer.parameter_step(target):
         inner["state"] = {"common_step": step}
@@ -96,8 +96,8 @@ def _optimizer(target: Target, groups: list[new_optimizer.NewGroup]) -> Mapping[
     )
 
 
-def problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
-    return refusals.problems(Target(snapshot, scheme, sharded=True))
+def problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
+    return validation.problems(MegatronTarget(index, plan, sharded=True))
 
 
 WRITER = Writer(problems, files)

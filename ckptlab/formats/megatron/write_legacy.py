@@ -9,18 +9,28 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckptlab.basics.findings import Finding
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.table import MASTER, WEIGHT
 from ckptlab.formats.common.state_dicts import EXTRA_STATE
-from ckptlab.formats.megatron import names, new_optimizer, refusals
+from ckptlab.formats.megatron import names, new_optimizer, validation
 from ckptlab.formats.megatron.buckets import ALIGNMENT
 from ckptlab.formats.megatron.groups import is_of_experts
 from ckptlab.formats.megatron.new_optimizer import NewGroup
 from ckptlab.formats.megatron.stages import virtual_stages
-from ckptlab.formats.megatron.target import Target
-from ckptlab.formats.output import NewTensor, OutputFile, Run, Segment, Values, Writer, Zeros, size_of, torch_save
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.experts import expert_number
-from ckptlab.layout.placement import Scheme
-from ckptlab.layout.table import MASTER, WEIGHT
+from ckptlab.formats.megatron.target import MegatronTarget
+from ckptlab.formats.output import (
+    LazySegments,
+    NewTensor,
+    OutputFile,
+    Segment,
+    Values,
+    Writer,
+    Zeros,
+    size_of,
+    torch_save,
+)
+from ckptlab.models.experts import expert_number
+from ckptlab.sharding.plan import ShardingPlan
 from ckptlab.storage.containers.unpickling import stand_in_class
 from ckptlab.storage.dtypes import itemsize
 
@@ -30,21 +40,21 @@ Chain = Sequence[Sequence[NewGroup]]
 
 
 class Rank(NamedTuple):
-    target: Target
+    target: MegatronTarget
     tp_rank: int
     stage: int
     ep_rank: int
     chunks: Sequence[Chunk]
 
     def values(self, name: str, state: str) -> Values:
-        return self.target.values(name, state, self.target.scheme.shards[name][self.tp_rank])
+        return self.target.values(name, state, self.target.plan.shards[name][self.tp_rank])
 
     def tensor(self, name: str, state: str) -> NewTensor:
         return NewTensor.of(self.values(name, state))
 
 
-def files(snapshot: Snapshot, scheme: Scheme) -> Iterator[OutputFile]:
-    target, grid = Target(snapshot, scheme, sharded=False), scheme.grid
+def files(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[OutputFile]:
+    target, grid = MegatronTarget(index, plan, sharded=False), plan.grid
     chain = new_optimizer.chain(target) if target.trained else []
     for stage, ep_rank in itertools.product(range(grid.pp), range(grid.ep)):
         chunks = _chunks(target, stage, ep_rank)
@@ -58,19 +68,19 @@ def files(snapshot: Snapshot, scheme: Scheme) -> Iterator[OutputFile]:
     yield from target.side_files()
 
 
-def _chunks(target: Target, stage: int, ep_rank: int) -> list[Chunk]:
-    scheme, virtual = target.scheme, virtual_stages(target.scheme)
+def _chunks(target: MegatronTarget, stage: int, ep_rank: int) -> list[Chunk]:
+    plan, virtual = target.plan, virtual_stages(target.plan)
     held: list[list[str]] = [[] for _ in range(max(virtual.values()) + 1)]
-    for name in scheme.shapes:
-        if scheme.stages[name] == stage and scheme.holds(stage, name, ep_rank):
+    for name in plan.shapes:
+        if plan.stages[name] == stage and plan.holds(stage, name, ep_rank):
             held[virtual[name]].append(name)
-    chunks = [_renumbered(target, one, is_last=stage == scheme.grid.pp - 1 and one is held[-1]) for one in held]
-    if names.EMBEDDING in scheme.shared and 0 < stage == scheme.grid.pp - 1:
+    chunks = [_renumbered(target, one, is_last=stage == plan.grid.pp - 1 and one is held[-1]) for one in held]
+    if names.EMBEDDING in plan.shared and 0 < stage == plan.grid.pp - 1:
         chunks[-1][names.OUTPUT] = names.EMBEDDING
     return list(chunks)
 
 
-def _renumbered(target: Target, weights: Sequence[str], is_last: bool) -> dict[str, str]:
+def _renumbered(target: MegatronTarget, weights: Sequence[str], is_last: bool) -> dict[str, str]:
     """The weights and the extra states of their modules, with layers and experts counted from 0."""
     layers = set(filter(None, map(names.layer_of, weights)))
     experts = {number for name in weights if (number := expert_number(name)) is not None}
@@ -81,16 +91,16 @@ def _renumbered(target: Target, weights: Sequence[str], is_last: bool) -> dict[s
         return names.EMBEDDING in weights if name.startswith("embedding.") else is_last
 
     firsts = {stack: -number for stack, number in sorted(layers, reverse=True)}
-    held = [*weights, *filter(belongs, target.origin.extra_states)]
+    held = [*weights, *filter(belongs, target.framework_state.extra_states)]
     own = (names.renumbered(name, firsts, -min(experts, default=0)) for name in held)
     return {GROUPED_STATE.sub(EXTRA_STATE, key): name for key, name in zip(own, held, strict=True)}
 
 
 def _top(rank: Rank, chain: Chain) -> dict[str, Any]:
-    target, grid = rank.target, rank.target.scheme.grid
+    target, grid = rank.target, rank.target.plan.grid
     top = target.common(grid.rank(rank.tp_rank, rank.stage, rank.ep_rank))
     models = [OrderedDict((own, _entry(rank, name)) for own, name in chunk.items()) for chunk in rank.chunks]
-    if rank.stage == grid.pp - 1 and target.origin.slots and _has_output(target):
+    if rank.stage == grid.pp - 1 and target.framework_state.slots and _has_output(target):
         models[-1].setdefault(names.OUTPUT_STATE, None)  # torch_dist leaves it out
     top |= {"model": models[0]} if len(models) == 1 else {f"model{at}": model for at, model in enumerate(models)}
     if chain:
@@ -100,12 +110,12 @@ def _top(rank: Rank, chain: Chain) -> dict[str, Any]:
     return top
 
 
-def _has_output(target: Target) -> bool:
-    return names.OUTPUT in target.states or names.OUTPUT in target.snapshot.table.ties
+def _has_output(target: MegatronTarget) -> bool:
+    return names.OUTPUT in target.states or names.OUTPUT in target.index.table.ties
 
 
 def _entry(rank: Rank, name: str) -> Any:
-    return rank.tensor(name, WEIGHT) if name in rank.target.states else rank.target.origin.extra_states[name]()
+    return rank.tensor(name, WEIGHT) if name in rank.target.states else rank.target.framework_state.extra_states[name]()
 
 
 def _chained(each: list[Any]) -> Any:
@@ -138,7 +148,7 @@ def _in_order(rank: Rank, groups: Sequence[NewGroup]) -> list[tuple[NewGroup, li
     held = [name for chunk in rank.chunks for name in chunk.values() if name in rank.target.trained]
     position = {name: at for at, name in enumerate(held)}
     if hinted := [name for group in new_optimizer.hinted_groups(rank.target) for name in group]:
-        hint = {name: at for at, name in enumerate(hinted) if rank.target.scheme.stages.get(name) == rank.stage}
+        hint = {name: at for at, name in enumerate(hinted) if rank.target.plan.stages.get(name) == rank.stage}
         held.sort(key=lambda name: hint.get(name, len(hinted)))
     filled = [(group, [name for name in held if name in group.names]) for group in groups]
     if "default_config" in groups[0].settings:  # the release that added it sorts the groups alike on all ranks
@@ -152,7 +162,7 @@ def _gathered(rank: Rank, groups: Sequence[NewGroup]) -> dict[Any, Any] | None:
     if rank.ep_rank and not experts:
         return None
     held = ([name for name in reversed(list(chunk.values())) if name in target.trained] for chunk in rank.chunks)
-    buffers = ([name for name in chunk if (name in target.scheme.experts) == experts] for chunk in held)
+    buffers = ([name for name in chunk if (name in target.plan.experts) == experts] for chunk in held)
     return {"buckets_coalesced": True} | dict(enumerate(_buffer(rank, one) for one in buffers if one))
 
 
@@ -165,7 +175,7 @@ def _buffer(rank: Rank, held: Sequence[str]) -> dict[Any, Any]:
             segments += [Zeros(gap * itemsize(dtype)), rank.values(name, state)]
         numel = size_of(segments) // itemsize(dtype)
         states["param" if state == MASTER else state] = NewTensor(
-            dtype, (numel,), Run(size_of(segments), segments.copy)
+            dtype, (numel,), LazySegments(size_of(segments), segments.copy)
         )
     weights = target.dtype(held[0])
     gradients = "float32" if target.args.get("accumulate_allreduce_grads_in_fp32", True) else weights
@@ -174,15 +184,15 @@ def _buffer(rank: Rank, held: Sequence[str]) -> dict[Any, Any]:
 
 def _gaps(rank: Rank, held: Sequence[str]) -> Iterator[int]:
     """The elements before each parameter. A shared weight ends its bucket, whose padding is not saved."""
-    scheme, gap = rank.target.scheme, 0
+    plan, gap = rank.target.plan, 0
     for name in held:
         yield gap
-        ends_bucket = name in scheme.shared and scheme.grid.pp > 1
-        gap = 0 if ends_bucket else -scheme.shards[name][rank.tp_rank].numel % ALIGNMENT
+        ends_bucket = name in plan.shared and plan.grid.pp > 1
+        gap = 0 if ends_bucket else -plan.shards[name][rank.tp_rank].numel % ALIGNMENT
 
 
-def problems(snapshot: Snapshot, scheme: Scheme) -> Iterator[Finding]:
-    return refusals.problems(Target(snapshot, scheme, sharded=False))
+def problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
+    return validation.problems(MegatronTarget(index, plan, sharded=False))
 
 
 WRITER = Writer(problems, files)

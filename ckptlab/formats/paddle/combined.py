@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ckptlab.basics.units import plural, some
 from ckptlab.errors import DamagedError
-from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.state_dicts import Tensors
 from ckptlab.storage.containers import paddle_program
 from ckptlab.storage.containers.paddle_program import Program, Variable
@@ -23,14 +23,14 @@ def is_program(file: File) -> bool:
     return paddle_program.is_program(file.head(HEAD_BYTES))
 
 
-def load_program(reading: Reading, file: File) -> Program | None:
-    program: Program | None = reading.load(file, "metadata", parse=paddle_program.load)
+def load_program(builder: IndexBuilder, file: File) -> Program | None:
+    program: Program | None = builder.load(file, "metadata", parse=paddle_program.load)
     if program and any(op.type in SPLITTING_OPS for block in program.blocks for op in block.ops):
-        reading.assume(
+        builder.assume(
             f"{file} is a tensor-parallel program. Its split weights are read as they were saved: one rank's slices."
         )
-    if program and reading.file and any(BROADCAST in name for name in program.blocks[0].variables):
-        reading.assume(f"{reading.file} has only the first rank's shard. Open its folder for the whole model.")
+    if program and builder.file and any(BROADCAST in name for name in program.blocks[0].variables):
+        builder.assume(f"{builder.file} has only the first rank's shard. Open its folder for the whole model.")
     return program
 
 
@@ -41,25 +41,25 @@ def parameters_of(program: Program) -> set[str]:
     return received | {name for name, variable in variables.items() if variable.is_parameter and variable.persistable}
 
 
-def name_variables(reading: Reading, file: File, tensors: Sequence[StoredTensor]) -> Tensors:
+def name_variables(builder: IndexBuilder, file: File, tensors: Sequence[StoredTensor]) -> Tensors:
     """By the program of the same stem if there is one, or else by any beside it that fits."""
     stem = file.name.rpartition(".")[0] or file.name
-    others = [other for other in reading.folder.files.values() if other != file]
+    others = [other for other in builder.folder.files.values() if other != file]
     sources = [other for other in others if other.name.rpartition(".")[0] == stem and is_program(other)]
     sources = sources or list(filter(is_program, others))
     if not sources:
         usual = (f"{stem}.json", f"{stem}.pdmodel")
         for other in (other for other in others if other.name in usual):
-            reading.fault("damaged-file", f"{other} is not a Paddle program. Restore it from a copy.", other)
-        if not reading.faults:
-            paths = " nor ".join(f"{reading.folder}/{name}" for name in usual)
+            builder.fault("damaged-file", f"{other} is not a Paddle program. Restore it from a copy.", other)
+        if not builder.faults:
+            paths = " nor ".join(f"{builder.folder}/{name}" for name in usual)
             message = f"{file} has no names, and no program is beside it: neither {paths}. Restore the one it had."
-            reading.fault("missing-file", message)
+            builder.fault("missing-file", message)
         raise DamagedError(
             f"{file} holds {plural(len(tensors), 'variable')} with no names, and no program is beside it. Put the "
             ".pdmodel or .json that it was saved from in its folder."
         )
-    listed = [program.saved_variables() for source in sources if (program := load_program(reading, source))]
+    listed = [program.saved_variables() for source in sources if (program := load_program(builder, source))]
     orders = {tuple(variable.name for variable in variables) for variables in listed if _fit(variables, tensors)}
     if len(orders) != 1:
         cause = "fit several programs" if orders else "are not, in number, shape or dtype, those of the program"

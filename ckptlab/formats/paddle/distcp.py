@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckptlab.basics.progress import slow_loop
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.shards import REPLICATED, Shard, ShardSpec
+from ckptlab.core.table import NO_RANK, WEIGHT, Role, TensorInfo
+from ckptlab.core.topology import MAX_RANKS, unknown_coordinates
 from ckptlab.errors import DamagedError
-from ckptlab.formats.common.reading import Format, Reading
+from ckptlab.formats.common.index_builder import Format, IndexBuilder
 from ckptlab.formats.paddle import run
 from ckptlab.formats.paddle.distcp_names import Meaning, meanings_of
 from ckptlab.formats.paddle.names import COUNTERS
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.shards import REPLICATED, Cut, Shard
-from ckptlab.layout.table import NO_RANK, WEIGHT, Role, TensorInfo
-from ckptlab.layout.topology import MAX_RANKS, unknown_coordinates
 from ckptlab.storage.containers import paddle_save, sniffing
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.dtypes import DTYPES, itemsize
@@ -28,13 +28,13 @@ DATA = re.compile(r"([0-9]{1,6})_([0-9]{1,9})\.(distcp|safetensors)")
 RANK_FILE = re.compile(r"[0-9]{1,6}_[0-9]{1,9}\.distcp")
 
 
-class Piece(NamedTuple):
+class DistcpPiece(NamedTuple):
     shard: Shard
     span: tuple[int, int] | None  # of the shard's row-major elements, if it is flattened
     dtype: str | None  # 2.6 does not say
 
 
-Pieces = dict[tuple[Any, ...], Piece]  # of one key, by `_spot`
+Pieces = dict[tuple[Any, ...], DistcpPiece]  # of one key, by `_spot`
 
 
 def _is_metadata(file: File) -> bool:
@@ -45,39 +45,39 @@ def _claims(folder: Folder) -> bool:
     return bool(folder.matching(RANK_FILE)) or any(_is_metadata(file) for _, file in folder.matching(METADATA))
 
 
-def read(reading: Reading) -> Snapshot:
-    source = reading.file or _newest(reading)
-    saved = fields(source and reading.load(source, "metadata", parse=paddle_save.load))
-    if source is None or reading.faults:
-        return reading.finish("paddle-distcp")
+def read(builder: IndexBuilder) -> CheckpointIndex:
+    source = builder.file or _newest(builder)
+    saved = fields(source and builder.load(source, "metadata", parse=paddle_save.load))
+    if source is None or builder.faults:
+        return builder.finish("paddle-distcp")
     pieces = {key: _pieces(listed) for key, listed in saved["state_dict_metadata"].items()}
-    meanings = meanings_of(reading, list(pieces), fields(saved.get("flat_mapping")))
-    reading.table.order(meaning.name for meaning in meanings.values() if meaning.state == WEIGHT)
+    meanings = meanings_of(builder, list(pieces), fields(saved.get("flat_mapping")))
+    builder.table.order(meaning.name for meaning in meanings.values() if meaning.state == WEIGHT)
     homes = _homes(source, saved["storage_metadata"])
-    placer = _Placer(reading, source, pieces, meanings)
-    names = sorted(homes.keys() | _unlisted(reading.folder, source))
+    placer = _Placer(builder, source, pieces, meanings)
+    names = sorted(homes.keys() | _unlisted(builder.folder, source))
     for name in slow_loop(names, "Reading headers"):
         placer.place_file(name, homes.get(name, {}))
     placer.declare_the_rest()
-    _record_cuts(reading, {meanings[key].name: pieces[key] for key in pieces if meanings[key].state == WEIGHT})
-    return reading.finish(
+    _record_cuts(builder, {meanings[key].name: pieces[key] for key in pieces if meanings[key].state == WEIGHT})
+    return builder.finish(
         "paddle-distcp",
         coordinates=unknown_coordinates(max([0, *map(_rank, names)]) + 1),
         step=run.step_of(placer.metadata),
         metadata=placer.metadata,
-        model=run.model_of(reading, placer.metadata),
-        training=run.training_of(reading, placer.weights, config=placer.config),
+        model=run.model_of(builder, placer.metadata),
+        training=run.training_of(builder, placer.weights, config=placer.config),
     )
 
 
-def _newest(reading: Reading) -> File | None:
-    files = [file for _, file in reading.folder.matching(METADATA)]
+def _newest(builder: IndexBuilder) -> File | None:
+    files = [file for _, file in builder.folder.matching(METADATA)]
     if not files:
-        reading.missing(f"{max(int(match[2]) for match, _ in reading.folder.matching(DATA))}.metadata")
+        builder.missing(f"{max(int(match[2]) for match, _ in builder.folder.matching(DATA))}.metadata")
         return None
     if len(files) > 1:
-        reading.assume(
-            f"{reading} holds {len(files)} saves, and {files[-1].name} was opened. Open another by its path."
+        builder.assume(
+            f"{builder} holds {len(files)} saves, and {files[-1].name} was opened. Open another by its path."
         )
     return files[-1]
 
@@ -112,7 +112,7 @@ def _pieces(listed: list[Any]) -> Pieces:
     ends = [[low + n for low, n in zip(spot[0], size, strict=True)] for spot, size in sizes.items()]
     reach = [max(axis) for axis in zip(*ends, strict=True)]  # 2.6 records no whole shape
     return {
-        spot: Piece(
+        spot: DistcpPiece(
             Shard.box([*map(int, one.get("global_shape") or reach)], spot[0], sizes[spot]), spot[1], one.get("dtype")
         )
         for spot, one in described.items()
@@ -121,23 +121,23 @@ def _pieces(listed: list[Any]) -> Pieces:
 
 class _Placer:
     def __init__(
-        self, reading: Reading, source: File, pieces: Mapping[str, Pieces], meanings: Mapping[str, Meaning]
+        self, builder: IndexBuilder, source: File, pieces: Mapping[str, Pieces], meanings: Mapping[str, Meaning]
     ) -> None:
-        self._reading, self._source, self._pieces, self._meanings = reading, source, pieces, meanings
+        self._builder, self._source, self._pieces, self._meanings = builder, source, pieces, meanings
         self._dtypes: dict[str, str] = {}
-        self.metadata = run.side_files(reading)
+        self.metadata = run.side_files(builder)
         self.weights: list[StoredTensor] = []
         self.config = {"split_param": any(piece.span for each in pieces.values() for piece in each.values())}
 
     def place_file(self, name: str, indices: Mapping[str, Mapping[str, Any]]) -> None:
         """`indices` are the pieces that the metadata expects in this file, by key."""
-        reading, rank = self._reading, _rank(name)
+        builder, rank = self._builder, _rank(name)
         writer = None if rank == NO_RANK else rank
-        file = reading.folder.find(name, self._source)
+        file = builder.folder.find(name, self._source)
         if file is None:
-            reading.missing(name, writer)
+            builder.missing(name, writer)
             return
-        saved = reading.load(
+        saved = builder.load(
             file, "weights", writer, paddle_save.load if paddle_save.is_pickle(file) else sniffing.load
         )
         if saved is None:
@@ -148,9 +148,9 @@ class _Placer:
                     f"{file} does not hold {key!r} as {self._source.name} describes it. A second save to one folder "
                     "can keep the first one's metadata. Save again, to an empty folder."
                 )
-                reading.fault("foreign-file", message, file, writer, key)
+                builder.fault("foreign-file", message, file, writer, key)
         kinds = {self._meanings[key].state == WEIGHT for key in indices}
-        reading.note(
+        builder.note(
             file, "weights and optimizer" if len(kinds) > 1 else "optimizer" if False in kinds else "weights", writer
         )
 
@@ -165,7 +165,7 @@ class _Placer:
         piece, *others = pieces.values()  # 2.6 leaves every rank's copy, and does not say which piece it is
         return piece.dtype is None and (bool(others) or self._add(key, tensor, piece, rank, True))
 
-    def _add(self, key: str, tensor: StoredTensor, piece: Piece, rank: int, is_replica: bool) -> bool:
+    def _add(self, key: str, tensor: StoredTensor, piece: DistcpPiece, rank: int, is_replica: bool) -> bool:
         (name, state), (shard, span, dtype) = self._meanings[key], piece
         if state in COUNTERS:
             run.note_number(self.metadata, state, tensor)
@@ -179,13 +179,13 @@ class _Placer:
         self._dtypes[key] = dtype
         if state == WEIGHT:
             self.weights.append(tensor)
-        self._reading.table.add(
+        self._builder.table.add(
             TensorInfo(name, state, shard.whole, dtype, itemsize(dtype)),
             shard,
             rank=rank,
             role=Role.REPLICA if is_replica else Role.PRIMARY,
             span=span,
-            record=self._reading.record(tensor.record),
+            record=self._builder.record(tensor.record),
             origin=tensor.offset - start,
             strides=None if span else tensor.strides,
         )
@@ -199,13 +199,13 @@ class _Placer:
                 continue
             shard, _, dtype = next(iter(pieces.values()))
             if dtype in DTYPES:
-                self._reading.table.declare(TensorInfo(name, state, shard.whole, dtype, itemsize(dtype)))
-            elif not self._reading.faults:
+                self._builder.table.declare(TensorInfo(name, state, shard.whole, dtype, itemsize(dtype)))
+            elif not self._builder.faults:
                 message = f"{self._source} lists {key!r}, and no file for it. Restore it from a copy."
-                self._reading.fault("damaged-file", message, self._source, name=name)
+                self._builder.fault("damaged-file", message, self._source, name=name)
 
 
-def _record_cuts(reading: Reading, weights: Mapping[str, Pieces]) -> None:
+def _record_cuts(builder: IndexBuilder, weights: Mapping[str, Pieces]) -> None:
     """Sharding cuts every weight on one axis. Only tensor parallelism cuts some by rows and others by columns."""
     axes = {
         name: {
@@ -217,7 +217,7 @@ def _record_cuts(reading: Reading, weights: Mapping[str, Pieces]) -> None:
         for name, pieces in weights.items()
     }
     if len(set[int]().union(*axes.values())) > 1:
-        reading.cuts |= {name: Cut(min(cut)) if cut else REPLICATED for name, cut in axes.items() if len(cut) < 2}
+        builder.cuts |= {name: ShardSpec(min(cut)) if cut else REPLICATED for name, cut in axes.items() if len(cut) < 2}
 
 
 FORMAT = Format("Paddle's 0.metadata with 0_0.distcp", _claims, read, member=RANK_FILE, claims_file=_is_metadata)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from ckptlab.core.table import MASTER, UNNAMED, WEIGHT
 from ckptlab.errors import HintError
-from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.state_dicts import WEIGHT_KEYS
 from ckptlab.formats.paddle.names import COUNTERS, MASTERS, state_name
-from ckptlab.layout.table import MASTER, UNNAMED, WEIGHT
 
 MASTER_SUFFIX = ".w_0"  # after the model's own name; an internal name ends so too
 
@@ -19,10 +19,10 @@ class Meaning(NamedTuple):
     state: str
 
 
-def meanings_of(reading: Reading, keys: Sequence[str], paths: Mapping[str, Sequence[str]]) -> dict[str, Meaning]:
+def meanings_of(builder: IndexBuilder, keys: Sequence[str], paths: Mapping[str, Sequence[str]]) -> dict[str, Meaning]:
     """`paths` has each key's place in the nested dict that was saved."""
     places = {key: tuple(map(str, paths.get(key) or (key,))) for key in keys}
-    holder = _holder(reading, {place[0] for place in places.values() if len(place) > 1})
+    holder = _holder(builder, {place[0] for place in places.values() if len(place) > 1})
     optimizers = {place[0] for place in places.values() if len(place) > 1 and state_name(place[-1])} - {holder}
     own = {
         key: ".".join(place[1:]) if holder else key
@@ -44,11 +44,11 @@ def meanings_of(reading: Reading, keys: Sequence[str], paths: Mapping[str, Seque
     return meanings
 
 
-def _holder(reading: Reading, containers: Collection[str]) -> str | None:
+def _holder(builder: IndexBuilder, containers: Collection[str]) -> str | None:
     """The key that the model's state dict was saved under."""
-    hinted = reading.hints.weights_key
+    hinted = builder.hints.weights_key
     if hinted is not None and containers and hinted not in containers:
-        raise HintError(f"{reading} has nothing under {hinted!r}. Give one of {sorted(containers)} as 'weights_key'.")
+        raise HintError(f"{builder} has nothing under {hinted!r}. Give one of {sorted(containers)} as 'weights_key'.")
     return next((key for key in (hinted, *WEIGHT_KEYS) if key in containers), None)
 
 

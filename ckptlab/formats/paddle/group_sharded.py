@@ -5,15 +5,23 @@ from __future__ import annotations
 import re
 
 from ckptlab.basics.progress import slow_loop
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.table import Role
+from ckptlab.core.topology import Grid, Topology
 from ckptlab.errors import DamagedError
-from ckptlab.formats.common.reading import Format, Reading
+from ckptlab.formats.common.index_builder import Format, IndexBuilder
 from ckptlab.formats.common.state_dicts import Tensors
 from ckptlab.formats.paddle import run
-from ckptlab.formats.paddle.optimizer import Optimizer, RankState, sharding_config
-from ckptlab.formats.paddle.weights import Held, buffers_in, entire, load_weights, look_equal, place_weights, ties_in
-from ckptlab.formats.snapshot import Snapshot
-from ckptlab.layout.table import Role
-from ckptlab.layout.topology import Grid, Topology
+from ckptlab.formats.paddle.optimizer import PaddleOptimizer, RankState, sharding_config
+from ckptlab.formats.paddle.weights import (
+    LocalWeight,
+    buffers_in,
+    entire,
+    load_weights,
+    look_equal,
+    place_weights,
+    ties_in,
+)
 from ckptlab.storage.containers import paddle_save
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
@@ -32,48 +40,48 @@ def _claims(folder: Folder) -> bool:
     return any(file and paddle_save.is_pickle(file) for file in files)
 
 
-def read(reading: Reading) -> Snapshot:
-    folders, metadata = _rank_folders(reading.folder), run.side_files(reading)
-    degree = run.sharding_degree(reading, max(folders) + 1)
+def read(builder: IndexBuilder) -> CheckpointIndex:
+    folders, metadata = _rank_folders(builder.folder), run.side_files(builder)
+    degree = run.sharding_degree(builder, max(folders) + 1)
     has_optimizer = any(OPTIMIZER in folder.files for folder in folders.values())
     first: Tensors = {}
-    held, saved = list[Held](), list[RankState]()
+    held, saved = list[LocalWeight](), list[RankState]()
     for rank in slow_loop(range(degree), "Reading headers"):
-        file = _find(reading, folders, rank, WEIGHTS)
-        if file and (weights := load_weights(reading, file, rank)):
+        file = _find(builder, folders, rank, WEIGHTS)
+        if file and (weights := load_weights(builder, file, rank)):
             if first:
-                _place_copies(reading, file, weights, first, rank)
+                _place_copies(builder, file, weights, first, rank)
             else:
                 first = weights
-                held = place_weights(reading, entire(weights), ties_in(weights), rank)
-        file = _find(reading, folders, rank, OPTIMIZER) if has_optimizer else None
-        saved.append(RankState(rank, file and reading.load(file, "optimizer", rank, paddle_save.load), f"rank{rank}"))
+                held = place_weights(builder, entire(weights), ties_in(weights), rank)
+        file = _find(builder, folders, rank, OPTIMIZER) if has_optimizer else None
+        saved.append(RankState(rank, file and builder.load(file, "optimizer", rank, paddle_save.load), f"rank{rank}"))
     if not first:
-        raise DamagedError(f"{reading} has no weights in any rank's {WEIGHTS}. Use an earlier save.")
-    optimizer = Optimizer(reading, held, saved, metadata)
+        raise DamagedError(f"{builder} has no weights in any rank's {WEIGHTS}. Use an earlier save.")
+    optimizer = PaddleOptimizer(builder, held, saved, metadata)
     optimizer.place()
     stage = (3 if optimizer.stage == 3 else 2) if has_optimizer else None  # the function refuses stage 1
     config = sharding_config(degree, [optimizer])
-    return reading.finish(
+    return builder.finish(
         "paddle-fleet",
         topology=Topology(dp=degree, zero_stage=stage),
         coordinates=Grid(dp=degree).coordinates(),
         step=run.step_of(metadata),
         metadata=metadata,
-        model=run.model_of(reading, metadata),
-        training=run.training_of(reading, first.values(), config=config, buffers=buffers_in(first)),
+        model=run.model_of(builder, metadata),
+        training=run.training_of(builder, first.values(), config=config, buffers=buffers_in(first)),
     )
 
 
-def _find(reading: Reading, folders: dict[int, Folder], rank: int, name: str) -> File | None:
+def _find(builder: IndexBuilder, folders: dict[int, Folder], rank: int, name: str) -> File | None:
     folder = folders.get(rank)
     if folder is None or name not in folder.files:
-        reading.missing(f"{folder.name if folder else f'rank_{rank}'}/{name}", rank)
+        builder.missing(f"{folder.name if folder else f'rank_{rank}'}/{name}", rank)
         return None
     return folder.files[name]
 
 
-def _place_copies(reading: Reading, file: File, weights: Tensors, first: Tensors, rank: int) -> None:
+def _place_copies(builder: IndexBuilder, file: File, weights: Tensors, first: Tensors, rank: int) -> None:
     buffers = buffers_in(first)
     largest = sorted(first.keys() - buffers, key=lambda name: (-first[name].numel, name))[:PROBED_WEIGHTS]
     if weights.keys() != first.keys() or not all(look_equal(weights[name], first[name]) for name in largest):
@@ -81,10 +89,10 @@ def _place_copies(reading: Reading, file: File, weights: Tensors, first: Tensors
             f"{file} holds other weights than the first rank's. It is of another save, or of a tensor- or "
             "pipeline-parallel job, which is not read from rank folders. Open each folder alone."
         )
-        reading.fault("foreign-file", message, file, rank)
+        builder.fault("foreign-file", message, file, rank)
         return
     copies = [held._replace(role=Role.COPY if held.name in buffers else Role.REPLICA) for held in entire(weights)]
-    place_weights(reading, copies, {}, rank)
+    place_weights(builder, copies, {}, rank)
 
 
 FORMAT = Format("Paddle's group-sharded rank_0/model.pdmodel", _claims, read)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from ckptlab.layout.table import MASTER
+from ckptlab.core.table import MASTER
 
 MASTERS, SCHEDULER = "master_weights", "LR_Scheduler"  # keys of an optimizer's state dict
 SLICED = "slice@"  # stage 3 puts it before the name of a parameter that it cuts

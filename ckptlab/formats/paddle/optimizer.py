@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ckptlab.basics.units import plural, some
-from ckptlab.formats.common.reading import Reading
+from ckptlab.core.table import MASTER, Role, TensorInfo
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.paddle.names import MASTERS, SLICED, state_name
 from ckptlab.formats.paddle.run import note_number
-from ckptlab.formats.paddle.weights import Held, buffers_in
-from ckptlab.layout.table import MASTER, Role, TensorInfo
+from ckptlab.formats.paddle.weights import LocalWeight, buffers_in
 from ckptlab.storage.containers.paddle_save import internal_name
 from ckptlab.storage.containers.plain import nested, plain
 from ckptlab.storage.containers.unpickling import fields
@@ -33,24 +33,24 @@ class RankState(NamedTuple):
     label: str = "optimizer"  # the start of the names of what stays unnamed
 
 
-class Piece(NamedTuple):
+class StatePiece(NamedTuple):
     key: str
     tensor: StoredTensor
     rank: int
 
 
-class Optimizer:
+class PaddleOptimizer:
     """The state that the sharding ranks of one model-parallel rank saved. Its numbers go to `metadata`."""
 
     def __init__(
-        self, reading: Reading, held: Sequence[Held], saved: Sequence[RankState], metadata: dict[str, Any]
+        self, builder: IndexBuilder, held: Sequence[LocalWeight], saved: Sequence[RankState], metadata: dict[str, Any]
     ) -> None:
-        self._reading, self._held, self._saved, self._metadata = reading, held, saved, metadata
+        self._builder, self._held, self._saved, self._metadata = builder, held, saved, metadata
         names = [internal_name(weight.tensor) or weight.name for weight in held]
         counts = Counter(names)
         self._weights = {name: weight for name, weight in zip(names, held, strict=True) if counts[name] == 1}
-        self._pieces: dict[tuple[Held, str], list[Piece]] = {}
-        self._sliced: set[Held] = set()
+        self._pieces: dict[tuple[LocalWeight, str], list[StatePiece]] = {}
+        self._sliced: set[LocalWeight] = set()
         for one in saved:
             self._collect(one)
         odd = (piece.tensor.shape != held.shard.shape for (held, _), each in self._pieces.items() for piece in each)
@@ -68,7 +68,7 @@ class Optimizer:
         found = [sum(held.shard.numel for held, rank in owners.items() if rank == one.rank) for one in self._saved]
         return 1 if owners and found == largest_first else None
 
-    def stateless(self) -> list[Held]:
+    def stateless(self) -> list[LocalWeight]:
         trained = {held for held, _ in self._pieces}
         return [held for held in self._held if held not in trained]
 
@@ -81,7 +81,7 @@ class Optimizer:
             else:
                 for index, (_, tensor, rank) in enumerate(pieces):
                     role = max(held.role, Role.REPLICA if index else Role.PRIMARY)
-                    self._reading.place(held.name, state, tensor, held.shard, rank=rank, role=role)
+                    self._builder.place(held.name, state, tensor, held.shard, rank=rank, role=role)
         self._compare_masters()
         if len(self._saved) > 1:
             self._note_stateless()
@@ -91,18 +91,18 @@ class Optimizer:
             name, label = state_name(key), f"{saved.label}.{key}"
             if key == MASTERS:
                 for parameter, master in fields(value).items():
-                    self._add(str(parameter), MASTER, Piece(f"{label}.{parameter}", master, saved.rank))
+                    self._add(str(parameter), MASTER, StatePiece(f"{label}.{parameter}", master, saved.rank))
             elif name and isinstance(value, StoredTensor):
                 if name.is_counter:
                     note_number(self._metadata, name.state, value)
                 else:
-                    self._add(name.parameter, name.state, Piece(label, value, saved.rank))
+                    self._add(name.parameter, name.state, StatePiece(label, value, saved.rank))
             elif any(isinstance(leaf, StoredTensor) and leaf.shape for _, leaf in nested(value)):
-                self._reading.place_unnamed(label, value, saved.rank)
+                self._builder.place_unnamed(label, value, saved.rank)
             elif key not in self._metadata:
                 self._metadata[str(key)] = plain(value)
 
-    def _add(self, parameter: str, state: str, piece: Piece) -> None:
+    def _add(self, parameter: str, state: str, piece: StatePiece) -> None:
         held = self._weights.get(parameter.removeprefix(SLICED))
         if held is None or any(other.rank == piece.rank for other in self._pieces.get((held, state), ())):
             self._leave_unnamed(piece)
@@ -111,29 +111,29 @@ class Optimizer:
         if parameter.startswith(SLICED):
             self._sliced.add(held)
 
-    def _leave_unnamed(self, piece: Piece) -> None:
-        self._reading.place_unnamed(piece.key, piece.tensor, piece.rank)
-        self._reading.assume(
-            f"Some of the optimizer's state in {self._reading} fits no weight by Paddle's internal name and by shape, "
+    def _leave_unnamed(self, piece: StatePiece) -> None:
+        self._builder.place_unnamed(piece.key, piece.tensor, piece.rank)
+        self._builder.assume(
+            f"Some of the optimizer's state in {self._builder} fits no weight by Paddle's internal name and by shape, "
             "and is listed as unnamed. It may be one rank's part, or another model's.",
             optimizer_only=True,
         )
 
-    def _place_flat(self, held: Held, state: str, pieces: list[Piece]) -> None:
+    def _place_flat(self, held: LocalWeight, state: str, pieces: list[StatePiece]) -> None:
         """Pieces follow each other in rank order, with padding at the end. After a lost rank none has a known place."""
         lost = next((one.rank for one in self._saved if one.state_dict is None), None)
-        reading, start, numel = self._reading, 0, held.shard.numel
+        builder, start, numel = self._builder, 0, held.shard.numel
         for _, tensor, rank in pieces:
             info = TensorInfo(held.name, state, held.shard.whole, tensor.dtype, itemsize(tensor.dtype))
-            reading.table.declare(info)
+            builder.table.declare(info)
             if start < numel and (lost is None or rank < lost):
-                span, record = (start, min(numel, start + tensor.numel)), reading.record(tensor.record)
-                reading.table.add(info, held.shard, rank=rank, role=held.role, span=span, record=record, origin=-start)
+                span, record = (start, min(numel, start + tensor.numel)), builder.record(tensor.record)
+                builder.table.add(info, held.shard, rank=rank, role=held.role, span=span, record=record, origin=-start)
                 start += tensor.numel
         if start < numel and lost is None:
-            reading.fault(
+            builder.fault(
                 "missing-file",
-                f"{reading} has {start:,} of the {numel:,} elements of the {state} of {held.name!r}. The last "
+                f"{builder} has {start:,} of the {numel:,} elements of the {state} of {held.name!r}. The last "
                 "sharding rank's optimizer file is missing, or one is of another save. Restore it.",
                 name=held.name,
             )
@@ -147,7 +147,7 @@ class Optimizer:
             ours, theirs = probe(master), probe(held.tensor)
             count, placed = min(len(ours), len(theirs)), len(self._saved) > 1 or master.shape == held.shard.shape
             if placed and not np.allclose(theirs[:count], ours[:count], HALF_PRECISION, 1e-7, equal_nan=True):
-                self._reading.assume(
+                self._builder.assume(
                     f"The master of {held.name!r} in {master.record.file} does not round to its weight, so the two "
                     "files may be of different steps. Masters are used; ask for state='weight' to get the weights."
                 )
@@ -157,11 +157,11 @@ class Optimizer:
         buffers = buffers_in({held.name: held.tensor for held in self._held})
         floats = [held.name for held in self.stateless() if held.tensor.dtype in TRAINING_FLOATS]
         if self._pieces and (names := [name for name in floats if name not in buffers]):
-            self._reading.assume(
+            self._builder.assume(
                 f"No sharding rank has optimizer state for {plural(len(names), 'weight')} ({some(names, 2)}), which "
                 "are taken to be frozen. If the last ranks' files are missing, the hint 'dp' makes that an error.",
             )
 
 
-def sharding_config(degree: int, optimizers: Sequence[Optimizer]) -> Mapping[str, Any]:
+def sharding_config(degree: int, optimizers: Sequence[PaddleOptimizer]) -> Mapping[str, Any]:
     return {"sharding_degree": degree, "split_param": any(optimizer.is_split for optimizer in optimizers)}

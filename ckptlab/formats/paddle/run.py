@@ -8,14 +8,14 @@ from dataclasses import replace
 from typing import Any
 
 from ckptlab.basics.units import is_whole
+from ckptlab.core.index import Group, Training
+from ckptlab.core.topology import MAX_RANKS
 from ckptlab.errors import HintError
-from ckptlab.formats.common.reading import Reading
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.settings import STEP_KEYS, first_whole, model_facts
 from ckptlab.formats.paddle.names import SCHEDULER
-from ckptlab.formats.snapshot import Group, Training
-from ckptlab.layout.families import PADDLE
-from ckptlab.layout.model import ModelFacts
-from ckptlab.layout.topology import MAX_RANKS
+from ckptlab.models.conventions import PADDLE
+from ckptlab.models.splits import ModelFacts
 from ckptlab.storage.containers import paddle_save
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.containers.unpickling import fields
@@ -27,13 +27,13 @@ SCHEDULER_FILE = "scheduler.pdparams"
 USUAL_BETAS = {"beta1_pow_acc": (0.9,), "beta2_pow_acc": (0.95, 0.98, 0.99, 0.999)}
 
 
-def side_files(reading: Reading) -> dict[str, Any]:
+def side_files(builder: IndexBuilder) -> dict[str, Any]:
     """What PaddleNLP's trainer leaves in a step's folder. A lone file has no claim to its neighbours."""
-    if reading.file:
+    if builder.file:
         return {}
-    metadata = reading.side_files()
-    if file := reading.folder.files.get(SCHEDULER_FILE):
-        metadata["scheduler"] = plain(reading.load(file, "metadata", parse=paddle_save.load))
+    metadata = builder.side_files()
+    if file := builder.folder.files.get(SCHEDULER_FILE):
+        metadata["scheduler"] = plain(builder.load(file, "metadata", parse=paddle_save.load))
     return metadata
 
 
@@ -53,20 +53,20 @@ def step_of(metadata: Mapping[str, Any]) -> int | None:
     return count if any(abs(number - count) < 0.25 for number in updates) else None
 
 
-def model_of(reading: Reading, metadata: Mapping[str, Any]) -> ModelFacts:
-    return replace(model_facts(reading.hints, metadata.get("config")), family=PADDLE)
+def model_of(builder: IndexBuilder, metadata: Mapping[str, Any]) -> ModelFacts:
+    return replace(model_facts(builder.hints, metadata.get("config")), convention=PADDLE)
 
 
-def training_of(reading: Reading, weights: Iterable[StoredTensor], **facts: Any) -> Training:
+def training_of(builder: IndexBuilder, weights: Iterable[StoredTensor], **facts: Any) -> Training:
     """Paddle saves no parameter groups, so there are only the hint's."""
     dtype = main_dtype((weight.dtype, weight.numel) for weight in weights)
-    groups = [Group(tuple(names), {}) for names in reading.hints.optimizer_groups or ()]
+    groups = [Group(tuple(names), {}) for names in builder.hints.optimizer_groups or ()]
     return Training("paddle", dtype=dtype, groups=groups, **facts)
 
 
-def sharding_degree(reading: Reading, found: int) -> int:
+def sharding_degree(builder: IndexBuilder, found: int) -> int:
     """Nothing records the degree, so only the hint can tell that the last ranks' files are lost."""
-    hinted = reading.hints.dp or found
+    hinted = builder.hints.dp or found
     if not found <= hinted <= MAX_RANKS:
-        raise HintError(f"The hint 'dp' is {hinted}, but {reading} has files of {found} sharding ranks. Leave it out.")
+        raise HintError(f"The hint 'dp' is {hinted}, but {builder} has files of {found} sharding ranks. Leave it out.")
     return hinted

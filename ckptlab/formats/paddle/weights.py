@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ckptlab.formats.common.reading import Reading
+from ckptlab.core.shards import Shard
+from ckptlab.core.table import WEIGHT, Role
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.state_dicts import Tensors, tensors_in
-from ckptlab.layout.shards import Shard
-from ckptlab.layout.table import WEIGHT, Role
 from ckptlab.storage.containers import paddle_save
 from ckptlab.storage.containers.paddle_save import internal_name
 from ckptlab.storage.files import File
@@ -20,7 +20,7 @@ TEMPORARY = re.compile(r"(eager_tmp|generated_tensor|dygraph_tmp)_[0-9]+")  # th
 STATISTIC = re.compile(r"(.*\.)?_(mean|variance)")  # BatchNorm keeps these as parameters
 
 
-class Held(NamedTuple):
+class LocalWeight(NamedTuple):
     """A weight as one rank holds it. Its optimizer state has the same shard and role."""
 
     name: str
@@ -29,8 +29,8 @@ class Held(NamedTuple):
     role: int = Role.PRIMARY
 
 
-def load_weights(reading: Reading, file: File, rank: int) -> Tensors | None:
-    saved = reading.load(file, "weights", rank, paddle_save.load)
+def load_weights(builder: IndexBuilder, file: File, rank: int) -> Tensors | None:
+    saved = builder.load(file, "weights", rank, paddle_save.load)
     return None if saved is None else tensors_in(saved, file)
 
 
@@ -56,14 +56,16 @@ def buffers_in(weights: Tensors) -> frozenset[str]:
     return statistics if len(plain) == len(weights) else statistics | plain
 
 
-def entire(weights: Tensors) -> list[Held]:
-    return [Held(name, tensor, Shard.entire(tensor.shape)) for name, tensor in weights.items()]
+def entire(weights: Tensors) -> list[LocalWeight]:
+    return [LocalWeight(name, tensor, Shard.entire(tensor.shape)) for name, tensor in weights.items()]
 
 
-def place_weights(reading: Reading, held: list[Held], ties: Mapping[str, str], rank: int = 0) -> list[Held]:
+def place_weights(
+    builder: IndexBuilder, held: list[LocalWeight], ties: Mapping[str, str], rank: int = 0
+) -> list[LocalWeight]:
     """Returns them without their aliases."""
     for name, tensor, shard, role in held:
-        reading.place(name, WEIGHT, tensor, shard, rank=rank, role=role)
+        builder.place(name, WEIGHT, tensor, shard, rank=rank, role=role)
         if name in ties:
-            reading.table.tie(name, ties[name])
+            builder.table.tie(name, ties[name])
     return [weight for weight in held if weight.name not in ties]

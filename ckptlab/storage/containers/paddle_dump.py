@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ckptlab.storage.containers.paddle_program import DENSE, Block, Op, Program, Variable
+from ckptlab.storage.containers.paddle_program import DENSE, Op, Program, ProgramBlock, Variable
 from ckptlab.storage.containers.unpickling import parsing
 from ckptlab.storage.dtypes import DTYPES
 from ckptlab.storage.files import File
@@ -34,7 +34,7 @@ def load(file: File) -> Program:
         return Program(blocks)
 
 
-def _block(start: int, heading: str, lines: Iterator[tuple[int, str]]) -> Block:
+def _block(start: int, heading: str, lines: Iterator[tuple[int, str]]) -> ProgramBlock:
     """Takes from `lines` up to the closing brace."""
     if not (head := BLOCK.fullmatch(heading)):
         raise ValueError(f"line {start} does not open a block")
@@ -43,7 +43,7 @@ def _block(start: int, heading: str, lines: Iterator[tuple[int, str]]) -> Block:
     ops: list[Op] = []
     for number, line in lines:
         if line == "}":
-            return Block(index, int(head[2] or (0 if index else -1)), variables, tuple(ops))
+            return ProgramBlock(index, int(head[2] or (0 if index else -1)), variables, tuple(ops))
         if match := VARIABLE.fullmatch(line):
             variables[match["name"]] = _variable(match)
         elif match := OP.fullmatch(line):

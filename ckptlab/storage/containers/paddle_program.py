@@ -45,7 +45,7 @@ class Op:
 
 
 @dataclass(frozen=True)
-class Block:
+class ProgramBlock:
     index: int
     parent: int  # -1 for the first block
     variables: Mapping[str, Variable]
@@ -54,7 +54,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Program:
-    blocks: tuple[Block, ...]
+    blocks: tuple[ProgramBlock, ...]
     version: int = 0
 
     def variable(self, name: str, block: int = 0) -> Variable | None:
@@ -91,9 +91,9 @@ def load(file: File) -> Program:
         return Program(tuple(map(_block, program.messages(1))), program.message(4).integer(1))
 
 
-def _block(block: Message) -> Block:
+def _block(block: Message) -> ProgramBlock:
     variables = {variable.name: variable for variable in map(_variable, block.messages(3))}
-    return Block(block.integer(1), block.integer(2), variables, tuple(map(_op, block.messages(4))))
+    return ProgramBlock(block.integer(1), block.integer(2), variables, tuple(map(_op, block.messages(4))))
 
 
 def _variable(variable: Message) -> Variable:
@@ -152,4 +152,4 @@ def _from_json(saved: Mapping[str, Any]) -> Program:
             spelled = JSON_DTYPE_WORDS.get(word, word) + bits
             dtype = spelled if spelled in DTYPE_OF_CODE.values() else None
             variables[name] = Variable(name, DENSE, dtype, tuple(map(int, shape)), persistable=True, is_parameter=True)
-    return Program((Block(0, -1, variables, ()),), int(saved["base_code"]["version"]))
+    return Program((ProgramBlock(0, -1, variables, ()),), int(saved["base_code"]["version"]))

@@ -12,7 +12,7 @@ from typing import Any
 from fsspec.asyn import sync
 
 from ckptlab.errors import PathNotFoundError, unless_unreadable
-from ckptlab.storage.remote.store import REQUESTS_AT_ONCE, Entry, Listing, Store, at_once
+from ckptlab.storage.remote.store import REQUESTS_AT_ONCE, Listing, ObjectInfo, Store, at_once
 
 DEEP_PAGES = 5  # of 1,000 keys; a larger tree is listed a folder at a time
 READ_STEP = 2**20
@@ -35,15 +35,15 @@ class S3Store(Store):
         bucket, _, key = path.partition("/")
         return self.call(path, verb, self.fs.call_s3, method, Bucket=bucket, Key=key, **arguments)
 
-    def look_up(self, path: str) -> Entry | Listing | None:
+    def look_up(self, path: str) -> ObjectInfo | Listing | None:
         with unless_unreadable():  # one may be allowed to read an object, and not to list
             if listing := self.listing(path, deep=True):
                 return listing
         return self.stat(path) if "/" in path else self.listing(path, deep=False)
 
-    def stat(self, path: str) -> Entry | None:
+    def stat(self, path: str) -> ObjectInfo | None:
         reply = self._request("head_object", path, "read")
-        return Entry(reply["ContentLength"], reply["ETag"].strip('"'))
+        return ObjectInfo(reply["ContentLength"], reply["ETag"].strip('"'))
 
     def listing(self, path: str, deep: bool) -> Listing:
         pages = list(islice(self._pages(path), DEEP_PAGES)) if deep else []
@@ -53,7 +53,7 @@ class S3Store(Store):
         for page in pages:
             listing |= dict.fromkeys(folder["Prefix"][skip:-1] for folder in page.get("CommonPrefixes", ()))
             for item in page.get("Contents", ()):
-                _enter(listing, item["Key"][skip:].split("/"), Entry(item["Size"], item["ETag"].strip('"')))
+                _enter(listing, item["Key"][skip:].split("/"), ObjectInfo(item["Size"], item["ETag"].strip('"')))
         listing.pop("", None)
         return listing
 
@@ -144,7 +144,7 @@ def _prefix(path: str) -> str:
     return f"{key}/" if key else ""
 
 
-def _enter(listing: Listing, parts: Sequence[str], entry: Entry) -> None:
+def _enter(listing: Listing, parts: Sequence[str], entry: ObjectInfo) -> None:
     """A key that ends in a slash marks a folder. A folder hides an object of its own name."""
     *folders, name = parts
     for folder in folders:

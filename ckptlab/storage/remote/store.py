@@ -26,12 +26,12 @@ REQUESTS_AT_ONCE = 16
 VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "mtime", "last_modified", "created")  # the best first
 
 
-class Entry(NamedTuple):
+class ObjectInfo(NamedTuple):
     size: int
     version: str | None  # changes when the object does
 
 
-Listing = dict[str, "Entry | Listing | None"]  # by name; None is a folder that is not listed yet
+Listing = dict[str, "ObjectInfo | Listing | None"]  # by name; None is a folder that is not listed yet
 
 
 def at_once(call: Callable[[T], R], items: Iterable[T]) -> list[R]:
@@ -78,11 +78,11 @@ class Store:
 
     # Reading
 
-    def look_up(self, path: str) -> Entry | Listing | None:
+    def look_up(self, path: str) -> ObjectInfo | Listing | None:
         """What stands at `path`, as a listing gives it."""
         return self.stat(path)
 
-    def stat(self, path: str) -> Entry | None:
+    def stat(self, path: str) -> ObjectInfo | None:
         self.fs.invalidate_cache(path)
         return _entry(self.call(path, "read", self.fs.info, path))
 
@@ -186,14 +186,14 @@ class Store:
         """Drop these unfinished uploads, each a (path, id), and any others to `paths`, which lie below `folder`."""
 
 
-def _entry(info: Mapping[str, Any]) -> Entry | None:
+def _entry(info: Mapping[str, Any]) -> ObjectInfo | None:
     if info["type"] == "directory":
         return None
     if info.get("size") is None:
         raise StoreError(f"The server does not give the size of {without_secrets(info['name'])}. Download it first.")
     version = next((info[key] for key in VERSION_KEYS if info.get(key) is not None), None)
     version = version.timestamp() if isinstance(version, datetime) else version
-    return Entry(int(info["size"]), None if version is None else str(version).strip('"'))
+    return ObjectInfo(int(info["size"]), None if version is None else str(version).strip('"'))
 
 
 class _Ignored:

@@ -22,7 +22,7 @@ FindStale = Callable[[Collection[str], Folder], Sequence[str]]
 WORKSPACE = ".ckptlab-partial"  # where an output is built, inside its own folder
 
 
-class Layout(NamedTuple):
+class OutputLayout(NamedTuple):
     sizes: Mapping[str, int]  # by path within the output
     seals: Sequence[str] = ()  # the files that make the rest pass for a checkpoint, in the order to write them
     is_checked: bool = False  # whether it will be read before it is published
@@ -55,7 +55,7 @@ class Range(ABC):
         raise TypeError("a sink that can seek changes its bytes itself")
 
 
-class Target(Protocol):
+class TargetFile(Protocol):
     """One file of an output. It is small and picklable, and works from any machine that sees the output."""
 
     def open(self, number: int, offset: int, count: int) -> AbstractContextManager[Range]:
@@ -91,7 +91,7 @@ class Sink(Protocol):
     def claimed(self) -> AbstractContextManager[None]:
         """No other job writes this output meanwhile. Whatever is not committed by the end is removed."""
 
-    def admit(self, layout: Layout) -> None:
+    def admit(self, layout: OutputLayout) -> None:
         """Take this layout, or refuse it if it cannot take its place among the files that are there."""
 
     def is_begun(self) -> bool: ...
@@ -101,7 +101,7 @@ class Sink(Protocol):
     def least_bytes(self, size: int) -> int:
         """Of every range but the last, in a file of `size` bytes."""
 
-    def target(self, name: str) -> Target: ...
+    def target(self, name: str) -> TargetFile: ...
 
     def witness(self) -> Call:
         """A picklable call that fails on a machine that cannot write this output."""

@@ -17,8 +17,8 @@ from ckptlab.storage.sinks import kernel
 from ckptlab.storage.sinks.base import (
     WORKSPACE,
     Call,
-    Layout,
     Log,
+    OutputLayout,
     Receipts,
     already_exists,
     require_inside,
@@ -49,7 +49,7 @@ class LocalSink:
         """With `is_file`, the layout's one file becomes `out` itself."""
         self.out = Path(os.path.realpath(local_path(os.fspath(out))))
         self._protect, self._overwrite, self.syncs, self._is_file = protect, overwrite, sync, is_file
-        self._machine, self._layout = kernel.boot_id(), Layout({})
+        self._machine, self._layout = kernel.boot_id(), OutputLayout({})
         with writing_errors(self.out):
             self._beside = Workspace(self.out, inside=False, syncs=sync)
             self._workspace = Workspace(self.out, inside=True, syncs=sync) if self.out.is_dir() else self._beside
@@ -80,7 +80,7 @@ class LocalSink:
                 self._require_free()
                 yield
 
-    def admit(self, layout: Layout) -> None:
+    def admit(self, layout: OutputLayout) -> None:
         require_inside(self.out, layout.names)
         self._layout = layout
         if self.out.is_dir():

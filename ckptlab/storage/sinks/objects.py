@@ -23,8 +23,8 @@ from ckptlab.storage.sinks.base import (
     WORKSPACE,
     Bytes,
     Call,
-    Layout,
     Log,
+    OutputLayout,
     Range,
     Receipts,
     already_exists,
@@ -82,7 +82,7 @@ class ObjectSink:
         log = ObjectLog(store, f"{self._workspace}/journal")
         self.journal: Log = log
         self._lease = Lease(store, f"{self._workspace}/lease", self.out, log)
-        self._layout, self._handover = Layout({}), f"{self._incoming}/{RECORD}"
+        self._layout, self._handover = OutputLayout({}), f"{self._incoming}/{RECORD}"
         protect.guard(store.address(store.path))
         self._survey()
         if not self._needs_tidying:
@@ -153,7 +153,7 @@ class ObjectSink:
         aside = layout.sizes if self._earlier else layout.seals if layout.is_checked else ()
         return {name: f"{self._aside}/{name}" if name in aside else self._path(name) for name in layout.sizes}
 
-    def admit(self, layout: Layout) -> None:
+    def admit(self, layout: OutputLayout) -> None:
         require_inside(self.out, layout.names)
         self._layout = layout
         if self._earlier:

@@ -14,7 +14,7 @@ from ckptlab.errors import CkptlabError
 from ckptlab.storage.folders import PathLike
 from ckptlab.storage.remote.drivers import store_at
 from ckptlab.storage.remote.store import Store
-from ckptlab.storage.sinks.base import FindStale, Layout, Sink, already_exists, require_size, unlike
+from ckptlab.storage.sinks.base import FindStale, OutputLayout, Sink, already_exists, require_size, unlike
 from ckptlab.storage.sinks.local import LocalSink
 from ckptlab.storage.sinks.objects import LEAST_PART_BYTES, ObjectSink
 from ckptlab.storage.sinks.protected import Protected
@@ -98,7 +98,7 @@ def _write(sink: Sink, files: Mapping[str, Content], find_stale: FindStale | Non
     sizes = dict.fromkeys(files, 0)  # they grow as the files are made
     receipts: dict[str, list[str]] = {name: [] for name in files}
     with sink.claimed():
-        sink.admit(Layout(sizes, list(files)[-1:], find_stale=find_stale))
+        sink.admit(OutputLayout(sizes, list(files)[-1:], find_stale=find_stale))
         sink.begin()
         for name, content in files.items():
             for number, data in enumerate(_parts(content), 1):

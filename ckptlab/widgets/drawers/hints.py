@@ -6,7 +6,7 @@ from typing import Any
 
 import ipywidgets
 
-from ckptlab.formats.hints import EXPECTED
+from ckptlab.core.hints import EXPECTED
 from ckptlab.widgets.notice import Notice
 from ckptlab.widgets.parts import box, caption, on_enter, set_visible, typed
 

@@ -13,7 +13,7 @@ from ckptlab.widgets.parts import box, given, on_enter, typed
 from ckptlab.widgets.tabs.base import Tab
 
 
-class Advisor(ipywidgets.VBox):
+class AdvisorPanel(ipywidgets.VBox):
     def __init__(self, tab: Tab, on_pick: Callable[[pd.Series], None]) -> None:
         self._tab = tab
         self._asked: dict[str, Any] = {}

@@ -14,7 +14,7 @@ from ckptlab.widgets.notice import Notice
 from ckptlab.widgets.panel import Panel, Plot, Rows, clear_panels
 from ckptlab.widgets.parts import box, caption, card, choice, given, set_visible, switch, tick
 from ckptlab.widgets.paths import PathField, suggested_output
-from ckptlab.widgets.tabs.advisor import Advisor
+from ckptlab.widgets.tabs.advisor import AdvisorPanel
 from ckptlab.widgets.tabs.base import Tab
 
 # By the keyword of `reshape`: the slider's label and its stops. The saved degree is always a stop too.
@@ -39,7 +39,7 @@ class ReshapeTab(Tab):
         self.sizes, self.transfers = Plot(), Plot()
         self.preview = Panel(self.heading, self.problems, box("pair", self.sizes, self.transfers))
         self.which, self.rows, self.stages = switch(*DETAILS), Rows(none="There is no problem."), Plot()
-        self.advisor = Advisor(self, self._adopt)
+        self.advisor = AdvisorPanel(self, self._adopt)
         self.out = PathField("Folder")
         self.format = choice("Format", {"as the source": None} | {name: name for name in WRITERS})
         self.verify, self.overwrite = tick("Compare every byte afterwards"), tick("Replace an earlier output")

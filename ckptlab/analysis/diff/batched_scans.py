@@ -1,0 +1,83 @@
+"""Asking about many pairs of tensors at once.
+
+An inquiry is a generator: it yields a question, is sent the answer, and decides what to ask next. The questions of
+all inquiries go through the engine together, in rounds, so that small tensors share tasks and every worker is busy.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.engine.compute import bytes_read
+from ckptlab.engine.options import JobOptions
+from ckptlab.engine.scan import Scan, run_scans
+from ckptlab.formats.output import Input
+
+T = TypeVar("T")
+PROBE_ELEMENTS = 1024
+BAR_FROM_BYTES = 2**26  # a smaller round is over before its bar could be read
+
+
+class Question(NamedTuple):
+    scans: Sequence[Scan]
+    answer: Any  # before any chunk
+    fold: Callable[[Any, int, Any], Any]  # the answer so far, the position of a scan, and the result of a chunk
+
+
+Inquiry = Generator[Question, Any, T]
+
+
+def holds(scans: Sequence[Scan]) -> Inquiry[bool]:
+    """Whether the functions are true of every chunk."""
+    return (yield Question(scans, True, lambda answer, _, result: answer and bool(result)))
+
+
+def holds_throughout(function: Callable[..., Any], *inputs: Input, raw: bool = False) -> Inquiry[bool]:
+    """The first few elements are tried first, as they refute most guesses."""
+    count = inputs[0].values.stop
+    for stop in sorted({min(count, PROBE_ELEMENTS), count}):
+        parts = tuple(one._replace(values=one.values._replace(stop=stop)) for one in inputs)
+        if stop and not (yield from holds([Scan(function, parts, raw)])):
+            return False
+    return True
+
+
+def pursue(inquiries: Sequence[Inquiry[T]], index: CheckpointIndex, options: JobOptions) -> list[T]:
+    """What each inquiry returns."""
+    results: dict[int, T] = {}
+    answers: dict[int, Any] = dict.fromkeys(range(len(inquiries)))
+    done = 0
+    while answers:
+        questions = {}
+        for position, answer in answers.items():
+            try:
+                questions[position] = inquiries[position].send(answer)
+            except StopIteration as end:
+                results[position] = end.value
+        scans = [scan for question in questions.values() for scan in question.scans]
+        size = sum(bytes_read(index, one) for scan in scans for one in scan.inputs if isinstance(one, Input))
+        answers = _answers(questions, scans, index, _for_round(options, done, size))
+        done += size
+    return [results[position] for position in range(len(inquiries))]
+
+
+def _for_round(options: JobOptions, before: int, size: int) -> JobOptions:
+    if callable(report := options.progress):
+        return replace(options, progress=lambda done, total: report(before + done, before + total))
+    return replace(options, progress=report and size >= BAR_FROM_BYTES)
+
+
+def _answers(
+    questions: dict[int, Question], scans: Sequence[Scan], index: CheckpointIndex, options: JobOptions
+) -> dict[int, Any]:
+    answers = {asker: question.answer for asker, question in questions.items()}
+    places = [(asker, at) for asker, question in questions.items() for at in range(len(question.scans))]
+    with contextlib.closing(run_scans("Comparing", index, scans, options)) as chunks:
+        for chunk in chunks:
+            asker, at = places[chunk.scan]
+            answers[asker] = questions[asker].fold(answers[asker], at, chunk.result)
+    return answers

@@ -1,0 +1,229 @@
+"""A model in training on a layout: which framework's habits apply, and what each kind of rank computes with."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ckptlab.analysis.workload import Workload
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.regions import Ints, Shape
+from ckptlab.core.table import MASTER, UNNAMED, WEIGHT
+from ckptlab.errors import CkptlabError
+from ckptlab.models.experts import experts_of
+from ckptlab.models.layers import EMBEDDING, HEAD
+from ckptlab.sharding.plan import ShardingPlan
+from ckptlab.sharding.planning import blocks_of, family_for, whole_shapes
+from ckptlab.storage.dtypes import SHORT_NAMES, TRAINING_FLOATS, itemsize
+
+Style = Literal["deepspeed", "megatron", "paddle", "fsdp", "ddp"]
+
+
+class MissingFigureError(CkptlabError):
+    """A figure is neither saved nor given."""
+
+
+class LocalTensor(NamedTuple):
+    """One rank's shard of a tensor, before data ranks share it."""
+
+    name: str
+    layer: str
+    shape: Shape
+    numel: int
+    size: int  # bytes per element
+    group: int | None  # of the optimizer; None if it is not trained
+    copies: int  # the data ranks that hold it: all, unless it is an expert's
+    is_buffer: bool
+
+
+class RankGroup(NamedTuple):
+    """Ranks of one stage that hold equal shapes."""
+
+    stage: int
+    ranks: Ints  # in the grid's order
+    held: Sequence[LocalTensor]  # in model order
+
+    @property
+    def parameters(self) -> list[LocalTensor]:
+        return [one for one in self.held if not one.is_buffer]
+
+    @property
+    def trained(self) -> list[LocalTensor]:
+        return [one for one in self.held if one.group is not None]
+
+
+class ModelSizes:
+    """What no layout changes."""
+
+    def __init__(self, index: CheckpointIndex, workload: Workload) -> None:
+        table, layers, shapes = index.table, index.layers, whole_shapes(index)
+        position = {label: at for at, label in enumerate(layers.labels)}
+        self.index, self.convention = index, family_for(index, shapes)
+        self.blocks, self.experts = frozenset(blocks_of(index, shapes)), experts_of(shapes)
+        self.names = sorted(shapes, key=lambda name: position[layers.of[name]])
+        used = sorted(table.select(), key=lambda name: position[layers.of[name]])
+        self.uses = [table.ties.get(name, name) for name in used]  # in a forward pass: a tied weight twice
+        self.sizes = dict.fromkeys(shapes, itemsize(workload.dtype)) | {
+            info.name: info.itemsize
+            for info in table.tensors
+            if info.state == WEIGHT and not (workload.casts and info.dtype in TRAINING_FLOATS)
+        }
+        matrices = [name for name in self.names if len(shapes[name]) == 2 and name not in index.training.buffers]
+
+        def largest(layer: str) -> str | None:
+            return max((n for n in matrices if layers.of[n] == layer), key=lambda n: math.prod(shapes[n]), default=None)
+
+        self.embedding = largest(EMBEDDING)
+        self.head = largest(HEAD) or self.embedding
+        widths = Counter(width for name in matrices for width in shapes[name])
+        usual = shapes[self.embedding][1] if self.embedding else max(widths, key=widths.__getitem__, default=0)
+        self.hidden = index.model.hidden or usual
+
+    @cached_property
+    def moment_sizes(self) -> dict[str, int]:
+        """The bytes of optimizer state, masters aside, for each element of the names that have any."""
+        sizes = Counter[str]()
+        for info in self.index.table.tensors:
+            if info.state not in (WEIGHT, MASTER, UNNAMED):
+                sizes[info.name] += info.itemsize
+        return dict(sizes)
+
+
+@dataclass(frozen=True)
+class TrainingSetup:
+    model: ModelSizes
+    plan: ShardingPlan
+    workload: Workload
+
+    @cached_property
+    def style(self) -> Style:
+        framework, stage = self.model.index.training.framework, self.plan.zero_stage
+        if stage is None:
+            return "fsdp"
+        if self.workload.what_if or framework == "deepspeed":
+            return "deepspeed"
+        if framework == "paddle" and stage < 3:
+            return "paddle"
+        if framework == "megatron" and stage < 2:
+            return "megatron"
+        return "deepspeed" if stage else "ddp"
+
+    @property
+    def stage(self) -> int:
+        """FSDP shards what ZeRO 3 does."""
+        return 3 if self.plan.zero_stage is None else self.plan.zero_stage
+
+    @property
+    def size(self) -> int:
+        """The bytes of an element of a weight or an activation."""
+        return itemsize(self.workload.dtype)
+
+    @cached_property
+    def bf16_optimizer(self) -> bool:
+        """DeepSpeed's BF16_Optimizer, which keeps whole gradients in fp32 and partitions even at stage 0."""
+        saved = self.model.index.training
+        kept = saved.framework == "deepspeed" and saved.always_partitioned and self.plan.partition == "groups"
+        asked = self.workload.dtype == "bfloat16" and self.stage == 1 and self._accumulates_in == "float32"
+        return self.style == "deepspeed" and self.stage < 2 and (kept or asked)
+
+    @property
+    def _accumulates_in(self) -> str | None:
+        return SHORT_NAMES.get(str(self.workload.section("data_types").get("grad_accum_dtype")))
+
+    @cached_property
+    def gradient_size(self) -> int:
+        """The bytes of an element of a gradient, as it is held."""
+        if self.style == "megatron":
+            in_fp32 = self.workload.config.get("accumulate_allreduce_grads_in_fp32", self.workload.dtype == "bfloat16")
+            return 4 if in_fp32 else self.size
+        return 4 if self.bf16_optimizer else itemsize(self._accumulates_in or self.workload.dtype)
+
+    def shards(self, copies: int) -> int:
+        """Among how many of `copies` data ranks a tensor is sharded. HSDP and MiCS repeat a smaller group."""
+        config, size = self.workload.config, 0
+        if self.style == "fsdp" and (config.get("dp_replicate") or 1) > 1:
+            size = config["dp_shard"]
+        elif self.style == "deepspeed" and self.stage == 3:
+            size = self.workload.zero["mics_shard_size"]
+        return size if size > 0 and not copies % size else copies
+
+    def secondary_shards(self, copies: int) -> int | None:
+        """Among how many ranks hpZ shards a second copy of the weights."""
+        size = self.workload.zero["zero_hpz_partition_size"] if self.style == "deepspeed" and self.stage == 3 else 1
+        return size if size > 1 and not copies % size else None
+
+    def persistent(self, part: RankGroup) -> set[str]:
+        """The small parameters that ZeRO 3 leaves whole."""
+        zero, names, total = self.workload.zero, set[str](), 0
+        for one in part.parameters if self.style == "deepspeed" and self.stage == 3 else ():
+            if one.numel <= min(zero["param_persistence_threshold"], zero["model_persistence_threshold"] - total):
+                names.add(one.name)
+                total += one.numel
+        return names
+
+    def need(self, *names: str) -> list[int]:
+        if missing := [name for name in names if getattr(self.workload, name) is None]:
+            asked = ", ".join(f"{name}=..." for name in missing)
+            raise MissingFigureError(f"The files do not say {' or '.join(missing)}. Give {asked}")
+        return [getattr(self.workload, name) for name in names]
+
+    def tokens_and_steps(self) -> tuple[int, int]:
+        """The tokens of a micro-batch, and the micro-batches of a step."""
+        micro_batch, seq_len, steps = self.need("micro_batch", "seq_len", "accumulation")
+        return micro_batch * seq_len, steps
+
+    @cached_property
+    def parts(self) -> list[RankGroup]:
+        plan, grid = self.plan, self.plan.grid
+        staged: list[list[str]] = [[] for _ in range(grid.pp)]
+        for name in self.model.names:
+            if name not in plan.experts or 0 in plan.data_ranks(name):  # expert ranks hold equal shares
+                for stage in {plan.stages[name], *([grid.pp - 1] if name in plan.shared else [])}:
+                    staged[stage].append(name)
+        distinct = list({id(shards): shards for shards in plan.shards.values()}.values())
+        alike: dict[tuple[Shape, ...], list[int]] = {}
+        for tp_rank in range(grid.tp):
+            alike.setdefault(tuple(shards[tp_rank].shape for shards in distinct), []).append(tp_rank)
+        common = _group_numbers(plan.groups)
+        return [
+            RankGroup(
+                stage,
+                np.add.outer(grid.data_group(0, stage), tp_ranks).ravel(),
+                self._held(
+                    names, tp_ranks[0], _group_numbers(plan.stage_groups[stage]) if plan.stage_groups else common
+                ),
+            )
+            for stage, names in enumerate(staged)
+            for tp_ranks in alike.values()
+        ]
+
+    def _held(self, names: Sequence[str], tp_rank: int, groups: Mapping[str, int]) -> list[LocalTensor]:
+        plan, layers, sizes, held = self.plan, self.model.index.layers.of, self.model.sizes, []
+        for name in names:
+            shape, copies = plan.shards[name][tp_rank].shape, len(plan.data_ranks(name))
+            group, is_buffer = groups.get(name), name in plan.buffers
+            held.append(LocalTensor(name, layers[name], shape, math.prod(shape), sizes[name], group, copies, is_buffer))
+        return held
+
+    @cached_property
+    def rank_numbers(self) -> Ints:
+        """The job's own number for each rank of the grid."""
+        grid, saved = self.plan.grid, self.model.index.coordinates[:, :3]
+        places = (saved[:, 1] * grid.dp + saved[:, 2]) * grid.tp + saved[:, 0]
+        topology = self.model.index.topology
+        same = (topology.tp, topology.pp, topology.dp) == (grid.tp, grid.pp, grid.dp)
+        return np.argsort(places) if same and sorted(places) == list(range(grid.world)) else np.arange(grid.world)
+
+
+def _group_numbers(groups: Sequence[Sequence[str]]) -> dict[str, int]:
+    return {name: number for number, group in enumerate(groups) for name in group}
+
+
+def padded(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

@@ -1,0 +1,1 @@
+"""Regions, the table of pieces, topology, hints, and the index that a reader builds from them."""

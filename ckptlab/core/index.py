@@ -1,0 +1,149 @@
+"""What a reader finds. Every floor above works from this alone."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ckptlab.basics.units import plural
+from ckptlab.core.hints import Hints
+from ckptlab.core.regions import Ints
+from ckptlab.core.shards import Shard, ShardSpec
+from ckptlab.core.table import Table, stage_of_tensors
+from ckptlab.core.topology import Topology
+from ckptlab.errors import DamagedError
+from ckptlab.models.layers import Layers, layers_of
+from ckptlab.models.splits import ModelFacts
+from ckptlab.sharding.plan import ShardingPlan
+from ckptlab.storage.files import File
+from ckptlab.storage.records import Record
+from ckptlab.storage.remote.store import Store
+from ckptlab.storage.sinks.protected import Protected
+
+
+class Fault(NamedTuple):
+    """Damage that a reader met, and read on past."""
+
+    code: str
+    message: str  # names the file, the cause and what to do
+    file: str | None = None
+    rank: int | None = None
+    name: str | None = None
+
+
+class Pointer(NamedTuple):
+    """A file such as `latest`, by which the step was found."""
+
+    file: str
+    stale: bool = False  # the step's folder has been renamed since
+
+
+class FaultsError(DamagedError):
+    """Says the first fault, and holds them all."""
+
+    def __init__(self, faults: Sequence[Fault], pointer: Pointer | None = None) -> None:
+        super().__init__(faults[0].message + f" ({plural(len(faults) - 1, 'more fault')} found.)" * (len(faults) > 1))
+        self.faults, self.pointer = faults, pointer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.faults, self.pointer)
+
+
+class LostTensor(NamedTuple):
+    """A tensor that damage has reached."""
+
+    name: str
+    state: str
+    outcome: str = "gone"
+
+
+class Assumption(NamedTuple):
+    text: str  # ends with the hint that overrides it, if there is one
+    optimizer_only: bool = False  # the weights do not rest on it
+
+
+class FileEntry(NamedTuple):
+    file: File
+    label: str  # its path from the checkpoint's folder
+    role: str  # "weights", "optimizer", "weights and optimizer", "metadata" or "other"
+    rank: int | None
+
+
+class Group(NamedTuple):
+    """One of the optimizer's parameter groups."""
+
+    names: tuple[str, ...]  # in the optimizer's order; empty if nothing names them
+    settings: Mapping[str, Any]
+    parameters: int | None = None  # its elements, where they are known and its names are not
+    scalars: Mapping[str, Any] = {}  # its state that is not per element, such as Adam's `step`, as it was unpickled
+
+
+@dataclass(frozen=True)
+class Training:
+    """How the run trained, as far as the files say."""
+
+    framework: str | None = None  # whose way of dealing out tensors and of communicating applies
+    version: str | None = None
+    config: Mapping[str, Any] = field(default_factory=dict)  # that framework's saved settings
+    dtype: str | None = None  # what the model computed in
+    groups: Sequence[Group] = ()
+    buffers: frozenset[str] = frozenset()
+    pipeline_shared: frozenset[str] = frozenset()  # held by both the first and the last stage
+    always_partitioned: bool = False  # DeepSpeed's BF16_Optimizer, which partitions even at stage 0
+
+
+class FrameworkState:
+    """What a reader keeps for its framework's writer. A subclass also knows that framework's habits."""
+
+    def adapt(self, index: CheckpointIndex, plan: ShardingPlan) -> ShardingPlan:
+        """`plan`, as the framework would lay it out."""
+        return plan
+
+
+@dataclass(frozen=True)
+class CheckpointIndex:
+    format: str
+    path: str
+    table: Table
+    records: Sequence[Record]  # what the table's `record` column counts
+    files: Sequence[FileEntry]
+    protected: Protected
+    topology: Topology
+    coordinates: Ints  # a row per rank, a column per axis
+    step: int | None
+    metadata: dict[str, Any]
+    model: ModelFacts
+    cuts: Mapping[str, ShardSpec]  # of the names whose cut is recorded, proved, hinted or assumed
+    shards: Mapping[str, Sequence[Shard]]  # by tensor rank, where the reader joined them: they may be unequal
+    training: Training
+    assumptions: Sequence[Assumption]
+    faults: Sequence[Fault]
+    hints: Hints
+    framework_state: FrameworkState
+    _: KW_ONLY
+    pointer: Pointer | None = None
+    losses: Sequence[LostTensor] = ()  # with those that the table cannot list, as only their names are known
+    no_rescue: str | None = None  # why, given its faults, even the tensors that look whole cannot be trusted
+    is_rescued: bool = False  # the table has only whole tensors, in spite of the faults
+    found_whole: set[int] = field(default_factory=set, init=False, repr=False)  # the tensors whose cover is checked
+
+    @property
+    def sources(self) -> list[File]:
+        """The files that a job rests on."""
+        return [entry.file for entry in self.files if entry.role != "other"]
+
+    @property
+    def store(self) -> Store | None:
+        return next((entry.file.store for entry in self.files), None)
+
+    @cached_property
+    def stages(self) -> dict[str, int]:
+        """The pipeline stage that owns each name, where that is known."""
+        stages = zip(self.table.tensors, stage_of_tensors(self.table, self.coordinates).tolist(), strict=True)
+        return {info.name: stage for info, stage in stages if stage >= 0}
+
+    @cached_property
+    def layers(self) -> Layers:
+        return layers_of(self.table)

@@ -1,0 +1,121 @@
+"""A shard is one model-parallel rank's part of a tensor: one box, or several laid side by side."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ckptlab.core.regions import Column, Regions, Shape
+
+
+class Block(NamedTuple):
+    offset: Shape  # in the whole tensor
+    size: Shape
+    local_offset: Shape  # in the shard
+    repeated: bool = False  # an earlier rank holds it too
+
+
+@dataclass(frozen=True)
+class Shard:
+    whole: Shape
+    shape: Shape
+    blocks: tuple[Block, ...]
+
+    @classmethod
+    def box(cls, whole: Sequence[int], offset: Sequence[int], size: Sequence[int]) -> Shard:
+        return cls(tuple(whole), tuple(size), (Block(tuple(offset), tuple(size), (0,) * len(size)),))
+
+    @classmethod
+    def entire(cls, shape: Sequence[int]) -> Shard:
+        return cls.box(shape, (0,) * len(shape), shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def span_in(self, block: Block, start: Column, stop: Column) -> tuple[Column, Column]:
+        """Flat ranges of the shard as flat ranges of one of its blocks."""
+        if block.size == self.shape:
+            return start, stop
+        local = Regions.one((), self.shape, 0, 0, len(self.shape))
+        offset, size = np.array([block.local_offset]), np.array([block.size])
+        start, stop = (local.count_before(np.atleast_1d(position), offset, size) for position in (start, stop))
+        return start, stop
+
+
+def with_axis(shape: Sequence[int], axis: int, value: int) -> Shape:
+    return (*shape[:axis], value, *shape[axis + 1 :])
+
+
+def even_widths(total: int, parts: int) -> list[int]:
+    """The first parts take the remainder."""
+    return [total // parts + (part < total % parts) for part in range(parts)]
+
+
+@dataclass(frozen=True)
+class ShardSpec:
+    """How tensor parallelism cuts a tensor.
+
+    Along `axis` the tensor is blocks in the proportions of `blocks`, such as (1, 1) for a gate and an up
+    projection. A rank holds its share of each, back to back. With no axis, every rank holds all of it.
+    """
+
+    axis: int | None = None
+    blocks: tuple[int, ...] = (1,)
+
+    def fits(self, shape: Sequence[int], degree: int = 1) -> bool:
+        if self.axis is None:
+            return True
+        if self.axis >= len(shape):
+            return False
+        return not any(shape[self.axis] * block % (sum(self.blocks) * degree) for block in self.blocks)
+
+    def split(self, whole: Shape, degree: int) -> list[Shard]:
+        """Each rank's shard of a whole tensor; as even as can be, where it does not fit."""
+        if self.axis is None:
+            return [Shard.entire(whole)] * degree
+        return _shards_of_widths(whole, self.axis, [even_widths(n, degree) for n in self._widths(whole[self.axis])])
+
+    def join(self, shapes: Sequence[Shape]) -> list[Shard]:
+        """Where shards of these shapes, which the cut must fit, lie in their whole tensor."""
+        if self.axis is None:
+            return [Shard.entire(shape) for shape in shapes]
+        by_rank = [self._widths(shape[self.axis]) for shape in shapes]
+        return _shards_of_widths(shapes[0], self.axis, list(zip(*by_rank, strict=True)))
+
+    def _widths(self, length: int) -> list[int]:
+        widths = [length * block // sum(self.blocks) for block in self.blocks]
+        return [*widths[:-1], length - sum(widths[:-1])]
+
+
+REPLICATED = ShardSpec()
+
+
+def _shards_of_widths(shape: Shape, axis: int, widths: Sequence[Sequence[int]]) -> list[Shard]:
+    """`widths[b][r]` is rank r's share of block b along `axis`. `shape` gives the other axes."""
+    origin, ranks = (0,) * len(shape), range(len(widths[0]))
+    blocks: list[list[Block]] = [[] for _ in ranks]
+    position, local = 0, [0 for _ in ranks]
+    for shares in widths:
+        for rank, width in enumerate(shares):
+            corner, local_corner = with_axis(origin, axis, position), with_axis(origin, axis, local[rank])
+            blocks[rank].append(Block(corner, with_axis(shape, axis, width), local_corner))
+            position, local[rank] = position + width, local[rank] + width
+    whole = with_axis(shape, axis, position)
+    return [Shard(whole, with_axis(shape, axis, local[rank]), tuple(blocks[rank])) for rank in ranks]
+
+
+def cut_of(shards: Sequence[Shard]) -> ShardSpec:
+    """The cut that is most like these shards, for dealing their tensor out to another number of ranks."""
+    whole, sizes = shards[0].whole, [[block.size for block in shard.blocks] for shard in shards]
+    axis = next((a for a in range(len(whole)) if any(size[a] < whole[a] for one in sizes for size in one)), None)
+    if axis is None:
+        return REPLICATED
+    widths = [sum(size[axis] for size in block) for block in zip(*sizes, strict=False)]
+    return ShardSpec(
+        axis, tuple(width // math.gcd(*widths) for width in widths) if sum(widths) == whole[axis] else (1,)
+    )

@@ -1,0 +1,156 @@
+"""Handing a job's tasks to workers, and taking their results in order. Every job goes through here."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from ckptlab.engine.devices import Choice, Device
+from ckptlab.engine.executors import POLL_SECONDS, executor_errors, workers_of
+from ckptlab.engine.options import JobOptions
+from ckptlab.engine.worker import Outcome, Work, WorkerContext
+from ckptlab.errors import CkptlabError, CkptlabWarning
+from ckptlab.storage.files import File
+from ckptlab.view.reads import ReadPlan
+
+BATCHES_AHEAD = 4  # for each worker: one slow batch does not idle the others
+BATCHES_EACH, MOST_BATCH_BYTES = 8, 256 * 2**20  # on an executor, where sending one costs milliseconds
+MOST_FILES_TRIED = 64
+
+
+class _Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+S = TypeVar("S", bound=_Sized)
+W = TypeVar("W", bound=Work)
+
+
+def batches(items: Iterable[S], limit: int, least: int = 0) -> Iterator[tuple[S, ...]]:
+    """Each has at most `limit` bytes, unless it needs more to reach `least`. It is given once the next item is seen."""
+    batch, held = list[S](), 0
+    for item in items:
+        if batch and held >= least and held + item.nbytes > limit:
+            yield tuple(batch)
+            batch, held = [], 0
+        batch.append(item)
+        held += item.nbytes
+    if batch:
+        yield tuple(batch)
+
+
+class Bundle(NamedTuple):
+    """Small pieces of work as one, so that what they read is fetched together."""
+
+    parts: tuple[Any, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+    @property
+    def reads(self) -> Iterator[ReadPlan]:
+        return (read for part in self.parts for read in part.reads)
+
+    @property
+    def has_arithmetic(self) -> bool:
+        return any(part.has_arithmetic for part in self.parts)
+
+    def run(self, device: Device) -> list[Any]:
+        return [part.run(device) for part in self.parts]
+
+
+class _Sealed:
+    """A call that Dask does not look into: it would walk every tuple of every task."""
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self._call, self.__name__ = call, "ckptlab"
+
+    def __call__(self) -> Any:
+        return self._call()
+
+
+class Scheduler:
+    """The workers of one job, which reads `sources` and handles about `nbytes`."""
+
+    def __init__(self, options: JobOptions, sources: Sequence[File], nbytes: int, remote_output: bool = False) -> None:
+        self._context, self._sources = WorkerContext(options.device, nbytes), sources
+        self._workers = workers_of(options.executor, remote_output or not all(file.is_local for file in sources))
+        share = min(MOST_BATCH_BYTES, nbytes // (BATCHES_EACH * self._workers.count))
+        self._batch_bytes = 0 if self._workers.are_ours else share
+        self._choices: dict[Choice, None] = {}
+        self._errors = contextlib.nullcontext if self._workers.are_ours else executor_errors
+        self.wanted = self._context.device.wanted
+        self.read: set[File] = set()  # by the tasks so far
+        if self._workers.are_ours:
+            self._context.device.require_present()
+
+    @property
+    def choice(self) -> Choice:
+        """Where the arithmetic ran, on all the workers, and why."""
+        made = [choice for choice in self._choices if choice != Choice()] or [Choice()]
+        made = made[-1:] if self._workers.are_ours else made
+        names = dict.fromkeys(name for choice in made for name in choice.names)
+        return Choice(tuple(names), "; ".join(dict.fromkeys(choice.reason for choice in made)))
+
+    def require_access(self, witness: Callable[[], None] | None = None) -> None:
+        """Each worker tries its device, files from all over the source, and the output's `witness`."""
+        tried = self._sources[:: len(self._sources) // MOST_FILES_TRIED + 1]
+        with self._errors():
+            objections = self._workers.on_each(_Sealed(partial(self._context.objection, tried, witness)))
+        for worker, objection in objections.items():
+            if objection:
+                advice = "Give every worker the same paths, credentials and devices, or drop the executor."
+                raise CkptlabError(f"The worker {worker} {objection}. {advice}")
+
+    def results(self, pending: Iterable[W]) -> Generator[list[tuple[W, Any]], None, None]:
+        """Yields the tasks that have finished, in order, with their results; ten times a second at least.
+
+        Once it is closed no task runs, so the output may go.
+        """
+        waiting = batches(map(self._noted, pending), self._batch_bytes)
+        running = deque[tuple[tuple[W, ...], Future[Outcome]]]()
+        with self._workers.executor() as executor:
+            try:
+                yield []
+                while True:
+                    for batch in islice(waiting, BATCHES_AHEAD * self._workers.count - len(running)):
+                        with self._errors():
+                            running.append((batch, executor.submit(_Sealed(partial(self._context.run, batch)))))
+                    if not running:
+                        return
+                    yield self._finished(*running.popleft()) if wait([running[0][1]], POLL_SECONDS).done else []
+            finally:
+                if running:
+                    self._stop([future for _, future in running])
+
+    def _noted(self, task: W) -> W:
+        if task.has_arithmetic and self._workers.are_ours:
+            self._context.device.start()  # on this thread, where Ctrl-C can stop torch's import
+        self.note_reads(task)
+        return task
+
+    def note_reads(self, task: Work) -> None:
+        self.read.update(copy.record.file for read in task.reads for copy in read.copies)
+
+    def _finished(self, batch: tuple[W, ...], future: Future[Outcome]) -> list[tuple[W, Any]]:
+        with self._errors():
+            results, choice, error = future.result()
+        if error:
+            raise error
+        if choice.is_fallback and choice not in self._choices:
+            warnings.warn(f"The job goes on with the CPU, as {choice.reason}.", CkptlabWarning, stacklevel=1)
+        self._choices[choice] = None
+        return list(zip(batch, results, strict=True))
+
+    def _stop(self, futures: Sequence[Future[Outcome]]) -> None:
+        self._context.close()
+        wait([future for future in futures if not future.cancel()])
+        self._workers.wait_until_quiet(_Sealed(self._context.close))

@@ -1,0 +1,88 @@
+"""The worker's side of a job. What arrives here is plain data, and only small results go back."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from ckptlab.engine.devices import Choice, Device
+from ckptlab.errors import CkptlabError
+from ckptlab.storage.fetching import fetched
+from ckptlab.storage.files import File
+from ckptlab.storage.remote.store import at_once
+from ckptlab.view.reads import ReadPlan
+
+
+class Work(Protocol):
+    """Picklable, and safe to run twice."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    @property
+    def reads(self) -> Iterable[ReadPlan]: ...
+
+    @property
+    def has_arithmetic(self) -> bool: ...
+
+    def run(self, device: Device) -> Any: ...
+
+
+class Outcome(NamedTuple):
+    results: list[Any]
+    choice: Choice
+    error: CkptlabError | None = None  # not raised, as Dask would log it with a traceback
+
+
+class WorkerContext:
+    """What the tasks of one job share within one process."""
+
+    def __init__(self, wanted: Any, nbytes: int, token: str = "") -> None:
+        self.device = Device(wanted, nbytes)
+        self._arguments = tuple(self.device.wanted), nbytes, token or secrets.token_hex(8)
+        self._running: set[int] = set()
+        self.is_closed = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _context_here, self._arguments
+
+    def run(self, tasks: Sequence[Work]) -> Outcome:
+        results: list[Any] = []
+        self._running.add(id(results))
+        try:
+            for task in tasks:
+                if self.is_closed:
+                    break
+                with fetched(extent for read in task.reads for extent in read.extents):
+                    results.append(task.run(self.device))
+        except CkptlabError as error:
+            return Outcome(results, self.device.choice, error)
+        finally:
+            self._running.discard(id(results))
+        return Outcome(results, self.device.choice)
+
+    def close(self) -> bool:
+        """No further task starts. Returns whether one is still running."""
+        self.is_closed = True
+        return bool(self._running)
+
+    def objection(self, sources: Sequence[File], witness: Callable[[], None] | None) -> str | None:
+        """Why this worker cannot take part, if it cannot."""
+        checks = {
+            "has no such device": self.device.require_present,
+            "cannot see the source": lambda: at_once(File.require_unchanged, sources),
+            "cannot see the output": witness or (lambda: None),
+        }
+        for complaint, check in checks.items():
+            try:
+                check()
+            except CkptlabError as error:
+                return f"{complaint}: {str(error).partition('. ')[0].rstrip('.')}"
+        return None
+
+
+@functools.lru_cache(4)
+def _context_here(wanted: tuple[str, ...], nbytes: int, token: str) -> WorkerContext:
+    return WorkerContext(wanted, nbytes, token)

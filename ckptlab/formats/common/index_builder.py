@@ -1,0 +1,236 @@
+"""A reader's workbench: it loads headers, takes pieces, and collects faults and assumptions."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ckptlab.basics.progress import slow_loop
+from ckptlab.core.hints import Hints
+from ckptlab.core.index import Assumption, CheckpointIndex, Fault, FileEntry, FrameworkState, LostTensor, Training
+from ckptlab.core.regions import Column, Ints
+from ckptlab.core.shards import Shard, ShardSpec
+from ckptlab.core.table import UNNAMED, Role, TensorInfo
+from ckptlab.core.table_builder import TableBuilder
+from ckptlab.core.topology import Topology, unknown_coordinates
+from ckptlab.errors import DamagedError, HintError, unless_unreadable
+from ckptlab.models.splits import ModelFacts
+from ckptlab.sharding.zero import FlatPartition
+from ckptlab.storage.containers import sniffing
+from ckptlab.storage.containers.plain import nested
+from ckptlab.storage.containers.torch_save import has_altered_pickle
+from ckptlab.storage.dtypes import itemsize
+from ckptlab.storage.fetching import HeaderFetcher
+from ckptlab.storage.files import File
+from ckptlab.storage.folders import Folder
+from ckptlab.storage.records import Record
+from ckptlab.storage.sinks.protected import Protected
+from ckptlab.storage.tensors import StoredTensor
+
+SIDE_FILES = ("config", "adapter_config", "trainer_state")  # JSON that any trainer may leave beside a checkpoint
+
+
+class CheckpointLocation(NamedTuple):
+    """Where a checkpoint is."""
+
+    folder: Folder  # of this step
+    run: Folder  # holds its pointer and side files; may be `folder`
+    file: File | None = None  # if the checkpoint is one file
+
+
+class Format(NamedTuple):
+    looks_for: str  # in words, for when nothing is found
+    claims: Callable[[Folder], bool]  # whether a step's folder is of this format
+    read: Callable[[IndexBuilder], CheckpointIndex]
+    member: re.Pattern[str] | None = None  # the names of files that stand for their whole folder
+    pointers: Mapping[str, Callable[[str], str]] = {}  # files that name the newest step; text to folder name
+    claims_file: Callable[[File], bool] | None = None  # whether a lone file, in no common container, is of this format
+
+
+@dataclass(frozen=True)
+class Partitioned:
+    """One flat buffer for each of several ranks, as columns. A rank whose buffer is lost has record -1."""
+
+    dtype: str
+    rank: Ints
+    record: Ints
+    offset: Ints
+
+
+class IndexBuilder:
+    def __init__(self, place: CheckpointLocation, hints: Hints) -> None:
+        self.folder, self.run, self.file = place
+        self.hints = hints
+        self.table = TableBuilder()
+        self.cuts: dict[str, ShardSpec] = {}
+        self.shards: dict[str, list[Shard]] = {}
+        self.faults: list[Fault] = []
+        self.no_rescue: str | None = None
+        self.losses: list[LostTensor] = []
+        self._assumptions: dict[Assumption, None] = {}
+        self._records: dict[Record, int] = {}
+        self._fetcher = HeaderFetcher(self.folder)
+        listed = [self.file] if self.file else [*self.folder.files.values(), *self.run.files.values()]
+        self._files: dict[File, tuple[str, int | None]] = dict.fromkeys(listed, ("other", None))
+
+    def __str__(self) -> str:
+        return str(self.file or self.folder)
+
+    def assume(self, text: str, *, optimizer_only: bool = False) -> None:
+        self._assumptions.setdefault(Assumption(text, optimizer_only))
+
+    def fault(
+        self, code: str, message: str, file: object = None, rank: int | None = None, name: str | None = None
+    ) -> None:
+        self.faults.append(Fault(code, message, None if file is None else str(file), rank, name))
+
+    def missing(self, name: str, rank: int | None = None) -> None:
+        advice = "Restore it, list every node's folder if the ranks saved to local disks, or use an earlier save."
+        self.fault("missing-file", f"{self.folder}/{name} is missing. {advice}", f"{self.folder}/{name}", rank)
+
+    def note(self, file: File, role: str, rank: int | None = None) -> None:
+        self._files[file] = role, rank
+
+    def rank_of(self, file: File) -> int | None:
+        return self._files[file][1]
+
+    def named_in(self, message: str) -> File | None:
+        return max((file for file in self._files if str(file) in message), key=lambda f: len(f.path), default=None)
+
+    def note_altered_pickles(self) -> None:
+        """A changed byte can stop a reader far from the file that has it."""
+        for file, (role, rank) in self._files.items():
+            with unless_unreadable():
+                if role != "other" and has_altered_pickle(file):
+                    message = f"{file} has changed since it was saved: its data.pkl fails its CRC. Copy it again."
+                    self.fault("bad-checksum", message, file, rank)
+
+    def load(self, file: File, role: str, rank: int | None = None, parse: Callable[[File], Any] | None = None) -> Any:
+        """The object in `file`; or None and a fault, if it is damaged."""
+        self.note(file, role, rank)
+        self._fetcher.before(file)
+        try:
+            return (parse or sniffing.load)(file)
+        except DamagedError as error:
+            self.fault("damaged-file", str(error), file, rank)
+            return None
+
+    def load_all(
+        self, files: Sequence[tuple[File, int | None]], role: str, parse: Callable[[File], Any] | None = None
+    ) -> list[Any]:
+        """`load` for each (file, rank). Shows progress if it takes long."""
+        return [self.load(file, role, rank, parse) for file, rank in slow_loop(files, f"Reading {role} headers")]
+
+    def side_files(self, stems: Iterable[str] = SIDE_FILES) -> dict[str, Any]:
+        """The JSON files of these stems beside the checkpoint, by stem."""
+        found = ((stem, self.folder.files.get(f"{stem}.json") or self.run.files.get(f"{stem}.json")) for stem in stems)
+        return {stem: self.load(file, "metadata", parse=File.json) or {} for stem, file in found if file}
+
+    def record(self, record: Record) -> int:
+        return self._records.setdefault(record, len(self._records))
+
+    def place(
+        self,
+        name: str,
+        state: str,
+        tensor: StoredTensor,
+        shard: Shard | None = None,
+        *,
+        rank: int = 0,
+        role: int = Role.PRIMARY,
+    ) -> None:
+        """`tensor` is this shard of `name`; by default, all of it."""
+        shard = shard or Shard.entire(tensor.shape)
+        if tensor.shape != shard.shape:
+            message = f"{tensor.record.file} holds {name!r} with shape {tensor.shape}, not {shard.shape}."
+            self.fault("foreign-file", f"{message} It may belong to another save.", tensor.record.file, rank, name)
+            return
+        info = TensorInfo(name, state, shard.whole, tensor.dtype, itemsize(tensor.dtype))
+        record = self.record(tensor.record)
+        self.table.add(info, shard, rank=rank, role=role, record=record, origin=tensor.offset, strides=tensor.strides)
+
+    def partitioned(self, buffers: Sequence[StoredTensor | None], ranks: Sequence[int] | Ints) -> Partitioned:
+        """For `place_flat`. The buffers must be dense and of one dtype, and one at least must be there."""
+        dtype = next(buffer.dtype for buffer in buffers if buffer)
+        for buffer in buffers:
+            if buffer and not (buffer.dtype == dtype and buffer.is_dense):
+                raise DamagedError(f"{buffer.record.file} differs in dtype from the other ranks. Is it of this save?")
+        records = [self.record(buffer.record) if buffer else -1 for buffer in buffers]
+        offsets = [buffer.offset if buffer else 0 for buffer in buffers]
+        return Partitioned(dtype, np.asarray(ranks), np.array(records), np.array(offsets))
+
+    def place_flat(
+        self,
+        name: str,
+        state: str,
+        shard: Shard,
+        spread: FlatPartition,
+        buffers: Partitioned,
+        role: Column = Role.PRIMARY,
+    ) -> None:
+        """The row-major elements of `shard` lie in `buffers`, as `spread` says."""
+        info = TensorInfo(name, state, shard.whole, buffers.dtype, itemsize(buffers.dtype))
+        part, start, stop, position = spread
+        record, origin = buffers.record[part], buffers.offset[part] + position - start
+        span = start, stop if buffers.record.min() >= 0 else np.where(record < 0, start, stop)
+        self.table.add(info, shard, rank=buffers.rank[part], role=role, span=span, record=record, origin=origin)
+
+    def place_unnamed(self, path: str, value: Any, rank: int = 0) -> None:
+        """List the tensors under `value`, scalars aside, under their keys: nothing ties them to a parameter."""
+        for keys, tensor in nested(value, (path,)):
+            if isinstance(tensor, StoredTensor) and tensor.shape:
+                self.place(".".join(map(str, keys)), UNNAMED, tensor, rank=rank)
+
+    def finish(
+        self,
+        format: str,
+        *,
+        topology: Topology | None = None,
+        coordinates: Ints | None = None,
+        step: int | None = None,
+        metadata: dict[str, Any] | None = None,
+        model: ModelFacts | None = None,
+        training: Training | None = None,
+        framework_state: FrameworkState | None = None,
+    ) -> CheckpointIndex:
+        """`coordinates` has a row per rank; by default there is one rank, whose place is unknown."""
+        self._tie_by_hint()
+        folders = [] if self.file else [self.folder, self.run]
+        return CheckpointIndex(
+            format=format,
+            path=str(self),
+            table=self.table.build(),
+            records=list(self._records),
+            files=[FileEntry(file, self._label(file), *facts) for file, facts in self._files.items()],
+            protected=Protected(
+                tuple(path for folder in folders for path in folder.addresses),
+                tuple(file.address for file in self._files),
+            ),
+            topology=topology or Topology(),
+            coordinates=unknown_coordinates(1) if coordinates is None else coordinates,
+            step=step,
+            metadata=metadata or {},
+            model=model or ModelFacts(),
+            cuts=self.cuts,
+            shards=self.shards,
+            training=training or Training(),
+            assumptions=list(self._assumptions),
+            faults=self.faults,
+            losses=self.losses,
+            no_rescue=self.no_rescue,
+            hints=self.hints,
+            framework_state=framework_state or FrameworkState(),
+        )
+
+    def _tie_by_hint(self) -> None:
+        for alias, owner in (self.hints.ties or {}).items():
+            if not self.table.holds(owner) and not self.faults:
+                raise HintError(f"The hint 'ties' names {owner!r}, which {self} does not hold. Check its spelling.")
+            self.table.tie(alias, owner)
+
+    def _label(self, file: File) -> str:
+        return self.run.relative(file) or self.folder.relative(file) or file.name

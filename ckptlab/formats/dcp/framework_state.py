@@ -1,0 +1,70 @@
+"""What a DCP source keeps when it is written again: its keys, its folders and its side files."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ckptlab.basics.findings import Finding
+from ckptlab.basics.units import some
+from ckptlab.core.index import CheckpointIndex, FrameworkState
+from ckptlab.formats.dcp.contents import first_piece
+from ckptlab.formats.dcp.metadata import MEMBER, Metadata, Path, is_dcp
+from ckptlab.formats.output import NewTensor, Raw, Segment
+from ckptlab.storage.files import File
+from ckptlab.storage.folders import Folder
+from ckptlab.storage.records import Record
+
+RANK_RNG = re.compile(r"(rng_state|random_states)(_[0-9]+)?\.(pth|pkl)")  # the Trainer's and accelerate's
+
+
+class Item(NamedTuple):
+    """One key of the output: a tensor of the source's table, a 0-dim tensor, or a torch.save."""
+
+    key: str
+    path: Path | None
+    content: int | NewTensor | list[Segment]
+
+
+class DcpOutput(NamedTuple):
+    folders: Mapping[str, list[Item]]  # by their paths in the output: empty, or ending with a slash
+    side_files: Mapping[str, File]
+    findings: list[Finding]
+
+
+@dataclass(frozen=True)
+class DcpState(FrameworkState):
+    folder: Folder
+    parts: Mapping[str, Metadata]  # as `DcpOutput.folders`
+    places: Mapping[str, tuple[str, str]]  # the name and state of each key that is in the table
+
+    def contents(self, index: CheckpointIndex, world: int) -> DcpOutput:
+        same_ranks = world == len(index.coordinates)
+        files = {
+            name: file
+            for name, file in self.folder.files.items()
+            if not MEMBER.fullmatch(name) and (same_ranks or not RANK_RNG.fullmatch(name))
+        }
+        unread = {name: folder for name, folder in self.folder.folders.items() if f"{name}/" not in self.parts}
+        # A Trainer's further models and optimizers load at any degree as they are.
+        copied = {name: folder for name, folder in unread.items() if "" not in self.parts and is_dcp(folder)}
+        files |= {f"{name}/{own}": file for name, folder in copied.items() for own, file in folder.files.items()}
+        findings = []
+        if left := [name for name in unread if name not in copied]:
+            message = f"The source's subfolders ({some(left)}) are left out. Copy any that the resume needs."
+            findings.append(Finding("warning", "left-out", message))
+        folders = {name: list(self._items(index, metadata)) for name, metadata in self.parts.items()}
+        return DcpOutput(folders, files, findings)
+
+    def _items(self, index: CheckpointIndex, metadata: Metadata) -> Iterator[Item]:
+        for key in dict.fromkeys((*metadata.paths, *metadata.tensors, *metadata.blobs)):
+            path = metadata.paths.get(key)
+            if key in self.places:
+                name, state = self.places[key]
+                yield Item(key, path, index.table.by_name[name][state])
+            elif blob := metadata.blobs.get(key):
+                yield Item(key, path, [Raw(Record(blob.file, blob.start, blob.length), 0, blob.length)])
+            elif key in metadata.tensors and (scalar := first_piece(metadata.tensors[key])):
+                yield Item(key, path, NewTensor(scalar.dtype, (), Raw(scalar.record, 0, scalar.record.nbytes)))

@@ -1,0 +1,48 @@
+"""Grouping tensors into layers by their names, in model order."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from ckptlab.core.table import UNNAMED, Table
+
+EMBEDDING, HEAD = "embedding", "head"
+EMBEDDING_NAME = re.compile(r"(^|\.)(wte|wpe|shared|embed|embed_(tokens|in|positions)|\w*embeddings?)(\.|$)")
+HEAD_NAME = re.compile(
+    r"(^|\.)(lm_head|output_layer|embed_out|final_linear|cls\.predictions)\.|^(model\.)?(output|head|classifier|score)\."
+)
+BLOCK_NAME = re.compile(r"(|.*?\.)([0-9]{1,9})\.")
+
+
+@dataclass(frozen=True)
+class Layers:
+    labels: list[str]  # in model order
+    blocks: list[str]  # the labels of the numbered layers
+    of: dict[str, str]  # each name's label
+
+
+def _place(name: str) -> tuple[int, str, int]:
+    """A name's section of the model, the path that tells its layer from others there, and its block number."""
+    block = BLOCK_NAME.match(name)
+    if not (block and block[1]):  # a pipeline numbers its embedding and head too
+        if EMBEDDING_NAME.search(name):
+            return 0, EMBEDDING, -1
+        if HEAD_NAME.search(name):
+            return 3, HEAD, -1
+    return (1, block[1], int(block[2])) if block else (2, name.rpartition(".")[0] or name, -1)
+
+
+def layers_of(table: Table) -> Layers:
+    """The embedding, then blocks by number, then other modules, then the head. Several stacks keep their paths."""
+    named = {name: states.keys() != {UNNAMED} for name, states in table.by_name.items()}
+    places = {name: _place(name) if has_name else (4, UNNAMED, -1) for name, has_name in named.items()}
+    paths = {path: order for order, path in enumerate(dict.fromkeys(path for _, path, _ in places.values()))}
+    ordered = sorted(set(places.values()), key=lambda place: (place[0], paths[place[1]], place[2]))
+    several = len({path for section, path, _ in ordered if section == 1}) > 1
+    label = {place: f"{place[1] * several}{place[2]}" if place[0] == 1 else place[1] for place in ordered}
+    return Layers(
+        list(dict.fromkeys(label.values())),
+        [label[place] for place in ordered if place[0] == 1],
+        {name: label[place] for name, place in places.items()},
+    )

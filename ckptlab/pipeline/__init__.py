@@ -1,0 +1,1 @@
+"""The way from a view to an output: lay out, run, verify and publish."""

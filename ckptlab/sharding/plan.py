@@ -1,0 +1,175 @@
+"""Dealing a model's tensors out to the ranks of a layout. The result is a table of pieces with no bytes behind it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from ckptlab.core.regions import Ints, Shape
+from ckptlab.core.shards import REPLICATED, Shard, ShardSpec
+from ckptlab.core.table import MASTER, UNNAMED, WEIGHT, Role, Table, TensorInfo
+from ckptlab.core.table_builder import TableBuilder
+from ckptlab.core.topology import Grid
+from ckptlab.models.experts import Expert, experts_of
+from ckptlab.sharding.zero import FlatPartition, flat_partitions, per_parameter_partitions, round_robin, row_partitions
+
+# How data ranks share what they save: not at all; optimizer state in flat groups, as ZeRO 1 and 2; every tensor on
+# its own, as ZeRO 3; every tensor by rows, as FSDP2.
+Partition = Literal["none", "groups", "tensors", "rows"]
+
+
+@dataclass(frozen=True)
+class ShardingPlan:
+    """How a model lies on a grid of ranks."""
+
+    grid: Grid
+    zero_stage: int | None
+    partition: Partition
+    shapes: Mapping[str, Shape]  # whole, in model order, without aliases
+    cuts: Mapping[str, ShardSpec]  # replicated if left out
+    stages: Mapping[str, int]
+    shared: frozenset[str]  # held by the last stage too
+    groups: Sequence[Sequence[str]]  # of the trained names
+    buffers: frozenset[str]
+    weight_dtype: tuple[str, int]  # with its size, for weights that the source has only as masters
+    stages_given: bool = False  # by the user
+    saved_shards: Mapping[str, Sequence[Shard]] = field(default_factory=dict)  # to be kept, unequal as they may be
+    stage_groups: Sequence[Sequence[Sequence[str]]] | None = None  # where a stage's are not `groups`, filtered
+    alignment: int = 1  # in a flat group, each parameter starts at a multiple of this
+    round_robin: bool = False  # flat groups are in that order
+    saves_shared_weight_twice: bool = False
+    saves_gathered: bool = False  # the first data rank saves what all of them share
+    # Of what is no expert, and is saved unpartitioned.
+    expert_ranks_repeat: Literal["nothing", "weights", "optimizer", "all"] = "nothing"
+
+    @cached_property
+    def shards(self) -> dict[str, Sequence[Shard]]:
+        """By tensor rank."""
+        keys = {name: (self.cuts.get(name, REPLICATED), shape) for name, shape in self.shapes.items()}
+        splits = {(cut, shape): cut.split(shape, self.grid.tp) for cut, shape in set(keys.values())}
+        return {name: self.saved_shards.get(name) or splits[key] for name, key in keys.items()}
+
+    @cached_property
+    def experts(self) -> dict[str, Expert]:
+        return experts_of(self.shapes) if self.grid.ep > 1 else {}
+
+    @cached_property
+    def trained(self) -> frozenset[str]:
+        return frozenset(name for group in self.groups for name in group)
+
+    def holds(self, stage: int, name: str, dp_rank: int | None = None) -> bool:
+        staged = self.stages[name] == stage or (name in self.shared and stage == self.grid.pp - 1)
+        return staged and (dp_rank is None or dp_rank in self.data_ranks(name))
+
+    def data_ranks(self, name: str) -> range:
+        """Those that hold `name`: all of them, unless it is an expert's."""
+        expert, ep = self.experts.get(name), self.grid.ep
+        return range(self.grid.dp) if expert is None else range(expert.rank(ep), self.grid.dp, min(ep, expert.count))
+
+    def parts(self) -> Iterator[tuple[int, int]]:
+        """Each (tensor rank, stage)."""
+        return ((tp_rank, stage) for stage in range(self.grid.pp) for tp_rank in range(self.grid.tp))
+
+    def local_groups(self, tp_rank: int, stage: int, dp_rank: int = 0) -> list[dict[str, int]]:
+        """The elements of each trained name that a rank computes with, by group."""
+        groups = self.groups if self.stage_groups is None else self.stage_groups[stage]
+        held = [[name for name in group if self.holds(stage, name, dp_rank)] for group in groups]
+        if self.round_robin:
+            held = [names and round_robin(names, len(self.data_ranks(names[0]))) for names in held]
+        return [{name: self.shards[name][tp_rank].numel for name in names} for names in held]
+
+    def gaps(self, group: Mapping[str, int]) -> list[int]:
+        """After each parameter but the last."""
+        return [-numel % self.alignment for numel in group.values()][:-1] + [0] * bool(group)
+
+    def spreads(self, tp_rank: int, stage: int) -> dict[str, FlatPartition]:
+        """How each name that is partitioned is shared among its `data_ranks`."""
+        spreads: dict[str, FlatPartition] = {}
+        for dp_rank in range(min(self.grid.ep, self.grid.dp) if self.partition != "none" else 0):
+            whole = self.buffers if self.zero_stage or self.partition == "rows" else ()
+            held = [name for name in self.shapes if self.holds(stage, name, dp_rank) and name not in whole]
+            groups = self.local_groups(tp_rank, stage, dp_rank) if self.partition == "groups" else [held]
+            for group in groups:
+                for holders in {self.data_ranks(name) for name in group}:
+                    names = [name for name in group if self.data_ranks(name) == holders]
+                    spreads |= zip(names, self._spreads(names, tp_rank, len(holders)), strict=True)
+        return spreads
+
+    def _spreads(self, names: Sequence[str], tp_rank: int, parts: int) -> list[FlatPartition]:
+        numels = {name: self.shards[name][tp_rank].numel for name in names}
+        if self.partition == "rows":
+            return [row_partitions(self.shards[name][tp_rank].shape, parts) for name in names]
+        if self.partition == "groups":
+            return flat_partitions(list(numels.values()), parts, self.gaps(numels)).spreads
+        return per_parameter_partitions(list(numels.values()), parts).spreads
+
+
+def place(source: Table, plan: ShardingPlan) -> tuple[Table, Ints]:
+    """What each rank would save; and for each tensor of that table, the tensor of `source` that it is made from."""
+    builder, origins = TableBuilder(), dict[tuple[str, str], int]()
+    builder.order(plan.shapes)
+    states = {name: target_states(source, plan, name, name in plan.trained) for name in plan.shapes}
+    for tp_rank, stage in plan.parts():
+        spreads = {} if plan.saves_gathered else plan.spreads(tp_rank, stage)
+        group = plan.grid.data_group(tp_rank, stage)
+        for name in (name for name in plan.shapes if plan.holds(stage, name)):
+            shard, borrowed = plan.shards[name][tp_rank], plan.stages[name] != stage
+            repeated = borrowed or (tp_rank and plan.cuts.get(name, REPLICATED).axis is None)
+            role, holders = Role.REPLICA if repeated else Role.PRIMARY, plan.data_ranks(name)
+            ranks = group[holders.start :: holders.step]
+            for info, origin in states[name]:
+                origins[name, info.state] = origin
+                if (spread := spreads.get(name)) and (info.state != WEIGHT or plan.partition != "groups"):
+                    builder.add(info, shard, rank=ranks[spread.part], role=role, span=(spread.start, spread.stop))
+                elif len(ranks) and (info.state != WEIGHT or not borrowed or plan.saves_shared_weight_twice):
+                    builder.add(info, shard, rank=int(ranks[0]), role=role)
+                    if len(others := _repeaters(plan, info, ranks)):
+                        builder.add(info, shard, rank=others, role=Role.COPY if name in plan.buffers else Role.REPLICA)
+    _place_unnamed(source, plan, builder, origins)
+    for alias, owner in source.ties.items():
+        builder.tie(alias, owner)
+    table = builder.build()
+    return table, np.array([origins[info.name, info.state] for info in table.tensors], np.int64)
+
+
+def _repeaters(plan: ShardingPlan, info: TensorInfo, ranks: Ints) -> Ints:
+    """The data ranks after the first that save a tensor which is not partitioned."""
+    if plan.zero_stage == 3:
+        return ranks[1:]
+    repeats = plan.expert_ranks_repeat in ("all", "weights" if info.state == WEIGHT else "optimizer")
+    return ranks[1 : plan.grid.ep if repeats and info.name not in plan.experts else 1]
+
+
+def target_states(source: Table, plan: ShardingPlan, name: str, trained: bool) -> list[tuple[TensorInfo, int]]:
+    """Stage 3 saves no weight beside a master; the other stages do, and from stage 1 they need a master."""
+    origins = dict(source.by_name[name])
+    infos = {state: replace(source.tensors[index], shape=plan.shapes[name]) for state, index in origins.items()}
+    if plan.zero_stage is not None and trained and infos.keys() != {WEIGHT}:
+        if MASTER not in infos and WEIGHT in infos and plan.partition != "none":
+            infos[MASTER] = replace(infos[WEIGHT], state=MASTER, dtype="float32", itemsize=4)
+            origins[MASTER] = origins[WEIGHT]
+        if plan.zero_stage == 3:
+            infos.pop(WEIGHT, None)
+        elif WEIGHT not in infos and MASTER in infos:
+            dtype, itemsize = plan.weight_dtype
+            infos[WEIGHT] = replace(infos[MASTER], state=WEIGHT, dtype=dtype, itemsize=itemsize)
+            origins[WEIGHT] = origins[MASTER]
+        if plan.partition == "none" and WEIGHT in infos and infos[WEIGHT].dtype == "float32":
+            infos.pop(MASTER, None)
+    return [(info, origins[state]) for state, info in infos.items()]
+
+
+def _place_unnamed(
+    source: Table, plan: ShardingPlan, builder: TableBuilder, origins: dict[tuple[str, str], int]
+) -> None:
+    """State that has no parameter has no place either. It is spread evenly, so that the sizes add up."""
+    ranks = np.flatnonzero((plan.partition != "none") | (plan.grid.coordinates()[:, 2] == 0))
+    for index, info in enumerate(source.tensors):
+        if info.state == UNNAMED:
+            (spread,) = per_parameter_partitions([info.numel], len(ranks)).spreads
+            builder.add(info, Shard.entire(info.shape), rank=ranks[spread.part], span=(spread.start, spread.stop))
+            origins[info.name, info.state] = index

@@ -1,0 +1,157 @@
+"""How a checkpoint's model would lie on a given topology: its cuts, its stages and its groups."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from ckptlab.basics.units import is_whole
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.regions import Shape
+from ckptlab.core.shards import REPLICATED, ShardSpec, even_widths
+from ckptlab.core.table import UNNAMED, WEIGHT
+from ckptlab.core.topology import Grid, Topology
+from ckptlab.errors import CkptlabError
+from ckptlab.models.conventions import Convention, guessed_convention
+from ckptlab.models.layers import EMBEDDING
+from ckptlab.models.splits import conventional_blocks, conventional_cut, is_vocabulary
+from ckptlab.sharding.plan import Partition, ShardingPlan
+from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
+
+
+def plan_for(
+    index: CheckpointIndex,
+    topology: Topology,
+    stage_bounds: Sequence[int] | None = None,
+    cuts: Mapping[str, ShardSpec] | None = None,
+) -> ShardingPlan:
+    """The general rules, and then the habits of the source's framework. `cuts` from another plan save time."""
+    grid, training, shapes = Grid.of(topology), index.training, whole_shapes(index)
+    padded, dtype = _padded_vocabularies(index, shapes, grid.tp), training.dtype or "float32"
+    tied = {owner for owner in index.table.ties.values() if index.layers.of[owner] == EMBEDDING}
+    plan = ShardingPlan(
+        grid=grid,
+        zero_stage=topology.zero_stage,
+        partition=_partition(index, topology.zero_stage),
+        shapes=shapes | padded,
+        cuts=_cuts(index, shapes) if cuts is None else cuts,
+        stages=_stages(index, shapes, grid.pp, stage_bounds),
+        shared=training.pipeline_shared or frozenset(tied),
+        groups=_groups(index, shapes),
+        buffers=training.buffers,
+        weight_dtype=(dtype, itemsize(dtype)),
+        stages_given=stage_bounds is not None,
+        saved_shards={
+            name: shards
+            for name, shards in index.shards.items()
+            if len(shards) == grid.tp and name in shapes and name not in padded and shards[0].whole == shapes[name]
+        },
+    )
+    return index.framework_state.adapt(index, plan)
+
+
+def whole_shapes(index: CheckpointIndex) -> dict[str, Shape]:
+    """Of the model's own tensors, without aliases."""
+    return {info.name: info.shape for info in index.table.tensors if info.state != UNNAMED}
+
+
+def family_for(index: CheckpointIndex, names: Collection[str]) -> Convention:
+    """The one that the reader knows; failing that, the one that the names suggest."""
+    return index.model.convention or guessed_convention(names)
+
+
+def _partition(index: CheckpointIndex, stage: int | None) -> Partition:
+    if stage is None:
+        return "rows" if index.training.framework == "fsdp" else "tensors"
+    kept = stage == index.topology.zero_stage and index.training.always_partitioned
+    return "tensors" if stage == 3 else "groups" if stage or kept else "none"
+
+
+def _cuts(index: CheckpointIndex, shapes: Mapping[str, Shape]) -> dict[str, ShardSpec]:
+    convention, hints, model = family_for(index, shapes), index.hints, index.model
+
+    def cut_of(name: str) -> ShardSpec | None:
+        if name in index.cuts or hints.split_axis is None:
+            return index.cuts.get(name) or conventional_cut(name, shapes, convention, model)
+        axis = hints.axis_of(name)
+        if axis is not None and axis >= len(shapes[name]):
+            raise CkptlabError(f"{index.path}: {name!r} has no axis {axis}. Mend the hint 'split_axis'.")
+        return REPLICATED if axis is None else ShardSpec(axis, conventional_blocks(name, shapes, convention, model))
+
+    return {name: cut for name in shapes if (cut := cut_of(name))}
+
+
+def vocabularies(index: CheckpointIndex, shapes: Mapping[str, Shape]) -> list[str]:
+    """The names whose first axis is the vocabulary, with its padding if it has any."""
+    size, convention = index.model.vocab_size, family_for(index, shapes)
+    return [name for name, shape in shapes.items() if size and shape >= (size,) and is_vocabulary(name, convention)]
+
+
+def _padded_vocabularies(index: CheckpointIndex, shapes: Mapping[str, Shape], tp: int) -> dict[str, Shape]:
+    """Megatron pads the vocabulary to a multiple that depends on tp."""
+    size, multiple = index.model.vocab_size, index.model.vocab_multiple
+    if not (size and multiple) or tp == (index.topology.tp or 1):
+        return {}
+    rows = -(-size // (multiple * tp)) * multiple * tp
+    return {name: (rows, *shapes[name][1:]) for name in vocabularies(index, shapes)}
+
+
+def blocks_of(index: CheckpointIndex, shapes: Mapping[str, Shape]) -> list[str]:
+    """The layers that a pipeline deals out. A numbered layer with no matrix, such as a final norm, is not one."""
+    heavy = {index.layers.of[name] for name, shape in shapes.items() if len(shape) > 1}
+    return [label for label in index.layers.blocks if label in heavy]
+
+
+def _stages(
+    index: CheckpointIndex, shapes: Mapping[str, Shape], pp: int, bounds: Sequence[int] | None
+) -> dict[str, int]:
+    """By the bounds; or as saved, if pp stays; or with blocks dealt evenly. Other layers go with the one before."""
+    layers = index.layers
+    if bounds is None:
+        blocks = blocks_of(index, shapes)
+        dealt = dict(zip(blocks, np.repeat(range(pp), even_widths(len(blocks), pp)).tolist(), strict=True))
+    else:
+        blocks, dealt = layers.blocks, _within_bounds(index, pp, bounds)
+    stage = 0
+    for label in layers.labels:
+        stage = dealt.setdefault(label, stage)
+        if blocks and label == blocks[-1]:
+            stage = pp - 1
+    stages = {name: dealt[layers.of[name]] for name in shapes}
+    if pp > 1 and pp == index.topology.pp and bounds is None:
+        stages |= {name: stage for name, stage in index.stages.items() if name in stages}
+    return stages
+
+
+def _within_bounds(index: CheckpointIndex, pp: int, bounds: Sequence[int]) -> dict[str, int]:
+    """Bounds count a layer by its number; where a model has several stacks of blocks, by its place."""
+    blocks = index.layers.blocks
+    numbers = [int(label) for label in blocks] if all(map(str.isdecimal, blocks)) else list(range(len(blocks)))
+    needed = numbers[0] if numbers else 0, max(numbers, default=-1) + 1
+    listed = isinstance(bounds, list | tuple) and len(bounds) == pp + 1 and all(is_whole(n, 0) for n in bounds)
+    if (
+        not listed
+        or any(a >= b for a, b in itertools.pairwise(bounds))
+        or bounds[0] > needed[0]
+        or bounds[-1] < needed[1]
+    ):
+        raise CkptlabError(
+            f"Cannot reshape {index.path} with stage_bounds={bounds!r}. Give {pp + 1} rising layer numbers for "
+            f"pp={pp}: where each stage starts, from 0, and then the end, {needed[1]} or more."
+        )
+    return {label: bisect.bisect_right(bounds, number) - 1 for label, number in zip(blocks, numbers, strict=True)}
+
+
+def _groups(index: CheckpointIndex, shapes: Mapping[str, Shape]) -> list[list[str]]:
+    """The optimizer's groups. If nothing names them, one group of what has optimizer state, or of every parameter."""
+    table = index.table
+    owners = ([table.ties.get(name, name) for name in group.names] for group in index.training.groups)
+    groups = [[name for name in dict.fromkeys(group) if name in shapes] for group in owners]
+    if any(groups):
+        return groups
+    floats = {info.name for info in table.tensors if info.dtype in TRAINING_FLOATS} - index.training.buffers
+    trained = [name for name in shapes if table.by_name[name].keys() != {WEIGHT}]
+    return [trained or [name for name in shapes if name in floats]]

@@ -1,0 +1,1 @@
+"""Transforms, each of which makes a view from a view."""

@@ -1,0 +1,1 @@
+"""Expressions over stored tensors, and their lowering to reads."""

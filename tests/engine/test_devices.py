@@ -1,0 +1,280 @@
+"""The device pipeline, on the CPU, on a GPU where there is one, and on a stand-in whose copies land late."""
+
+import subprocess
+import sys
+import threading
+import warnings
+import zlib
+
+import pytest
+import torch
+from cases import assert_same, case, identical, raw
+from safetensors.torch import load_file, save_file
+
+import ckptlab
+from ckptlab import CkptlabError, CkptlabWarning
+from ckptlab.engine import devices, streams, tasks
+from ckptlab.engine.jobs import JobSpec, run_job
+from ckptlab.engine.options import JobOptions
+from ckptlab.engine.scan import Scan, run_scans
+from ckptlab.formats import detect
+from ckptlab.formats.output import Computed, Input, OutputFile, Values
+from ckptlab.storage.sinks.local import LocalSink
+from ckptlab.view.reads import gather
+
+SOURCE = case("ds3d-autotp-llama-tp2-dp2-zero2")
+IN_BF16 = {name: value.bfloat16() for name, value in SOURCE.weights().items()}
+
+
+class LateStream(streams.DeviceStream):
+    """As on a GPU, a download lands, and an upload lets go of its buffer, only when an event is awaited."""
+
+    used = None
+    room = 2**40  # the bytes of the largest upload that fits
+    error = 0
+
+    def __init__(self, name):
+        super().__init__("cpu")
+        self.name, self.uploads, self.downloads = name, [], []
+
+    def upload(self, host):
+        if self.name == "cpu":
+            return super().upload(host)
+        if host.nbytes > self.room:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        self.used.add(self.name)
+        self.uploads.append((host, host.clone()))
+        return host + self.error if self.error else host.clone()
+
+    def download(self, result, host):
+        if self.name == "cpu":
+            return super().download(result, host)
+        host.view(-1).view(torch.uint8).fill_(0x55)
+        return self.downloads.append((result, host))
+
+    def wait(self):
+        assert all(identical(host, sent) for host, sent in self.uploads)
+        for result, host in self.downloads:
+            host.copy_(result)
+        self.uploads, self.downloads = [], []
+
+
+@pytest.fixture(autouse=True)
+def small_slices(monkeypatch):
+    monkeypatch.setattr(tasks, "TASK_BYTES", 3000)
+    for name in ("tasks.OUTPUT_SLICE_BYTES", "devices.OUTPUT_SLICE_BYTES", "devices.SLICE_BYTES", "scan.SLICE_BYTES"):
+        monkeypatch.setattr(f"ckptlab.engine.{name}", 700)
+    monkeypatch.setattr(devices, "GPU_SLICE_BYTES", 2048)
+    monkeypatch.setattr(devices, "LEAST_GPU_SLICE_BYTES", 256)
+
+
+@pytest.fixture
+def late(monkeypatch):
+    stream = type("DeviceStream", (LateStream,), {"used": set()})
+    monkeypatch.setattr(streams, "DeviceStream", stream)
+    monkeypatch.setattr(streams, "count_gpus", lambda: 2)
+    return stream
+
+
+@pytest.fixture(params=["cpu", "late", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+    if request.param == "late":
+        request.getfixturevalue("late")
+    return "cpu" if request.param == "cpu" else "cuda"
+
+
+def cast(tmp_path, device):
+    result = SOURCE.open().merge(tmp_path / "out", "bf16", device=device, progress=False, sync=False)
+    assert_same(load_file(result.files[0]), IN_BF16)
+    return result
+
+
+def test_a_cast_runs_where_it_was_asked_to(tmp_path, device):
+    assert cast(tmp_path, device).device == device
+
+
+@pytest.mark.parametrize("source", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("target", [torch.float16, torch.bfloat16, torch.float32])
+def test_casts_equal_torchs_bit_for_bit(tmp_path, source, target):
+    ties = (torch.arange(0x3F80_0000, 0x3F84_0000, 0x800, dtype=torch.int32)).view(torch.float32)
+    edges = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, 1e-45, 6e-8, 2.9e-8, 65000.0])
+    values = torch.cat([ties, edges, torch.randn(2000) * torch.logspace(-40, 3, 2000)]).to(source)
+    torch.save({"w": values}, tmp_path / "file.pt")
+    result = ckptlab.open(tmp_path / "file.pt").merge(tmp_path / "out", target, progress=False, sync=False)
+    assert_same(load_file(result.files[0]), {"w": values.to(target)})
+
+
+def test_an_average_is_the_same_on_every_device(tmp_path, device):
+    result = ckptlab.average([SOURCE.open()] * 2, tmp_path / "out", [3, 7], device=device, progress=False)
+    want = {name: w * 0.3 + w * 0.7 for name, w in SOURCE.weights().items()}
+    assert_same(load_file(result.files[0]), want)
+    assert result.device == device
+
+
+def test_statistics_and_diffs_are_the_same_on_every_device(tmp_path, device):
+    values = torch.randn(5000, generator=torch.manual_seed(0))
+    a = {"balanced": torch.cat([values[:50], -values[:50]]), "offset": values + 1000, "half": values.bfloat16()}
+    a |= {"broken": torch.tensor([1, torch.nan, torch.inf, 0]), "steps": torch.arange(9), "flags": values > 0}
+    b = a | {"offset": a["offset"].flip(0), "half": a["half"] * 2, "balanced": a["balanced"].half()}
+    for name, state in {"a": a, "b": b}.items():
+        save_file(state, tmp_path / f"{name}.safetensors")
+    ck = ckptlab.open(tmp_path / "a.safetensors")
+    with warnings.catch_warnings(action="error"):  # a fall back to the CPU warns
+        found = ck.stats(device=device, progress=False).set_index("name")
+        kinds = ckptlab.diff(ck, tmp_path / "b.safetensors", device=device, progress=False).set_index("name")["kind"]
+        assert sum(ck.plot.histogram("offset", device=device, progress=False).data[0].y) == 5000
+    for name in ("balanced", "offset", "half", "steps", "flags"):
+        want = [a[name].double().mean().item(), a[name].double().std(correction=0).item()]
+        assert found.loc[name, ["mean", "std"]].tolist() == pytest.approx(want, rel=1e-5, abs=1e-6)
+    assert found.loc["broken", ["zeros", "nans", "infs"]].tolist() == [1, 1, 1]
+    assert kinds[["offset", "half", "balanced", "broken"]].tolist() == ["reordered", "scaled", "rounding", "equal"]
+
+
+@pytest.mark.parametrize("figure", range(8))
+def test_a_gpu_that_gets_one_statistic_wrong_is_not_believed(tmp_path, late, monkeypatch, figure):
+    monkeypatch.setattr(devices, "GPU_SLICE_BYTES", 2**24)
+    monkeypatch.setattr(tasks, "TASK_BYTES", 2**24)
+    values = torch.randn(2**20, generator=torch.manual_seed(0))
+    save_file({"w": values}, tmp_path / "w.safetensors")
+
+    def download(stream, result, host):
+        result[figure] += stream.name != "cpu"
+        LateStream.download(stream, result, host)
+
+    late.download = download
+    with pytest.warns(CkptlabWarning, match="different values"):
+        found = ckptlab.open(tmp_path / "w.safetensors").stats(device="cuda", progress=False)
+    assert found.loc[0, "numel"] == 2**20
+    assert found.loc[0, ["mean", "std"]].tolist() == pytest.approx(
+        [values.mean().item(), values.std().item()], abs=1e-5
+    )
+
+
+def test_a_fold_ignores_the_setting_that_lets_products_lose_digits(tmp_path, device):
+    w, a, b = (torch.randn(shape, generator=torch.manual_seed(1)) for shape in [(256, 256), (64, 256), (256, 64)])
+    live = {"x.base_layer.weight": w, "x.lora_A.default.weight": a, "x.lora_B.default.weight": b}
+    save_file(live, tmp_path / "live.safetensors")
+    options = {"lora": "fold", "adapter_config": {"lora_alpha": 64, "use_rslora": False}, "progress": False}
+    torch.set_float32_matmul_precision("medium")
+    try:
+        result = ckptlab.open(tmp_path / "live.safetensors").merge(tmp_path / "out", device=device, **options)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert result.device == device
+    want = (w.double() + b.double() @ a.double()).float()
+    torch.testing.assert_close(load_file(result.files[0])["x.weight"], want, rtol=2e-7, atol=0)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_a_job_on_one_gpu_leaves_the_others_alone(tmp_path):
+    script = """if True:
+        import sys, ckptlab, torch
+        ckptlab.open(sys.argv[1]).merge(sys.argv[2], "bf16", device="cuda:1", progress=False)
+        print([torch._C._cuda_hasPrimaryContext(index) for index in (0, 1)])
+    """
+    said = subprocess.check_output([sys.executable, "-c", script, SOURCE.path, tmp_path / "out"], text=True)
+    assert said == "[False, True]\n"
+
+
+def test_several_gpus_share_the_work(tmp_path, late, monkeypatch):
+    monkeypatch.setattr("ckptlab.engine.executors.threads", lambda remote: 2)
+    both = threading.Barrier(2)  # or one quick worker might do it all
+
+    def start(stream, name):
+        LateStream.__init__(stream, name)
+        if name != "cpu" and not late.used:
+            both.wait(10)
+
+    late.__init__ = start
+    assert cast(tmp_path, ["cuda:0", "cuda:1"]).device == "cuda:0,cuda:1"
+    assert late.used == {"cuda:0", "cuda:1"}
+
+
+def test_auto_takes_a_gpu_only_for_much_arithmetic(tmp_path, late, monkeypatch):
+    assert "too small" in cast(tmp_path / "small", "auto").device_reason
+    monkeypatch.setattr(devices, "GPU_FROM_BYTES", 100)
+    assert "plain copies" in SOURCE.open().merge(tmp_path / "plain", progress=False).device_reason
+    assert late.used == set()
+    assert cast(tmp_path / "large", "auto").device == "cuda"
+
+
+def test_little_gpu_memory_shrinks_the_tasks(tmp_path, late):
+    late.room = 600
+    assert cast(tmp_path, "cuda:1").device == "cuda:1"
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [({"room": 10}, "out of memory"), ({"error": 1}, "different values"), ({"wait": lambda _: None}, "different")],
+    ids=["full", "wrong", "unawaited"],
+)
+def test_a_gpu_that_fails_gives_way_to_the_cpu(tmp_path, late, fault, reason):
+    for key, value in fault.items():
+        setattr(late, key, value)
+    with pytest.warns(CkptlabWarning, match=reason):
+        result = cast(tmp_path, "cuda")
+    assert (result.device, reason in result.device_reason) == ("cpu", True)
+
+
+@pytest.mark.parametrize("wanted", ["cuda", ["cuda:0"], [], ["cpu", "cuda"], "cuda:01", None])
+def test_a_device_that_is_not_there_is_refused(tmp_path, monkeypatch, wanted):
+    monkeypatch.setattr(streams, "count_gpus", lambda: 0)
+    with pytest.raises(CkptlabError, match=r"sees 0 GPUs|Unknown device"):
+        cast(tmp_path, wanted)
+
+
+def fold(w, b, a):
+    return w + b @ a
+
+
+def test_computed_segments_take_rows_columns_and_whole_inputs(tmp_path, device):
+    shapes = {"w": (90, 24), "b": (90, 4), "a": (4, 24)}
+    state = {name: torch.randint(-9, 9, shape).float() for name, shape in shapes.items()}
+    torch.save(state, tmp_path / "file.pt")
+    index = detect.read(tmp_path / "file.pt")
+    w, b, a = (Values.of(index, index.table.pick(name, None)) for name in shapes)
+    segments = [
+        Computed("w", fold, (Input(w), Input(b), Input(a, by="whole")), "float16", 90 * 24, 90),
+        Computed("w", torch.t, (Input(w, by="columns"),), "float16", 90 * 24, 24),
+    ]
+    sink = LocalSink(tmp_path / "out", index.protected)
+    result = run_job(JobSpec("", index, [OutputFile("data", segments)], index.sources), sink, JobOptions(device, False))
+    want = torch.cat([raw(fold(**state).half()), raw(state["w"].T.half())])
+    assert result.files[0].read_bytes() == want.numpy().tobytes()
+
+
+def test_a_scan_sees_every_element_once_and_in_order(device):
+    index, truth = detect.read(SOURCE.path), SOURCE.weights()
+    inputs = [(Input(Values.of(index, index.table.pick(name, None))),) for name in truth]
+    scans = [Scan(torch.amax, one) for one in inputs] + [Scan(zlib.crc32, one, raw=True) for one in inputs]
+    flat, reached = [value.flatten() for value in truth.values()] * 2, [0] * len(scans)
+    for scan, start, stop, result in run_scans("", index, scans, JobOptions(device, False)):
+        part = flat[scan][start:stop]
+        assert result == (zlib.crc32(part.numpy()) if scans[scan].raw else part.max())
+        assert reached[scan] == start
+        reached[scan] = stop
+    assert reached == [len(values) for values in flat]
+
+
+@pytest.mark.parametrize("name", ["dcp-fsdp2-dp2-tp2", "ds3d-llama-tp2-pp1-dp3-zero1", "torch-odd-tensors"])
+def test_a_part_of_a_gather_is_that_part_of_its_bytes(name):
+    index = case(name).open()._index
+    for tensor in index.table.select().values():
+        whole = gather(index, Values.of(index, tensor))
+        start, stop = sorted(torch.randint(whole.count + 1, (2,), generator=torch.manual_seed(tensor)).tolist())
+        want = whole.read()[start * whole.itemsize : stop * whole.itemsize]
+        assert whole.part(start, stop).read().tobytes() == want.tobytes()
+
+
+def test_a_raw_scan_needs_no_torch():
+    script = """if True:
+        import sys, zlib
+        from ckptlab.engine.scan import JobOptions, Scan, run_scans
+        from ckptlab.formats import detect, output
+        snapshot = detect.read(sys.argv[1])
+        scan = Scan(zlib.crc32, (output.Raw(snapshot.records[0], 0, 8),), raw=True)
+        print(len(list(run_scans("", snapshot, [scan], JobOptions(progress=False)))), "torch" in sys.modules)
+    """
+    assert subprocess.check_output([sys.executable, "-c", script, SOURCE.path], text=True) == "1 False\n"
