@@ -22,6 +22,7 @@ import ckptlab
 from ckptlab.engine.journal import digest
 from ckptlab.engine.tasks import TASK_BYTES, tasks_of
 from ckptlab.formats.writers import writer_for
+from ckptlab.view.view import View
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": "127.0.0.1:0"}
 LOOPBACK |= {"scheduler_kwargs": {"dashboard_address": "127.0.0.1:0", "dashboard": False}}
@@ -69,11 +70,11 @@ def time_planning(hollow: Path) -> None:
     """All that the client does for a task but to send it. The job itself would need terabytes of disk."""
     plan = ckptlab.open(hollow).reshape(dp=768)
     index, started = plan._index, time.process_time()
-    files = list(writer_for(index, None)[1].files(index, plan._scheme))
+    files = list(writer_for(index, None)[1].files(View.of(index), plan._plan))
     print(f"\nThe hollow 1T from 1,024 ranks to 768: {time.process_time() - started:.1f} s to lay out its files")
     print(f"They have {sum(file.nbytes for file in files) / 1e12:.1f} TB")
     size, count, started = 0, 0, time.process_time()
-    for task in (task for file in islice(files, 0, None, 61) for task in tasks_of(index, file)):
+    for task in (task for file in islice(files, 0, None, 61) for task in tasks_of(file)):
         pickle.dumps(task), digest(task)
         size, count = size + task.nbytes, count + 1
     each = (time.process_time() - started) / count

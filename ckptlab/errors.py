@@ -5,7 +5,15 @@ from collections.abc import Iterator
 
 
 class CkptlabError(Exception):
-    """Bad input, or a job that cannot be done. Nothing has been lost."""
+    """Bad input, or a job that cannot be done. Nothing has been lost.
+
+    `file` is the path or URL at fault. `options` are the options or hints to change, and `option` is the first.
+    """
+
+    def __init__(self, message: str, file: object = None, *options: str) -> None:
+        super().__init__(message)
+        self.file, self.options = None if file is None else str(file), options
+        self.option = options[0] if options else None
 
 
 class PathNotFoundError(CkptlabError, FileNotFoundError):

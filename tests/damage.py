@@ -10,8 +10,8 @@ import numpy as np
 import ckptlab
 from ckptlab.analysis.checks.floats import LAYOUTS
 from ckptlab.analysis.checks.pieces import Piece
-from ckptlab.formats.output import Values
-from ckptlab.view.reads import gather
+from ckptlab.view.expressions import stored
+from ckptlab.view.lowering import read_plan
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
 OF_FILES = {
@@ -38,7 +38,7 @@ def contents(ck):
     """The shape and bytes of every name and state."""
     index, table = ck._index, ck._index.table
     return {
-        (name, state): (table.tensors[t].shape, gather(index, Values.of(index, t)).read().tobytes())
+        (name, state): (table.tensors[t].shape, read_plan(stored(index, t)).read().tobytes())
         for name, states in table.by_name.items()
         for state, t in states.items()
         if state != "unnamed"

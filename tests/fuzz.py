@@ -18,11 +18,11 @@ with atheris.instrument_imports(include=["ckptlab"]):
     from ckptlab import CkptlabError
     from ckptlab.analysis import frames
     from ckptlab.formats import detect
-    from ckptlab.formats.output import Values
     from ckptlab.storage.containers import paddle_dump, paddle_program, paddle_save, paddle_variables, sniffing
     from ckptlab.storage.containers.plain import plain
     from ckptlab.storage.folders import locate
-    from ckptlab.view.reads import gather
+    from ckptlab.view.expressions import stored
+    from ckptlab.view.lowering import read_plan
 
 from cases import CASES
 
@@ -70,7 +70,7 @@ def exercise(case):
     frames.ranks(table, index.coordinates), frames.files(index), index.layers
     for tensor, info in itertools.islice(enumerate(table.tensors), 0, None, 7):
         if not index.faults and info.numel < MOST_ELEMENTS:
-            gather(index, Values.of(index, tensor)).read()
+            read_plan(stored(index, tensor)).read()
 
 
 def main():

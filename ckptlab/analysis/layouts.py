@@ -22,6 +22,7 @@ from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.table import UNNAMED
 from ckptlab.core.topology import AXES, MAX_RANKS, Grid, Topology
 from ckptlab.errors import CkptlabError
+from ckptlab.models.experts import has_experts
 from ckptlab.sharding.plan import ShardingPlan, target_states
 from ckptlab.sharding.planning import plan_for
 
@@ -44,8 +45,7 @@ def for_comparison(index: CheckpointIndex, workload: Workload, gpus: Any, accumu
     """With every figure filled in. `accumulation` becomes that of plain data parallelism on these GPUs."""
     if not is_whole(gpus, 1) or gpus > MAX_RANKS:
         raise CkptlabError(f"Cannot lay {index.path} on gpus={gpus!r}. Give a whole number from 1 to {MAX_RANKS:,}.")
-    has_experts = any("experts." in name for name in index.table.by_name)
-    workload = workload.assuming(**USUAL_FIGURES, **({"top_k": 2} if has_experts else {}))
+    workload = workload.assuming(**USUAL_FIGURES, **({"top_k": 2} if has_experts(index.table.by_name) else {}))
     steps = workload.accumulation or 1
     return replace(
         workload,

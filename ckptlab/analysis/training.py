@@ -17,9 +17,10 @@ from ckptlab.core.regions import Ints, Shape
 from ckptlab.core.table import MASTER, UNNAMED, WEIGHT
 from ckptlab.errors import CkptlabError
 from ckptlab.models.experts import experts_of
-from ckptlab.models.layers import EMBEDDING, HEAD
+from ckptlab.models.layers import EMBEDDING, HEAD, layers_of
+from ckptlab.models.splits import convention_of
 from ckptlab.sharding.plan import ShardingPlan
-from ckptlab.sharding.planning import blocks_of, family_for, whole_shapes
+from ckptlab.sharding.planning import blocks_of, whole_shapes
 from ckptlab.storage.dtypes import SHORT_NAMES, TRAINING_FLOATS, itemsize
 
 Style = Literal["deepspeed", "megatron", "paddle", "fsdp", "ddp"]
@@ -62,9 +63,9 @@ class ModelSizes:
     """What no layout changes."""
 
     def __init__(self, index: CheckpointIndex, workload: Workload) -> None:
-        table, layers, shapes = index.table, index.layers, whole_shapes(index)
+        table, layers, shapes = index.table, layers_of(index.table), whole_shapes(index)
         position = {label: at for at, label in enumerate(layers.labels)}
-        self.index, self.convention = index, family_for(index, shapes)
+        self.index, self.convention = index, convention_of(shapes, index.model)
         self.blocks, self.experts = frozenset(blocks_of(index, shapes)), experts_of(shapes)
         self.names = sorted(shapes, key=lambda name: position[layers.of[name]])
         used = sorted(table.select(), key=lambda name: position[layers.of[name]])
@@ -204,7 +205,7 @@ class TrainingSetup:
         ]
 
     def _held(self, names: Sequence[str], tp_rank: int, groups: Mapping[str, int]) -> list[LocalTensor]:
-        plan, layers, sizes, held = self.plan, self.model.index.layers.of, self.model.sizes, []
+        plan, layers, sizes, held = self.plan, layers_of(self.model.index.table).of, self.model.sizes, []
         for name in names:
             shape, copies = plan.shards[name][tp_rank].shape, len(plan.data_ranks(name))
             group, is_buffer = groups.get(name), name in plan.buffers

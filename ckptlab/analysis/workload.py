@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptlab.analysis.zero_config import load_config, zero_settings
+from ckptlab.basics.settings import first_whole
 from ckptlab.basics.units import is_whole
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.errors import CkptlabError
-from ckptlab.formats.common.settings import first_whole
 from ckptlab.storage.dtypes import SHORT_NAMES, TRAINING_FLOATS
 
 ZERO, ACCUMULATION, BATCH = "zero_optimization", "gradient_accumulation_steps", "train_batch_size"

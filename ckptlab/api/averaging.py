@@ -8,12 +8,12 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from ckptlab.api.checkpoint import Checkpoint, open
+from ckptlab.api.checkpoint import Checkpoint, merge_view, open
 from ckptlab.engine.jobs import JobResult
 from ckptlab.engine.options import JobOptions
 from ckptlab.errors import CkptlabError
 from ckptlab.storage.folders import PathLike
-from ckptlab.transforms.average import Matching
+from ckptlab.transforms.average import Average
 
 
 def average(
@@ -35,9 +35,9 @@ def average(
     shares = _shares(weights, len(given))
     stored = options.get("storage_options")
     opened = [one if isinstance(one, Checkpoint) else open(one, storage_options=stored) for one in given]
-    matching = Matching([one._index for one in opened], shares)
-    blend = matching.blend(JobOptions(cancel=options.get("cancel"), executor=options.get("executor")))
-    return Checkpoint(blend).merge(out, matching.common_dtype() if dtype is None else dtype, **options)
+    mean = Average([one._view for one in opened], shares)
+    view = mean.view(JobOptions(cancel=options.get("cancel"), executor=options.get("executor")))
+    return merge_view(view, out, dtype=mean.common_dtype() if dtype is None else dtype, **options)
 
 
 def _shares(weights: Iterable[float] | None, count: int) -> list[float]:

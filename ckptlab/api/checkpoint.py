@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,18 +21,18 @@ from ckptlab.basics.progress import Progress
 from ckptlab.basics.units import format_bytes, format_count
 from ckptlab.core.index import CheckpointIndex, FaultsError, LostTensor
 from ckptlab.core.topology import Topology
-from ckptlab.engine.devices import parse_dtype
-from ckptlab.engine.jobs import JobResult, run_job
+from ckptlab.engine.jobs import JobResult
 from ckptlab.engine.options import JobOptions
-from ckptlab.engine.tensors import LazyTensors, read_tensor, unknown_name
-from ckptlab.errors import CkptlabError, CkptlabWarning, UnknownNameError
+from ckptlab.engine.tensors import LazyTensors, read_part
+from ckptlab.errors import CkptlabError, CkptlabWarning
 from ckptlab.formats import detect
-from ckptlab.formats.export.settings import Config
-from ckptlab.formats.output import Values
 from ckptlab.formats.rescue import rescued
-from ckptlab.pipeline.merge import MergeOptions, lay_out_merge
+from ckptlab.models.config import Config
+from ckptlab.models.layers import layers_of
+from ckptlab.pipeline.merge import merge
 from ckptlab.storage.folders import PathLike
 from ckptlab.storage.sinks.outputs import Output
+from ckptlab.view.view import View
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -70,7 +70,7 @@ class Checkpoint(Costs, Described):
     """One saved step of a training run. Made by `ckptlab.open`."""
 
     def __init__(self, index: CheckpointIndex) -> None:
-        self._index = index
+        self._index, self._view = index, View.of(index)
         self.path: str = index.path
         self.format: str = index.format
         self.step: int | None = index.step
@@ -83,7 +83,7 @@ class Checkpoint(Costs, Described):
         """A row per whole tensor and state."""
         from ckptlab.analysis import frames
 
-        return frames.tensors(self._index.table, self._index.layers)
+        return frames.tensors(self._index.table, layers_of(self._index.table))
 
     @cached_property
     def layers(self) -> pd.DataFrame:
@@ -91,7 +91,7 @@ class Checkpoint(Costs, Described):
         from ckptlab.analysis import frames
 
         index = self._index
-        return frames.layers(index.table, index.layers, index.coordinates, index.training.buffers)
+        return frames.layers(index.table, layers_of(index.table), index.coordinates, index.training.buffers)
 
     @cached_property
     def shards(self) -> pd.DataFrame:
@@ -164,14 +164,11 @@ class Checkpoint(Costs, Described):
 
         With no `state` it is the most precise copy of the weight: the master, if there is one.
         """
-        return read_tensor(self._index, _find(self._index, name, state), index)
+        return read_part(self.path, self._view.tensor(name, state), index)
 
     def state_dict(self, state: str | None = None) -> Mapping[str, torch.Tensor]:
         """A mapping from name to whole tensor, which reads each when it is asked for."""
-        if state is not None and state not in self._index.table.states:
-            raise UnknownNameError(f"{self.path} has no state {state!r}. Use one of {self._index.table.states}.")
-        values = {name: Values.of(self._index, index) for name, index in self._index.table.select(state).items()}
-        return LazyTensors(self._index, values, state or "the most precise weights")
+        return LazyTensors(self._view.in_state(state), state or "the most precise weights")
 
     def stats(
         self,
@@ -190,7 +187,7 @@ class Checkpoint(Costs, Described):
         """
         from ckptlab.analysis.stats import stats
 
-        return stats(self._index, names, state, by, JobOptions(device, progress, cancel, executor))
+        return stats(self._view, names, state, by, JobOptions(device, progress, cancel, executor))
 
     def merge(
         self,
@@ -215,6 +212,7 @@ class Checkpoint(Costs, Described):
         cancel: threading.Event | None = None,
         executor: Any = None,
         storage_options: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> JobResult:
         """Write every weight, whole, to the new folder `out`. A merge that fails leaves no output.
 
@@ -230,34 +228,10 @@ class Checkpoint(Costs, Described):
         `sync=False` does not wait for the disk. `progress` is a bar, or a function of the bytes done and in all.
         Setting `cancel` stops the job with a `CancelledError`. `executor` is a Dask client or another executor.
         `out` may be a URL, with `storage_options`; by default the source's, if their protocol is the same.
+        Further `options` go to the transforms of installed plugins.
         """
-        output = Output(out, overwrite, sync, storage_options, self._index.store)
-        named = (
-            base
-            if base is None or isinstance(base, Checkpoint)
-            else open(base, storage_options=output.options_for(base))
-        )
-        chosen = MergeOptions(
-            parse_dtype(dtype),
-            format,
-            max_shard_size=max_shard_size,
-            include=include,
-            exclude=exclude,
-            states=states,
-            trim_vocab=trim_vocab,
-            config=config,
-            lora=lora,
-            base=None if named is None else named._index,
-            adapter_config=adapter_config,
-            keep_dtype=keep_dtype,
-        )
-        for source in filter(None, (self._index, chosen.base)):
-            checks.require_sound(source)
-        order, protected, not_cast = lay_out_merge(self._index, chosen)
-        sink = output.sink(protected)
-        for text in order.assumptions:
-            warnings.warn(f"This merge rests on an assumption: {text}", CkptlabWarning, stacklevel=2)
-        return replace(run_job(order, sink, JobOptions(device, progress, cancel, executor)), not_cast=not_cast)
+        given = {name: value for name, value in locals().items() if name not in ("self", "options")}
+        return merge_view(self._view, **given, **options)
 
     def reshape(
         self,
@@ -319,14 +293,23 @@ class Checkpoint(Costs, Described):
         return f"Checkpoint {self.path}", self.summary, [f"Assumed: {text}" for text in self.assumptions]
 
 
-def _find(index: CheckpointIndex, name: str, state: str | None) -> int:
-    states = index.table.by_name.get(name)
-    if states is None:
-        raise unknown_name(index.path, name, index.table.by_name)
-    found = index.table.pick(name, state)
-    if found is None:
-        raise UnknownNameError(f"{index.path} has no {state or 'weight'} of {name!r}. Use a state of {list(states)}.")
-    return found
+def merge_view(
+    view: View,
+    out: PathLike,
+    overwrite: bool = False,
+    sync: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> JobResult:
+    """Merge any view. The arguments are those of `Checkpoint.merge`."""
+    output = Output(out, overwrite, sync, storage_options, view.index.store)
+    job = JobOptions(**{one.name: options.pop(one.name) for one in fields(JobOptions) if one.name in options})
+    if (base := options.get("base")) is not None:
+        base = base if isinstance(base, Checkpoint) else open(base, storage_options=output.options_for(base))
+        options["base"] = base._view
+    for source in (*view.sources, *([base._index] if base else [])):
+        checks.require_sound(source)
+    return merge(view, options, output, job)
 
 
 class CheckpointPlots(CostPlots):
@@ -352,9 +335,11 @@ class CheckpointPlots(CostPlots):
         """A picture of one tensor, coloured by the rank that saved each part."""
         from ckptlab import plots
 
-        index, shards = self._checkpoint._index, self._checkpoint.shards
-        info = index.table.tensors[_find(index, name, state)]
-        return plots.cut(shards[(shards["name"] == info.name) & (shards["state"] == info.state)], info.shape)
+        view, shards = self._checkpoint._view, self._checkpoint.shards
+        tensor = view.tensor(name, state)
+        return plots.cut(
+            shards[(shards["name"] == tensor.name) & (shards["state"] == view.state_of(name, state))], tensor.shape
+        )
 
     def disk(self) -> Figure:
         """Where the bytes of the files went: to each state, to replicas, to padding and to the rest."""
@@ -374,15 +359,14 @@ class CheckpointPlots(CostPlots):
         from ckptlab.plots import by_layer
 
         by_layer.statistic_name(statistic)  # refuses a wrong one before any data is read
-        return by_layer.stats_by_layer(stats_of_state(self._checkpoint._index, state, JobOptions(**job)), statistic)
+        return by_layer.stats_by_layer(stats_of_state(self._checkpoint._view, state, JobOptions(**job)), statistic)
 
     def histogram(self, name: str, state: str | None = None, bins: int = 64, **job: Any) -> Figure:
         """The values of one tensor. `job` is as for `stats`."""
         from ckptlab import plots
         from ckptlab.analysis.stats import histogram
 
-        index = self._checkpoint._index
-        return plots.value_histogram(histogram(index, _find(index, name, state), bins, JobOptions(**job)))
+        return plots.value_histogram(histogram(self._checkpoint._view, name, state, bins, JobOptions(**job)))
 
     def __repr__(self) -> str:
         plots = "rank_sizes(), disk(), traffic(), traffic_matrix(), memory(), layouts(), stats(), histogram()"

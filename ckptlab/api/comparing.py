@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from ckptlab.api.checkpoint import Checkpoint, open
 from ckptlab.basics.progress import Progress
-from ckptlab.core.index import CheckpointIndex
 from ckptlab.engine.options import JobOptions
 from ckptlab.errors import CkptlabError
 from ckptlab.storage.folders import PathLike
+from ckptlab.view.view import View
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,11 +46,11 @@ def diff(
     return analysis.diff(ours, theirs, JobOptions(device, progress, cancel, executor))
 
 
-def _source(side: Comparable, storage_options: Mapping[str, Any] | None) -> CheckpointIndex | Mapping[str, Any]:
+def _source(side: Comparable, storage_options: Mapping[str, Any] | None) -> View | Mapping[str, Any]:
     if isinstance(side, Mapping):
         return side
     if isinstance(side, str | os.PathLike | list | tuple):
         side = open(side, storage_options=storage_options)
     if not isinstance(side, Checkpoint):
         raise CkptlabError(f"A {type(side).__name__} cannot be compared. Give a path, a checkpoint or a state dict.")
-    return side._index
+    return side._view

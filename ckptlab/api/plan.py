@@ -24,11 +24,13 @@ from ckptlab.engine.jobs import JobResult
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.tensors import LazyTensors
 from ckptlab.errors import CkptlabError
-from ckptlab.formats.output import Values
+from ckptlab.models.layers import layers_of
 from ckptlab.sharding.plan import place
 from ckptlab.sharding.planning import plan_for
 from ckptlab.storage.folders import PathLike
 from ckptlab.storage.sinks.outputs import Output
+from ckptlab.view.expressions import Expression, flat, sharded
+from ckptlab.view.view import View
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -86,7 +88,9 @@ class Plan(Costs, Described):
         """A row per layer, with its new stage."""
         from ckptlab.analysis import frames
 
-        return frames.layers(self._placed[0], self._index.layers, self._grid.coordinates(), self._plan.buffers)
+        return frames.layers(
+            self._placed[0], layers_of(self._index.table), self._grid.coordinates(), self._plan.buffers
+        )
 
     @cached_property
     def shards(self) -> pd.DataFrame:
@@ -125,19 +129,22 @@ class Plan(Costs, Described):
         """
         if not is_whole(rank, 0) or rank >= self._grid.world:
             raise CkptlabError(f"{self.topology} has no rank {rank!r}. Give 0 to {self._grid.world - 1}.")
-        table, plan = self._index.table, self._plan
+        whole, plan, owner = View.of(self._index).in_state(state), self._plan, self._index.table.owner
         tp_rank, stage, dp_rank, _ = self._grid.coordinates()[rank].tolist()
         spreads = plan.spreads(tp_rank, stage) if partitioned else {}
-        values = {}
-        for name, index in table.select(state).items():
-            owner = table.tensors[index].name
-            if owner not in plan.shapes or not plan.holds(stage, owner, dp_rank):
-                continue
-            values[name] = Values.of(self._index, index, plan.shards[owner][tp_rank])
-            if owner in spreads and (table.tensors[index].state != WEIGHT or plan.partition != "groups"):
-                start, stop = spreads[owner].span_of(plan.data_ranks(owner).index(dp_rank))
-                values[name] = values[name]._replace(start=start, stop=stop)
-        return LazyTensors(self._index, values, f"rank {rank} of {self.topology}")
+
+        def local(name: str, held: str) -> Expression:
+            shard = sharded(whole.tensor(name, held), plan.shards[name := owner(name)][tp_rank])
+            if name not in spreads or (held == WEIGHT and plan.partition == "groups"):
+                return shard
+            start, stop = spreads[name].span_of(plan.data_ranks(name).index(dp_rank))
+            return shard if stop - start == shard.numel else flat(shard, start, stop)
+
+        names = (
+            name for name in whole.states if owner(name) in plan.shapes and plan.holds(stage, owner(name), dp_rank)
+        )
+        view = replace(whole, states={name: whole.states[name] for name in names}, expression=local)
+        return LazyTensors(view, f"rank {rank} of {self.topology}")
 
     def write(
         self,

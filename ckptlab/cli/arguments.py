@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import json
-from typing import Any, NoReturn
+from collections.abc import Iterable
+from typing import NoReturn
 
+from ckptlab.basics.options import Option
 from ckptlab.cli import commands
 from ckptlab.errors import CkptlabError
+from ckptlab.pipeline.merge import merge_options
 
 
 class Parser(argparse.ArgumentParser):
@@ -23,23 +25,13 @@ def _fractions(text: str) -> list[float]:
     return [float(number) for number in text.split(",")]
 
 
-def _json_or_path(text: str) -> Any:
-    return json.loads(text) if text.lstrip().startswith("{") else text
-
-
-def _add_merge_options(verb: Parser) -> None:
-    add = verb.add_argument
-    add("--format", default="safetensors", help="safetensors, torch, or hf for a folder that from_pretrained loads")
-    add("--keep-dtype", action="append", metavar="GLOB", help="names that --dtype leaves alone; repeatable")
-    add("--max-shard-size", metavar="SIZE", help="such as 5GB; by default one file")
-    add("--include", action="append", metavar="GLOB", help="only these names; repeatable")
-    add("--exclude", action="append", metavar="GLOB", help="not these names; repeatable")
-    add("--state", action="append", dest="states", metavar="STATE", help="such as weight or exp_avg; repeatable")
-    add("--trim-vocab", nargs="?", type=int, const=True, default=False, metavar="N", help="cut the padding rows")
-    add("--config", type=_json_or_path, metavar="JSON", help="keys for config.json, or a file of them")
-    add("--lora", choices=("fold", "extract"), help="fold adapters into their base, or write them alone for PEFT")
-    add("--base", metavar="PATH", help="the model to fold them into; by default the checkpoint's own")
-    add("--adapter-config", type=_json_or_path, metavar="JSON", help="keys for adapter_config.json, or a file of them")
+def _add_options(verb: Parser, options: Iterable[Option]) -> None:
+    for option in options:
+        flag, text = (
+            option.flag or f"--{option.name.replace('_', '-')}",
+            option.help.replace("`", "").replace("%", "%%"),
+        )
+        verb.add_argument(flag, dest=option.name, help=text, **option.kind.argument)
 
 
 def parser() -> Parser:
@@ -94,16 +86,14 @@ def parser() -> Parser:
 
     verb = verbs.add_parser("merge", parents=[source, job, rescue], help="write the whole weights to the folder OUT")
     verb.add_argument("out", metavar="OUT", help="a new folder")
-    verb.add_argument("--dtype", help="bf16, fp16, fp32 or fp64; by default each tensor's most precise copy")
-    _add_merge_options(verb)
+    _add_options(verb, merge_options())
     verb.set_defaults(run=commands.merge)
 
     verb = verbs.add_parser("average", parents=[opening, job], help="write the mean of several checkpoints to OUT")
     verb.add_argument("source", nargs="+", metavar="SRC", help="checkpoints of one model, in any layouts and formats")
     verb.add_argument("out", metavar="OUT", help="a new folder")
     verb.add_argument("--weights", type=_fractions, metavar="W,W,...", help="one for each SRC; by default equal")
-    verb.add_argument("--dtype", help="as for merge")
-    verb.add_argument("--keep-dtype", action="append", metavar="GLOB", help="as for merge")
+    _add_options(verb, merge_options())
     verb.set_defaults(run=commands.average)
 
     verb = verbs.add_parser("reshape", parents=[source, job], help="preview another layout, or write it to OUT")

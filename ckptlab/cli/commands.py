@@ -13,6 +13,7 @@ from ckptlab.api.checkpoint import Checkpoint, open
 from ckptlab.basics.units import plural
 from ckptlab.cli.printing import findings_text, scan_text, show
 from ckptlab.errors import CkptlabError
+from ckptlab.pipeline.merge import merge_options
 from ckptlab.storage.urls import without_secrets
 
 FOUND_FAULT = 1
@@ -86,10 +87,12 @@ def _job_options(args: argparse.Namespace) -> dict[str, Any]:
     return {"device": args.device, **writing, **_running(args)}
 
 
+def _merge_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {option.name: getattr(args, option.name) for option in merge_options()} | _job_options(args)
+
+
 def merge(args: argparse.Namespace) -> int:
-    keys = ("max_shard_size", "include", "exclude", "states", "trim_vocab", "config", "lora", "base", "adapter_config")
-    chosen = {key: getattr(args, key) for key in (*keys, "keep_dtype")}
-    result = _open(args).merge(args.out, args.dtype, args.format, **chosen, **_job_options(args))
+    result = _open(args).merge(args.out, **_merge_options(args))
     show(args, result, {}, True, **vars(result))
     return 0
 
@@ -98,9 +101,7 @@ def average(args: argparse.Namespace) -> int:
     from ckptlab.api import averaging
 
     checkpoints = [_open(args, source) for source in args.source]
-    result = averaging.average(
-        checkpoints, args.out, args.weights, args.dtype, keep_dtype=args.keep_dtype, **_job_options(args)
-    )
+    result = averaging.average(checkpoints, args.out, args.weights, **_merge_options(args))
     show(args, result, {}, True, **vars(result))
     return 0
 

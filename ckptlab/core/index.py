@@ -1,4 +1,4 @@
-"""What a reader finds. Every floor above works from this alone."""
+"""The index of a checkpoint, which is all that a reader finds. Every floor above works from it alone."""
 
 from __future__ import annotations
 
@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 
 from ckptlab.basics.units import plural
 from ckptlab.core.hints import Hints
+from ckptlab.core.overlap import coverage_fault
 from ckptlab.core.regions import Ints
 from ckptlab.core.shards import Shard, ShardSpec
 from ckptlab.core.table import Table, stage_of_tensors
 from ckptlab.core.topology import Topology
 from ckptlab.errors import DamagedError
-from ckptlab.models.layers import Layers, layers_of
-from ckptlab.models.splits import ModelFacts
-from ckptlab.sharding.plan import ShardingPlan
 from ckptlab.storage.files import File
 from ckptlab.storage.records import Record
 from ckptlab.storage.remote.store import Store
@@ -62,6 +60,7 @@ class LostTensor(NamedTuple):
 class Assumption(NamedTuple):
     text: str  # ends with the hint that overrides it, if there is one
     optimizer_only: bool = False  # the weights do not rest on it
+    hint: str | None = None  # that overrides it
 
 
 class FileEntry(NamedTuple):
@@ -94,15 +93,21 @@ class Training:
     always_partitioned: bool = False  # DeepSpeed's BF16_Optimizer, which partitions even at stage 0
 
 
-class FrameworkState:
-    """What a reader keeps for its framework's writer. A subclass also knows that framework's habits."""
-
-    def adapt(self, index: CheckpointIndex, plan: ShardingPlan) -> ShardingPlan:
-        """`plan`, as the framework would lay it out."""
-        return plan
-
-
 @dataclass(frozen=True)
+class ModelFacts:
+    """What the saved settings and the hints say of a model. A field is None where neither says."""
+
+    hidden: int | None = None
+    heads: int | None = None
+    kv_heads: int | None = None
+    vocab_size: int | None = None  # without padding
+    vocab_multiple: int | None = None  # the vocabulary is padded to a multiple of this times tp
+    qkv_layout: str | None = None
+    gated: bool | None = None
+    convention: str | None = None  # its name, where the tensors' names alone would suggest the wrong one
+
+
+@dataclass(frozen=True, eq=False)
 class CheckpointIndex:
     format: str
     path: str
@@ -121,7 +126,7 @@ class CheckpointIndex:
     assumptions: Sequence[Assumption]
     faults: Sequence[Fault]
     hints: Hints
-    framework_state: FrameworkState
+    framework_state: object  # what the reader keeps for its framework's writer
     _: KW_ONLY
     pointer: Pointer | None = None
     losses: Sequence[LostTensor] = ()  # with those that the table cannot list, as only their names are known
@@ -144,6 +149,9 @@ class CheckpointIndex:
         stages = zip(self.table.tensors, stage_of_tensors(self.table, self.coordinates).tolist(), strict=True)
         return {info.name: stage for info, stage in stages if stage >= 0}
 
-    @cached_property
-    def layers(self) -> Layers:
-        return layers_of(self.table)
+    def coverage_fault(self, tensor: int) -> str | None:
+        """Say how the pieces of a tensor fail to cover it exactly once, if they do."""
+        fault = None if tensor in self.found_whole else coverage_fault(self.table, tensor)
+        if fault is None:
+            self.found_whole.add(tensor)
+        return fault

@@ -6,6 +6,7 @@ inside it, and the intersection of two regions is again a region.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -98,3 +99,37 @@ def boxes_of_range(size: Shape, start: int, stop: int) -> Iterator[tuple[Shape, 
         yield (first, *[0] * (len(size) - 1)), (last - first, *size[1:])
     if stop % inner and last >= first:
         yield from within(last)
+
+
+def dot(index: Sequence[int], strides: Sequence[int]) -> int:
+    return sum(i * stride for i, stride in zip(index, strides, strict=False))
+
+
+def count_before(position: int, whole: Shape, corner: Shape, size: Shape) -> int:
+    """Return how many elements of the box (`corner`, `size`) come before flat `position` of the `whole`."""
+    count = 0
+    for stride, inner, first, length in zip(dense_strides(whole), dense_strides(size), corner, size, strict=True):
+        index, position = divmod(position, stride)
+        count += min(max(index - first, 0), length) * inner
+        if not first <= index < first + length:
+            break
+    return count
+
+
+def spans(start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:
+    most = max(1, most)
+    return ((first, min(first + most, stop)) for first in range(start, stop, most))
+
+
+def bands(shape: Shape, most: int) -> Iterator[tuple[Shape, Shape]]:
+    """Cut a tensor into unbroken boxes (corner, size) of at most `most` elements, in order.
+
+    A band has a power of two of rows, so that bands seldom part an attention head or a block of a quantised weight.
+    """
+    if math.prod(shape) <= (most := max(most, 1)):
+        yield (0,) * len(shape), shape
+        return
+    axis, inner = next((axis, inner) for axis, inner in enumerate(dense_strides(shape)) if inner <= most)
+    for outer in itertools.product(*map(range, shape[:axis])):
+        for start, stop in spans(0, shape[axis], 2 ** ((most // inner).bit_length() - 1)):
+            yield (*outer, start, *[0] * len(shape[axis + 1 :])), (*[1] * axis, stop - start, *shape[axis + 1 :])

@@ -59,7 +59,7 @@ class Boxes:
     strides: Ints  # of the box's elements in their record
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Table:
     """Columns with a row per piece, sorted by tensor. No piece is empty.
 

@@ -13,7 +13,6 @@ from ckptlab.basics.units import plural
 from ckptlab.engine.compute import Compute
 from ckptlab.errors import CkptlabError
 from ckptlab.storage.buffers import OUTPUT_SLICE_BYTES, SLICE_BYTES
-from ckptlab.storage.dtypes import SHORT_NAMES, TRAINING_FLOATS
 
 if TYPE_CHECKING:
     import torch
@@ -24,15 +23,6 @@ GPU_FROM_BYTES = 2 * 2**30  # the CPU ends a smaller job in about the time that 
 GPU_SLICE_BYTES = 16 * 2**20
 LEAST_GPU_SLICE_BYTES = 2**18
 CPU = "cpu"
-
-
-def parse_dtype(dtype: Any) -> str | None:
-    """torch's name for "bf16", "bfloat16" or `torch.bfloat16`."""
-    name = str(dtype).removeprefix("torch.").lower()
-    name = SHORT_NAMES.get(name, name)
-    if dtype is not None and name not in TRAINING_FLOATS:
-        raise CkptlabError(f"Cannot cast to {dtype!r}. Give one of {', '.join(SHORT_NAMES)}, or none to keep each.")
-    return None if dtype is None else name
 
 
 def _streams() -> ModuleType:
@@ -94,7 +84,7 @@ class Device:
     def run(self, compute: Compute) -> Iterator[tuple[Compute, torch.Tensor]]:
         """Its parts in order, each with its result on the host, which holds until the next is asked for."""
         self.start()
-        cpu_limit = OUTPUT_SLICE_BYTES if compute.dtype else SLICE_BYTES
+        cpu_limit = SLICE_BYTES if compute.function else OUTPUT_SLICE_BYTES
         name, stream_limit = self._name_here(), self._gpu_slice
         for part in compute.parts(cpu_limit if name == CPU else stream_limit):
             usable = name == CPU or (name in self.choice.names and stream_limit == self._gpu_slice)

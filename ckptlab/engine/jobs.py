@@ -7,7 +7,6 @@ import functools
 import html
 import operator
 import time
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
@@ -17,20 +16,20 @@ from typing import NamedTuple
 
 from ckptlab.basics.progress import Progress, reporting
 from ckptlab.basics.units import format_bytes, plural, some
-from ckptlab.core.index import CheckpointIndex
 from ckptlab.engine.devices import Device
 from ckptlab.engine.executors import POLL_SECONDS, aside
 from ckptlab.engine.journal import Journal
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scheduler import Scheduler
+from ckptlab.engine.segments import OutputFile
 from ckptlab.engine.tasks import CRC_BYTES, Checksum, Done, Task, tasks_of
-from ckptlab.errors import CkptlabError, CkptlabWarning
-from ckptlab.formats.output import OutputFile, Values
+from ckptlab.errors import CkptlabError
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.remote.store import at_once
 from ckptlab.storage.sinks.base import Call, FindStale, OutputLayout, Sink
-from ckptlab.view.reads import require_whole
+from ckptlab.view.expressions import Expression, Stored
+from ckptlab.view.lowering import require_whole
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,7 +62,6 @@ class JobSpec(NamedTuple):
     """What a job is to write."""
 
     what: str  # as its progress bar says
-    index: CheckpointIndex  # that the files' segments count tensors of
     files: Sequence[OutputFile]
     sources: Sequence[File]
     assumptions: Sequence[str] = ()
@@ -75,8 +73,9 @@ class JobSpec(NamedTuple):
 def run_job(spec: JobSpec, sink: Sink, options: JobOptions) -> JobResult:
     started, files = time.monotonic(), spec.files
     scheduler = Scheduler(options, spec.sources, sum(file.nbytes for file in files), remote_output=not sink.is_seekable)
-    for values in (segment for file in files for segment in file.segments if isinstance(segment, Values)):
-        require_whole(spec.index, values.tensor)
+    for segment in (segment for file in files for segment in file.segments if isinstance(segment, Expression)):
+        for leaf in (node for node in segment.nodes() if isinstance(node, Stored)):
+            require_whole(leaf.index, leaf.tensor)
     with sink.claimed():
         job = JobRunner(spec, sink, scheduler, options)
         job.fill()
@@ -88,11 +87,7 @@ def run_job(spec: JobSpec, sink: Sink, options: JobOptions) -> JobResult:
     paths, (names, reason, _) = tuple(sink.place(file.name) for file in files), scheduler.choice
     seconds, assumptions = time.monotonic() - started, tuple(spec.assumptions)
     result = JobResult(sink.out, paths, job.total, seconds, ",".join(names), assumptions, reason, job.resumed)
-    # A buffer may well hold an infinity, as an attention mask does.
-    if non_finite := [name for name in job.non_finite if name not in spec.index.training.buffers]:
-        text = f"{sink.out} was written with NaN or infinity in {some(non_finite)}. Run a deep check of the source."
-        warnings.warn(text, CkptlabWarning, stacklevel=3)
-    return replace(result, non_finite=tuple(non_finite))
+    return replace(result, non_finite=tuple(job.non_finite))
 
 
 class JobRunner:
@@ -140,7 +135,7 @@ class JobRunner:
     def _tasks_of(self, files: Sequence[OutputFile]) -> Iterator[Task]:
         sink = self._sink
         for file in files:
-            for task in tasks_of(self._spec.index, file, sink.least_bytes(file.nbytes), not sink.is_seekable):
+            for task in tasks_of(file, sink.least_bytes(file.nbytes), not sink.is_seekable):
                 yield replace(task, target=sink.target(file.name))
 
     def _with_crcs(self) -> Iterator[Task]:

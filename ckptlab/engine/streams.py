@@ -7,13 +7,15 @@ a third's reading and writing. This module imports torch, and so is itself impor
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable
+import itertools
 from typing import Any
 
 import torch
 
-from ckptlab.engine.compute import Compute, unchanged
+from ckptlab.engine.compute import Compute
 from ckptlab.errors import CkptlabError
+from ckptlab.view.expressions import Cast, Expression, Map
+from ckptlab.view.reads import ReadPlan
 
 ALIGNMENT = 64  # of each operand in the buffer
 LEAST_TOLERANCE = 1e-4  # a GPU sums in another order
@@ -29,13 +31,13 @@ class DeviceStream:
         self._module: Any = torch.get_device_module(self._device)
         self._stream = self._module.Stream(self._device)
         self._buffers: dict[str, torch.Tensor] = {}
-        self._casts: dict[Hashable, torch.Tensor] = {}  # on the device: under Dask, fresh memory costs more than a cast
+        self._casts: dict[int, torch.Tensor] = {}  # on the device: under Dask, fresh memory costs more than a cast
 
     def run(self, compute: Compute) -> torch.Tensor:
-        """The result, in a buffer that the next call fills again."""
+        """Return the result, in a buffer that the next call fills again."""
         with self._selected(), self._module.stream(self._stream), torch.inference_mode():
             try:
-                result = self._in_dtype(compute, compute.function(*self._operands(compute)))
+                result = self._result(compute)
                 host = self._buffer("out", result.nbytes).view(result.dtype).view(result.shape)
                 self.download(result, host)
             except RuntimeError:
@@ -60,32 +62,31 @@ class DeviceStream:
         event.record(self._stream)
         event.synchronize()
 
-    def _operands(self, compute: Compute) -> list[torch.Tensor]:
-        """Each is on its way up while the next is read."""
-        sizes = [-(-operand.gather.nbytes // ALIGNMENT) * ALIGNMENT for operand in compute.operands]
-        tensors: list[torch.Tensor] = []
-        for operand, room in zip(compute.operands, self._buffer("in", sum(sizes)).split(sizes), strict=True):
-            host = room[: operand.gather.nbytes]
-            operand.gather.fill(host.numpy())
-            stored = host.view(getattr(torch, operand.gather.dtype)).view(operand.shape)
-            tensors.append(self._cast(len(tensors), operand.gather.name, self.upload(stored), operand.dtype))
-        return tensors
+    def _result(self, compute: Compute) -> torch.Tensor:
+        """Evaluate the operands. Each read is on its way to the device while the next is filled."""
+        sizes = [-(-read.nbytes // ALIGNMENT) * ALIGNMENT for read in compute.reads]
+        rooms, casts = iter(self._buffer("in", sum(sizes)).split(sizes)), itertools.count()
 
-    def _in_dtype(self, compute: Compute, values: torch.Tensor) -> torch.Tensor:
-        if compute.dtype is None:
-            return values
-        if values.numel() != (wanted := (compute.stop - compute.start) * compute.width):
-            raise ValueError(f"the function of {compute.name!r} gave {values.numel()} elements, not {wanted}")
-        return self._cast("result", compute.name, values, compute.dtype)
+        def value(node: Expression, is_last: bool = False) -> torch.Tensor:
+            if isinstance(node, ReadPlan):
+                node.fill((host := next(rooms)[: node.nbytes]).numpy())
+                return self.upload(host.view(getattr(torch, node.dtype)).view(node.shape))
+            if not node.inputs:  # a part that lies wholly in padding
+                return torch.zeros(node.shape, dtype=getattr(torch, node.dtype), device=self._device)
+            made = value(node.inputs[0]) if isinstance(node, Cast) else node.apply(*map(value, node.inputs))
+            return self._cast(next(casts), node, made) if is_last or isinstance(node, Cast) else made
 
-    def _cast(self, role: Hashable, name: str, values: torch.Tensor, dtype: str) -> torch.Tensor:
-        if (wanted := getattr(torch, dtype)) == values.dtype:
+        values = [value(operand, is_last=True) for operand in compute.operands]
+        return values[0] if compute.function is None else compute.function(*values)
+
+    def _cast(self, role: int, node: Expression, values: torch.Tensor) -> torch.Tensor:
+        if (wanted := getattr(torch, node.dtype)) == values.dtype:
             return values
         nbytes = values.numel() * wanted.itemsize
         if role not in self._casts or len(self._casts[role]) < nbytes:
             self._casts[role] = torch.empty(max(nbytes, ALIGNMENT), dtype=torch.uint8, device=self._device)
         result = self._casts[role][:nbytes].view(wanted).view(values.shape).copy_(values)
-        _require_no_overflow(name, values, result)
+        _require_no_overflow(node.name, values, result)
         return result
 
     def _buffer(self, role: str, nbytes: int) -> torch.Tensor:
@@ -102,7 +103,7 @@ def _require_no_overflow(name: str, values: torch.Tensor, result: torch.Tensor) 
         return
     if (lost := result.isinf() & values.isfinite()).any():
         largest, dtype = values[lost].abs().max().item(), str(result.dtype).removeprefix("torch.")
-        raise CkptlabError(f"{name!r} holds {largest:.4g}, which overflows {dtype}. Use a wider dtype.")
+        raise CkptlabError(f"{name!r} holds {largest:.4g}, which overflows {dtype}. Use a wider dtype.", None, "dtype")
 
 
 def _is_narrower(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -110,15 +111,16 @@ def _is_narrower(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def agrees_with_cpu(compute: Compute, result: torch.Tensor) -> bool:
-    """A cast must be exact, but for which NaN it gives; arithmetic may differ by its rounding."""
+    """Compare a result with the CPU's. A cast must be exact, and arithmetic may differ by its rounding."""
     expected = DeviceStream("cpu").run(compute)
     if not expected.is_floating_point() or not expected.numel():
         return torch.equal(result, expected)
-    tolerance = 0 if compute.function is unchanged else max(torch.finfo(expected.dtype).eps, LEAST_TOLERANCE)
+    is_exact = compute.function is None and not any(isinstance(node, Map) for node in compute.nodes)
+    tolerance = 0 if is_exact else max(torch.finfo(expected.dtype).eps, LEAST_TOLERANCE)
     ours, theirs = result.double(), expected.double()
     sizes = theirs.nan_to_num(0, 0, 0).abs()
     # The elements of a weight are of one kind. The figures of a scan are not: a count says nothing of a mean's error.
-    scale = sizes.max() if compute.dtype else compute.error_scale(sizes) if compute.error_scale else sizes
+    scale = sizes.max() if compute.function is None else compute.error_scale(sizes) if compute.error_scale else sizes
     same = (ours == theirs) | (ours.isnan() & theirs.isnan())
     return bool((same | ((ours - theirs).abs() <= tolerance * scale)).all())
 

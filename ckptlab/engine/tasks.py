@@ -8,21 +8,23 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ckptlab.core.index import CheckpointIndex
-from ckptlab.engine.blends import unblended
-from ckptlab.engine.compute import Compute, cast, computes
+from ckptlab.core.regions import bands, spans
+from ckptlab.engine.compute import Compute
 from ckptlab.engine.devices import Device
 from ckptlab.engine.scheduler import batches
-from ckptlab.formats.output import Computed, LazySegments, OutputFile, Raw, Segment, Values, Zeros, size_of
+from ckptlab.engine.segments import LazySegments, OutputFile, Segment, size_of
 from ckptlab.storage.buffers import OUTPUT_SLICE_BYTES
 from ckptlab.storage.containers.zips import shifted_crc
+from ckptlab.storage.dtypes import itemsize
 from ckptlab.storage.sinks.base import Range, TargetFile
-from ckptlab.view.reads import ReadPlan, gather, spans
+from ckptlab.view.expressions import Expression, flat
+from ckptlab.view.lowering import lowered, read_plan
+from ckptlab.view.reads import ReadPlan
 
 TASK_BYTES = 16 * 2**20  # read or written, whichever is more
 CRC_BYTES = 4
 
-Content = bytes | Zeros | ReadPlan | Compute
+Content = bytes | ReadPlan | Compute
 
 
 class Checksum(NamedTuple):
@@ -72,7 +74,7 @@ class Task:
     def reads(self) -> Iterator[ReadPlan]:
         for step in self.steps:
             if isinstance(step.content, Compute):
-                yield from (operand.gather for operand in step.content.operands)
+                yield from step.content.reads
             elif isinstance(step.content, ReadPlan):
                 yield step.content
 
@@ -102,7 +104,7 @@ class Task:
 
 
 def _write(content: Content, out: Range, device: Device, non_finite: set[str], summed: bool) -> int:
-    """Returns the CRC of its bytes, if they are `summed`."""
+    """Write the content, and return the CRC of its bytes if they are `summed`."""
     crc = 0
     if isinstance(content, ReadPlan):
         for part in content.slices(OUTPUT_SLICE_BYTES):
@@ -110,22 +112,15 @@ def _write(content: Content, out: Range, device: Device, non_finite: set[str], s
                 part.fill(room)
                 crc = zlib.crc32(room.data, crc) if summed else 0
         return crc
-    for data in _made(content, device, non_finite):
+    for data in [content] if isinstance(content, bytes) else device.output(content, non_finite):
         out.write(data)
         crc = zlib.crc32(data, crc) if summed else 0
     return crc
 
 
-def _made(content: bytes | Zeros | Compute, device: Device, non_finite: set[str]) -> Iterable[bytes | memoryview]:
-    """Each holds only until the next is asked for."""
-    if isinstance(content, Zeros):
-        return (bytes(stop - start) for start, stop in spans(0, content.nbytes, OUTPUT_SLICE_BYTES))
-    return [content] if isinstance(content, bytes) else device.output(content, non_finite)
-
-
-def tasks_of(index: CheckpointIndex, file: OutputFile, least: int = 0, with_holes: bool = False) -> Iterator[Task]:
-    """Each but the last has `least` bytes. They are made as needed: a large job's would not fit in memory."""
-    holes, size, steps = _Holes(), file.nbytes, _steps(index, file.segments, 0, TASK_BYTES, None)
+def tasks_of(file: OutputFile, least: int = 0, with_holes: bool = False) -> Iterator[Task]:
+    """Yield a file's tasks as they are needed, since they may not fit in memory. All but one have `least` bytes."""
+    holes, size, steps = _Holes(), file.nbytes, _steps(file.segments, 0, TASK_BYTES, None)
     for number, batch in enumerate(batches(map(holes.noted, steps) if with_holes else steps, TASK_BYTES, least), 1):
         end = batch[-1].offset + batch[-1].nbytes
         yield Task(file.name, number, batch, holes.before(end), number == 1 and end == size)
@@ -157,16 +152,14 @@ class _Holes:
         return tuple(dict.fromkeys(checksum for _, checksum in found))
 
 
-def _steps(
-    index: CheckpointIndex, segments: Iterable[Segment], offset: int, limit: int, checksum: Checksum | None
-) -> Iterator[Step]:
+def _steps(segments: Iterable[Segment], offset: int, limit: int, checksum: Checksum | None) -> Iterator[Step]:
     for segment in segments:
         end = offset + size_of([segment])
         if isinstance(segment, LazySegments):
             own = Checksum(end, tuple(offset + at for at in segment.crc_at)) if segment.crc_at else checksum
-            steps = _steps(index, segment.segments(), offset, limit, own)
+            steps = _steps(segment.segments(), offset, limit, own)
         else:
-            steps = _placed(_split(index, segment, limit), offset, checksum)
+            steps = _placed(_split(segment, limit), offset, checksum)
         for step in steps:
             offset += step.nbytes
             yield step
@@ -181,18 +174,14 @@ def _placed(contents: Iterable[Content], offset: int, checksum: Checksum | None)
         offset += nbytes
 
 
-def _split(index: CheckpointIndex, segment: bytes | Values | Computed | Zeros | Raw, limit: int) -> Iterator[Content]:
-    if isinstance(segment, Values | Computed):
-        segment = unblended(index, segment)
-    if isinstance(segment, Computed):
-        return computes(index, segment, limit)
-    if isinstance(segment, Values):
-        info = index.table.tensors[segment.tensor]
-        if segment.dtype != info.dtype:
-            return computes(index, cast(index, segment), limit)
-        parts = spans(segment.start, segment.stop, limit // info.itemsize)
-        return (gather(index, segment._replace(start=start, stop=stop)) for start, stop in parts)
-    parts = spans(0, size_of([segment]), limit)
-    if isinstance(segment, Raw):
-        return (ReadPlan.raw(Raw(segment.record, segment.start + start, stop - start)) for start, stop in parts)
-    return (segment[start:stop] if isinstance(segment, bytes) else Zeros(stop - start) for start, stop in parts)
+def _split(segment: bytes | Expression, limit: int) -> Iterator[Content]:
+    """Cut a segment into parts that each read and write about `limit` bytes at most."""
+    if isinstance(segment, bytes):
+        yield from (segment[start:stop] for start, stop in spans(0, len(segment), limit))
+    elif segment.is_copy:
+        yield from (
+            read_plan(flat(segment, *span)) for span in spans(0, segment.numel, limit // itemsize(segment.dtype))
+        )
+    elif segment.numel:
+        for box in bands(segment.shape, segment.numel * limit // segment.footprint):
+            yield Compute((lowered(segment.part(*box)),))

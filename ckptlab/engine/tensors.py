@@ -2,84 +2,82 @@
 
 from __future__ import annotations
 
-import difflib
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ckptlab.basics.units import plural
-from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.regions import Shape
-from ckptlab.core.shards import Shard
-from ckptlab.errors import CkptlabError, UnknownNameError
-from ckptlab.formats.output import Values
+from ckptlab.engine.compute import Compute
+from ckptlab.errors import CkptlabError
 from ckptlab.storage.fetching import MOST_BYTES, fetched
 from ckptlab.storage.files import confirm_reads
-from ckptlab.view.reads import gather
+from ckptlab.view.expressions import Expression
+from ckptlab.view.lowering import lowered
+from ckptlab.view.reads import ReadPlan
+from ckptlab.view.view import View, unknown_name
 
 if TYPE_CHECKING:
     import torch
 
 
-def read_tensor(index: CheckpointIndex, tensor: int, number: Any = None) -> torch.Tensor:
-    """Only the box around `number` is read."""
-    info = index.table.tensors[tensor]
+def read_part(path: str, tensor: Expression, index: Any) -> torch.Tensor:
+    """Read `tensor[index]`, and no more than the box around it."""
     try:
-        offset, size, within = _bounding_box(() if number is None else number, info.shape)
+        offset, size, within = _bounding_box(() if index is None else index, tensor.shape)
     except (IndexError, TypeError, ValueError) as error:
         raise CkptlabError(
-            f"{index.path}: {number!r} is no index of {info.name!r}, of shape {info.shape} ({error}). "
+            f"{path}: {index!r} is no index of {tensor.name!r}, of shape {tensor.shape} ({error}). "
             "Give whole numbers and slices with positive steps."
         ) from error
-    return read_values(index, Values.of(index, tensor, Shard.box(info.shape, offset, size)))[within].contiguous()
+    return read_tensor(tensor.part(offset, size))[within].contiguous()
 
 
-def read_values(index: CheckpointIndex, values: Values) -> torch.Tensor:
-    """In the shape of their shard if they are all of it; otherwise flat."""
+def read_tensor(tensor: Expression) -> torch.Tensor:
+    """Read or compute all of an expression, on the CPU."""
     import torch
 
-    reading = gather(index, values)
-    shape = values.shard.shape if reading.count == values.shard.numel else (reading.count,)
-    out = torch.empty(shape, dtype=getattr(torch, reading.dtype))
-    files = {move.record.file for move in reading.copies}
-    slices = reading.slices(None if all(file.is_local for file in files) else MOST_BYTES // 2)
-    position = 0
-    for part in slices if out.numel() else ():
-        with fetched(part.extents):
-            part.fill(out.view(-1).view(torch.uint8).numpy()[position : position + part.nbytes])
-        position += part.nbytes
+    from ckptlab.engine.streams import DeviceStream
+
+    out = torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype))
+    if not tensor.numel:
+        return out
+    compute = Compute((plan := lowered(tensor),))
+    files = {copy.record.file for read in compute.reads for copy in read.copies}
+    if isinstance(plan, ReadPlan):
+        room = out.view(-1).view(torch.uint8).numpy()
+        for part in plan.slices(None if all(file.is_local for file in files) else MOST_BYTES // 2):
+            with fetched(part.extents):
+                part.fill(room[: part.nbytes])
+            room = room[part.nbytes :]
+    else:
+        out.copy_(DeviceStream("cpu").run(compute))
     confirm_reads(files)
-    return out.to(getattr(torch, values.dtype))
+    return out
 
 
 class LazyTensors(Mapping[str, "torch.Tensor"]):
     """Tensors by name. Each is read when asked for, and not kept."""
 
-    def __init__(self, index: CheckpointIndex, values: Mapping[str, Values], what: str) -> None:
-        self._index, self._values, self._what = index, values, what
+    def __init__(self, view: View, what: str) -> None:
+        self._view, self._what = view, what  # each name of the view has one state
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        if name not in self._values:
-            raise unknown_name(f"{self._index.path} ({self._what})", name, self._values)
-        return read_values(self._index, self._values[name])
+        if name not in self:
+            raise unknown_name(f"{self._view.path} ({self._what})", name, self)
+        return read_tensor(self._view.tensor(name, *self._view.states[name]))
 
     def __contains__(self, name: object) -> bool:
-        return name in self._values
+        return name in self._view.states
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
+        return iter(self._view.states)
 
     def __len__(self) -> int:
-        return len(self._values)
+        return len(self._view.states)
 
     def __repr__(self) -> str:
-        return f"<{plural(len(self), 'tensor')} of {self._index.path}: {self._what}>"
-
-
-def unknown_name(where: str, name: str, known: Iterable[str]) -> UnknownNameError:
-    close = difflib.get_close_matches(str(name), list(known), 1)
-    advice = f"Did you mean {close[0]!r}?" if close else "The names are in `tensors`."
-    return UnknownNameError(f"{where} has no tensor {name!r}. {advice}")
+        return f"<{plural(len(self), 'tensor')} of {self._view.path}: {self._what}>"
 
 
 def _bounding_box(index: Any, shape: Shape) -> tuple[Shape, Shape, tuple[Any, ...]]:

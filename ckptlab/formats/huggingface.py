@@ -6,13 +6,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ckptlab.basics.settings import first_whole
 from ckptlab.basics.units import some
 from ckptlab.core.index import CheckpointIndex, LostTensor, Training
 from ckptlab.core.table import WEIGHT
 from ckptlab.errors import DamagedError
 from ckptlab.formats.common.index_builder import Format, IndexBuilder
 from ckptlab.formats.common.positional import is_optimizer, place_optimizer
-from ckptlab.formats.common.settings import first_whole, model_facts
+from ckptlab.formats.common.settings import model_facts
 from ckptlab.formats.common.side_files import read_side_files
 from ckptlab.formats.common.state_dicts import (
     Tensors,
@@ -22,7 +23,7 @@ from ckptlab.formats.common.state_dicts import (
     tie_dropped_names,
     unwrapped,
 )
-from ckptlab.models.conventions import tied_names
+from ckptlab.models.ties import tied_names
 from ckptlab.storage.containers import safetensors
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder

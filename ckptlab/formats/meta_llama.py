@@ -6,17 +6,17 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ckptlab.basics.settings import first_whole
 from ckptlab.basics.units import some
-from ckptlab.core.index import CheckpointIndex, Training
+from ckptlab.core.index import CheckpointIndex, ModelFacts, Training
 from ckptlab.core.regions import Shape
 from ckptlab.core.shards import REPLICATED, ShardSpec
 from ckptlab.core.table import WEIGHT, Role
 from ckptlab.core.topology import Grid, Topology
 from ckptlab.formats.common.cuts import Cutter
 from ckptlab.formats.common.index_builder import Format, IndexBuilder
-from ckptlab.formats.common.settings import first_whole, model_facts
+from ckptlab.formats.common.settings import model_facts
 from ckptlab.formats.common.state_dicts import Tensors, storage_ties, tensors_in
-from ckptlab.models.splits import ModelFacts
 
 RANK_FILE = re.compile(r"consolidated\.([0-9]{2})\.pth")
 PROJECTION = re.compile(r"(tok_embeddings|output|layers\.[0-9]+\.(attention\.w[qkvo]|feed_forward\.w[123]))\.weight")

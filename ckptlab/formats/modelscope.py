@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from ckptlab.basics.settings import first_whole
 from ckptlab.core.index import CheckpointIndex
+from ckptlab.engine.segments import OutputFile
 from ckptlab.errors import UnsupportedError
 from ckptlab.formats.common.index_builder import Format, IndexBuilder
-from ckptlab.formats.common.settings import first_whole
 from ckptlab.formats.deepspeed import names
 from ckptlab.formats.deepspeed import reader as deepspeed
 from ckptlab.formats.deepspeed.framework_state import DeepSpeedState, DeepSpeedTag
-from ckptlab.formats.output import OutputFile, copy_of
+from ckptlab.formats.output import copy_of
 from ckptlab.sharding.plan import ShardingPlan
 from ckptlab.storage.containers.pickling import edited
 from ckptlab.storage.containers.plain import plain

@@ -1,18 +1,19 @@
-"""Output files, laid out before any data is read: a writer describes them, and the engine fills them."""
+"""What writers share: new tensors, copied files and the layout of a torch.save zip."""
 
 from __future__ import annotations
 
+import json
 import math
 import struct
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from ckptlab.basics.findings import Finding
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.regions import Shape, dense_strides
-from ckptlab.core.shards import Shard
+from ckptlab.engine.segments import LazySegments, OutputFile, Segment, size_of
 from ckptlab.sharding.plan import ShardingPlan
 from ckptlab.storage.containers import zips
 from ckptlab.storage.containers.pickling import PersistentId, call, dumps
@@ -21,112 +22,26 @@ from ckptlab.storage.dtypes import DTYPES, itemsize
 from ckptlab.storage.files import File
 from ckptlab.storage.records import Record
 from ckptlab.storage.tensors import StoredTensor, span
-
-
-class Values(NamedTuple):
-    """A flat range of a shard of one of the source's tensors, as `dtype`. Rows beyond the tensor's own are zeros."""
-
-    tensor: int
-    shard: Shard
-    start: int
-    stop: int
-    dtype: str
-
-    @classmethod
-    def of(cls, index: CheckpointIndex, tensor: int, shard: Shard | None = None, dtype: str | None = None) -> Values:
-        """All of a shard; by default the whole tensor, as it is."""
-        info = index.table.tensors[tensor]
-        shard = shard or Shard.entire(info.shape)
-        return cls(tensor, shard, 0, shard.numel, dtype or info.dtype)
-
-    @property
-    def nbytes(self) -> int:
-        return (self.stop - self.start) * itemsize(self.dtype)
-
-
-class Input(NamedTuple):
-    """An argument of a function. It arrives as a torch tensor of `values.dtype`, which is the function's to change."""
-
-    values: Values
-    index: CheckpointIndex | None = None  # by default the job's own
-    by: Literal["rows", "columns", "whole"] = "rows"  # the part of it that goes with some rows of the output
-
-
-class Computed(NamedTuple):
-    """`numel` elements that a torch function makes from its inputs, a part at a time, on the job's device.
-
-    `function` is picklable: a module's function or a frozen dataclass. Its result is cast to `dtype`, and a value
-    that overflows is an error that names `name`. With no `rows` it is elementwise, and gets equal flat parts.
-    Otherwise the output is `rows` equal rows, of which it makes n at a time, from each input's n rows as (n, width),
-    its n columns as (height, n), or all of it in its shard's shape.
-
-    - A folded adapter: `w + scale * b @ a` of `Input(w), Input(b), Input(a, by="whole")`, with the rows of `w`.
-    - A transpose: `x.T` of `Input(x, by="columns")`, where `x` is all of one box; `rows` is its count of columns.
-    - Rows permuted within each head: let a row be a head, and return `x.view(n, -1, 2, hidden).transpose(1, 2)`.
-      Whole runs of rows in another order need no function: list them as `Values`.
-    """
-
-    name: str
-    function: Callable[..., Any]
-    inputs: tuple[Input, ...]
-    dtype: str
-    numel: int
-    rows: int | None = None
-
-    @property
-    def nbytes(self) -> int:
-        return self.numel * itemsize(self.dtype)
-
-
-class Zeros(NamedTuple):
-    nbytes: int
-
-
-class Raw(NamedTuple):
-    """Bytes of the source that are no piece: a side file, or a tensor among the trainer's state."""
-
-    record: Record
-    start: int
-    nbytes: int
-
-
-class LazySegments(NamedTuple):
-    """Segments that are listed only when their turn comes: a thousand ranks' would not fit in memory."""
-
-    nbytes: int
-    segments: Callable[[], Iterable[Segment]]
-    crc_at: tuple[int, ...] = ()  # where the CRC-32 of its bytes goes, counted from its first byte
-
-
-Segment = bytes | Values | Computed | Zeros | Raw | LazySegments
-
-
-def size_of(segments: Iterable[Segment]) -> int:
-    return sum(len(segment) if isinstance(segment, bytes) else segment.nbytes for segment in segments)
-
-
-@dataclass(frozen=True)
-class OutputFile:
-    name: str  # its path in the output folder
-    segments: Sequence[Segment]
-    same_as: str | None = None  # an earlier file with the same bytes, to which this may be a hard link
-
-    @property
-    def nbytes(self) -> int:
-        return size_of(self.segments)
+from ckptlab.view.expressions import Expression
+from ckptlab.view.reads import ReadPlan
+from ckptlab.view.view import View
 
 
 def copy_of(name: str, file: File) -> OutputFile:
-    return OutputFile(name, [Raw(Record(file, 0, file.size), 0, file.size)])
+    return OutputFile(name, [ReadPlan.of_bytes(Record(file, 0, file.size))])
+
+
+def json_file(name: str, content: Mapping[str, Any]) -> OutputFile:
+    return OutputFile(name, [json.dumps(content, indent=2, sort_keys=True).encode() + b"\n"])
 
 
 class Writer(NamedTuple):
-    """`files` is called only if `problems` has no error."""
+    """A format that a view can be written in, by a plan. `files` is called only if `problems` has no error."""
 
-    problems: Callable[[CheckpointIndex, ShardingPlan], Iterable[Finding]]
-    files: Callable[[CheckpointIndex, ShardingPlan], Iterable[OutputFile]]
+    problems: Callable[[View, ShardingPlan], Iterable[Finding]]
+    files: Callable[[View, ShardingPlan], Iterable[OutputFile]]
     # For a framework that loads by position: what is out of place in the last argument, the output read back.
-    misplaced: Callable[[CheckpointIndex, ShardingPlan, CheckpointIndex], str | None] = lambda *_: None
+    misplaced: Callable[[View, ShardingPlan, CheckpointIndex], str | None] = lambda *_: None
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,8 +54,8 @@ class NewTensor:
     attributes: Mapping[str, Any] | None = None
 
     @classmethod
-    def of(cls, values: Values) -> NewTensor:
-        return cls(values.dtype, values.shard.shape, values)
+    def of(cls, values: Expression) -> NewTensor:
+        return cls(values.dtype, values.shape, values)
 
     @classmethod
     def scalar(cls, value: float) -> NewTensor:
@@ -173,7 +88,7 @@ def _rebuilding(tensor: NewTensor | StoredTensor, storages: list[Segment]) -> An
     size, storage_class = itemsize(tensor.dtype), DTYPES[tensor.dtype].storage_class
     if isinstance(tensor, StoredTensor):
         strides, count = tensor.strides, span(tensor.shape, tensor.strides)
-        storages.append(Raw(tensor.record, tensor.offset * size, count * size))
+        storages.append(ReadPlan.of_bytes(tensor.record, tensor.offset * size, count * size))
     else:
         strides, count = dense_strides(tensor.shape), math.prod(tensor.shape)
         storages.append(tensor.content)

@@ -7,12 +7,12 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 
 from ckptlab.basics.units import some
+from ckptlab.engine.segments import OutputFile
 from ckptlab.errors import CkptlabError, unless_unreadable
 from ckptlab.formats import huggingface
 from ckptlab.formats.deepspeed import names as deepspeed
 from ckptlab.formats.detect import FORMATS, POINTERS, SEALS, is_rank_file
 from ckptlab.formats.megatron import names as megatron
-from ckptlab.formats.output import OutputFile
 from ckptlab.storage.folders import Folder
 
 WEIGHTS = r"(model|pytorch_model)(-[0-9]{5}-of-[0-9]{5})?\.(safetensors|bin)(\.index\.json)?"

@@ -14,8 +14,8 @@ from ckptlab.core.index import Assumption, CheckpointIndex, LostTensor
 from ckptlab.core.overlap import coverage_fault
 from ckptlab.core.table import MASTER, WEIGHT, Boxes, Role, Table
 from ckptlab.core.table_builder import COLUMNS
+from ckptlab.engine.segments import OutputFile
 from ckptlab.errors import DamagedError
-from ckptlab.formats.output import OutputFile
 
 GONE, FROM_REPLICA = "gone", "from a replica"
 NOTE_FILE = "rescue.json"

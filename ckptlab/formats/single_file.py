@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ckptlab.basics.settings import first_whole
 from ckptlab.core.index import CheckpointIndex, Training
 from ckptlab.errors import NoTensorsError
 from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.positional import is_optimizer, place_optimizer
-from ckptlab.formats.common.settings import STEP_KEYS, first_whole, model_facts
+from ckptlab.formats.common.settings import STEP_KEYS, model_facts
 from ckptlab.formats.common.state_dicts import (
     note_placeholders,
     place_whole,

@@ -1,17 +1,24 @@
-"""What is peculiar to each family of models, as data: how its tensors are cut, fused and tied."""
+"""Guesses at how tensor parallelism cuts a model, from the names that are usual. A described family outranks them."""
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 # Transformer Engine fuses a norm with the projection after it, and names it so.
 FUSED_NORMS = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
     "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
 }
+
+
+def unfused_norm_name(name: str) -> str:
+    for fused, own in FUSED_NORMS.items():
+        name = name.replace(f".{fused}", f".{own}")
+    return name
 
 
 class Rule(NamedTuple):
@@ -26,15 +33,19 @@ class Rule(NamedTuple):
 @dataclass(frozen=True)
 class Convention:
     name: str
-    marker: str  # found in some name of every model of the family
+    marker: str  # found in some name of every model that follows it
     rules: tuple[Rule, ...]
     qkv_layout: str = "blocks"
     output_axis: int = 0  # of a linear layer's weight
+    cuts_loss: bool = False  # its trainer computes the loss on logits that stay cut
 
     def rule(self, name: str) -> Rule | None:
-        module = re.sub(r"\.?(weight|bias)$", "", name)
-        rules = (*self.rules, *COMMON_RULES)
-        return next((rule for rule in rules if re.search(rf"(^|\.)({rule.module})$", module)), None)
+        return _rule(self.rules, re.sub(r"\.?(weight|bias)$", "", re.sub(r"\.[0-9]+\.", ".0.", name)))
+
+
+@functools.lru_cache(4096)  # layers and experts repeat a few names
+def _rule(rules: tuple[Rule, ...], module: str) -> Rule | None:
+    return next((rule for rule in (*rules, *COMMON_RULES) if re.search(rf"(^|\.)({rule.module})$", module)), None)
 
 
 COMMON_RULES = (
@@ -43,7 +54,7 @@ COMMON_RULES = (
     Rule("word_embeddings|embed_tokens|embed_in|embed_out|wte|lm_head|output_layer|final_linear", "vocabulary"),
 )
 
-FAMILIES = (
+CONVENTIONS = (
     Convention(  # before Megatron's: it has the same names for another order of rows
         "BERT and PLUG",
         r"\.attention\.self\.query|decoder\.decoder\.layer\.",
@@ -55,6 +66,7 @@ FAMILIES = (
             Rule("output(.dense)?|(cross_)?attention.dense", "row"),
             Rule("cls.predictions(.decoder_?)?", "vocabulary"),
         ),
+        cuts_loss=True,
     ),
     Convention(
         "Megatron",
@@ -67,6 +79,7 @@ FAMILIES = (
             Rule("(self_|inter_)?attention.dense|linear_proj|dense_4h_to_h|linear_fc2|mlp.w2", "row"),
         ),
         qkv_layout="per_head",
+        cuts_loss=True,
     ),
     Convention(
         "Llama",
@@ -102,65 +115,10 @@ PADDLE = Convention(  # its names are Llama's, but its weights are [in, out]: on
     ),
     qkv_layout="per_head",
     output_axis=1,
+    cuts_loss=True,
 )
 
 
 def guessed_convention(names: Collection[str]) -> Convention:
     text = "\n".join(names)
-    return next((convention for convention in FAMILIES if re.search(convention.marker, text)), NO_CONVENTION)
-
-
-class Tie(NamedTuple):
-    """The names that `tie_word_embeddings` gives an embedding, in Hugging Face models of this architecture."""
-
-    architecture: str
-    embedding: str
-    aliases: tuple[str, ...]  # templates, which may use the groups of `embedding`
-
-
-GENERATES = "(ForCausalLM|LMHeadModel|ForConditionalGeneration)"
-TIES = (
-    Tie(".*", r"(model\.|)shared\.weight", (r"\1encoder.embed_tokens.weight", r"\1decoder.embed_tokens.weight")),
-    Tie("Whisper" + GENERATES, r"model\.decoder\.embed_tokens\.weight", ("proj_out.weight",)),
-    Tie("(?!Whisper).*" + GENERATES, r"(model\.)?((decoder\.)?embed_tokens|shared)\.weight", ("lm_head.weight",)),
-    Tie(".*" + GENERATES, r"(transformer\.(wte|word_embeddings)|backbone\.embeddings)\.weight", ("lm_head.weight",)),
-    Tie(".*" + GENERATES, r"model\.language_model\.embed_tokens\.weight", ("lm_head.weight",)),
-    Tie(".*" + GENERATES, r"(language_model\.)model\.embed_tokens\.weight", (r"\1lm_head.weight",)),
-    Tie(".*" + GENERATES, r"gpt_neox\.embed_in\.weight", ("embed_out.weight",)),
-    Tie(".*ForMaskedLM", r"bert\.embeddings\.word_embeddings\.weight", ("cls.predictions.decoder.weight",)),
-    Tie(".*ForMaskedLM", r"cls\.predictions\.bias", ("cls.predictions.decoder.bias",)),
-    Tie(".*ForMaskedLM", r"roberta\.embeddings\.word_embeddings\.weight", ("lm_head.decoder.weight",)),
-    Tie("(XLM)?RobertaForMaskedLM", r"lm_head\.bias", ("lm_head.decoder.bias",)),
-    Tie(".*ForMaskedLM", r"distilbert\.embeddings\.word_embeddings\.weight", ("vocab_projector.weight",)),
-)
-
-
-def architecture_of(config: Mapping[str, Any]) -> str:
-    listed = config.get("architectures")
-    return str(listed[0]) if isinstance(listed, list) and listed else ""
-
-
-def has_head(config: Mapping[str, Any]) -> bool:
-    """Return whether the config is that of a model which predicts tokens."""
-    return bool(re.fullmatch(f".*({GENERATES}|ForMaskedLM)", architecture_of(config)))
-
-
-def ties_embeddings(config: Mapping[str, Any]) -> bool:
-    """Return whether a config ties the head to the embedding. transformers 4 leaves the key out when it is true."""
-    text = config.get("text_config")
-    default = config.get("model_type") not in ("llama", "qwen2")
-    inner = text.get("tie_word_embeddings", default) if isinstance(text, Mapping) else default
-    return config.get("tie_word_embeddings", inner) is True
-
-
-def tied_names(config: Mapping[str, Any], names: Collection[str]) -> dict[str, str]:
-    """Return each alias that a model of this config has for one of `names`, with that name."""
-    architecture = architecture_of(config)
-    return {
-        match.expand(alias): name
-        for tie in (TIES if ties_embeddings(config) else ())
-        if re.fullmatch(tie.architecture, architecture)
-        for name in names
-        if (match := re.fullmatch(tie.embedding, name))
-        for alias in tie.aliases
-    }
+    return next((convention for convention in CONVENTIONS if re.search(convention.marker, text)), NO_CONVENTION)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from ckptlab.core.table import UNNAMED, Table
 
@@ -13,6 +14,9 @@ HEAD_NAME = re.compile(
     r"(^|\.)(lm_head|output_layer|embed_out|final_linear|cls\.predictions)\.|^(model\.)?(output|head|classifier|score)\."
 )
 BLOCK_NAME = re.compile(r"(|.*?\.)([0-9]{1,9})\.")
+
+WIDE_NORM_NAME = re.compile(r"(?!.*(?<![a-z])(q|k|kv|query|key)_).*(norm|ln_).*")  # of the whole width, not one head's
+_LAYERS: WeakKeyDictionary[Table, Layers] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,13 @@ def _place(name: str) -> tuple[int, str, int]:
 
 
 def layers_of(table: Table) -> Layers:
-    """The embedding, then blocks by number, then other modules, then the head. Several stacks keep their paths."""
+    """Return the embedding, the blocks by number, other modules and the head. Several stacks keep their paths."""
+    if table not in _LAYERS:
+        _LAYERS[table] = _layers(table)
+    return _LAYERS[table]
+
+
+def _layers(table: Table) -> Layers:
     named = {name: states.keys() != {UNNAMED} for name, states in table.by_name.items()}
     places = {name: _place(name) if has_name else (4, UNNAMED, -1) for name, has_name in named.items()}
     paths = {path: order for order, path in enumerate(dict.fromkeys(path for _, path, _ in places.values()))}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
 
-from ckptlab.core.table import TensorInfo
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.models.config import saved_config
 
 CODES = re.compile(r"(.*)\.(weight|qweight|weight_packed)")
 CODE_DTYPES = re.compile(r"float8_.*|u?int(8|16|32)")
@@ -33,10 +33,9 @@ def fp32_names(names: Iterable[str]) -> set[str]:
     return {match[0] for match in biases} | {f"{match[1]}weight" for match in biases if match[1].endswith("gate.")}
 
 
-def quantised_names(tensors: Iterable[TensorInfo], config: Any) -> set[str]:
+def quantised_names(index: CheckpointIndex) -> set[str]:
     """Return the names of the codes of quantised weights, and of the scales and tables that decode them."""
-    infos, modules = list(tensors), set[str]()
-    method = config.get("quantization_config") if isinstance(config, Mapping) else None
+    infos, modules, method = index.table.tensors, set[str](), saved_config(index).get("quantization_config")
     packs_columns = isinstance(method, Mapping) and bool(method.get("load_in_4bit") or method.get("_load_in_4bit"))
     for info in infos:
         is_packed = CODE_DTYPES.fullmatch(info.dtype) or (packs_columns and info.shape[1:] == (1,))

@@ -1,37 +1,53 @@
-"""What is known of a model beyond its shapes, and the cuts that its family's conventions then give."""
+"""How tensor parallelism cuts each of a model's tensors, and which of them are fused or hold the vocabulary."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
+from ckptlab.core.index import ModelFacts
 from ckptlab.core.regions import Shape
 from ckptlab.core.shards import REPLICATED, ShardSpec
-from ckptlab.models.conventions import Convention, guessed_convention
+from ckptlab.models.conventions import NO_CONVENTION, PADDLE, Convention, Rule, guessed_convention
+from ckptlab.models.family import HUGGING_FACE, TRAINERS, Family, best_fit
 
 
-@dataclass(frozen=True)
-class ModelFacts:
-    """From the saved settings and the hints. None where neither says."""
+def convention_of(names: Collection[str], facts: ModelFacts | None = None) -> Convention:
+    """Return the rules of the family that these names fit, and then guesses for whatever it does not describe."""
+    if facts and facts.convention == PADDLE.name:
+        return PADDLE
+    guess = guessed_convention(names)
+    if (fit := best_fit(names, (HUGGING_FACE, *TRAINERS))) is None:
+        return guess
+    family, naming = fit
+    queries = next(module for module in family.namings[naming] if "q" in module.roles)
+    return replace(
+        guess,
+        name=family.name if guess is NO_CONVENTION else guess.name,
+        rules=(*_rules(family, naming), *guess.rules),
+        qkv_layout="per_head" if queries.per_head else "blocks",
+        output_axis=int(queries.transposed),
+    )
 
-    hidden: int | None = None
-    heads: int | None = None
-    kv_heads: int | None = None
-    vocab_size: int | None = None  # without padding
-    vocab_multiple: int | None = None  # the vocabulary is padded to a multiple of this times tp
-    qkv_layout: str | None = None
-    gated: bool | None = None
-    convention: Convention | None = None  # where the names alone would suggest the wrong one
 
-    def family_for(self, names: Collection[str]) -> Convention:
-        return self.convention or guessed_convention(names)
+def _rules(family: Family, naming: str) -> Iterator[Rule]:
+    modules = family.namings[naming]
+    partner = next((one.template.rpartition(".")[2] for one in modules if "mlp_out" in one.roles), None)
+    for module in modules:
+        role = family.roles[module.roles[0]]
+        styles: Any = {None: "replicated", role.axes.split()[0]: "column", "vocab": "vocabulary"}
+        fused: Any = ("qkv" if "q" in module.roles else "maybe_gated") if module.is_fused else None
+        yield Rule(
+            re.sub(r"\\{\w+\\}", "[0-9]+", re.escape(module.template)), styles.get(role.tp, "row"), fused, partner
+        )
 
 
 def conventional_cut(
     name: str, shapes: Mapping[str, Shape], convention: Convention, model: ModelFacts
 ) -> ShardSpec | None:
-    """How `convention` cuts `name`, if it has a rule for it. `shapes` are all whole, or all of one rank."""
+    """Return how the convention cuts `name`, if it has a rule. `shapes` are all whole, or all of one rank."""
     rule, is_matrix = convention.rule(name), len(shapes[name]) == 2
     if rule is None or len(shapes[name]) > 2:
         return None
@@ -53,13 +69,21 @@ def conventional_blocks(
         return (heads, kv_heads, kv_heads) if (model.qkv_layout or convention.qkv_layout) == "blocks" else (1,)
     if rule.fused == "pair":
         return (1, 1)
-    stem = re.sub(rf"({rule.module})\.(weight|bias)$", "", name)
+    stem = re.sub(r"[^.]+\.(weight|bias)$", "", name)
     partner, axis = shapes.get(f"{stem}{rule.partner}.weight", ()), convention.output_axis
     outputs = shapes[name][axis if len(shapes[name]) == 2 else 0]
     doubled = len(partner) == 2 and outputs == 2 * partner[1 - axis]
     return (1, 1) if (doubled if model.gated is None else model.gated) else (1,)
 
 
-def is_vocabulary(name: str, convention: Convention) -> bool:
+def is_vocabulary(name: str, convention: Convention = NO_CONVENTION) -> bool:
     rule = convention.rule(name)
     return rule is not None and rule.style == "vocabulary"
+
+
+def vocabulary_axis(name: str, shape: Shape, convention: Convention) -> int | None:
+    """Return the axis that has a place for each token, if there is one."""
+    if shape and is_vocabulary(name, convention):
+        return 0
+    # A convention may hold the head as it does any linear layer.
+    return min(convention.output_axis, len(shape) - 1) if shape and is_vocabulary(name) else None

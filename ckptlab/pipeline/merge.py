@@ -1,112 +1,85 @@
-"""A merge's options, and the files that they ask for."""
+"""Merging: a view goes through the transforms, and its tensors are written whole."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+import functools
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
-from ckptlab.core.index import CheckpointIndex
+from ckptlab.basics.options import SIZE, Option, checked, one_of
+from ckptlab.basics.plugins import registered
 from ckptlab.core.table import MASTER, WEIGHT
-from ckptlab.engine.jobs import JobSpec
-from ckptlab.errors import CkptlabError
-from ckptlab.formats.export.folder import as_hugging_face, companion_files, folder_files
-from ckptlab.formats.export.folding import folded
-from ckptlab.formats.export.lora import adapter_files, adapter_in, adapter_weights
-from ckptlab.formats.export.model import Model
-from ckptlab.formats.export.selection import Words, selected, spared, trimmed, words
-from ckptlab.formats.export.settings import Config, read_settings
-from ckptlab.formats.export.weights import FILE_NAMES, weight_files
-from ckptlab.formats.output import OutputFile
-from ckptlab.formats.replacing import seals_among, stale_files
+from ckptlab.engine.jobs import JobResult
+from ckptlab.engine.options import JobOptions
+from ckptlab.engine.segments import OutputFile
+from ckptlab.errors import CkptlabError, CkptlabWarning
+from ckptlab.formats.output import json_file
 from ckptlab.formats.rescue import rescue_note
+from ckptlab.formats.weight_files import companion_files, model_folder, weight_files
+from ckptlab.models.config import GivenConfig
+from ckptlab.pipeline.publish import publish
+from ckptlab.storage.dtypes import TRAINING_FLOATS
+from ckptlab.storage.sinks.outputs import Output
 from ckptlab.storage.sinks.protected import Protected
-from ckptlab.storage.urls import local_path
+from ckptlab.transforms import Options, Transform
+from ckptlab.view.expressions import Expression
+from ckptlab.view.view import View
 
-FORMATS = (*FILE_NAMES, "hf")
-
-
-@dataclass(frozen=True)
-class MergeOptions:
-    """As `Checkpoint.merge` takes them."""
-
-    dtype: str | None = None
-    format: str = "safetensors"
-    max_shard_size: int | str | None = None
-    include: Words = None
-    exclude: Words = None
-    states: Words = None
-    trim_vocab: bool | int = False
-    config: Config = None
-    lora: str | None = None
-    base: CheckpointIndex | None = None
-    adapter_config: Config = None
-    keep_dtype: Words = None
-
-    @property
-    def takes_weights(self) -> bool:
-        """Whether it takes one copy of the weights, and no other state."""
-        return words("states", self.states) in ([], [WEIGHT], [MASTER])
-
-    def objections(self) -> dict[str, bool]:
-        extracts = self.lora == "extract"
-        return {
-            f"the format {self.format!r} is unknown. Use one of {', '.join(FORMATS)}": self.format not in FORMATS,
-            f"lora={self.lora!r} is unknown. Use 'fold' or 'extract'": self.lora not in (None, "fold", "extract"),
-            "base is what adapters are folded into. Add lora='fold'": self.base is not None and self.lora != "fold",
-            "adapter_config is for adapters. Add the option lora": self.adapter_config is not None and not self.lora,
-            "config is for a model's folder. Use format='hf', without lora='extract'": (
-                self.config is not None and (self.format != "hf" or extracts)
-            ),
-            "format='hf' and lora take weights alone. Let states be 'weight' or 'master', or drop it": (
-                (self.format == "hf" or bool(self.lora)) and not self.takes_weights
-            ),
-            "lora='extract' writes one safetensors file. Drop format='torch', max_shard_size and trim_vocab": (
-                extracts and (self.format == "torch" or self.max_shard_size is not None or bool(self.trim_vocab))
-            ),
-        }
+LAYOUT_OPTIONS = (
+    Option(
+        "format",
+        one_of("safetensors", "torch", "hf"),
+        "Write `safetensors`, `torch` (`pytorch_model.bin`, with ties kept), or `hf`: a folder for `from_pretrained`.",
+        "safetensors",
+    ),
+    Option("max_shard_size", SIZE, "Write numbered shards of this size, such as `5GB`. A tensor is never split."),
+)
 
 
-def lay_out_merge(index: CheckpointIndex, options: MergeOptions) -> tuple[JobSpec, Protected, tuple[str, ...]]:
-    """Return the job, what it must not touch, and the names that its cast leaves alone. It reads no tensor data."""
-    for objection, holds in options.objections().items():
-        if holds:
-            raise CkptlabError(f"Cannot merge {index.path}: {objection}.")
-    sources = [index] if options.base is None else [index, options.base]
-    model, files = _laid_out(selected(index, options.states, options.include, options.exclude), options, sources)
-    assumed = [one for source in sources for one in source.assumptions]
-    assumptions = [one.text for one in assumed if not (one.optimizer_only and options.takes_weights)]
-    order = JobSpec(
-        "Merging",
-        model.index,  # the base, where one is named
-        [*files, *rescue_note(index)],
-        [file for source in sources for file in source.sources],
-        [*assumptions, *model.assumptions],
-        seals=seals_among(files),
-        find_stale=stale_files,
-    )
-    not_cast = tuple(name for name, weight in model.weights.items() if weight.keeps_dtype)
-    paths = [one for one in (options.config, options.adapter_config) if isinstance(one, str | os.PathLike)]
-    settings = Protected(files=tuple(local_path(os.fspath(path)) for path in paths))
-    return order, Protected.union([settings, *(source.protected for source in sources)]), not_cast
+def transforms() -> list[Transform]:
+    return sorted(registered("ckptlab.transforms"), key=lambda transform: transform.order)
 
 
-def _laid_out(
-    model: Model, options: MergeOptions, sources: Sequence[CheckpointIndex]
-) -> tuple[Model, list[OutputFile]]:
-    if options.lora:
-        if options.lora == "extract":
-            model = spared(model, options.dtype, options.keep_dtype)
-        adapter = adapter_in(model, read_settings("adapter_config", options.adapter_config))
-        if options.lora == "extract":
-            files = [*adapter_files(model, adapter, options.dtype), *companion_files(model.index).values()]
-            return Model(model.index, adapter_weights(adapter), assumptions=adapter.assumptions), files
-        model = folded(model, adapter, None if options.base is None else selected(options.base))
-    if options.trim_vocab not in (False, None):
-        model = trimmed(model, options.trim_vocab)
-    if options.format == "hf":
-        model = as_hugging_face(model, read_settings("config", options.config))
-    model = spared(model, options.dtype, options.keep_dtype)
-    if options.format != "hf":
-        return model, weight_files(model.tensors(options.dtype), options.format, options.max_shard_size)
-    return model, folder_files(model, options.dtype, options.max_shard_size, sources)
+def merge_options() -> list[Option]:
+    """List the options that say what a merge writes, those of installed plugins too."""
+    return [*LAYOUT_OPTIONS, *(option for transform in transforms() for option in transform.options)]
+
+
+def merge(source: View, given: Mapping[str, Any], output: Output, job: JobOptions) -> JobResult:
+    options = checked(merge_options(), given, source.path)
+    _require_consistent(source.path, options)
+    view = functools.reduce(lambda view, transform: transform.apply(view, options), transforms(), source)
+    is_marked = len(options["states"] or ()) > 1
+    tensors = {f"{name}::{state}" if is_marked else name: tensor for name, state, tensor in view.items()}
+    files = [*_files(view, tensors, options), *rescue_note(source.index)]
+    assumptions = view.assumed(options["states"] or ())
+    paths = tuple(str(one.path) for one in options.values() if isinstance(one, GivenConfig) and one.path)
+    sink = output.sink(Protected.union([Protected(files=paths), *(one.protected for one in view.sources)]))
+    for text in assumptions:
+        warnings.warn(f"This merge rests on an assumption: {text}", CkptlabWarning, stacklevel=4)
+    result = publish("Merging", view, files, assumptions, sink, job)
+    spared = [one for one in TRAINING_FLOATS if options["dtype"] not in (None, one)]
+    return replace(result, not_cast=tuple(name for name, tensor in tensors.items() if tensor.dtype in spared))
+
+
+def _require_consistent(path: str, options: Options) -> None:
+    if (options["format"] == "hf" or options["lora"]) and (options["states"] or [WEIGHT]) not in ([WEIGHT], [MASTER]):
+        cause = "format='hf' and lora take weights alone. Let states be 'weight' or 'master', or drop it"
+        raise CkptlabError(f"Cannot merge {path}: {cause}.", path, "states")
+    odd = ["format"] * (options["format"] == "torch") + [
+        key for key in ("max_shard_size", "trim_vocab") if options[key]
+    ]
+    if options["lora"] == "extract" and odd:  # PEFT cannot load shards
+        cause = "lora='extract' writes one safetensors file. Drop format='torch', max_shard_size and trim_vocab"
+        raise CkptlabError(f"Cannot merge {path}: {cause}.", path, *odd)
+
+
+def _files(view: View, tensors: Mapping[str, Expression], options: Options) -> Sequence[OutputFile]:
+    if options["lora"] == "extract":
+        config = json_file("adapter_config.json", view.config)
+        return [*weight_files(tensors, "adapter", None), config, *companion_files(view.sources)]
+    if options["format"] == "hf":
+        return [*model_folder(tensors, view.config, options["max_shard_size"]), *companion_files(view.sources)]
+    return weight_files(tensors, options["format"], options["max_shard_size"])

@@ -9,6 +9,7 @@ from typing import Literal
 
 import numpy as np
 
+from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.regions import Ints, Shape
 from ckptlab.core.shards import REPLICATED, Shard, ShardSpec
 from ckptlab.core.table import MASTER, UNNAMED, WEIGHT, Role, Table, TensorInfo
@@ -108,6 +109,14 @@ class ShardingPlan:
         return per_parameter_partitions(list(numels.values()), parts).spreads
 
 
+class FrameworkState:
+    """What a reader keeps for its framework's writer. A subclass also knows that framework's habits."""
+
+    def adapt(self, index: CheckpointIndex, plan: ShardingPlan) -> ShardingPlan:
+        """Return `plan` as the framework would lay it out."""
+        return plan
+
+
 def place(source: Table, plan: ShardingPlan) -> tuple[Table, Ints]:
     """What each rank would save; and for each tensor of that table, the tensor of `source` that it is made from."""
     builder, origins = TableBuilder(), dict[tuple[str, str], int]()
@@ -121,8 +130,8 @@ def place(source: Table, plan: ShardingPlan) -> tuple[Table, Ints]:
             repeated = borrowed or (tp_rank and plan.cuts.get(name, REPLICATED).axis is None)
             role, holders = Role.REPLICA if repeated else Role.PRIMARY, plan.data_ranks(name)
             ranks = group[holders.start :: holders.step]
-            for info, origin in states[name]:
-                origins[name, info.state] = origin
+            for info, state in states[name]:
+                origins[name, info.state] = source.by_name[name][state]
                 if (spread := spreads.get(name)) and (info.state != WEIGHT or plan.partition != "groups"):
                     builder.add(info, shard, rank=ranks[spread.part], role=role, span=(spread.start, spread.stop))
                 elif len(ranks) and (info.state != WEIGHT or not borrowed or plan.saves_shared_weight_twice):
@@ -144,10 +153,14 @@ def _repeaters(plan: ShardingPlan, info: TensorInfo, ranks: Ints) -> Ints:
     return ranks[1 : plan.grid.ep if repeats and info.name not in plan.experts else 1]
 
 
-def target_states(source: Table, plan: ShardingPlan, name: str, trained: bool) -> list[tuple[TensorInfo, int]]:
-    """Stage 3 saves no weight beside a master; the other stages do, and from stage 1 they need a master."""
-    origins = dict(source.by_name[name])
-    infos = {state: replace(source.tensors[index], shape=plan.shapes[name]) for state, index in origins.items()}
+def target_states(source: Table, plan: ShardingPlan, name: str, trained: bool) -> list[tuple[TensorInfo, str]]:
+    """Return each state that the target saves, with the source's state that it is made from.
+
+    Stage 3 saves no weight beside a master; the other stages do, and from stage 1 they need a master.
+    """
+    held = source.by_name[name]
+    origins = {state: state for state in held}
+    infos = {state: replace(source.tensors[index], shape=plan.shapes[name]) for state, index in held.items()}
     if plan.zero_stage is not None and trained and infos.keys() != {WEIGHT}:
         if MASTER not in infos and WEIGHT in infos and plan.partition != "none":
             infos[MASTER] = replace(infos[WEIGHT], state=MASTER, dtype="float32", itemsize=4)

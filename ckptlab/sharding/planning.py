@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -15,10 +15,9 @@ from ckptlab.core.shards import REPLICATED, ShardSpec, even_widths
 from ckptlab.core.table import UNNAMED, WEIGHT
 from ckptlab.core.topology import Grid, Topology
 from ckptlab.errors import CkptlabError
-from ckptlab.models.conventions import Convention, guessed_convention
-from ckptlab.models.layers import EMBEDDING
-from ckptlab.models.splits import conventional_blocks, conventional_cut, is_vocabulary
-from ckptlab.sharding.plan import Partition, ShardingPlan
+from ckptlab.models.layers import EMBEDDING, layers_of
+from ckptlab.models.splits import convention_of, conventional_blocks, conventional_cut, is_vocabulary
+from ckptlab.sharding.plan import FrameworkState, Partition, ShardingPlan
 from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
 
 
@@ -31,7 +30,7 @@ def plan_for(
     """The general rules, and then the habits of the source's framework. `cuts` from another plan save time."""
     grid, training, shapes = Grid.of(topology), index.training, whole_shapes(index)
     padded, dtype = _padded_vocabularies(index, shapes, grid.tp), training.dtype or "float32"
-    tied = {owner for owner in index.table.ties.values() if index.layers.of[owner] == EMBEDDING}
+    tied = {owner for owner in index.table.ties.values() if layers_of(index.table).of[owner] == EMBEDDING}
     plan = ShardingPlan(
         grid=grid,
         zero_stage=topology.zero_stage,
@@ -50,17 +49,13 @@ def plan_for(
             if len(shards) == grid.tp and name in shapes and name not in padded and shards[0].whole == shapes[name]
         },
     )
-    return index.framework_state.adapt(index, plan)
+    saved = index.framework_state
+    return saved.adapt(index, plan) if isinstance(saved, FrameworkState) else plan
 
 
 def whole_shapes(index: CheckpointIndex) -> dict[str, Shape]:
     """Of the model's own tensors, without aliases."""
     return {info.name: info.shape for info in index.table.tensors if info.state != UNNAMED}
-
-
-def family_for(index: CheckpointIndex, names: Collection[str]) -> Convention:
-    """The one that the reader knows; failing that, the one that the names suggest."""
-    return index.model.convention or guessed_convention(names)
 
 
 def _partition(index: CheckpointIndex, stage: int | None) -> Partition:
@@ -71,7 +66,7 @@ def _partition(index: CheckpointIndex, stage: int | None) -> Partition:
 
 
 def _cuts(index: CheckpointIndex, shapes: Mapping[str, Shape]) -> dict[str, ShardSpec]:
-    convention, hints, model = family_for(index, shapes), index.hints, index.model
+    convention, hints, model = convention_of(shapes, index.model), index.hints, index.model
 
     def cut_of(name: str) -> ShardSpec | None:
         if name in index.cuts or hints.split_axis is None:
@@ -86,7 +81,7 @@ def _cuts(index: CheckpointIndex, shapes: Mapping[str, Shape]) -> dict[str, Shar
 
 def vocabularies(index: CheckpointIndex, shapes: Mapping[str, Shape]) -> list[str]:
     """The names whose first axis is the vocabulary, with its padding if it has any."""
-    size, convention = index.model.vocab_size, family_for(index, shapes)
+    size, convention = index.model.vocab_size, convention_of(shapes, index.model)
     return [name for name, shape in shapes.items() if size and shape >= (size,) and is_vocabulary(name, convention)]
 
 
@@ -101,15 +96,15 @@ def _padded_vocabularies(index: CheckpointIndex, shapes: Mapping[str, Shape], tp
 
 def blocks_of(index: CheckpointIndex, shapes: Mapping[str, Shape]) -> list[str]:
     """The layers that a pipeline deals out. A numbered layer with no matrix, such as a final norm, is not one."""
-    heavy = {index.layers.of[name] for name, shape in shapes.items() if len(shape) > 1}
-    return [label for label in index.layers.blocks if label in heavy]
+    heavy = {layers_of(index.table).of[name] for name, shape in shapes.items() if len(shape) > 1}
+    return [label for label in layers_of(index.table).blocks if label in heavy]
 
 
 def _stages(
     index: CheckpointIndex, shapes: Mapping[str, Shape], pp: int, bounds: Sequence[int] | None
 ) -> dict[str, int]:
     """By the bounds; or as saved, if pp stays; or with blocks dealt evenly. Other layers go with the one before."""
-    layers = index.layers
+    layers = layers_of(index.table)
     if bounds is None:
         blocks = blocks_of(index, shapes)
         dealt = dict(zip(blocks, np.repeat(range(pp), even_widths(len(blocks), pp)).tolist(), strict=True))
@@ -128,7 +123,7 @@ def _stages(
 
 def _within_bounds(index: CheckpointIndex, pp: int, bounds: Sequence[int]) -> dict[str, int]:
     """Bounds count a layer by its number; where a model has several stacks of blocks, by its place."""
-    blocks = index.layers.blocks
+    blocks = layers_of(index.table).blocks
     numbers = [int(label) for label in blocks] if all(map(str.isdecimal, blocks)) else list(range(len(blocks)))
     needed = numbers[0] if numbers else 0, max(numbers, default=-1) + 1
     listed = isinstance(bounds, list | tuple) and len(bounds) == pp + 1 and all(is_whole(n, 0) for n in bounds)

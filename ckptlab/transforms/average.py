@@ -1,129 +1,138 @@
-"""Matching the tensors of checkpoints that are to be averaged, across ties and vocabulary padding."""
+"""Averaging checkpoints of one model, whose tensors are matched across ties and vocabulary padding."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ckptlab.basics.units import plural
-from ckptlab.core.index import Assumption, CheckpointIndex
+from ckptlab.core.shards import Shard
 from ckptlab.core.table import MASTER, WEIGHT
-from ckptlab.engine.blends import Blend, Term
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scan import Scan, run_scans
 from ckptlab.errors import CkptlabError
-from ckptlab.formats.output import Input, Values
-from ckptlab.models.conventions import guessed_convention
 from ckptlab.models.precision import quantised_names
-from ckptlab.models.splits import is_vocabulary
+from ckptlab.models.splits import convention_of, is_vocabulary
 from ckptlab.storage.dtypes import TRAINING_FLOATS
-from ckptlab.storage.sinks.protected import Protected
+from ckptlab.view.expressions import Expression, Map, cast, sharded
+from ckptlab.view.view import View
 
 COUNTER_DTYPES = ("int64", "bool")  # narrower integers, and 8-bit floats, may be quantised weights
 
 
-class Matching:
-    """The output has the names, shapes and settings of the `model`: the first of those with the fewest ties."""
+@dataclass(frozen=True)
+class WeightedSum:
+    """Each product is rounded before it is added, so that every device gives the same bits."""
 
-    def __init__(self, indexes: Sequence[CheckpointIndex], weights: Sequence[float]) -> None:
-        self._indexes, self._weights = indexes, weights
-        self.model = max(indexes, key=lambda one: (len({*one.table.select().values()}), len(one.table.select())))
-        self._names: dict[int, list[str]] = {}
-        for name, states in self.model.table.by_name.items():
-            for tensor in states.values():
-                self._names.setdefault(tensor, []).append(name)
-        quantised = quantised_names(self.model.table.tensors, self.model.metadata.get("config"))
-        self._has_mean = [
-            info.dtype in TRAINING_FLOATS and info.name not in quantised for info in self.model.table.tensors
-        ]
-        self._convention = guessed_convention({info.name: info.shape for info in self.model.table.tensors})
-        self._matches = {tensor: self._match(tensor) for tensor in dict.fromkeys(self.model.table.select().values())}
-        for position, other in enumerate(indexes):
-            used = {terms[position].tensor for terms in self._matches.values()}
-            if extra := [name for name, tensor in other.table.select().items() if tensor not in used]:
+    weights: tuple[float, ...]
+
+    def __call__(self, *tensors: Any) -> Any:
+        total = tensors[0].mul_(self.weights[0])
+        for tensor, weight in zip(tensors[1:], self.weights[1:], strict=True):
+            total += tensor.mul_(weight)
+        return total
+
+
+class Average:
+    """The mean of several views. It has the names, shapes and settings of the first of those with the fewest ties."""
+
+    def __init__(self, views: Sequence[View], weights: Sequence[float]) -> None:
+        self._views, self._weights = views, weights
+        held = {view: view.in_state(None).tensors() for view in views}
+        self._model = max(views, key=lambda view: (len({*held[view].values()}), len(held[view])))
+        self._quantised = quantised_names(self._model.index)
+        self._convention = convention_of(self._model.states, self._model.index.model)
+        self._tied: dict[Expression, list[str]] = {}
+        for name, _, tensor in self._model.items():
+            self._tied.setdefault(tensor, []).append(name)
+        self._terms = {tensor: self._matched(tensor, None) for tensor in held[self._model].values()}
+        for position, other in enumerate(views):
+            used = {terms[position] for terms in self._terms.values()}
+            if extra := [name for name, tensor in held[other].items() if tensor not in used]:
                 raise self._mismatch(other, f"only the second has {extra[0]!r}")
 
-    def _mismatch(
-        self, other: CheckpointIndex, cause: str, advice: str = "Give checkpoints of one model."
-    ) -> CkptlabError:
-        return CkptlabError(f"{self.model.path} and {other.path} cannot be averaged, as {cause}. {advice}")
-
-    def _match(self, tensor: int) -> list[Term]:
-        pairs = zip(self._indexes, self._weights, strict=True)
-        return [Term(other, self._counterpart(tensor, other), weight) for other, weight in pairs]
-
-    def _counterpart(self, tensor: int, other: CheckpointIndex) -> int:
-        ours, names = self.model.table.tensors[tensor], self._names[tensor]
-        state = None if ours.state in (WEIGHT, MASTER) else ours.state
-        found = {other.table.pick(name, state) for name in names if name in other.table.by_name}
-        if len(found) > 1:
-            raise self._mismatch(other, f"only the first ties {names[0]!r} to {names[1]!r}")
-        if (index := next(iter(found), None)) is None:
-            raise self._mismatch(other, f"only the first has the {state or 'weight'} of {ours.name!r}")
-        theirs = other.table.tensors[index]
-        if ours.dtype != theirs.dtype and not {ours.dtype, theirs.dtype} <= {*TRAINING_FLOATS}:
-            raise self._mismatch(other, f"{ours.name!r} is {ours.dtype} in the first and {theirs.dtype} in the second")
-        if ours.shape != theirs.shape:
-            self._require_padding(ours.name, ours.shape, theirs.shape, other)
-        return index
-
-    def _require_padding(
-        self, name: str, ours: tuple[int, ...], theirs: tuple[int, ...], other: CheckpointIndex
-    ) -> None:
-        cause = f"{name!r} has the shapes {ours} and {theirs}"
-        if not (ours and theirs and ours[1:] == theirs[1:] and is_vocabulary(name, self._convention)):
-            raise self._mismatch(other, cause)
-        sizes = {one.model.vocab_size for one in (self.model, other)} - {None}
-        if len(sizes) != 1 or min(ours[0], theirs[0]) < (sizes.pop() or 0):
-            raise self._mismatch(other, cause, "If the rest is padding, open both with the same hint vocab_size.")
-
-    def terms(self, tensor: int) -> list[Term]:
-        terms = self._matches.get(tensor) or self._match(tensor)
-        if not self._has_mean[tensor]:
-            return [terms[-1]._replace(weight=1.0)]
-        return [term for term in terms if term.weight]
+    def view(self, options: JobOptions) -> View:
+        """Return the view of the means. It reads the tensors that have none, to see that they agree."""
+        views = dict.fromkeys([self._model, *self._views])
+        sources = tuple(source for view in views for source in view.sources)
+        assumptions = tuple(assumption for view in views for assumption in view.assumptions)
+        mean = replace(self._model, sources=sources, assumptions=assumptions, expression=self._mean)
+        return mean.assuming(self._counters(mean, options))
 
     def common_dtype(self) -> str | None:
-        """One that loses nothing, if a tensor's dtype differs among the checkpoints."""
-        dtypes = ({t.index.table.tensors[t.tensor].dtype for t in terms} for terms in self._matches.values())
+        """Return a dtype that loses nothing, if some tensor's differs among the checkpoints."""
+        dtypes = ({term.dtype for term in terms} for terms in self._terms.values())
         mixed = {dtype for found in dtypes if len(found) > 1 for dtype in found}
         return None if not mixed else "float64" if "float64" in mixed else "float32"
 
-    def blend(self, options: JobOptions) -> Blend:
-        assumptions = dict.fromkeys(assumption for one in self._indexes for assumption in one.assumptions)
-        changed: dict[str, Any] = {
-            "protected": Protected.union(one.protected for one in self._indexes),
-            "assumptions": [*assumptions, *self._counters(options)],
-        }
-        kept = {field.name: getattr(self.model, field.name) for field in fields(CheckpointIndex) if field.init}
-        return Blend(**kept | changed, terms=self.terms, parts=self._indexes)
+    def _mean(self, name: str, state: str) -> Expression:
+        ours = self._model.expression(name, state)
+        terms = self._terms.get(ours) or self._matched(ours, None if state in (WEIGHT, MASTER) else state)
+        terms = [sharded(term, Shard.entire(ours.shape)) for term in terms]  # with our padding
+        if not self._has_mean(ours):
+            return terms[-1]
+        shares = [(term, weight) for term, weight in zip(terms, self._weights, strict=True) if weight]
+        if len(shares) == 1:
+            return shares[0][0]
+        wide = "float64" if any(term.dtype == "float64" for term, _ in shares) else "float32"
+        inputs = tuple(cast(term, wide) for term, _ in shares)
+        return Map(ours.shape, ours.dtype, WeightedSum(tuple(weight for _, weight in shares)), inputs=inputs)
 
-    def _counters(self, options: JobOptions) -> list[Assumption]:
-        """What has no mean must be the same everywhere, unless it is a counter."""
-        tensors = self.model.table.tensors
+    def _has_mean(self, tensor: Expression) -> bool:
+        return tensor.dtype in TRAINING_FLOATS and tensor.name not in self._quantised
+
+    def _mismatch(self, other: View, cause: str, hint: str | None = None) -> CkptlabError:
+        advice = (
+            f"If the rest is padding, open both with the same hint {hint}."
+            if hint
+            else "Give checkpoints of one model."
+        )
+        message = f"{self._model.path} and {other.path} cannot be averaged, as {cause}. {advice}"
+        return CkptlabError(message, other.path, *filter(None, [hint]))
+
+    def _matched(self, ours: Expression, state: str | None) -> list[Expression]:
+        return [self._counterpart(ours, state, other) for other in self._views]
+
+    def _counterpart(self, ours: Expression, state: str | None, other: View) -> Expression:
+        name, *aliases = names = self._tied[ours]
+        found = {other.tensor(one, state) for one in names if one in other.states and other.state_of(one, state)}
+        if len(found) > 1:
+            raise self._mismatch(other, f"only the first ties {name!r} to {aliases[0]!r}")
+        if not found:
+            raise self._mismatch(other, f"only the first has the {state or 'weight'} of {name!r}")
+        theirs = found.pop()
+        if ours.dtype != theirs.dtype and not {ours.dtype, theirs.dtype} <= {*TRAINING_FLOATS}:
+            raise self._mismatch(other, f"{name!r} is {ours.dtype} in the first and {theirs.dtype} in the second")
+        if (a := ours.shape) != (b := theirs.shape):
+            cause = f"{name!r} has the shapes {a} and {b}"
+            if not (a and b and a[1:] == b[1:] and is_vocabulary(name, self._convention)):
+                raise self._mismatch(other, cause)
+            sizes = {one.index.model.vocab_size for one in (self._model, other)} - {None}
+            if len(sizes) != 1 or min(a[0], b[0]) < (sizes.pop() or 0):
+                raise self._mismatch(other, cause, "vocab_size")
+        return theirs
+
+    def _counters(self, mean: View, options: JobOptions) -> list[str]:
+        """Require what has no mean to be the same everywhere, unless it is a counter. Return what is then assumed."""
         pairs = [
-            (tensors[tensor], term, terms[-1])
-            for tensor, terms in self._matches.items()
-            if not self._has_mean[tensor]
-            for term in terms[:-1]
+            (view, term, terms[-1])
+            for ours, terms in self._terms.items()
+            if not self._has_mean(ours)
+            for view, term in zip(self._views, terms[:-1], strict=False)
         ]
-        scans = [Scan(np.array_equal, (_input(a, b), _input(b, b)), raw=True) for _, a, b in pairs]
-        chunks = run_scans("Comparing", self.model, scans, replace(options, device="cpu", progress=False))
+        scans = [Scan(np.array_equal, (sharded(a, Shard.entire(b.shape)), b), raw=True) for _, a, b in pairs]
+        chunks = run_scans("Comparing", scans, mean.files, replace(options, device="cpu", progress=False))
         differing = [pairs[chunk.scan] for chunk in chunks if not chunk.result]
-        for info, term, last in differing:
-            if info.dtype not in COUNTER_DTYPES:
+        for view, term, _ in differing:
+            if term.dtype not in COUNTER_DTYPES:
                 raise CkptlabError(
-                    f"{term.index.path} and {last.index.path} cannot be averaged, as {info.name!r} differs and "
-                    f"is quantised or an integer ({info.dtype}), so it has no mean. Give unquantised checkpoints."
+                    f"{view.path} and {self._views[-1].path} cannot be averaged, as {term.name!r} differs and is "
+                    f"quantised or an integer ({term.dtype}), so it has no mean. Give unquantised checkpoints.",
+                    view.path,
                 )
-        if not (names := list(dict.fromkeys(info.name for info, _, _ in differing))):
-            return []
-        which = f"{plural(len(names), 'integer buffer')}, such as {names[0]!r}"
-        return [Assumption(f"The checkpoints differ in {which}; the values of the last are kept.")]
-
-
-def _input(term: Term, shaped_as: Term) -> Input:
-    return Input(Values.of(shaped_as.index, shaped_as.tensor)._replace(tensor=term.tensor), term.index)
+        names = list(dict.fromkeys(term.name for _, term, _ in differing))
+        which = f"{plural(len(names), 'integer buffer')}, such as {names[0]!r}" if names else ""
+        return [f"The checkpoints differ in {which}; the values of the last are kept."] * bool(names)

@@ -1,4 +1,4 @@
-"""Reading part of a whole tensor, from whichever pieces hold it."""
+"""Read plans, which are the strided copies from files that fill a buffer."""
 
 from __future__ import annotations
 
@@ -10,25 +10,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptlab.core.index import CheckpointIndex
-from ckptlab.core.overlap import coverage_fault
-from ckptlab.core.regions import Regions, Shape, boxes_of_range, dense_strides
-from ckptlab.core.shards import Block
-from ckptlab.errors import DamagedError
-from ckptlab.formats.output import Raw, Values
+from ckptlab.core.regions import Shape, boxes_of_range, dense_strides, dot, spans
 from ckptlab.storage.buffers import reused
+from ckptlab.storage.dtypes import itemsize
 from ckptlab.storage.fetching import Extent
 from ckptlab.storage.records import Record
 from ckptlab.storage.tensors import read_strided, span
-
-
-def spans(start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:
-    most = max(1, most)
-    return ((first, min(first + most, stop)) for first in range(start, stop, most))
+from ckptlab.view.expressions import Expression
 
 
 class StridedCopy(NamedTuple):
-    """A strided copy from a record into a gather's output, counted in elements."""
+    """A copy of a box from a record into a buffer, counted in elements."""
 
     record: Record
     shape: Shape
@@ -38,7 +30,7 @@ class StridedCopy(NamedTuple):
     target_strides: Shape
 
     def count_before(self, position: int) -> int:
-        """How many of its elements land before `position` of the output."""
+        """Return how many of its elements land before `position` of the buffer."""
         rest, count = max(0, position - self.target), 0
         for size, stride, dense in zip(self.shape, self.target_strides, dense_strides(self.shape), strict=True):
             index, rest = divmod(rest, stride)
@@ -47,64 +39,74 @@ class StridedCopy(NamedTuple):
             count += index * dense
         return count
 
+    def span(self, start: int, stop: int) -> Iterator[StridedCopy]:
+        """Yield the copies of a flat range of its box."""
+        axes = zip(self.shape, dense_strides(self.shape), self.source_strides, self.target_strides, strict=True)
+        if all(size == 1 or own == source == target for size, own, source, target in axes):
+            yield StridedCopy(self.record, (stop - start,), self.source + start, (1,), self.target + start, (1,))
+            return
+        for corner, shape in boxes_of_range(self.shape, start, stop):
+            source, target = dot(corner, self.source_strides), dot(corner, self.target_strides)
+            yield self._replace(shape=shape, source=self.source + source, target=self.target + target)
 
-@dataclass(frozen=True)
-class ReadPlan:
-    """The moves that fill `count` elements. Plain data: it can be run anywhere, and more than once."""
 
-    name: str
-    dtype: str
-    itemsize: int
-    count: int
+@dataclass(frozen=True, slots=True)
+class ReadPlan(Expression):
+    """The copies that fill a tensor. It is plain data, so it can be run anywhere, and more than once."""
+
+    label: str
     copies: tuple[StridedCopy, ...]
 
     @classmethod
-    def raw(cls, raw: Raw) -> ReadPlan:
-        return cls(
-            raw.record.file.name,
-            "uint8",
-            1,
-            raw.nbytes,
-            (StridedCopy(raw.record, (raw.nbytes,), raw.start, (1,), 0, (1,)),),
-        )
+    def of_bytes(cls, record: Record, start: int = 0, nbytes: int | None = None) -> ReadPlan:
+        """Plan to read bytes that are no piece, such as a side file. By default they are the whole record."""
+        shape = (record.nbytes if nbytes is None else nbytes,)
+        return cls(shape, "uint8", record.file.name, (StridedCopy(record, shape, start, (1,), 0, (1,)),))
 
     @property
-    def nbytes(self) -> int:
-        return self.count * self.itemsize
+    def name(self) -> str:
+        return self.label
+
+    @property
+    def is_copy(self) -> bool:
+        return True
 
     @property
     def is_in_order(self) -> bool:
-        """Its parts read separate bytes. Those of a transposed or a compressed tensor would each read most of it."""
+        """Whether its parts read separate bytes. Each part of a transposed or compressed tensor reads most of it."""
         steps = ([s for n, s in zip(copy.shape, copy.source_strides, strict=True) if n > 1] for copy in self.copies)
         plain = all(copy.record.disk_bytes == copy.record.nbytes for copy in self.copies)
         return plain and all(strides == sorted(strides, reverse=True) for strides in steps)
 
     @property
     def extents(self) -> Iterator[Extent]:
+        size = itemsize(self.dtype)
         for copy in self.copies:
-            stop = copy.source + span(copy.shape, copy.source_strides)
-            yield copy.record, copy.source * self.itemsize, stop * self.itemsize
+            yield copy.record, copy.source * size, (copy.source + span(copy.shape, copy.source_strides)) * size
 
-    def slices(self, limit: int | None) -> Iterator[ReadPlan]:
-        """Its parts of at most `limit` bytes, where that reads nothing twice."""
-        if limit is None or self.nbytes <= limit or not self.is_in_order:
-            return iter([self])
-        return (self.part(start, stop) for start, stop in spans(0, self.count, limit // self.itemsize))
+    def narrowed(self, offset: Shape, size: Shape) -> Expression:
+        strides, count = dense_strides(self.shape), math.prod(size)
+        if span(size, strides) != count:
+            return Expression.narrowed(self, offset, size)
+        return replace(self.span(start := dot(offset, strides), start + count), shape=size)
 
-    def part(self, start: int, stop: int) -> ReadPlan:
+    def span(self, start: int, stop: int) -> ReadPlan:
+        """Return the plan of a flat range of its elements."""
         copies: list[StridedCopy] = []
         for copy in self.copies:
             if copy.target < stop and (first := copy.count_before(start)) < (last := copy.count_before(stop)):
-                copies += _narrowed(copy._replace(target=copy.target - start), first, last)
-        return replace(self, count=stop - start, copies=tuple(copies))
+                copies += copy._replace(target=copy.target - start).span(first, last)
+        return ReadPlan((stop - start,), self.dtype, self.label, tuple(copies))
 
-    @property
-    def is_padded(self) -> bool:
-        return sum(math.prod(copy.shape) for copy in self.copies) < self.count
+    def slices(self, limit: int | None) -> Iterator[ReadPlan]:
+        """Yield its parts of at most `limit` bytes, where that reads nothing twice."""
+        if limit is None or self.nbytes <= limit or not self.is_in_order:
+            return iter([self])
+        return (self.span(start, stop) for start, stop in spans(0, self.numel, limit // itemsize(self.dtype)))
 
     def fill(self, out: NDArray[np.uint8]) -> None:
-        size = self.itemsize
-        if self.is_padded:
+        size = itemsize(self.dtype)
+        if sum(math.prod(copy.shape) for copy in self.copies) < self.numel:
             out[:] = 0
         for copy in self.copies:
             strides = [stride * size for stride in copy.target_strides]
@@ -113,72 +115,13 @@ class ReadPlan:
                 read_strided(copy.record, handle, copy.source, copy.source_strides, target)
 
     def read(self) -> NDArray[np.uint8]:
-        out = np.empty(self.nbytes, np.uint8)
-        self.fill(out)
+        self.fill(out := np.empty(self.nbytes, np.uint8))
         return out
 
 
 def filled(reads: Sequence[ReadPlan]) -> list[NDArray[np.uint8]]:
-    """The bytes of each, in buffers that this thread's next call fills again."""
-    buffers = [reused(slot, gather.nbytes) for slot, gather in enumerate(reads)]
-    for gather, buffer in zip(reads, buffers, strict=True):
-        gather.fill(buffer)
+    """Return the bytes of each, in buffers that this thread's next call fills again."""
+    buffers = [reused(slot, read.nbytes) for slot, read in enumerate(reads)]
+    for read, buffer in zip(reads, buffers, strict=True):
+        read.fill(buffer)
     return buffers
-
-
-def require_whole(index: CheckpointIndex, tensor: int) -> None:
-    """A gap must never read as zeros, nor an overlap as whichever piece came last."""
-    if tensor in index.found_whole:
-        return
-    if fault := coverage_fault(index.table, tensor):
-        info = index.table.tensors[tensor]
-        raise DamagedError(
-            f"{index.path}: the {info.state} of {info.name!r} cannot be read, as {fault}. A file is missing or "
-            "of another save; restore it, or use an earlier save."
-        )
-    index.found_whole.add(tensor)
-
-
-def gather(index: CheckpointIndex, values: Values) -> ReadPlan:
-    """How to read `values` in the source's dtype."""
-    require_whole(index, values.tensor)
-    info = index.table.tensors[values.tensor]
-    copies = tuple(copy for block in values.shard.blocks for copy in _moves(index, values, block))
-    return ReadPlan(info.name, info.dtype, info.itemsize, values.stop - values.start, copies)
-
-
-def _moves(index: CheckpointIndex, values: Values, block: Block) -> Iterator[StridedCopy]:
-    table, rows = index.table, index.table.primaries(values.tensor)
-    start, stop = values.shard.span_in(block, values.start, values.stop)
-    wanted = Regions.one(block.offset, block.size, int(np.sum(start)), int(np.sum(stop)), table.axes)
-    common = table.regions(rows).intersect(wanted)
-    strides = dense_strides((*values.shard.shape, *[1] * (table.axes - len(block.size))))
-    first = _dot(block.local_offset, strides) - values.start
-    for hit in np.flatnonzero(common.count).tolist():
-        row, offset = rows[hit], common.offset[hit]
-        box = table.box[row]
-        whole = StridedCopy(
-            index.records[table.record[row]],
-            tuple(common.size[hit].tolist()),
-            int(table.origin[row] + (offset - table.boxes.offset[box]) @ table.boxes.strides[box]),
-            tuple(table.boxes.strides[box].tolist()),
-            first + int((offset - wanted.offset[0]) @ strides),
-            strides,
-        )
-        yield from _narrowed(whole, int(common.start[hit]), int(common.stop[hit]))
-
-
-def _narrowed(copy: StridedCopy, start: int, stop: int) -> Iterator[StridedCopy]:
-    """The moves that copy a flat range of `copy`'s box."""
-    dense = dense_strides(copy.shape)
-    axes = zip(copy.shape, dense, copy.source_strides, copy.target_strides, strict=True)
-    if all(size == 1 or own == source == target for size, own, source, target in axes):
-        yield StridedCopy(copy.record, (stop - start,), copy.source + start, (1,), copy.target + start, (1,))
-        return
-    for corner, shape in boxes_of_range(copy.shape, start, stop):
-        source, target = _dot(corner, copy.source_strides), _dot(corner, copy.target_strides)
-        yield copy._replace(shape=shape, source=copy.source + source, target=copy.target + target)
-
-
-def _dot(index: Sequence[int], strides: Sequence[int]) -> int:
-    return sum(i * stride for i, stride in zip(index, strides, strict=False))

@@ -8,19 +8,17 @@ import zlib
 
 import pytest
 import torch
-from cases import assert_same, case, identical, raw
+from cases import assert_same, case, identical
 from safetensors.torch import load_file, save_file
 
 import ckptlab
 from ckptlab import CkptlabError, CkptlabWarning
 from ckptlab.engine import devices, streams, tasks
-from ckptlab.engine.jobs import JobSpec, run_job
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scan import Scan, run_scans
-from ckptlab.formats import detect
-from ckptlab.formats.output import Computed, Input, OutputFile, Values
-from ckptlab.storage.sinks.local import LocalSink
-from ckptlab.view.reads import gather
+from ckptlab.storage.dtypes import itemsize
+from ckptlab.view.expressions import stored
+from ckptlab.view.lowering import read_plan
 
 SOURCE = case("ds3d-autotp-llama-tp2-dp2-zero2")
 IN_BF16 = {name: value.bfloat16() for name, value in SOURCE.weights().items()}
@@ -95,6 +93,7 @@ def test_a_cast_runs_where_it_was_asked_to(tmp_path, device):
     assert cast(tmp_path, device).device == device
 
 
+@pytest.mark.filterwarnings("ignore:.*NaN or infinity")
 @pytest.mark.parametrize("source", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("target", [torch.float16, torch.bfloat16, torch.float32])
 def test_casts_equal_torchs_bit_for_bit(tmp_path, source, target):
@@ -225,32 +224,12 @@ def test_a_device_that_is_not_there_is_refused(tmp_path, monkeypatch, wanted):
         cast(tmp_path, wanted)
 
 
-def fold(w, b, a):
-    return w + b @ a
-
-
-def test_computed_segments_take_rows_columns_and_whole_inputs(tmp_path, device):
-    shapes = {"w": (90, 24), "b": (90, 4), "a": (4, 24)}
-    state = {name: torch.randint(-9, 9, shape).float() for name, shape in shapes.items()}
-    torch.save(state, tmp_path / "file.pt")
-    index = detect.read(tmp_path / "file.pt")
-    w, b, a = (Values.of(index, index.table.pick(name, None)) for name in shapes)
-    segments = [
-        Computed("w", fold, (Input(w), Input(b), Input(a, by="whole")), "float16", 90 * 24, 90),
-        Computed("w", torch.t, (Input(w, by="columns"),), "float16", 90 * 24, 24),
-    ]
-    sink = LocalSink(tmp_path / "out", index.protected)
-    result = run_job(JobSpec("", index, [OutputFile("data", segments)], index.sources), sink, JobOptions(device, False))
-    want = torch.cat([raw(fold(**state).half()), raw(state["w"].T.half())])
-    assert result.files[0].read_bytes() == want.numpy().tobytes()
-
-
 def test_a_scan_sees_every_element_once_and_in_order(device):
-    index, truth = detect.read(SOURCE.path), SOURCE.weights()
-    inputs = [(Input(Values.of(index, index.table.pick(name, None))),) for name in truth]
+    view, truth = SOURCE.open()._view, SOURCE.weights()
+    inputs = [(view.tensor(name),) for name in truth]
     scans = [Scan(torch.amax, one) for one in inputs] + [Scan(zlib.crc32, one, raw=True) for one in inputs]
     flat, reached = [value.flatten() for value in truth.values()] * 2, [0] * len(scans)
-    for scan, start, stop, result in run_scans("", index, scans, JobOptions(device, False)):
+    for scan, start, stop, result in run_scans("", scans, view.files, JobOptions(device, False)):
         part = flat[scan][start:stop]
         assert result == (zlib.crc32(part.numpy()) if scans[scan].raw else part.max())
         assert reached[scan] == start
@@ -259,22 +238,23 @@ def test_a_scan_sees_every_element_once_and_in_order(device):
 
 
 @pytest.mark.parametrize("name", ["dcp-fsdp2-dp2-tp2", "ds3d-llama-tp2-pp1-dp3-zero1", "torch-odd-tensors"])
-def test_a_part_of_a_gather_is_that_part_of_its_bytes(name):
+def test_a_part_of_a_read_plan_is_that_part_of_its_bytes(name):
     index = case(name).open()._index
     for tensor in index.table.select().values():
-        whole = gather(index, Values.of(index, tensor))
-        start, stop = sorted(torch.randint(whole.count + 1, (2,), generator=torch.manual_seed(tensor)).tolist())
-        want = whole.read()[start * whole.itemsize : stop * whole.itemsize]
-        assert whole.part(start, stop).read().tobytes() == want.tobytes()
+        whole = read_plan(stored(index, tensor))
+        start, stop = sorted(torch.randint(whole.numel + 1, (2,), generator=torch.manual_seed(tensor)).tolist())
+        want = whole.read()[start * itemsize(whole.dtype) : stop * itemsize(whole.dtype)]
+        assert whole.span(start, stop).read().tobytes() == want.tobytes()
 
 
 def test_a_raw_scan_needs_no_torch():
     script = """if True:
         import sys, zlib
         from ckptlab.engine.scan import JobOptions, Scan, run_scans
-        from ckptlab.formats import detect, output
-        snapshot = detect.read(sys.argv[1])
-        scan = Scan(zlib.crc32, (output.Raw(snapshot.records[0], 0, 8),), raw=True)
-        print(len(list(run_scans("", snapshot, [scan], JobOptions(progress=False)))), "torch" in sys.modules)
+        from ckptlab.formats import detect
+        from ckptlab.view.reads import ReadPlan
+        index = detect.read(sys.argv[1])
+        scan = Scan(zlib.crc32, (ReadPlan.of_bytes(index.records[0], 0, 8),), raw=True)
+        print(len(list(run_scans("", [scan], index.sources, JobOptions(progress=False)))), "torch" in sys.modules)
     """
     assert subprocess.check_output([sys.executable, "-c", script, SOURCE.path], text=True) == "1 False\n"

@@ -16,8 +16,7 @@ import ckptlab
 from ckptlab import CkptlabError
 from ckptlab.engine import tasks
 from ckptlab.errors import CancelledError
-from ckptlab.formats import detect
-from ckptlab.pipeline.merge import MergeOptions, lay_out_merge
+from ckptlab.formats.weight_files import weight_files
 
 SOURCE = case("ds-zero3-buffers-dp3")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
@@ -143,9 +142,8 @@ def test_the_folder_that_a_linked_source_points_into_is_never_replaced(tmp_path)
 
 def test_tasks_are_bounded_plain_data(monkeypatch):
     monkeypatch.setattr(tasks, "TASK_BYTES", 4000)
-    index = detect.read(SOURCE.path)
-    (file,) = lay_out_merge(index, MergeOptions())[0].files
-    made = list(tasks.tasks_of(index, file))
+    (file,) = weight_files(SOURCE.open()._view.in_state(None).tensors(), "safetensors", None)
+    made = list(tasks.tasks_of(file))
     assert sum(task.nbytes for task in made) == file.nbytes
     assert max(task.nbytes for task in made) <= 4000
     assert pickle.loads(pickle.dumps(made)) == made

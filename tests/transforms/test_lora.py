@@ -1,6 +1,7 @@
 """Folding and extracting LoRA adapters. tests/peers/test_export.py has PEFT judge both."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -149,10 +150,24 @@ def test_settings_of_the_wrong_type_are_refused(tmp_path, wrong):
         RUN.open().merge(tmp_path / "out", lora="fold", adapter_config=SCALE | wrong, **QUIET)
 
 
-def test_a_fold_into_rows_that_the_export_moves_is_refused(tmp_path):
-    base = case("torch-llama2-tp2")
-    rows, columns = base.weights()["layers.0.attention.wq.weight"].shape
-    factors = {"lora_A.weight": torch.ones(1, columns), "lora_B.weight": torch.ones(rows, 1)}
-    adapter = adapter_at(tmp_path / "adapter", {f"layers.0.attention.wq.{key}": t for key, t in factors.items()})
-    with pytest.raises(CkptlabError, match="rows are rearranged"):
-        adapter.merge(tmp_path / "out", format="hf", lora="fold", base=base.path, **QUIET)
+@pytest.mark.filterwarnings("ignore::ckptlab.CkptlabWarning")
+@pytest.mark.parametrize(
+    ("name", "modules", "hints", "config"),
+    [
+        ("torch-llama2-tp2", r"wq|wk|w1", {"heads": 4, "kv_heads": 2}, {"rotary_interleaved": True}),
+        ("megatron-dist-tp2-pp2-tied-distopt", "qkv|fc1", {"heads": 4, "kv_heads": 2}, {"model_type": "llama"}),
+        ("ds3d-gpt-qkv-thirds-tp2", "key_value|to_4h", {"heads": 4, "qkv_layout": "blocks"}, {}),
+    ],
+)
+def test_a_fold_with_an_export_is_a_fold_and_then_an_export(tmp_path, monkeypatch, name, modules, hints, config):
+    monkeypatch.setattr(tasks, "TASK_BYTES", 700)
+    base, factors, random = case(name), {}, torch.manual_seed(0)
+    for key, weight in base.weights().items():
+        if re.search(rf"({modules})\.weight", key):
+            factors[key.replace("weight", "lora_A.weight")] = torch.randn(1, weight.shape[1], generator=random)
+            factors[key.replace("weight", "lora_B.weight")] = torch.randn(weight.shape[0], 1, generator=random)
+    adapter, fold = adapter_at(tmp_path / "adapter", factors), {"lora": "fold", "base": base.open(), **QUIET}
+    at_once = adapter.merge(tmp_path / "at-once", "fp32", "hf", **fold)
+    folded = ckptlab.open(adapter.merge(tmp_path / "folded", "fp32", "torch", **fold).path, hints=hints)
+    in_turn = folded.merge(tmp_path / "in-turn", format="hf", config=config, **QUIET)
+    assert_same(load_file(at_once.files[0]), load_file(in_turn.files[0]))

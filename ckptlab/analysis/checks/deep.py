@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ckptlab.analysis.checks import floats
-from ckptlab.analysis.checks.pieces import Piece, cover_fault, masters_of_weights
+from ckptlab.analysis.checks.pieces import Piece, masters_of_weights
 from ckptlab.analysis.checks.steps import WHAT, CheckStep, Runner
 from ckptlab.analysis.checks.sweep import Sweep, files_to_sweep, is_never_negative
 from ckptlab.basics.findings import Finding
@@ -68,7 +68,7 @@ def _twins(index: CheckpointIndex) -> list[tuple[int, int]]:
     table = index.table
     replicas = ((int(row), int(table.tensor[row])) for row in np.flatnonzero(table.role == Role.REPLICA))
     return [
-        *((row, tensor) for row, tensor in replicas if not cover_fault(index, tensor)),
+        *((row, tensor) for row, tensor in replicas if not index.coverage_fault(tensor)),
         *(
             (int(row), master)
             for weight, master in masters_of_weights(index).items()

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from ckptlab.analysis.checks import floats
-from ckptlab.analysis.checks.pieces import Piece, cover_fault, masters_of_weights
+from ckptlab.analysis.checks.pieces import Piece, masters_of_weights
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import plural, some
 from ckptlab.core.index import CheckpointIndex, Fault, FaultsError
@@ -57,7 +57,7 @@ def _cover(index: CheckpointIndex) -> Iterator[Fault]:
     if len(index.found_whole) < len(table.tensors):
         index.found_whole.update(whole_tensors(table))
     for tensor, info in enumerate(table.tensors):
-        if not (fault := cover_fault(index, tensor)):
+        if not (fault := index.coverage_fault(tensor)):
             continue
         code = "overlap" if "overlap" in fault else "gap"
         if code == "gap" and index.faults:
@@ -97,8 +97,8 @@ def _mixed_saves(index: CheckpointIndex) -> Iterator[Fault]:
 def _unlike_files(index: CheckpointIndex) -> Iterator[tuple[File, File]]:
     for master, weight in _probes(index):
         count = min(PROBE_ELEMENTS, master.span[1] - master.span[0])
-        ours, theirs = master.region_of(weight).part(0, count), master.own().part(0, count)
-        holders = {move.record.file for move in ours.copies} - {master.file}
+        ours, theirs = master.region_of(weight).span(0, count), master.own().span(0, count)
+        holders = {copy.record.file for copy in ours.copies} - {master.file}
         with contextlib.suppress(DamagedError):  # the deep check says what is wrong there
             if count >= FEWEST_PROBED and holders and _are_unlike(ours, theirs):
                 yield from ((master.file, file) for file in sorted(holders, key=str))

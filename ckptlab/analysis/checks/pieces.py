@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 from ckptlab.basics.findings import Finding
 from ckptlab.core.index import CheckpointIndex
-from ckptlab.core.overlap import coverage_fault
 from ckptlab.core.regions import Shape, dense_strides
-from ckptlab.core.shards import Shard
 from ckptlab.core.table import MASTER, NO_RANK, WEIGHT, TensorInfo
-from ckptlab.formats.output import Values
 from ckptlab.storage.dtypes import TRAINING_FLOATS
 from ckptlab.storage.files import File
-from ckptlab.view.reads import ReadPlan, StridedCopy, gather
+from ckptlab.view.expressions import flat, stored
+from ckptlab.view.lowering import read_plan
+from ckptlab.view.reads import ReadPlan, StridedCopy
 
 
 @dataclass(frozen=True)
@@ -47,15 +45,14 @@ class Piece:
         table, info = self.index.table, self.info
         size, strides = self._of_box(table.boxes.size), self._of_box(table.boxes.strides)
         record = self.index.records[table.record[self.row]]
-        move = StridedCopy(record, size, int(table.origin[self.row]), strides, 0, dense_strides(size))
-        return ReadPlan(info.name, info.dtype, info.itemsize, math.prod(size), (move,)).part(*self.span)
+        copy = StridedCopy(record, size, int(table.origin[self.row]), strides, 0, dense_strides(size))
+        return ReadPlan(size, info.dtype, info.name, (copy,)).span(*self.span)
 
     def region_of(self, tensor: int) -> ReadPlan:
         """The same elements, from the primaries of a whole tensor of the same shape."""
         table, axes = self.index.table, len(self.info.shape)
         offset, size = self._of_box(table.boxes.offset)[:axes], self._of_box(table.boxes.size)[:axes]
-        shard = Shard.box(self.info.shape, offset, size)
-        return gather(self.index, Values(tensor, shard, *self.span, table.tensors[tensor].dtype))
+        return read_plan(flat(stored(self.index, tensor).part(offset, size), *self.span))
 
     def finding(self, severity: Any, code: str, message: str) -> Finding:
         rank = int(self.index.table.rank[self.row])
@@ -65,22 +62,13 @@ class Piece:
         return tuple(column[self.index.table.box[self.row]].tolist())
 
 
-def cover_fault(index: CheckpointIndex, tensor: int) -> str | None:
-    """`coverage_fault`, remembering the tensors that have none."""
-    if tensor in index.found_whole:
-        return None
-    if (fault := coverage_fault(index.table, tensor)) is None:
-        index.found_whole.add(tensor)
-    return fault
-
-
 def masters_of_weights(index: CheckpointIndex) -> dict[int, int]:
     """For each whole weight that should be a whole master rounded, that master."""
     table, pairs = index.table, {}
     for states in table.by_name.values():
         if WEIGHT in states and MASTER in states:
             weight, master = both = states[WEIGHT], states[MASTER]
-            usable = all(table.tensors[t].dtype in TRAINING_FLOATS and not cover_fault(index, t) for t in both)
+            usable = all(table.tensors[t].dtype in TRAINING_FLOATS and not index.coverage_fault(t) for t in both)
             if usable and table.tensors[weight].shape == table.tensors[master].shape:
                 pairs[weight] = master
     return pairs

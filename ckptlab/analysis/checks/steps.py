@@ -10,20 +10,22 @@ from typing import Any, NamedTuple
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.progress import Progress
 from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.regions import spans
 from ckptlab.engine import tasks
 from ckptlab.engine.devices import Device
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scheduler import Bundle, Scheduler, batches
 from ckptlab.errors import DamagedError
 from ckptlab.storage.buffers import SLICE_BYTES
+from ckptlab.storage.dtypes import itemsize
 from ckptlab.storage.files import File, confirm_reads
-from ckptlab.view.reads import ReadPlan, filled, spans
+from ckptlab.view.reads import ReadPlan, filled
 
 WHAT = "Checking"
 
 
 class CheckStep(NamedTuple):
-    """Equally long gathers. `look` is picklable. For each slice it gets the gathers, and then the bytes of each."""
+    """Equally long reads. `look` is picklable. For each slice it gets the reads, and then the bytes of each."""
 
     subject: Any
     look: Callable[..., Any]
@@ -35,8 +37,8 @@ class CheckStep(NamedTuple):
         return sum(read.nbytes for read in self.reads)
 
     def parts(self, limit: int) -> Iterator[CheckStep]:
-        for span in spans(0, self.reads[0].count, limit // max(read.itemsize for read in self.reads)):
-            yield self._replace(reads=tuple(read.part(*span) for read in self.reads))
+        for span in spans(0, self.reads[0].numel, limit // max(itemsize(read.dtype) for read in self.reads)):
+            yield self._replace(reads=tuple(read.span(*span) for read in self.reads))
 
     def run(self, device: Device) -> list[Any] | DamagedError:
         slices = self.parts(SLICE_BYTES) if all(read.is_in_order for read in self.reads) else [self]

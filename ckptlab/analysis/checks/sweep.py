@@ -18,7 +18,6 @@ from ckptlab.basics.units import plural, some
 from ckptlab.core.index import CheckpointIndex, FileEntry
 from ckptlab.core.table import UNNAMED, TensorInfo
 from ckptlab.errors import DamagedError
-from ckptlab.formats.output import Raw
 from ckptlab.storage.containers.nested_zip import NestedZipRecord
 from ckptlab.storage.containers.sniffing import TORCH_SUFFIXES
 from ckptlab.storage.containers.torch_save import zip_records
@@ -89,7 +88,7 @@ class Sweep:
                     self._unsummed[entry.file] = None
                 if stored.kinds or stored.recorded_crc:
                     look = partial(_look, bool(stored.recorded_crc), stored.kinds)
-                    yield CheckStep(stored, look, (ReadPlan.raw(Raw(stored.record, 0, stored.record.nbytes)),))
+                    yield CheckStep(stored, look, (ReadPlan.of_bytes(stored.record),))
 
     def _kinds(self) -> dict[int, set[tuple[str, bool]]]:
         table, kinds = self._index.table, dict[int, set[tuple[str, bool]]]()

@@ -11,11 +11,11 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
-from ckptlab.core.index import CheckpointIndex
-from ckptlab.engine.compute import bytes_read
+from ckptlab.core.regions import Shape
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scan import Scan, run_scans
-from ckptlab.formats.output import Input
+from ckptlab.storage.files import File
+from ckptlab.view.expressions import Expression, flat
 
 T = TypeVar("T")
 PROBE_ELEMENTS = 1024
@@ -31,22 +31,26 @@ class Question(NamedTuple):
 Inquiry = Generator[Question, Any, T]
 
 
+def box(tensor: Expression, size: Shape, offset: Shape | None = None) -> Expression:
+    return tensor.part(offset or (0,) * len(size), size)
+
+
 def holds(scans: Sequence[Scan]) -> Inquiry[bool]:
     """Whether the functions are true of every chunk."""
     return (yield Question(scans, True, lambda answer, _, result: answer and bool(result)))
 
 
-def holds_throughout(function: Callable[..., Any], *inputs: Input, raw: bool = False) -> Inquiry[bool]:
+def holds_throughout(function: Callable[..., Any], *inputs: Expression, raw: bool = False) -> Inquiry[bool]:
     """The first few elements are tried first, as they refute most guesses."""
-    count = inputs[0].values.stop
+    count = inputs[0].numel
     for stop in sorted({min(count, PROBE_ELEMENTS), count}):
-        parts = tuple(one._replace(values=one.values._replace(stop=stop)) for one in inputs)
+        parts = tuple(flat(one, 0, stop) for one in inputs)
         if stop and not (yield from holds([Scan(function, parts, raw)])):
             return False
     return True
 
 
-def pursue(inquiries: Sequence[Inquiry[T]], index: CheckpointIndex, options: JobOptions) -> list[T]:
+def pursue(inquiries: Sequence[Inquiry[T]], files: Sequence[File], options: JobOptions) -> list[T]:
     """What each inquiry returns."""
     results: dict[int, T] = {}
     answers: dict[int, Any] = dict.fromkeys(range(len(inquiries)))
@@ -59,8 +63,8 @@ def pursue(inquiries: Sequence[Inquiry[T]], index: CheckpointIndex, options: Job
             except StopIteration as end:
                 results[position] = end.value
         scans = [scan for question in questions.values() for scan in question.scans]
-        size = sum(bytes_read(index, one) for scan in scans for one in scan.inputs if isinstance(one, Input))
-        answers = _answers(questions, scans, index, _for_round(options, done, size))
+        size = sum(scan.footprint for scan in scans)
+        answers = _answers(questions, scans, files, _for_round(options, done, size))
         done += size
     return [results[position] for position in range(len(inquiries))]
 
@@ -72,11 +76,11 @@ def _for_round(options: JobOptions, before: int, size: int) -> JobOptions:
 
 
 def _answers(
-    questions: dict[int, Question], scans: Sequence[Scan], index: CheckpointIndex, options: JobOptions
+    questions: dict[int, Question], scans: Sequence[Scan], files: Sequence[File], options: JobOptions
 ) -> dict[int, Any]:
     answers = {asker: question.answer for asker, question in questions.items()}
     places = [(asker, at) for asker, question in questions.items() for at in range(len(question.scans))]
-    with contextlib.closing(run_scans("Comparing", index, scans, options)) as chunks:
+    with contextlib.closing(run_scans("Comparing", scans, files, options)) as chunks:
         for chunk in chunks:
             asker, at = places[chunk.scan]
             answers[asker] = questions[asker].fold(answers[asker], at, chunk.result)

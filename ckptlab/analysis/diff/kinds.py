@@ -6,14 +6,14 @@ import math
 from typing import NamedTuple
 
 from ckptlab.analysis.diff import chunks, moves
-from ckptlab.analysis.diff.batched_scans import Inquiry, Question, holds_throughout
+from ckptlab.analysis.diff.batched_scans import Inquiry, Question, box, holds_throughout
 from ckptlab.analysis.diff.chunks import DiffStats
-from ckptlab.analysis.diff.sides import ComparedTensor
 from ckptlab.basics.units import plural
 from ckptlab.core.regions import Shape
 from ckptlab.core.shards import with_axis
 from ckptlab.engine.scan import Scan
 from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
+from ckptlab.view.expressions import Expression
 
 # The gap between 1 and the next number, and between 0 and the next. In fp64, sums are less exact than elements.
 EPSILON = {"float64": 1e-12, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -37,8 +37,8 @@ class Vocabulary(NamedTuple):
     sizes: frozenset[int]  # without padding, as far as the two sides know
 
 
-def judge(a: ComparedTensor, b: ComparedTensor, vocabulary: Vocabulary | None) -> Inquiry[Verdict]:
-    ours, theirs = a.info.shape, b.info.shape
+def judge(a: Expression, b: Expression, vocabulary: Vocabulary | None) -> Inquiry[Verdict]:
+    ours, theirs = a.shape, b.shape
     tokens = _tokens(ours, theirs, vocabulary)
     if ours != theirs:
         if (dtype := _common_dtype(a, b)) and (yield from moves.is_transposed(a, b, dtype)):
@@ -67,29 +67,27 @@ def _padded(inner: Verdict, part: Shape) -> Verdict:
     return inner._replace(kind=kind).noting(f"all beyond {part} is padding")
 
 
-def _resized(
-    a: ComparedTensor, b: ComparedTensor, tokens: Shape | None, vocabulary: Vocabulary | None
-) -> Inquiry[Verdict]:
+def _resized(a: Expression, b: Expression, tokens: Shape | None, vocabulary: Vocabulary | None) -> Inquiry[Verdict]:
     if tokens:
         return _padded((yield from _in_place(a, b, tokens)), tokens)
-    ours, theirs = a.info.shape, b.info.shape
+    ours, theirs = a.shape, b.shape
     axes = [axis for axis, (m, n) in enumerate(zip(ours, theirs, strict=False)) if m != n]
-    if len(ours) != len(theirs) or len(axes) != 1 or not (a.info.numel and b.info.numel):
+    if len(ours) != len(theirs) or len(axes) != 1 or not (a.numel and b.numel):
         return Verdict("changed", "the shapes differ")
     (axis,), part, longer = axes, min(ours, theirs), a if ours > theirs else b
     inner = yield from _in_place(a, b, part)
-    extra = with_axis(part, axis, longer.info.shape[axis] - part[axis]), with_axis((0,) * len(part), axis, part[axis])
+    extra = with_axis(part, axis, longer.shape[axis] - part[axis]), with_axis((0,) * len(part), axis, part[axis])
     new_tokens = vocabulary is not None and len(vocabulary.sizes) > 1
-    if not new_tokens and (yield from holds_throughout(chunks.all_zero, longer.box(*extra))):
+    if not new_tokens and (yield from holds_throughout(chunks.all_zero, box(longer, *extra))):
         return _padded(inner, part)
     advice = "if the rest is padding, give the hint vocab_size" if vocabulary and not vocabulary.sizes else ""
     return Verdict("changed", f"the shapes differ; their common {part}: {inner.kind}", inner.gap).noting(advice)
 
 
-def _in_place(a: ComparedTensor, b: ComparedTensor, part: Shape) -> Inquiry[Verdict]:
+def _in_place(a: Expression, b: Expression, part: Shape) -> Inquiry[Verdict]:
     """Of the kinds in which each element of this corner stays where it is."""
-    inputs, same_dtype = (a.box(part), b.box(part)), a.info.dtype == b.info.dtype
-    if same_dtype and (yield from holds_throughout(chunks.same_bytes, *inputs, raw=True)):
+    inputs, same_dtype = (box(a, part), box(b, part)), a.dtype == b.dtype
+    if same_dtype and a.is_copy and b.is_copy and (yield from holds_throughout(chunks.same_bytes, *inputs, raw=True)):
         return Verdict("equal", "", DiffStats())
     gap = yield Question(
         [Scan(chunks.gap, inputs)], DiffStats(), lambda sofar, _, new: sofar.merged(DiffStats(*new.tolist()))
@@ -107,36 +105,36 @@ def _in_place(a: ComparedTensor, b: ComparedTensor, part: Shape) -> Inquiry[Verd
     return Verdict("changed", "", gap)
 
 
-def _rounding(a: ComparedTensor, b: ComparedTensor, part: Shape) -> Inquiry[str | None]:
+def _rounding(a: Expression, b: Expression, part: Shape) -> Inquiry[str | None]:
     """The rounded side may have been widened again."""
     for exact, rounded, words in ((a, b, "b is a"), (b, a, "a is b")):
-        ours, theirs = exact.info.dtype, rounded.info.dtype
+        ours, theirs = exact.dtype, rounded.dtype
         if ours not in TRAINING_FLOATS or "float" not in theirs:
             continue
         narrower = [dtype for dtype in TRAINING_FLOATS if itemsize(dtype) < itemsize(theirs)]
         for dtype in (theirs, *narrower):
             test = chunks.Rounded(chunks.all_same, dtype, both=False)
-            if dtype != ours and (yield from holds_throughout(test, exact.box(part), rounded.box(part))):
+            if dtype != ours and (yield from holds_throughout(test, box(exact, part), box(rounded, part))):
                 return f"{words} rounded to {dtype}"
     return None
 
 
-def _factor(a: ComparedTensor, b: ComparedTensor, part: Shape, gap: DiffStats) -> Inquiry[float | None]:
+def _factor(a: Expression, b: Expression, part: Shape, gap: DiffStats) -> Inquiry[float | None]:
     """Any one element is a multiple of another, and a factor next to 1 cannot be told from noise."""
-    dtypes = a.info.dtype, b.info.dtype
+    dtypes = a.dtype, b.dtype
     if not {*dtypes} <= {*TRAINING_FLOATS} or gap.differing < 2 or not gap.norm_a:
         return None
     tolerance, size = 2 * max(EPSILON[dtype] for dtype in dtypes), gap.norm_b / gap.norm_a
     for factor in (size, -size):
-        test = chunks.IsMultiple(factor, tolerance, SMALLEST[b.info.dtype])
-        if abs(factor - 1) > 2 * tolerance and (yield from holds_throughout(test, a.box(part), b.box(part))):
+        test = chunks.IsMultiple(factor, tolerance, SMALLEST[b.dtype])
+        if abs(factor - 1) > 2 * tolerance and (yield from holds_throughout(test, box(a, part), box(b, part))):
             return factor
     return None
 
 
-def _moved(a: ComparedTensor, b: ComparedTensor, changed: Verdict) -> Inquiry[Verdict]:
+def _moved(a: Expression, b: Expression, changed: Verdict) -> Inquiry[Verdict]:
     dtype, gap = _common_dtype(a, b), changed.gap or DiffStats()
-    noise = EPSILON[dtype] if dtype and a.info.dtype != b.info.dtype else NORM_NOISE
+    noise = EPSILON[dtype] if dtype and a.dtype != b.dtype else NORM_NOISE
     if dtype is None or not (gap.broken or math.isclose(gap.norm_a, gap.norm_b, rel_tol=noise)):  # a move keeps it
         return changed
     if (yield from moves.is_transposed(a, b, dtype)):
@@ -146,13 +144,13 @@ def _moved(a: ComparedTensor, b: ComparedTensor, changed: Verdict) -> Inquiry[Ve
     return changed
 
 
-def _common_dtype(a: ComparedTensor, b: ComparedTensor) -> str | None:
+def _common_dtype(a: Expression, b: Expression) -> str | None:
     """The one in which moved elements can be compared: the coarser."""
-    dtypes = {a.info.dtype, b.info.dtype}
+    dtypes = {a.dtype, b.dtype}
     if len(dtypes) == 1:
-        return a.info.dtype
+        return a.dtype
     return max(dtypes, key=EPSILON.__getitem__) if dtypes <= {*TRAINING_FLOATS} else None
 
 
-def _as(a: ComparedTensor, b: ComparedTensor, dtype: str) -> str:
-    return "" if a.info.dtype == b.info.dtype else f"once rounded to {dtype}"
+def _as(a: Expression, b: Expression, dtype: str) -> str:
+    return "" if a.dtype == b.dtype else f"once rounded to {dtype}"

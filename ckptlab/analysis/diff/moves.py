@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from ckptlab.analysis.diff import chunks
-from ckptlab.analysis.diff.batched_scans import Inquiry, Question, holds
-from ckptlab.analysis.diff.sides import ComparedTensor
+from ckptlab.analysis.diff.batched_scans import Inquiry, Question, box, holds
 from ckptlab.core.regions import Ints, Shape
 from ckptlab.core.shards import with_axis
 from ckptlab.engine.scan import Scan
-from ckptlab.formats.output import Input
+from ckptlab.view.expressions import Expression
 
 TILE_ELEMENTS = 2**19
 PROBE_SIDE = 16
@@ -33,17 +32,17 @@ def _band(shape: Shape) -> Shape:
     return tuple(min(n, max(1, TILE_ELEMENTS // math.prod(shape[axis + 1 :]))) for axis, n in enumerate(shape))
 
 
-def _shaped(function: Callable[..., Any], dtype: str, *tiles: Input) -> Scan:
-    return Scan(chunks.Rounded(function, dtype), tuple(tile._replace(by="whole") for tile in tiles))
+def _shaped(function: Callable[..., Any], dtype: str, *tiles: Expression) -> Scan:
+    return Scan(chunks.Rounded(function, dtype), tiles, whole=True)
 
 
-def is_transposed(a: ComparedTensor, b: ComparedTensor, dtype: str) -> Inquiry[bool]:
-    shape, side = a.info.shape, math.isqrt(TILE_ELEMENTS)
-    if len(shape) != 2 or shape[::-1] != b.info.shape:
+def is_transposed(a: Expression, b: Expression, dtype: str) -> Inquiry[bool]:
+    shape, side = a.shape, math.isqrt(TILE_ELEMENTS)
+    if len(shape) != 2 or shape[::-1] != b.shape:
         return False
     for part in (tuple(min(n, PROBE_SIDE) for n in shape), shape):
         scans = [
-            _shaped(chunks.is_transpose, dtype, a.box(size, offset), b.box(size[::-1], offset[::-1]))
+            _shaped(chunks.is_transpose, dtype, box(a, size, offset), box(b, size[::-1], offset[::-1]))
             for size, offset in _tiles(part, (side, side))
         ]
         if not (yield from holds(scans)):
@@ -51,7 +50,7 @@ def is_transposed(a: ComparedTensor, b: ComparedTensor, dtype: str) -> Inquiry[b
     return True
 
 
-def reordering(a: ComparedTensor, b: ComparedTensor, dtype: str) -> Inquiry[tuple[int, int] | None]:
+def reordering(a: Expression, b: Expression, dtype: str) -> Inquiry[tuple[int, int] | None]:
     """The axis, and the number of blocks along it. Fingerprints only suggest an order: every element is compared."""
     for axis, (ours, theirs) in (yield from _fingerprints(a, b, dtype)).items():
         source = np.empty(len(ours), np.int64)
@@ -63,9 +62,9 @@ def reordering(a: ComparedTensor, b: ComparedTensor, dtype: str) -> Inquiry[tupl
     return None
 
 
-def _fingerprints(a: ComparedTensor, b: ComparedTensor, dtype: str) -> Inquiry[dict[int, Ints]]:
+def _fingerprints(a: Expression, b: Expression, dtype: str) -> Inquiry[dict[int, Ints]]:
     """For each axis, a row for each side."""
-    shape = a.info.shape
+    shape = a.shape
     axes = tuple(axis for axis, length in enumerate(shape) if 1 < length <= LONGEST_AXIS)
     tiles = list(_tiles(shape, _band(shape))) if axes else []
 
@@ -76,19 +75,17 @@ def _fingerprints(a: ComparedTensor, b: ComparedTensor, dtype: str) -> Inquiry[d
             rest = rest[:, size[axis] :]
         return sums
 
-    scans = [_shaped(chunks.Fingerprints(axes), dtype, a.box(*tile), b.box(*tile)) for tile in tiles]
+    scans = [_shaped(chunks.Fingerprints(axes), dtype, box(a, *tile), box(b, *tile)) for tile in tiles]
     return (yield Question(scans, {axis: np.zeros((2, shape[axis]), np.int64) for axis in axes}, add))
 
 
-def _proof(
-    a: ComparedTensor, b: ComparedTensor, dtype: str, axis: int, source: Ints, starts: list[int]
-) -> Iterator[Scan]:
-    shape, band = a.info.shape, _band(a.info.shape)
+def _proof(a: Expression, b: Expression, dtype: str, axis: int, source: Ints, starts: list[int]) -> Iterator[Scan]:
+    shape, band = a.shape, _band(a.shape)
     if band[axis] == shape[axis]:
         for tile in _tiles(shape, band):
-            yield _shaped(chunks.IsPermutation(axis, source), dtype, a.box(*tile), b.box(*tile))
+            yield _shaped(chunks.IsPermutation(axis, source), dtype, box(a, *tile), box(b, *tile))
         return
     for start, stop in itertools.pairwise([*starts, shape[axis]]):
         size = with_axis(shape, axis, stop - start)
         ours, theirs = (with_axis((0,) * len(shape), axis, at) for at in (int(source[start]), start))
-        yield Scan(chunks.Rounded(chunks.all_same, dtype), (a.box(size, ours), b.box(size, theirs)))
+        yield Scan(chunks.Rounded(chunks.all_same, dtype), (box(a, size, ours), box(b, size, theirs)))

@@ -13,6 +13,8 @@ from ckptlab.analysis.diff.kinds import Verdict, Vocabulary, judge
 from ckptlab.analysis.diff.sides import Side, matches
 from ckptlab.analysis.frames import TEXT, frame_of, in_order
 from ckptlab.engine.options import JobOptions
+from ckptlab.models.layers import layers_of
+from ckptlab.view.expressions import Expression
 
 SIZES = {"differing": "Int64", "max_abs_diff": "float64", "diff_norm": "float64", "relative_diff": "float64"}
 FACTS = {"name": TEXT, "state": TEXT, "shape": object, "dtype": TEXT}
@@ -22,18 +24,21 @@ COLUMNS |= {f"{fact}_{side}": dtype for side in "ab" for fact, dtype in FACTS.it
 
 def diff(a: Side, b: Side, options: JobOptions) -> pd.DataFrame:
     matched = list(matches(a, b))
-    inquiries: dict[tuple[int, int], Inquiry[Verdict]] = {}  # a tie's names share one
+    inquiries: dict[tuple[Expression, Expression], Inquiry[Verdict]] = {}  # a tie's names share one
     for _, ours, theirs in matched:
         if ours is not None and theirs is not None:
             vocabulary = _vocabulary(a, ours, b, theirs)
-            inquiries[a.numbers[ours], b.numbers[theirs]] = judge(a.tensor(ours), b.tensor(theirs), vocabulary)
-    verdicts = dict(zip(inquiries, pursue(list(inquiries.values()), a.index, options), strict=True))
-    rows, layers = [], {**b.index.layers.of, **a.index.layers.of}
+            pair = a.tensors[ours], b.tensors[theirs]
+            inquiries[pair] = judge(*pair, vocabulary)
+    verdicts = dict(
+        zip(inquiries, pursue(list(inquiries.values()), [*a.view.files, *b.view.files], options), strict=True)
+    )
+    rows, layers = [], {**layers_of(b.view.index.table).of, **layers_of(a.view.index.table).of}
     for name, ours, theirs in matched:
         if ours is None or theirs is None:
             verdict = Verdict("only_b" if ours is None else "only_a")
         else:
-            verdict = verdicts[a.numbers[ours], b.numbers[theirs]]
+            verdict = verdicts[a.tensors[ours], b.tensors[theirs]]
         facts = *_facts(a, ours), *_facts(b, theirs)
         rows.append((name, layers[name], verdict.kind, verdict.detail, *_sizes(verdict.gap), *facts))
     frame = frame_of(rows, COLUMNS | {"layer": in_order(_layer_order(a, b))})
@@ -43,13 +48,13 @@ def diff(a: Side, b: Side, options: JobOptions) -> pd.DataFrame:
 def _vocabulary(a: Side, ours: str, b: Side, theirs: str) -> Vocabulary | None:
     if not (a.has_vocabulary(ours) or b.has_vocabulary(theirs)):
         return None
-    return Vocabulary(0, frozenset(filter(None, (side.index.model.vocab_size for side in (a, b)))))
+    return Vocabulary(0, frozenset(filter(None, (side.view.index.model.vocab_size for side in (a, b)))))
 
 
 def _layer_order(a: Side, b: Side) -> list[str]:
     """A layer that only `b` has follows the one that it follows there."""
-    labels, at = list(a.index.layers.labels), 0
-    for label in b.index.layers.labels:
+    labels, at = list(layers_of(a.view.index.table).labels), 0
+    for label in layers_of(b.view.index.table).labels:
         if label not in labels:
             labels.insert(at, label)
         at = labels.index(label) + 1
@@ -68,5 +73,4 @@ def _sizes(gap: DiffStats | None) -> tuple[Any, ...]:
 def _facts(side: Side, name: str | None) -> tuple[Any, ...]:
     if name is None:
         return (None,) * 4
-    info = side.tensor(name).info
-    return name, info.state, info.shape, info.dtype
+    return name, *side.view.states[name], side.tensors[name].shape, side.tensors[name].dtype

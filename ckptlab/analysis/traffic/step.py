@@ -11,6 +11,7 @@ from ckptlab.analysis.traffic.collectives import Collective
 from ckptlab.analysis.training import MissingFigureError, RankGroup, TrainingSetup
 from ckptlab.core.regions import Ints
 from ckptlab.errors import CkptlabError
+from ckptlab.models.experts import is_stack_of_experts
 
 AXES = {"data": data, "tensor": tensor, "pipeline": pipeline, "expert": experts}
 
@@ -62,7 +63,7 @@ def _notes(run: TrainingSetup) -> Iterator[str]:
         yield "Tokens are taken to spread evenly over the experts. Padding to a capacity sends more."
     if grid.tp > 1 and not any(cut.axis is not None for cut in run.plan.cuts.values()):
         yield "Nothing says how the tensors are cut, so the tensor axis is left out. Give the hint 'split_axis'."
-    if any(len(shape) > 2 and "experts" in name for name, shape in run.plan.shapes.items()):
+    if any(is_stack_of_experts(name, shape) for name, shape in run.plan.shapes.items()):
         yield "Experts that are stacked in one tensor are treated as dense layers."
     for key in ("context_parallel_size", "sequence_parallel_size"):
         if isinstance(config.get(key), int) and config[key] > 1:

@@ -9,7 +9,6 @@ from ckptlab.analysis.training import LocalTensor, RankGroup, TrainingSetup, pad
 from ckptlab.core.shards import REPLICATED
 
 LOSS_CALLS, LOSS_SIZE = 3, 4  # the largest logit, the target's and the sum, in fp32
-FAMILIES_WITH_CUT_LOSS = ("Megatron", "BERT and PLUG", "PaddleNLP")
 
 
 def collectives(run: TrainingSetup, part: RankGroup) -> Iterator[Collective]:
@@ -74,7 +73,7 @@ def _ends(run: TrainingSetup, part: RankGroup, ring: Ring, tokens: int) -> Itera
         yield Collective(ring, "all_reduce", "logits", 1, tokens * shape[1 - axis] * run.size)
         return
     yield from _summed(run, ring, "backward", 1, size)
-    if model.convention.name in FAMILIES_WITH_CUT_LOSS:
+    if model.convention.cuts_loss:
         yield Collective(ring, "all_reduce", "loss", 1, tokens * LOSS_SIZE).times(LOSS_CALLS)
     else:
         yield Collective(ring, "all_gather", "logits", 1, tokens * padded(shape[axis], ring.size) * run.size)

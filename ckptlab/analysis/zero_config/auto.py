@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from ckptlab.analysis.zero_config.kinds import is_auto
 from ckptlab.analysis.zero_config.settings import SECTION
 from ckptlab.basics.findings import Finding
+from ckptlab.basics.settings import first_whole
 from ckptlab.basics.units import is_whole
 from ckptlab.errors import CkptlabError
-from ckptlab.formats.common.settings import SPELLINGS, first_whole
+from ckptlab.formats.common.settings import SPELLINGS
 
 Settings = Mapping[str, Any]
 ARGUMENTS: dict[str, tuple[Any, str, Any]] = {  # the Trainer's default; ModelScope's key under `train`, and its default

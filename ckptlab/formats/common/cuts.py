@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from ckptlab.basics.units import plural, some
+from ckptlab.core.index import ModelFacts
 from ckptlab.core.regions import Shape
 from ckptlab.core.shards import REPLICATED, Shard, ShardSpec, cut_of, with_axis
 from ckptlab.errors import DamagedError, HintError
 from ckptlab.formats.common.index_builder import IndexBuilder
-from ckptlab.models.splits import ModelFacts, conventional_blocks, conventional_cut, is_vocabulary
+from ckptlab.models.splits import convention_of, conventional_blocks, conventional_cut, is_vocabulary
 from ckptlab.storage.probes import is_constant, largest_difference
 from ckptlab.storage.tensors import StoredTensor
 
@@ -33,7 +34,7 @@ class Cutter:
         recorded: Recorded = lambda name: None,
     ) -> None:
         self._builder, self._shapes, self._values, self._model = builder, shapes, values, model
-        self._recorded, self._convention = recorded, model.family_for(shapes)
+        self._recorded, self._convention = recorded, convention_of(shapes, model)
         self._first = {name: by_rank[0] for name, by_rank in shapes.items()}
         self._assumed: dict[str, list[str]] = defaultdict(list)
         self._drift: dict[str, float] = {}
@@ -135,8 +136,9 @@ class Cutter:
             orders = {"per_head": "one head after another", "blocks": "its Q, then its K, then its V"}
             other = next(layout for layout in orders if layout != convention.qkv_layout)
             assume(
-                f"Each rank's fused QKV ({some(names, 1)}) is read as {orders[convention.qkv_layout]}; the files cannot "
-                f"tell. If a rank holds {orders[other]}, give the hint qkv_layout={other!r}."
+                f"Each rank's fused QKV ({some(names, 1)}) is read as {orders[convention.qkv_layout]}; the files "
+                f"cannot tell. If a rank holds {orders[other]}, give the hint qkv_layout={other!r}.",
+                hint="qkv_layout",
             )
         if names := self._assumed["gated"]:
             assume(

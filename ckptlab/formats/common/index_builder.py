@@ -11,14 +11,14 @@ import numpy as np
 
 from ckptlab.basics.progress import slow_loop
 from ckptlab.core.hints import Hints
-from ckptlab.core.index import Assumption, CheckpointIndex, Fault, FileEntry, FrameworkState, LostTensor, Training
+from ckptlab.core.index import Assumption, CheckpointIndex, Fault, FileEntry, LostTensor, ModelFacts, Training
 from ckptlab.core.regions import Column, Ints
 from ckptlab.core.shards import Shard, ShardSpec
 from ckptlab.core.table import UNNAMED, Role, TensorInfo
 from ckptlab.core.table_builder import TableBuilder
 from ckptlab.core.topology import Topology, unknown_coordinates
 from ckptlab.errors import DamagedError, HintError, unless_unreadable
-from ckptlab.models.splits import ModelFacts
+from ckptlab.sharding.plan import FrameworkState
 from ckptlab.sharding.zero import FlatPartition
 from ckptlab.storage.containers import sniffing
 from ckptlab.storage.containers.plain import nested
@@ -80,8 +80,8 @@ class IndexBuilder:
     def __str__(self) -> str:
         return str(self.file or self.folder)
 
-    def assume(self, text: str, *, optimizer_only: bool = False) -> None:
-        self._assumptions.setdefault(Assumption(text, optimizer_only))
+    def assume(self, text: str, *, optimizer_only: bool = False, hint: str | None = None) -> None:
+        self._assumptions.setdefault(Assumption(text, optimizer_only, hint))
 
     def fault(
         self, code: str, message: str, file: object = None, rank: int | None = None, name: str | None = None
@@ -223,7 +223,7 @@ class IndexBuilder:
             losses=self.losses,
             no_rescue=self.no_rescue,
             hints=self.hints,
-            framework_state=framework_state or FrameworkState(),
+            framework_state=framework_state,
         )
 
     def _tie_by_hint(self) -> None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from ckptlab.basics.units import is_whole
+from ckptlab.basics.settings import first_whole
 from ckptlab.core.hints import Hints
-from ckptlab.models.splits import ModelFacts
+from ckptlab.core.index import ModelFacts
 
 STEP_KEYS = ("global_step", "global_steps", "step", "iteration", "iter_num", "iter")
 SPELLINGS = {
@@ -17,19 +17,6 @@ SPELLINGS = {
     "vocab_size": ("original_vocab_size", "vocab_size"),
     "vocab_multiple": ("make_vocab_size_divisible_by",),
 }
-
-
-def first_whole(settings: Iterable[Any], keys: Iterable[str], least: int = 0) -> int | None:
-    """The first whole number under any of `keys`, the best key first, in any of the dicts among `settings`."""
-    dicts = [one for one in settings if isinstance(one, Mapping)]
-    found = (_as_whole(one.get(key)) for key in keys for one in dicts)
-    return next((int(value) for value in found if is_whole(value, least)), None)
-
-
-def _as_whole(value: Any) -> Any:
-    """People write 32.0 and "32" too."""
-    is_digits = isinstance(value, str) and value.isdecimal() and len(value) < 20
-    return int(value) if is_digits or (isinstance(value, float) and value.is_integer()) else value
 
 
 def model_facts(hints: Hints, *settings: Any) -> ModelFacts:

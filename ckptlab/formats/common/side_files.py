@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ckptlab.core.index import CheckpointIndex
+from ckptlab.engine.segments import OutputFile
 from ckptlab.formats.common.index_builder import IndexBuilder
-from ckptlab.formats.output import OutputFile, copy_of
+from ckptlab.formats.output import copy_of
 from ckptlab.sharding.plan import ShardingPlan
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.folders import Folder

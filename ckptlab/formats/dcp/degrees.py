@@ -11,6 +11,7 @@ from ckptlab.core.shards import REPLICATED, ShardSpec
 from ckptlab.core.topology import AXES, UNKNOWN, Grid, Topology, unknown_coordinates
 from ckptlab.formats.dcp.metadata import TensorEntry
 from ckptlab.formats.dcp.placing import Entries, is_cut
+from ckptlab.models.experts import is_of_a_mixture
 from ckptlab.models.layers import BLOCK_NAME
 
 MIN_BLOCK_TENSORS = 4  # replicas take turns to write, so with fewer a block could fall to one of them by chance
@@ -24,7 +25,7 @@ class Degrees(NamedTuple):
 
 
 def infer_degrees(weights: Entries, world: int, trained: Collection[str] = ()) -> Degrees:
-    dense = {name: entry for name, entry in weights.items() if len(entry.shape) in (1, 2) and "expert" not in name}
+    dense = {name: entry for name, entry in weights.items() if len(entry.shape) in (1, 2) and not is_of_a_mixture(name)}
     dense = {name: entry for name, entry in dense.items() if name in trained or is_cut(entry) or not trained}
     grids = {name: _grid(entry) for name, entry in dense.items()}
     (shards, tp), stages = _shards_and_tp(dense, grids), _stages(weights, world)

@@ -8,10 +8,12 @@ from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from ckptlab.core.regions import Shape
+from ckptlab.engine.segments import LazySegments, OutputFile, Segment, size_of
 from ckptlab.formats.dcp.metadata import METADATA, Path
-from ckptlab.formats.output import LazySegments, NewTensor, OutputFile, Segment, Zeros, size_of, torch_save
+from ckptlab.formats.output import NewTensor, torch_save
 from ckptlab.storage.containers.pickling import call, dumps, edited, instance
 from ckptlab.storage.containers.unpickling import Size, StandIn, stand_in_class
+from ckptlab.view.expressions import zeros
 
 METADATA_MODULE = "torch.distributed.checkpoint.metadata"
 STORAGE_MODULE = "torch.distributed.checkpoint.filesystem"
@@ -91,7 +93,7 @@ def _stored(tensor: NewTensor) -> LazySegments:
 
 @lru_cache(maxsize=4096)
 def _stored_size(dtype: str, shape: Shape, nbytes: int) -> int:
-    return size_of(torch_save(NewTensor(dtype, shape, Zeros(nbytes))))
+    return size_of(torch_save(NewTensor(dtype, shape, zeros((nbytes,)))))
 
 
 class _Index:

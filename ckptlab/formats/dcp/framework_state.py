@@ -9,13 +9,16 @@ from typing import NamedTuple
 
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import some
-from ckptlab.core.index import CheckpointIndex, FrameworkState
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.engine.segments import Segment
 from ckptlab.formats.dcp.contents import first_piece
 from ckptlab.formats.dcp.metadata import MEMBER, Metadata, Path, is_dcp
-from ckptlab.formats.output import NewTensor, Raw, Segment
+from ckptlab.formats.output import NewTensor
+from ckptlab.sharding.plan import FrameworkState
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.records import Record
+from ckptlab.view.reads import ReadPlan
 
 RANK_RNG = re.compile(r"(rng_state|random_states)(_[0-9]+)?\.(pth|pkl)")  # the Trainer's and accelerate's
 
@@ -65,6 +68,6 @@ class DcpState(FrameworkState):
                 name, state = self.places[key]
                 yield Item(key, path, index.table.by_name[name][state])
             elif blob := metadata.blobs.get(key):
-                yield Item(key, path, [Raw(Record(blob.file, blob.start, blob.length), 0, blob.length)])
+                yield Item(key, path, [ReadPlan.of_bytes(Record(blob.file, blob.start, blob.length))])
             elif key in metadata.tensors and (scalar := first_piece(metadata.tensors[key])):
-                yield Item(key, path, NewTensor(scalar.dtype, (), Raw(scalar.record, 0, scalar.record.nbytes)))
+                yield Item(key, path, NewTensor(scalar.dtype, (), ReadPlan.of_bytes(scalar.record)))

@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ckptlab.basics.settings import first_whole
 from ckptlab.basics.units import some
 from ckptlab.core.index import CheckpointIndex, Group, Training
 from ckptlab.core.table import UNNAMED, WEIGHT
 from ckptlab.errors import UnsupportedError
 from ckptlab.formats.common.index_builder import Format, IndexBuilder
-from ckptlab.formats.common.settings import STEP_KEYS, first_whole, model_facts
+from ckptlab.formats.common.settings import STEP_KEYS, model_facts
 from ckptlab.formats.common.side_files import read_side_files
 from ckptlab.formats.common.state_dicts import EXTRA_STATE, storage_ties
 from ckptlab.formats.dcp import contents as saved

@@ -14,15 +14,15 @@ from ckptlab.formats.common.agreement import require_one_series
 from ckptlab.formats.common.index_builder import Format, IndexBuilder
 from ckptlab.formats.dcp.metadata import Chunk, Metadata, TensorEntry
 from ckptlab.formats.dcp.reader import read_chunks
-from ckptlab.models.conventions import guessed_convention
-from ckptlab.models.splits import is_vocabulary
+from ckptlab.models.layers import WIDE_NORM_NAME
+from ckptlab.models.splits import convention_of, is_vocabulary
 from ckptlab.storage.containers import safetensors
 from ckptlab.storage.containers.unpickling import parsing
 from ckptlab.storage.files import File
 
 SHARD = re.compile(r"shard-([0-9]{5})-model-([0-9]{5})-of-([0-9]{5})\.safetensors")
 OFFSETS = "DCP_SHARDING_INFO"
-NORM = re.compile(r"(?!.*(?<![a-z])(q|k|kv|query|key)_).*(norm|ln_).*")  # of the whole width, not of one head
+
 Parts = Mapping[tuple[int, int], Mapping[str, Chunk]]  # by rank and file number
 
 
@@ -87,11 +87,13 @@ def _has_gap(entry: TensorEntry) -> bool:
 
 def _report_narrow_norms(builder: IndexBuilder, tensors: Mapping[str, TensorEntry]) -> None:
     """FSDP cuts a norm, and leaves whole the embedding's width, which the norm should have."""
-    convention = guessed_convention(tensors)
+    convention = convention_of(tensors)
     widths = [
         min(entry.shape) for name, entry in tensors.items() if entry.shape[1:] and is_vocabulary(name, convention)
     ]
-    norms = [entry.shape[0] for name, entry in tensors.items() if len(entry.shape) == 1 and NORM.fullmatch(name)]
+    norms = [
+        entry.shape[0] for name, entry in tensors.items() if len(entry.shape) == 1 and WIDE_NORM_NAME.fullmatch(name)
+    ]
     if widths and norms and max(norms) < min(widths):
         builder.fault(
             "missing-file",

@@ -8,33 +8,34 @@ from ckptlab.basics.findings import Finding
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.shards import Shard, with_axis
 from ckptlab.core.table import UNNAMED, TensorInfo
+from ckptlab.engine.segments import OutputFile
 from ckptlab.formats.dcp.conversion import converted
 from ckptlab.formats.dcp.files import NewAlias, NewBlob, NewChunk, dcp_files
 from ckptlab.formats.dcp.framework_state import DcpOutput, DcpState, Item
-from ckptlab.formats.output import NewTensor, OutputFile, Values, Writer, copy_of
+from ckptlab.formats.output import NewTensor, Writer, copy_of
 from ckptlab.sharding.plan import ShardingPlan
+from ckptlab.view.expressions import sharded
+from ckptlab.view.view import View
 
 
 def _contents(index: CheckpointIndex, plan: ShardingPlan) -> DcpOutput:
-    origin = index.framework_state
-    return origin.contents(index, plan.grid.world) if isinstance(origin, DcpState) else converted(index)
+    source = index.framework_state
+    return source.contents(index, plan.grid.world) if isinstance(source, DcpState) else converted(index)
 
 
-def problems(index: CheckpointIndex, plan: ShardingPlan) -> list[Finding]:
-    return _contents(index, plan).findings
+def problems(view: View, plan: ShardingPlan) -> list[Finding]:
+    return _contents(view.index, plan).findings
 
 
-def files(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[OutputFile]:
-    contents = _contents(index, plan)
+def files(view: View, plan: ShardingPlan) -> Iterator[OutputFile]:
+    contents = _contents(view.index, plan)
     yield from (copy_of(name, file) for name, file in contents.side_files.items())
     for folder, items in contents.folders.items():
         paths = {item.key: item.path for item in items if item.path}
-        yield from dcp_files(_stored(index, plan, items), plan.grid.world, paths or None, folder=folder)
+        yield from dcp_files(_stored(view, plan, items), plan.grid.world, paths or None, folder=folder)
 
 
-def _stored(
-    index: CheckpointIndex, plan: ShardingPlan, items: Sequence[Item]
-) -> Iterator[NewChunk | NewBlob | NewAlias]:
+def _stored(view: View, plan: ShardingPlan, items: Sequence[Item]) -> Iterator[NewChunk | NewBlob | NewAlias]:
     first_keys: dict[int, str] = {}
     for key, _, content in items:
         if isinstance(content, NewTensor):
@@ -44,8 +45,9 @@ def _stored(
         elif first_keys.setdefault(content, key) != key:
             yield NewAlias(key, first_keys[content])
         else:
-            for box, rank in _boxes(plan, index.table.tensors[content]):
-                tensor = NewTensor.of(Values.of(index, content, box))
+            info = view.index.table.tensors[content]
+            for box, rank in _boxes(plan, info):
+                tensor = NewTensor.of(sharded(view.tensor(info.name, info.state), box))
                 yield NewChunk(key, box.whole, box.blocks[0].offset, tensor, rank)
 
 

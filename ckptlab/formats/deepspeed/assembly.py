@@ -17,9 +17,8 @@ from ckptlab.formats.deepspeed.job import DeepSpeedJob, ModelParallelRank
 from ckptlab.formats.deepspeed.partitions import FLAT_MASTERS, FlatGroup, optimizer_order, states_of
 from ckptlab.formats.deepspeed.unpartitioned import plain_optimizer
 from ckptlab.formats.deepspeed.weights import Weights, module_of
-from ckptlab.models.conventions import guessed_convention
 from ckptlab.models.experts import experts_of
-from ckptlab.models.splits import is_vocabulary
+from ckptlab.models.splits import convention_of, is_vocabulary
 from ckptlab.sharding.zero import per_parameter_partitions
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.tensors import StoredTensor
@@ -34,7 +33,7 @@ class Assembly:
         self.builder, self.job, self.weights, self.shards = builder, job, weights, shards
         self.shared: set[str] = set()  # the names that more than one stage holds
         self.buffers = frozenset(weights.name(part.stage, name) for part in job.parts for name in part.buffer_names)
-        self._convention = guessed_convention(shards)
+        self._convention = convention_of(shards)
         self._groups: dict[int, Group] = {}
         self._members: dict[tuple[int, int], dict[str, None]] = {}  # by stage and group
 

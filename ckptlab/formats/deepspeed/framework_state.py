@@ -8,15 +8,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ckptlab.core.index import CheckpointIndex, FrameworkState
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.engine.segments import OutputFile
 from ckptlab.formats.common.side_files import carried_side_files
 from ckptlab.formats.deepspeed import fp32_modules, staging
 from ckptlab.formats.deepspeed.job import DeepSpeedJob, sub_group_size, zero_section
 from ckptlab.formats.deepspeed.staging import Groups
 from ckptlab.formats.deepspeed.weights import Weights
-from ckptlab.formats.output import OutputFile
 from ckptlab.models.experts import EXPERT_NAME
-from ckptlab.sharding.plan import ShardingPlan
+from ckptlab.sharding.plan import FrameworkState, ShardingPlan
 from ckptlab.sharding.zero import sub_groups
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.folders import Folder

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckptlab.basics.settings import first_whole
 from ckptlab.core.regions import Shape
 from ckptlab.core.topology import MAX_RANKS, Grid
 from ckptlab.errors import DamagedError, UnsupportedError
 from ckptlab.formats.common.index_builder import IndexBuilder
-from ckptlab.formats.common.settings import first_whole
 from ckptlab.formats.deepspeed import names
 from ckptlab.storage.containers import sniffing
 from ckptlab.storage.containers.plain import plain

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import some
-from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.table import UNNAMED, WEIGHT
 from ckptlab.formats.deepspeed import fp32_modules, staging
 from ckptlab.formats.deepspeed.framework_state import DeepSpeedState
@@ -17,6 +16,7 @@ from ckptlab.models.experts import experts_of
 from ckptlab.models.precision import fp32_names, may_keep_fp32
 from ckptlab.sharding.plan import ShardingPlan
 from ckptlab.storage.containers.unpickling import fields
+from ckptlab.view.view import View
 
 UNIVERSAL = "write format='universal', which loads by name"
 MOST_IN_AN_EXPERT_GROUP = 178_956_971  # elements; DeepSpeed starts another group there
@@ -26,18 +26,18 @@ def _error(code: str, message: str) -> Finding:
     return Finding("error", code, message)
 
 
-def problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
-    target = DeepSpeedTarget(index, plan)
-    origin = target.framework_state
+def problems(view: View, plan: ShardingPlan) -> Iterator[Finding]:
+    index, target = view.index, DeepSpeedTarget(view, plan)
+    source = target.source
     if plan.zero_stage is None:
         yield _error("no-stage", "The source has no ZeRO stage. Give zero_stage.")
         return
     if UNNAMED in index.table.states or (target.has_optimizer and not any(g.names for g in index.training.groups)):
         message = "The optimizer's order is unknown, and DeepSpeed loads by position."
         yield _error("unknown-order", f"{message} Give the hint 'optimizer_groups', or {UNIVERSAL}.")
-    if plan.grid.pp > 1 or (origin and origin.is_pipeline):
-        if origin and origin.weights.layers:
-            yield from _pipeline_problems(target, origin)
+    if plan.grid.pp > 1 or (source and source.is_pipeline):
+        if source and source.weights.layers:
+            yield from _pipeline_problems(target, source)
         else:
             yield _error(
                 "no-layer-files", f"A pipeline needs layer files, and the source has none. Instead, {UNIVERSAL}."
@@ -45,17 +45,17 @@ def problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
     yield from _stage_problems(target)
     if target.has_optimizer and plan.partition != "none":
         yield from _buffer_problems(target)
-    if origin:
-        yield from _expert_problems(target, origin)
+    if source:
+        yield from _expert_problems(target, source)
         has_map = "affine_map" in fields(index.metadata.get("universal_checkpoint_info"))
-        if has_map and plan.grid.tp not in (1, origin.job.grid.tp):
+        if has_map and plan.grid.tp not in (1, source.job.grid.tp):
             yield _error("autotp", f"AutoTP chooses its own shards at tp={plan.grid.tp}. Keep tp, or {UNIVERSAL}.")
     elif plan.grid.ep > 1:
         yield _error("experts", "DeepSpeed's expert files are written only from its own. Use ep=1, or format='dcp'.")
 
 
 def _stage_problems(target: DeepSpeedTarget) -> Iterator[Finding]:
-    plan, saved = target.plan, target.framework_state.optimizer if target.framework_state else {}
+    plan, saved = target.plan, target.source.optimizer if target.source else {}
     lost = sorted(set(target.untrained) - set(target.frozen))
     if plan.zero_stage == 3 and not target.has_optimizer:
         yield _error("no-masters", "Stage 3 keeps weights only as masters, and the source has none. Use stage 0 to 2.")
@@ -77,7 +77,7 @@ def _stage_problems(target: DeepSpeedTarget) -> Iterator[Finding]:
 
 def _buffer_problems(target: DeepSpeedTarget) -> Iterator[Finding]:
     """Yield what leaves the members of the flat buffers, or their order, in doubt."""
-    index, plan, origin = target.index, target.plan, target.framework_state
+    index, plan, source = target.index, target.plan, target.source
     for group in plan.groups:
         idle = [name for name in group if not target.moments(name)]
         if idle and (len(idle) < len(group) or index.table.by_name[idle[0]].keys() == {WEIGHT}):
@@ -85,14 +85,14 @@ def _buffer_problems(target: DeepSpeedTarget) -> Iterator[Finding]:
             yield _error(
                 "unknown-order", f"{message}, and nothing says whether these are. Use stage 0, or format='dcp'."
             )
-    if origin and not origin.explains_sub_groups():
+    if source and not source.explains_sub_groups():
         message = (
             "The saved sub groups do not follow from the saved dtypes and sub_group_size, so new ones are unknown."
         )
         yield _error("unknown-order", f"{message} Instead, {UNIVERSAL}.")
     elif plan.zero_stage == 3 and target.known_fp32 is None:
         yield from _unknown_fp32_problems(target)
-    elif plan.zero_stage != 3 and origin and (fp32 := origin.kept_in_fp32(index)):
+    elif plan.zero_stage != 3 and source and (fp32 := source.kept_in_fp32(index)):
         unknown = [group for group in plan.groups if not fp32_modules.restored_order(index, group, fp32)]
         if moved := [name for group in unknown for name in group if name in fp32]:
             message = f"Stage 3 moved the fp32 {some(moved)} to the end of their group, and did not save from where."
@@ -114,14 +114,14 @@ def _unknown_fp32_problems(target: DeepSpeedTarget) -> Iterator[Finding]:
         yield Finding("warning", "fp32-modules", f"{message} data_types.keep_in_fp32_modules=[], or {UNIVERSAL}.")
 
 
-def _pipeline_problems(target: DeepSpeedTarget, origin: DeepSpeedState) -> Iterator[Finding]:
+def _pipeline_problems(target: DeepSpeedTarget, source: DeepSpeedState) -> Iterator[Finding]:
     index, plan = target.index, target.plan
     if (plan.zero_stage or 0) > 1:
         yield _error("zero-with-pipeline", "DeepSpeed's pipeline does not run past ZeRO stage 1. Use stage 0 or 1.")
     if not target.has_optimizer:
         return  # layer files are the same at any pp
-    if origin.predicts_stages(plan):
-        possible, moved = staging.possible_stages(index, plan), plan.grid.pp != origin.job.grid.pp
+    if source.predicts_stages(plan):
+        possible, moved = staging.possible_stages(index, plan), plan.grid.pp != source.job.grid.pp
         firsts = [
             min((staging.number_of(n) for n, s in plan.stages.items() if s == stage), default=None)
             for stage in range(plan.grid.pp)
@@ -137,15 +137,15 @@ def _pipeline_problems(target: DeepSpeedTarget, origin: DeepSpeedState) -> Itera
         yield _error("unknown-order", f"{message} Give the hint 'optimizer_groups', or {UNIVERSAL}.")
 
 
-def _expert_problems(target: DeepSpeedTarget, origin: DeepSpeedState) -> Iterator[Finding]:
+def _expert_problems(target: DeepSpeedTarget, source: DeepSpeedState) -> Iterator[Finding]:
     plan, groups = target.plan, target.index.training.groups
-    if not origin.job.metadata.get("num_experts"):
+    if not source.job.metadata.get("num_experts"):
         if plan.grid.ep > 1:
             yield _error("experts", "These experts are not in DeepSpeed's MoE layers, so they have no ep. Use ep=1.")
         return
     if plan.zero_stage == 3:
         yield _error("experts", "DeepSpeed's MoE layers do not run at stage 3. Use stage 0 to 2.")
-    if plan.grid.ep > 1 and origin.job.config.get("use_data_before_expert_parallelism"):
+    if plan.grid.ep > 1 and source.job.config.get("use_data_before_expert_parallelism"):
         yield _error("experts", "use_data_before_expert_parallelism is not written. Use ep=1, or format='dcp'.")
     sizes = [
         sum(held.values())
@@ -154,11 +154,11 @@ def _expert_problems(target: DeepSpeedTarget, origin: DeepSpeedState) -> Iterato
     ]
     was_split = any(a.settings == b.settings and a.settings.get("moe") for a, b in itertools.pairwise(groups))
     counts = {expert.count for expert in experts_of(plan.shapes).values()}
-    degrees = {plan.grid.ep, origin.job.grid.ep}
+    degrees = {plan.grid.ep, source.job.grid.ep}
     if len(degrees) > 1 and len(counts) > 1 and min(counts) < max(degrees) and target.has_optimizer:
         message = "Layers with fewer experts than ep have optimizer groups of their own, in an order that is not saved."
         yield _error("unknown-order", f"{message} Keep ep, or use format='dcp'.")
-    regrouped = (plan.grid.ep, plan.grid.tp) != (origin.job.grid.ep, origin.job.grid.tp)
+    regrouped = (plan.grid.ep, plan.grid.tp) != (source.job.grid.ep, source.job.grid.tp)
     if regrouped and (was_split or max(sizes, default=0) > MOST_IN_AN_EXPERT_GROUP):
         message = "Expert groups this large are split by a size that is not saved, so their new order is unknown."
         yield _error("unknown-order", f"{message} Keep ep and tp, or use format='dcp'.")

@@ -8,22 +8,24 @@ from typing import Any
 
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.table import WEIGHT
+from ckptlab.engine.segments import OutputFile, Segment
 from ckptlab.formats.deepspeed import names
 from ckptlab.formats.deepspeed.framework_state import DeepSpeedState, DeepSpeedTag
 from ckptlab.formats.deepspeed.native_problems import problems
 from ckptlab.formats.deepspeed.optimizer_writer import OptimizerWriter, flat_tensor
 from ckptlab.formats.deepspeed.target import DeepSpeedTarget, refilled
-from ckptlab.formats.output import NewTensor, OutputFile, Segment, Writer, torch_save
+from ckptlab.formats.output import NewTensor, Writer, torch_save
 from ckptlab.models.experts import EXPERT_NAME, expert_number
 from ckptlab.sharding.plan import ShardingPlan
 from ckptlab.sharding.zero import by_precision, per_parameter_partitions
 from ckptlab.storage.containers.unpickling import Size
+from ckptlab.view.view import View
 
 Contents = Iterator[tuple[str, Any]]  # file names, and the objects saved in them
 
 
-def files(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[OutputFile]:
-    target, weight_files = DeepSpeedTarget(index, plan), []
+def files(view: View, plan: ShardingPlan) -> Iterator[OutputFile]:
+    target, weight_files = DeepSpeedTarget(view, plan), []
     for tp_rank, stage in plan.parts():
         for name, segments in _PartWriter(target, tp_rank, stage).files():
             file = OutputFile(f"{target.tag}/{name}", segments)
@@ -33,15 +35,15 @@ def files(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[OutputFile]:
     yield OutputFile("latest", [target.tag.encode()])
 
 
-def misplaced(index: CheckpointIndex, plan: ShardingPlan, written: CheckpointIndex) -> str | None:
+def misplaced(view: View, plan: ShardingPlan, written: CheckpointIndex) -> str | None:
     """Say what DeepSpeed, which fills its flat buffers by position, would load into the wrong place."""
-    target, origin = DeepSpeedTarget(index, plan), written.origin
-    if plan.partition == "none" or not target.has_optimizer or not isinstance(origin, DeepSpeedState):
+    target, source = DeepSpeedTarget(view, plan), written.framework_state
+    if plan.partition == "none" or not target.has_optimizer or not isinstance(source, DeepSpeedState):
         return None
-    if not origin.explains_sub_groups():
+    if not source.explains_sub_groups():
         return "its sub groups are not those that DeepSpeed builds from its dtypes and sub_group_size"
     fp32 = target.fp32 if plan.zero_stage == 3 else ()
-    for stage, found in enumerate(origin.stage_groups):
+    for stage, found in enumerate(source.stage_groups):
         planned = plan.groups if plan.stage_groups is None else plan.stage_groups[stage]
         for dp_rank in range(plan.grid.ep):
             ours, theirs = (
@@ -61,7 +63,7 @@ class _PartWriter:
         self._model_rank = stage * target.grid.tp + tp_rank
         self._optimizer = OptimizerWriter(target, tp_rank, stage)
         self._engine = target.engine(tp_rank, stage)
-        self._layers = target.framework_state.weights.layers if target.framework_state else {}
+        self._layers = target.source.weights.layers if target.source else {}
         self._has_experts = bool(self._engine.get("num_experts"))
         self._held = [name for name in self._plan.shapes if self._plan.holds(stage, name)]
         self._frozen = [name for name in target.frozen if self._plan.holds(stage, name)]
@@ -104,8 +106,8 @@ class _PartWriter:
 
     def _layer_files(self) -> Contents:
         """A layer that has no state is written by the first stage."""
-        origin, grid = self._target.framework_state, self._target.grid
-        numbered = grid.tp > 1 or bool(origin and any(m["tensor"] for m, _ in origin.folder.matching(names.LAYER)))
+        source, grid = self._target.source, self._target.grid
+        numbered = grid.tp > 1 or bool(source and any(m["tensor"] for m, _ in source.folder.matching(names.LAYER)))
         stages = {name.partition(".")[0]: stage for name, stage in self._plan.stages.items()}
         for number, template in self._layers.items():
             if stages.get(str(number), 0) == self._stage:
@@ -123,13 +125,13 @@ class _PartWriter:
             yield from ((names.expert(layer, number, self._model_rank), state) for number, state in experts.items())
 
     def _module(self) -> Any:
-        origin, template = self._target.framework_state, self._engine.get("module") or {}
+        source, template = self._target.source, self._engine.get("module") or {}
         wanted = {
             name: weight
             for name in self._target.index.table.by_name
             if (weight := self._weight_of(name)) and not (self._has_experts and expert_number(name) is not None)
         }
-        module = refilled(template, lambda name: wanted.pop(origin.weights.name(0, name) if origin else name, None))
+        module = refilled(template, lambda name: wanted.pop(source.weights.name(0, name) if source else name, None))
         module.update(wanted)
         return module
 

@@ -8,16 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptlab.core.table import MASTER
+from ckptlab.engine.segments import LazySegments, Segment
 from ckptlab.formats.common.positional import is_optimizer
 from ckptlab.formats.deepspeed.job import sub_group_size
 from ckptlab.formats.deepspeed.partitions import FLAT_MASTERS, STAGE3_MASTERS
 from ckptlab.formats.deepspeed.target import DeepSpeedTarget
 from ckptlab.formats.deepspeed.unpartitioned import FUSED_MASTERS, SHAPED_MASTERS
-from ckptlab.formats.output import LazySegments, NewTensor, Segment, Zeros
+from ckptlab.formats.output import NewTensor
 from ckptlab.sharding.zero import Partitions, flat_partitions, per_parameter_partitions, sub_groups
 from ckptlab.storage.containers.pickling import call, instance
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.dtypes import itemsize
+from ckptlab.view.expressions import cast, flat, zeros
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,6 @@ def flat_tensor(
 ) -> NewTensor:
     """One partition of `names` joined. Padding is zeros, and so is state that a parameter has not gained yet."""
     dtype = next(values.dtype for name in names if (values := target.values(name, state, tp_rank)))
-    size = itemsize(dtype)
 
     def segments() -> Iterator[Segment]:
         filled = 0
@@ -50,12 +51,12 @@ def flat_tensor(
             start, stop = spread.span_of(part)
             if stop > start and (values := target.values(name, state, tp_rank)):
                 position = int(spread.position[part - spread.part[0]])
-                yield Zeros((position - filled) * size)
-                yield values._replace(start=start, stop=stop, dtype=dtype)
+                yield zeros((position - filled,), dtype)
+                yield cast(flat(values, start, stop), dtype)
                 filled = position + stop - start
-        yield Zeros((length - filled) * size)
+        yield zeros((length - filled,), dtype)
 
-    return NewTensor(dtype, (length,), LazySegments(length * size, segments))
+    return NewTensor(dtype, (length,), LazySegments(length * itemsize(dtype), segments))
 
 
 class OptimizerWriter:
@@ -63,8 +64,8 @@ class OptimizerWriter:
 
     def __init__(self, target: DeepSpeedTarget, tp_rank: int, stage: int) -> None:
         self._target, self._plan, self._tp_rank, self._stage = target, target.plan, tp_rank, stage
-        origin = target.framework_state
-        self._bf16_optimizer = bool(origin and origin.for_bf16_optimizer(target.index, target.plan))
+        source = target.source
+        self._bf16_optimizer = bool(source and source.for_bf16_optimizer(target.index, target.plan))
         self._of_expert_rank = functools.cache(lambda expert_rank: list(self._buffers(expert_rank)))
 
     def buffers(self, dp_rank: int) -> list[Buffer]:
@@ -111,7 +112,7 @@ class OptimizerWriter:
             "zero_stage": call("deepspeed.runtime.zero.config", "ZeroStageEnum", self._plan.zero_stage)
         }
         if self._plan.zero_stage == 3:
-            for position, group in enumerate(target.framework_state.stage3_groups if target.framework_state else ()):
+            for position, group in enumerate(target.source.stage3_groups if target.source else ()):
                 if not group.get("params"):  # all of it is frozen: it has no buffer, and yet the loader counts it
                     base["param_groups"].insert(position, group)
             masters = [self._flat(buffer, MASTER, dp_rank) for buffer in buffers]
@@ -151,7 +152,7 @@ class OptimizerWriter:
     def unpartitioned(self, dp_rank: int) -> dict[str, Any]:
         """The `optimizer` of stage 0, in the source's own form."""
         target, tp_rank = self._target, self._tp_rank
-        saved = target.framework_state.optimizer if target.framework_state else {}
+        saved = target.source.optimizer if target.source else {}
         groups = {n: group for n, group in enumerate(self._plan.local_groups(tp_rank, self._stage, dp_rank)) if group}
         if FUSED_MASTERS in saved:
             joined = [_undivided(number, group) for number, group in groups.items()]

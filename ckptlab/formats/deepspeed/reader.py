@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ckptlab.basics.settings import first_whole
 from ckptlab.basics.units import some
-from ckptlab.core.index import CheckpointIndex, Training
+from ckptlab.core.index import CheckpointIndex, ModelFacts, Training
 from ckptlab.core.regions import Shape
 from ckptlab.core.topology import Topology
 from ckptlab.formats.common.cuts import Cutter
 from ckptlab.formats.common.index_builder import Format, IndexBuilder
-from ckptlab.formats.common.settings import first_whole, model_facts
+from ckptlab.formats.common.settings import model_facts
 from ckptlab.formats.common.side_files import read_side_files
 from ckptlab.formats.deepspeed import names, pipeline
 from ckptlab.formats.deepspeed.assembly import Assembly
@@ -30,7 +31,6 @@ from ckptlab.formats.deepspeed.partitions import (
 )
 from ckptlab.formats.deepspeed.recorded_cuts import recorded_cuts
 from ckptlab.formats.deepspeed.weights import Weights, module_of, read_modules
-from ckptlab.models.splits import ModelFacts
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.tensors import StoredTensor
 
@@ -42,7 +42,7 @@ def read(
     tp: int | None = None,
     kind: type[DeepSpeedState] = DeepSpeedState,
 ) -> CheckpointIndex:
-    """A trainer that builds on DeepSpeed gives its own name, metadata and kind of origin, and tp if it saved that."""
+    """Read a step. A trainer that builds on DeepSpeed gives its name, metadata and state class, and tp if saved."""
     job = read_job(builder, least_tp=tp or 1)
     read_optimizers(builder, job)
     note_strangers(builder, job)
@@ -65,8 +65,8 @@ def read(
     optimizer = fields(
         next(filter(None, first.optimizers), None) or first.engine.get("optimizer") or first.expert_optimizers.get(0)
     )
-    origin = kind(job, weights, builder.folder, builder.run, optimizer, assembly.stage_groups, bool(weights.layers))
-    return builder.finish(format, coordinates=job.grid.coordinates(), framework_state=origin, **describe(assembly))
+    source = kind(job, weights, builder.folder, builder.run, optimizer, assembly.stage_groups, bool(weights.layers))
+    return builder.finish(format, coordinates=job.grid.coordinates(), framework_state=source, **describe(assembly))
 
 
 def _facts_of(builder: IndexBuilder, job: DeepSpeedJob) -> ModelFacts:

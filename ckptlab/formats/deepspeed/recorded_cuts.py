@@ -10,7 +10,7 @@ from ckptlab.core.regions import Shape, dense_strides
 from ckptlab.core.shards import REPLICATED, Block, Shard, ShardSpec
 from ckptlab.errors import UnsupportedError
 from ckptlab.formats.common.cuts import Recorded
-from ckptlab.models.conventions import guessed_convention
+from ckptlab.models.splits import convention_of
 from ckptlab.storage.containers.unpickling import fields
 
 AFFINE_MAP_VERSION = 1
@@ -43,7 +43,7 @@ def _compiled(patterns: Iterable[str] | None) -> list[re.Pattern[str]]:
 
 
 def recorded_cuts(info: Mapping[str, Any], shapes: Mapping[str, Sequence[Shape]], ties: Mapping[str, str]) -> Recorded:
-    convention, aliases = guessed_convention(shapes), dict[str, list[str]]()
+    convention, aliases = convention_of(shapes), dict[str, list[str]]()
     for alias, owner in ties.items():
         aliases.setdefault(owner, []).append(alias)
     affine = fields(info.get("affine_map"))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.shards import even_widths
-from ckptlab.models.layers import EMBEDDING
+from ckptlab.models.layers import EMBEDDING, layers_of
 from ckptlab.sharding.plan import ShardingPlan
 from ckptlab.storage.containers.unpickling import fields
 
@@ -55,7 +55,7 @@ def _methods(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Callable[[i
     layers += [list(plan.shared)] * bool(plan.shared)  # runs last, and writes no file
 
     def by_type(tp: int, pp: int) -> list[int]:
-        labels = [index.layers.of[names[0]] if names else "" for names in layers]
+        labels = [layers_of(index.table).of[names[0]] if names else "" for names in layers]
         blocks = [any(len(plan.shapes[name]) > 1 for name in names) for names in layers]
         counted = [label.isdecimal() or (label == EMBEDDING and "embedding" in named) for label in labels]
         return _balanced_bounds([block and counts for block, counts in zip(blocks, counted, strict=True)], pp)

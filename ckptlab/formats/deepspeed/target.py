@@ -7,49 +7,48 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.table import MASTER, WEIGHT
+from ckptlab.engine.segments import OutputFile
 from ckptlab.formats.common.state_dicts import EXTRA_STATE
 from ckptlab.formats.deepspeed import fp32_modules
 from ckptlab.formats.deepspeed.experts import GROUP_NAME
 from ckptlab.formats.deepspeed.framework_state import DeepSpeedState, DeepSpeedTag
 from ckptlab.formats.deepspeed.job import zero_section
-from ckptlab.formats.output import NewTensor, OutputFile, Values
+from ckptlab.formats.output import NewTensor
 from ckptlab.models.experts import expert_number, with_expert_number
-from ckptlab.models.splits import is_vocabulary
+from ckptlab.models.splits import convention_of, is_vocabulary
 from ckptlab.sharding.plan import ShardingPlan, target_states
 from ckptlab.storage.containers.pickling import edited, instance
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.containers.unpickling import StandIn, fields, stand_in_class
 from ckptlab.storage.dtypes import TRAINING_FLOATS
 from ckptlab.storage.tensors import StoredTensor
+from ckptlab.view.expressions import Expression, cast, sharded
+from ckptlab.view.view import View
 
 DS_VERSION = "0.20.3"  # claimed for a source that DeepSpeed did not write: the release whose files these follow
 SCALERS = "deepspeed.runtime.fp16.loss_scaler"
 
 
 class DeepSpeedTarget:
-    def __init__(self, index: CheckpointIndex, plan: ShardingPlan) -> None:
-        self.index, self.plan, self.grid = index, plan, plan.grid
-        self.framework_state = index.framework_state if isinstance(index.framework_state, DeepSpeedState) else None
-        self.config = self.framework_state.job.config if self.framework_state else {}
-        self.version = (self.framework_state and index.training.version) or DS_VERSION
+    def __init__(self, view: View, plan: ShardingPlan) -> None:
+        self.view, self.plan, self.grid = view, plan, plan.grid
+        self.index = index = view.index
+        self.source = index.framework_state if isinstance(index.framework_state, DeepSpeedState) else None
+        self.config = self.source.job.config if self.source else {}
+        self.version = (self.source and index.training.version) or DS_VERSION
         self.untrained = [name for name in plan.shapes if name not in plan.trained and name not in plan.buffers]
         self.has_optimizer = any(index.table.by_name[name].keys() != {WEIGHT} for name in plan.trained)
         self._states = {
-            name: {info.state: (number, info.dtype) for info, number in states}
+            name: {info.state: (state, info.dtype) for info, state in states}
             for name in plan.shapes
             for states in [target_states(index.table, plan, name, name in plan.trained)]
         }
 
     @property
     def tag(self) -> str:
-        own = self.framework_state and self.framework_state.folder is not self.framework_state.run
-        return (
-            self.framework_state.folder.name.removesuffix("_universal")
-            if self.framework_state and own
-            else f"global_step{self.step}"
-        )
+        own = self.source and self.source.folder is not self.source.run
+        return self.source.folder.name.removesuffix("_universal") if self.source and own else f"global_step{self.step}"
 
     @property
     def step(self) -> int:
@@ -58,21 +57,21 @@ class DeepSpeedTarget:
     @cached_property
     def frozen(self) -> list[str]:
         """Only from stage 2 does DeepSpeed tell frozen weights from those that are merely in no group."""
-        origin, index = self.framework_state, self.index
-        if origin is None:
+        source, index = self.source, self.index
+        if source is None:
             floats = {info.name for info in index.table.tensors if info.dtype in TRAINING_FLOATS}
             return [name for name in self.untrained if name in floats]
         if (index.topology.zero_stage or 0) < 2 or index.format == "deepspeed-universal":
             return self.untrained
-        listed = {origin.weights.name(part.stage, name) for part in origin.job.parts for name in part.frozen_shapes}
+        listed = {source.weights.name(part.stage, name) for part in source.job.parts for name in part.frozen_shapes}
         return [name for name in self.untrained if name in listed]
 
     @cached_property
     def known_fp32(self) -> frozenset[str] | None:
         """The names that stage 3 keeps in fp32; None if only the model's own code says."""
-        origin, plan = self.framework_state, self.plan
-        shown = origin.kept_in_fp32(self.index) if origin else frozenset()
-        if shown & plan.trained or (origin and origin.job.partitions_weights):
+        source, plan = self.source, self.plan
+        shown = source.kept_in_fp32(self.index) if source else frozenset()
+        if shown & plan.trained or (source and source.job.partitions_weights):
             return shown
         return frozenset() if plan.weight_dtype[0] == "float32" or fp32_modules.ruled_out(self.config) else None
 
@@ -84,11 +83,11 @@ class DeepSpeedTarget:
         """Return the empty tensor that stands for a partitioned parameter. It keeps the parameter's dtype."""
         return NewTensor("float32" if name in self.fp32 else self.plan.weight_dtype[0], (0,), b"")
 
-    def values(self, name: str, state: str, tp_rank: int) -> Values | None:
+    def values(self, name: str, state: str, tp_rank: int) -> Expression | None:
         if state not in self._states[name]:
             return None
-        index, dtype = self._states[name][state]
-        return Values.of(self.index, index, self.plan.shards[name][tp_rank], dtype)
+        held, dtype = self._states[name][state]
+        return cast(sharded(self.view.tensor(name, held), self.plan.shards[name][tp_rank]), dtype)
 
     def tensor(self, name: str, state: str, tp_rank: int) -> NewTensor:
         values = self.values(name, state, tp_rank)
@@ -100,7 +99,7 @@ class DeepSpeedTarget:
 
     def engine_name(self, name: str, local: bool = False) -> str:
         """As `param_shapes` spells it. `local` numbers an expert within its rank."""
-        names, number = self.framework_state.optimizer_names if self.framework_state else {}, expert_number(name)
+        names, number = self.source.optimizer_names if self.source else {}, expert_number(name)
         if number is None:
             owner = self.index.table.owner(name)
             return names.get(name) or names.get(owner, owner).removesuffix(owner) + name
@@ -122,14 +121,14 @@ class DeepSpeedTarget:
         """Adam's step keeps its type under DeepSpeed, where torch's AdamW needs a tensor and FusedAdam an int."""
         groups = self.index.training.groups
         saved = groups[group].scalars if group < len(groups) else {}
-        if not self.framework_state:
+        if not self.source:
             numbers = {key: plain(value) for key, value in {"step": self.step, **saved}.items()}
             return {key: NewTensor.scalar(value) for key, value in numbers.items() if isinstance(value, int | float)}
         return {key: value.corner(()) if isinstance(value, StoredTensor) else value for key, value in saved.items()}
 
     def loss_scaling(self) -> dict[str, Any]:
         """As ZeRO keeps it. Without ZeRO it is loose numbers, and under BF16_Optimizer there is none."""
-        saved = self.framework_state.optimizer if self.framework_state else {}
+        saved = self.source.optimizer if self.source else {}
         dynamic = bool(saved.get("dynamic_loss_scale"))
         state = {"cur_scale": saved.get("cur_scale", 1.0), "dynamic": dynamic}
         if dynamic:
@@ -157,10 +156,10 @@ class DeepSpeedTarget:
         """The nearest source rank's engine state with the new degrees. The caller replaces what holds tensors."""
         state: dict[str, Any] = {"global_steps": self.step, "skipped_steps": 0, "lr_scheduler": None}
         state |= {"sparse_tensor_module_names": set(), "ds_version": self.version}
-        if self.framework_state:
-            old = self.framework_state.job.grid
-            parts = self.framework_state.job.stages()[stage * old.pp // self.grid.pp]
-            state |= parts[tp_rank % old.tp].engine or self.framework_state.job.parts[0].engine
+        if self.source:
+            old = self.source.job.grid
+            parts = self.source.job.stages()[stage * old.pp // self.grid.pp]
+            state |= parts[tp_rank % old.tp].engine or self.source.job.parts[0].engine
         degrees = self._degrees(tp_rank, stage)
         for key in ("args", "checkpoint_info", "universal_checkpoint_info"):
             if key in state:
@@ -176,7 +175,7 @@ class DeepSpeedTarget:
         }
 
     def _degrees(self, tp_rank: int, stage: int) -> dict[str, int]:
-        grid, convention = self.grid, self.index.model.family_for(self.plan.shapes)
+        grid, convention = self.grid, convention_of(self.plan.shapes, self.index.model)
         degrees = {
             **dict.fromkeys(("tensor_model_parallel_size", "model_parallel_size"), grid.tp),
             **dict.fromkeys(("pipeline_model_parallel_size", "transformer_pipeline_model_parallel_size"), grid.pp),
@@ -203,7 +202,7 @@ class DeepSpeedTarget:
         return config
 
     def side_files(self, tag: DeepSpeedTag) -> Iterator[OutputFile]:
-        return self.framework_state.side_files(self.index, self.plan, tag) if self.framework_state else iter(())
+        return self.source.side_files(self.index, self.plan, tag) if self.source else iter(())
 
 
 def refilled(template: Any, tensor_of: Callable[[str], Any], path: str = "") -> Any:

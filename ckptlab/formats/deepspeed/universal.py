@@ -57,8 +57,8 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
         builder.assume(f"A pipeline's buffers are not copied to a universal checkpoint, so it lacks {some(absent)}.")
     facts["training"] = replace(facts["training"], groups=_groups(builder, job, weights, optimizer))
     is_pipeline = fields(optimizer.get(OURS)).get("pipeline", job.parts[0].engine.get("module") is None)
-    origin = DeepSpeedState(job, weights, builder.folder, builder.run, optimizer, is_pipeline=is_pipeline)
-    index = builder.finish("deepspeed-universal", framework_state=origin, **facts)
+    source = DeepSpeedState(job, weights, builder.folder, builder.run, optimizer, is_pipeline=is_pipeline)
+    index = builder.finish("deepspeed-universal", framework_state=source, **facts)
     # One process wrote all of it. The degrees stay those of the source.
     return replace(
         index,

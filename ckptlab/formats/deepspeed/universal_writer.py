@@ -8,24 +8,26 @@ from typing import Any
 
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import plural, some
-from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.shards import REPLICATED, Shard, with_axis
 from ckptlab.core.table import MASTER, UNNAMED, WEIGHT
+from ckptlab.engine.segments import OutputFile
 from ckptlab.formats.deepspeed import names
 from ckptlab.formats.deepspeed.framework_state import DeepSpeedTag
 from ckptlab.formats.deepspeed.target import DeepSpeedTarget
 from ckptlab.formats.deepspeed.universal import MASTER_FILE, OPTIMIZER, OURS, PARAMETERS, VERSION
-from ckptlab.formats.output import NewTensor, OutputFile, Values, Writer, torch_save
-from ckptlab.models.splits import is_vocabulary
+from ckptlab.formats.output import NewTensor, Writer, torch_save
+from ckptlab.models.splits import convention_of, is_vocabulary
 from ckptlab.sharding.plan import ShardingPlan
 from ckptlab.storage.containers.pickling import instance
 from ckptlab.storage.containers.unpickling import Size
+from ckptlab.view.expressions import sharded
+from ckptlab.view.view import View
 
 MAX_NAME_BYTES = 255
 
 
-def problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
-    target = DeepSpeedTarget(index, plan)
+def problems(view: View, plan: ShardingPlan) -> Iterator[Finding]:
+    index, target = view.index, DeepSpeedTarget(view, plan)
     for name in map(target.engine_name, plan.trained):
         if name in ("", ".", "..", OPTIMIZER) or {"/", "\0"} & set(name) or len(name.encode()) > MAX_NAME_BYTES:
             yield Finding("error", "name", f"{name!r} cannot be the name of a folder. Use format='dcp'.", name)
@@ -51,9 +53,9 @@ def problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
         yield Finding("warning", "group-settings", message)
 
 
-def files(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[OutputFile]:
-    target = DeepSpeedTarget(index, plan)
-    tag, convention = f"{target.tag}_universal", index.model.family_for(plan.shapes)
+def files(view: View, plan: ShardingPlan) -> Iterator[OutputFile]:
+    index, target = view.index, DeepSpeedTarget(view, plan)
+    tag, convention = f"{target.tag}_universal", convention_of(plan.shapes, index.model)
     group_of = {name: number for number, group in enumerate(plan.groups) for name in group}
     shapes = {}
     for name, number in group_of.items():
@@ -62,7 +64,8 @@ def files(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[OutputFile]:
         notes, shapes[name] = _notes(target, name, is_vocabulary(name, convention))
         for state, position in ({MASTER: weight} | states).items():
             assert position is not None
-            values = Values.of(index, position, Shard.entire(shapes[name]))  # the loader casts, so 16 bits may stay so
+            # The loader casts, so 16 bits may stay so.
+            values = sharded(view.tensor(name, index.table.tensors[position].state), Shard.entire(shapes[name]))
             tensor = NewTensor(values.dtype, shapes[name] or (1,), values)  # it cannot cut a 0-dim tensor
             yield OutputFile(
                 f"{folder}/{MASTER_FILE if state == MASTER else f'{state}.pt'}", torch_save(notes | {"param": tensor})
@@ -99,14 +102,14 @@ def _notes(target: DeepSpeedTarget, name: str, vocabulary: bool) -> tuple[dict[s
 
 def _optimizer_state(target: DeepSpeedTarget) -> dict[str, Any]:
     """Stages 1 and 2 read the top level, and stage 3 `optimizer_state_dict`."""
-    index, origin = target.index, target.framework_state
+    index, source = target.index, target.source
     groups = [target.settings(number) | {"params": [number]} for number in range(len(target.plan.groups))]
-    unnamed = {name: NewTensor.of(Values.of(index, position)) for name, position in index.table.select(UNNAMED).items()}
-    return (target.loss_scaling() if origin and "dynamic_loss_scale" in origin.optimizer else {}) | {
+    unnamed = {name: NewTensor.of(target.view.tensor(name, UNNAMED)) for name in index.table.select(UNNAMED)}
+    return (target.loss_scaling() if source and "dynamic_loss_scale" in source.optimizer else {}) | {
         "ds_version": target.version,
         "param_groups": groups,
         "optimizer_state_dict": {"state": {0: target.scalars(0)}, "param_groups": groups},
-        OURS: {"version": VERSION, "pipeline": bool(origin and origin.is_pipeline), "unnamed": unnamed},
+        OURS: {"version": VERSION, "pipeline": bool(source and source.is_pipeline), "unnamed": unnamed},
     }
 
 
@@ -115,14 +118,12 @@ def _model_states(target: DeepSpeedTarget, shapes: dict[str, tuple[int, ...]]) -
     index, plan = target.index, target.plan
     shared = {tensor.dtype: tensor for tensor in map(target.placeholder, shapes)}  # each is saved once
     module = {
-        name: shared[target.placeholder(name).dtype] if name in shapes else NewTensor.of(Values.of(index, number))
-        for name, number in index.table.select().items()
+        name: shared[target.placeholder(name).dtype] if name in shapes else NewTensor.of(target.view.tensor(name))
+        for name in index.table.select()
         if name in plan.shapes
     }
     ties = {target.engine_name(alias): target.engine_name(owner) for alias, owner in index.table.ties.items()}
-    if (
-        target.framework_state and target.framework_state.is_pipeline
-    ):  # there the engine knows only a tied module's name
+    if target.source and target.source.is_pipeline:  # there the engine knows only a tied module's name
         ties |= {name: target.engine_name(name) for name in shapes if target.engine_name(name) != name}
         module = {target.engine_name(name): tensor for name, tensor in module.items()}
     return target.engine(0, 0) | {

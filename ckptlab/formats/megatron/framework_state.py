@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from ckptlab.core.index import CheckpointIndex, FrameworkState
+from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.regions import Shape
-from ckptlab.sharding.plan import ShardingPlan
+from ckptlab.sharding.plan import FrameworkState, ShardingPlan
 
 Loader = Callable[[], Any]  # torch_dist keeps each object in a zip of its own, which only a writer opens
 

@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from ckptlab.core.index import CheckpointIndex, FrameworkState, Group, Training
+from ckptlab.basics.settings import first_whole
+from ckptlab.core.index import CheckpointIndex, Group, ModelFacts, Training
 from ckptlab.core.regions import Ints, Shape
 from ckptlab.core.topology import MAX_RANKS, Grid, Topology, unknown_coordinates
 from ckptlab.errors import DamagedError
 from ckptlab.formats.common.index_builder import IndexBuilder
-from ckptlab.formats.common.settings import first_whole, model_facts
+from ckptlab.formats.common.settings import model_facts
 from ckptlab.models.megatron_layers import is_gated
-from ckptlab.models.splits import ModelFacts
+from ckptlab.sharding.plan import FrameworkState
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.dtypes import main_dtype
@@ -97,7 +98,7 @@ class MegatronJob:
         return replace(facts, qkv_layout="per_head", gated=gates.pop() if len(gates) == 1 else facts.gated)
 
     def finish(
-        self, builder: IndexBuilder, format: str, groups: Sequence[Group], origin: FrameworkState
+        self, builder: IndexBuilder, format: str, groups: Sequence[Group], source: FrameworkState
     ) -> CheckpointIndex:
         in_name = re.fullmatch("iter_([0-9]{1,18})", builder.folder.name)
         step = first_whole([self.metadata], ["iteration"])
@@ -119,5 +120,5 @@ class MegatronJob:
                 pipeline_shared=frozenset(self.shared),
                 always_partitioned=bool(self.topology.zero_stage),
             ),
-            framework_state=origin,
+            framework_state=source,
         )

@@ -38,10 +38,12 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
             shard = shards[name][part.tp_rank]
             builder.place(name, WEIGHT, tensor, shard, rank=part.rank, role=roles.take(name, WEIGHT, shard))
             job.dtypes[name] = tensor.dtype
-    return job.finish(builder, "megatron-legacy", _place_optimizers(builder, job, parts, shards), _origin(job, parts))
+    return job.finish(
+        builder, "megatron-legacy", _place_optimizers(builder, job, parts, shards), _framework_state(job, parts)
+    )
 
 
-def _origin(job: MegatronJob, parts: Sequence[MegatronRank]) -> MegatronState:
+def _framework_state(job: MegatronJob, parts: Sequence[MegatronRank]) -> MegatronState:
     def held(value: Any) -> Loader:
         return lambda: value
 

@@ -36,7 +36,7 @@ def chain(target: MegatronTarget) -> list[list[NewGroup]]:
 
 
 def _source_groups(target: MegatronTarget) -> list[NewGroup]:
-    saved = [fields(group) for one in target.framework_state.optimizers for group in groups.saved_groups(one)]
+    saved = [fields(group) for one in target.source.optimizers for group in groups.saved_groups(one)]
     raw = {groups.identity(group_settings(group)): group for group in reversed(saved)}
     known = target.index.training.groups
     members: Sequence[Sequence[str]] = [group.names for group in known]
@@ -83,11 +83,11 @@ def wrapped(target: MegatronTarget, inner: dict[str, Any]) -> dict[str, Any]:
     """The dict of Megatron's optimizer, given that of the torch optimizer in it. Without masters they are one."""
     if not any(MASTER in states for states in target.trained.values()):
         return inner
-    scalers = (one["grad_scaler"] for one in target.framework_state.optimizers if "grad_scaler" in one)
+    scalers = (one["grad_scaler"] for one in target.source.optimizers if "grad_scaler" in one)
     return {"optimizer": inner} | ({"grad_scaler": scaler} if (scaler := next(scalers, None)) else {})
 
 
 def order_is_known(target: MegatronTarget) -> bool:
     """A legacy file lists its parameters. Those of torch_dist, or of several expert ranks, were sorted by name."""
-    listed = not target.framework_state.slots and (target.index.topology.ep or 1) == 1
+    listed = not target.source.slots and (target.index.topology.ep or 1) == 1
     return listed or all(map(names.has_known_place, target.trained))

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckptlab.basics.progress import slow_loop
+from ckptlab.basics.settings import first_whole
 from ckptlab.core.topology import Grid, Topology
 from ckptlab.errors import DamagedError, UnsupportedError
 from ckptlab.formats.common.index_builder import IndexBuilder
-from ckptlab.formats.common.settings import first_whole
 from ckptlab.formats.common.state_dicts import EXTRA_STATE, Tensors, tensors_in
 from ckptlab.formats.megatron import names
 from ckptlab.formats.megatron.job import CHUNK_KEY, MegatronJob, recorded_degrees, saved_state

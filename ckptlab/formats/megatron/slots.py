@@ -18,8 +18,8 @@ GROUPED = ".experts.linear_fc"
 
 def slots_of(target: MegatronTarget) -> dict[str, list[Slot]]:
     """By name. Only the one extra state of a group of experts has several."""
-    held = [*target.states, *(name for name in target.framework_state.extra_states if name != names.OUTPUT_STATE)]
-    if saved := target.framework_state.slots:
+    held = [*target.states, *(name for name in target.source.extra_states if name != names.OUTPUT_STATE)]
+    if saved := target.source.slots:
         return {name: [saved[name]] for name in held}
     layers = {} if _layers_differ(target.args) else names.layer_counts(target.states)
     layers.pop(names.PREDICTION_STACK, None)

@@ -6,19 +6,22 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.shards import Shard
 from ckptlab.core.table import WEIGHT
 from ckptlab.core.topology import Grid
+from ckptlab.engine.segments import OutputFile
 from ckptlab.formats.megatron import names
 from ckptlab.formats.megatron.framework_state import Loader, MegatronState
 from ckptlab.formats.megatron.job import CHUNK_KEY
 from ckptlab.formats.megatron.stages import stage_args
-from ckptlab.formats.output import OutputFile, Values, copy_of
+from ckptlab.formats.output import copy_of
 from ckptlab.sharding.plan import ShardingPlan, target_states
 from ckptlab.storage.containers.pickling import edited
+from ckptlab.view.expressions import Expression, cast, sharded
+from ckptlab.view.view import View
 
 REMADE = ("optimizer", "rng_state", "content_metadata")
 OF_OLD_RANKS = ("rerun_state_machine",)
@@ -27,13 +30,18 @@ TRAIN_STATE = "train_state.pt"  # counters
 
 @dataclass(frozen=True)
 class MegatronTarget:
-    index: CheckpointIndex
+    view: View
     plan: ShardingPlan
     sharded: bool  # torch_dist
 
     @property
-    def framework_state(self) -> MegatronState:
-        return cast(MegatronState, self.index.framework_state)
+    def index(self) -> CheckpointIndex:
+        return self.view.index
+
+    @property
+    def source(self) -> MegatronState:
+        assert isinstance(self.index.framework_state, MegatronState)
+        return self.index.framework_state
 
     @property
     def args(self) -> Mapping[str, Any]:
@@ -46,11 +54,11 @@ class MegatronTarget:
         return bool(self.plan.zero_stage)
 
     @cached_property
-    def states(self) -> dict[str, dict[str, tuple[int, str]]]:
-        """For each name and state, the source's tensor and the dtype to save it in."""
+    def states(self) -> dict[str, dict[str, tuple[str, str]]]:
+        """For each name and state, the source's state that it is made from, and the dtype to save it in."""
         table, plan = self.index.table, self.plan
         found = {name: target_states(table, plan, name, True) for name in plan.shapes}
-        return {name: {info.state: (tensor, info.dtype) for info, tensor in one} for name, one in found.items()}
+        return {name: {info.state: (state, info.dtype) for info, state in one} for name, one in found.items()}
 
     @cached_property
     def trained(self) -> dict[str, list[str]]:
@@ -61,21 +69,21 @@ class MegatronTarget:
     def dtype(self, name: str) -> str:
         return self.states[name][WEIGHT][1]
 
-    def values(self, name: str, state: str, shard: Shard) -> Values:
-        tensor, dtype = self.states[name][state]
-        return Values.of(self.index, tensor, shard, dtype)
+    def values(self, name: str, state: str, shard: Shard) -> Expression:
+        held, dtype = self.states[name][state]
+        return cast(sharded(self.view.tensor(name, held), shard), dtype)
 
     @cached_property
     def generators(self) -> Mapping[tuple[int, int, int], Loader]:
         """The states that the new ranks would load; none unless each finds its own."""
-        old, new, origin = Grid.of(self.index.topology), self.plan.grid, self.framework_state
-        by_data_rank = self.sharded and origin.generators_by_data_rank
+        old, new, source = Grid.of(self.index.topology), self.plan.grid, self.source
+        by_data_rank = self.sharded and source.generators_by_data_rank
         any_dp = not (by_data_rank or new.ep > 1 or self.args.get("data_parallel_random_init"))
         data_ranks = new.dp if by_data_rank else new.ep
         places = list(itertools.product(range(new.pp), range(new.tp), range(data_ranks)))
-        if (replace(new, dp=old.dp) if any_dp else new) != old or not origin.generators.keys() >= set(places):
+        if (replace(new, dp=old.dp) if any_dp else new) != old or not source.generators.keys() >= set(places):
             return {}
-        return {place: origin.generators[place] for place in places}
+        return {place: source.generators[place] for place in places}
 
     @property
     def folder(self) -> str:
@@ -88,7 +96,7 @@ class MegatronTarget:
 
     def common(self, rank: int = 0) -> dict[str, Any]:
         """The top-level dict, without the model, the optimizer and the generators."""
-        top = self.framework_state.top.items()
+        top = self.source.top.items()
         kept = {key: value for key, value in top if key not in REMADE + OF_OLD_RANKS}
         common = {key: value for key, value in kept.items() if not CHUNK_KEY.fullmatch(str(key))}
         return edited(common, {"args": edited(common.get("args"), self._new_args | {"rank": rank})})

@@ -52,12 +52,12 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
     for key, bare in keys.items():
         weights |= unstacked(bare, as_stored(stored.tensors[key]), job.args)
     _place_weights(builder, job, weights)
-    origin = _origin(job, stored, common, saved_optimizers(builder, stored, common))
-    groups = place_optimizer(builder, job, stored, origin.optimizers, weights)
-    return job.finish(builder, "megatron-dist", groups, origin)
+    source = _framework_state(job, stored, common, saved_optimizers(builder, stored, common))
+    groups = place_optimizer(builder, job, stored, source.optimizers, weights)
+    return job.finish(builder, "megatron-dist", groups, source)
 
 
-def _origin(
+def _framework_state(
     job: MegatronJob, stored: Metadata, common: Mapping[str, Any], optimizers: Sequence[Mapping[Any, Any]]
 ) -> MegatronState:
     slots: dict[str, Slot] = {}

@@ -55,7 +55,7 @@ def _model(target: MegatronTarget) -> Iterator[tuple[str, str]]:
             f"The source's args cannot describe stages of {stages.layers_per_stage(plan)} layers. Give stage_bounds "
             "that make them equal, or that differ only in the first and the last.",
         )
-    keeps_keys = target.sharded and target.framework_state.slots
+    keeps_keys = target.sharded and target.source.slots
     if target.args.get("fp8") and any(GROUPED in name for name in held) and not keeps_keys:
         yield "fp8-experts", "The FP8 state of grouped experts is not split or joined. Convert it with Megatron-LM."
 
@@ -104,11 +104,11 @@ def _positions(target: MegatronTarget) -> Iterator[tuple[str, str]]:
 
 
 def _notes(target: MegatronTarget) -> Iterator[Finding]:
-    index, plan, origin = target.index, target.plan, target.framework_state
-    if origin.generators and not target.generators:
+    index, plan, source = target.index, target.plan, target.source
+    if source.generators and not target.generators:
         message = "The random-number state does not fit the new ranks, and is left out. Resume with --no-load-rng."
         yield Finding("warning", "rng", message)
-    left = [*origin.other_keys, *(key for key in OF_OLD_RANKS if key in origin.top)]
+    left = [*source.other_keys, *(key for key in OF_OLD_RANKS if key in source.top)]
     left += [entry.file.name for entry in index.files if entry.file.name == "run_config.yaml"]
     if left:
         yield Finding("info", "left-out", f"What belongs to the old ranks is left out: {some(left, 3)}.")

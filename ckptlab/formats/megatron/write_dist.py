@@ -7,17 +7,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ckptlab.basics.findings import Finding
-from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.regions import Shape
 from ckptlab.core.shards import Shard
 from ckptlab.core.table import MASTER, WEIGHT
+from ckptlab.engine.segments import OutputFile
 from ckptlab.formats.dcp.files import NewBlob, NewChunk, dcp_files
 from ckptlab.formats.megatron import names, new_optimizer, validation
 from ckptlab.formats.megatron.framework_state import Slot
 from ckptlab.formats.megatron.slots import slots_of
 from ckptlab.formats.megatron.target import MegatronTarget
-from ckptlab.formats.output import NewTensor, OutputFile, Writer, torch_save
+from ckptlab.formats.output import NewTensor, Writer, torch_save
 from ckptlab.sharding.plan import ShardingPlan
+from ckptlab.view.view import View
 
 BACKENDS = {
     "sharded_backend": "torch_dist",
@@ -28,15 +29,15 @@ BACKENDS = {
 RESHARDABLE = "fully_reshardable"  # the distributed optimizer's way of saving that depends on no degree
 
 
-def files(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[OutputFile]:
-    target = MegatronTarget(index, plan, sharded=True)
+def files(view: View, plan: ShardingPlan) -> Iterator[OutputFile]:
+    target = MegatronTarget(view, plan, sharded=True)
     items: list[NewChunk | NewBlob] = []
     for name, slots in slots_of(target).items():
         for slot in slots:
             if name in target.states:
                 items += _chunks(target, name, slot)
             else:
-                items.append(_object(slot, target.framework_state.extra_states[name]()))
+                items.append(_object(slot, target.source.extra_states[name]()))
     items += _generators(target)
     yield from dcp_files(items, attributes={"mcore_data": {}}, folder=f"{target.folder}/")
     yield OutputFile(f"{target.folder}/{names.COMMON_FILE}", torch_save(_common(target)))
@@ -70,13 +71,13 @@ def _object(slot: Slot, value: Any) -> NewBlob:
 
 
 def _generators(target: MegatronTarget) -> Iterator[NewBlob]:
-    grid, axes = target.plan.grid, 3 if target.framework_state.generators_by_data_rank else 2
+    grid, axes = target.plan.grid, 3 if target.source.generators_by_data_rank else 2
     for place, load in target.generators.items():
         yield _object(Slot("rng_state", place[:axes], (grid.pp, grid.tp, grid.dp)[:axes]), load())
 
 
 def _common(target: MegatronTarget) -> dict[str, Any]:
-    content: dict[str, Any] = dict(target.framework_state.top.get("content_metadata") or {})
+    content: dict[str, Any] = dict(target.source.top.get("content_metadata") or {})
     content = {key: value for key, value in content.items() if not key.startswith("distrib_optim")}
     content |= {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
     content |= {"distrib_optim_sharding_type": RESHARDABLE} if target.distributed else {}
@@ -96,8 +97,8 @@ def _optimizer(target: MegatronTarget, groups: list[new_optimizer.NewGroup]) -> 
     )
 
 
-def problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
-    return validation.problems(MegatronTarget(index, plan, sharded=True))
+def problems(view: View, plan: ShardingPlan) -> Iterator[Finding]:
+    return validation.problems(MegatronTarget(view, plan, sharded=True))
 
 
 WRITER = Writer(problems, files)

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckptlab.basics.findings import Finding
-from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.table import MASTER, WEIGHT
+from ckptlab.engine.segments import LazySegments, OutputFile, Segment, size_of
 from ckptlab.formats.common.state_dicts import EXTRA_STATE
 from ckptlab.formats.megatron import names, new_optimizer, validation
 from ckptlab.formats.megatron.buckets import ALIGNMENT
@@ -18,21 +18,13 @@ from ckptlab.formats.megatron.groups import is_of_experts
 from ckptlab.formats.megatron.new_optimizer import NewGroup
 from ckptlab.formats.megatron.stages import virtual_stages
 from ckptlab.formats.megatron.target import MegatronTarget
-from ckptlab.formats.output import (
-    LazySegments,
-    NewTensor,
-    OutputFile,
-    Segment,
-    Values,
-    Writer,
-    Zeros,
-    size_of,
-    torch_save,
-)
+from ckptlab.formats.output import NewTensor, Writer, torch_save
 from ckptlab.models.experts import expert_number
 from ckptlab.sharding.plan import ShardingPlan
 from ckptlab.storage.containers.unpickling import stand_in_class
 from ckptlab.storage.dtypes import itemsize
+from ckptlab.view.expressions import Expression, zeros
+from ckptlab.view.view import View
 
 GROUPED_STATE = re.compile(EXTRA_STATE + "[0-9]+$")  # torch_dist has one for each expert, a rank one for all
 Chunk = Mapping[str, str]  # one virtual stage of a rank: the model's names, by the rank's own
@@ -46,15 +38,15 @@ class Rank(NamedTuple):
     ep_rank: int
     chunks: Sequence[Chunk]
 
-    def values(self, name: str, state: str) -> Values:
+    def values(self, name: str, state: str) -> Expression:
         return self.target.values(name, state, self.target.plan.shards[name][self.tp_rank])
 
     def tensor(self, name: str, state: str) -> NewTensor:
         return NewTensor.of(self.values(name, state))
 
 
-def files(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[OutputFile]:
-    target, grid = MegatronTarget(index, plan, sharded=False), plan.grid
+def files(view: View, plan: ShardingPlan) -> Iterator[OutputFile]:
+    target, grid = MegatronTarget(view, plan, sharded=False), plan.grid
     chain = new_optimizer.chain(target) if target.trained else []
     for stage, ep_rank in itertools.product(range(grid.pp), range(grid.ep)):
         chunks = _chunks(target, stage, ep_rank)
@@ -91,7 +83,7 @@ def _renumbered(target: MegatronTarget, weights: Sequence[str], is_last: bool) -
         return names.EMBEDDING in weights if name.startswith("embedding.") else is_last
 
     firsts = {stack: -number for stack, number in sorted(layers, reverse=True)}
-    held = [*weights, *filter(belongs, target.framework_state.extra_states)]
+    held = [*weights, *filter(belongs, target.source.extra_states)]
     own = (names.renumbered(name, firsts, -min(experts, default=0)) for name in held)
     return {GROUPED_STATE.sub(EXTRA_STATE, key): name for key, name in zip(own, held, strict=True)}
 
@@ -100,7 +92,7 @@ def _top(rank: Rank, chain: Chain) -> dict[str, Any]:
     target, grid = rank.target, rank.target.plan.grid
     top = target.common(grid.rank(rank.tp_rank, rank.stage, rank.ep_rank))
     models = [OrderedDict((own, _entry(rank, name)) for own, name in chunk.items()) for chunk in rank.chunks]
-    if rank.stage == grid.pp - 1 and target.framework_state.slots and _has_output(target):
+    if rank.stage == grid.pp - 1 and target.source.slots and _has_output(target):
         models[-1].setdefault(names.OUTPUT_STATE, None)  # torch_dist leaves it out
     top |= {"model": models[0]} if len(models) == 1 else {f"model{at}": model for at, model in enumerate(models)}
     if chain:
@@ -115,7 +107,7 @@ def _has_output(target: MegatronTarget) -> bool:
 
 
 def _entry(rank: Rank, name: str) -> Any:
-    return rank.tensor(name, WEIGHT) if name in rank.target.states else rank.target.framework_state.extra_states[name]()
+    return rank.tensor(name, WEIGHT) if name in rank.target.states else rank.target.source.extra_states[name]()
 
 
 def _chained(each: list[Any]) -> Any:
@@ -172,7 +164,7 @@ def _buffer(rank: Rank, held: Sequence[str]) -> dict[Any, Any]:
     for state in target.trained[held[0]]:
         dtype, segments = target.states[held[0]][state][1], list[Segment]()
         for name, gap in zip(held, gaps, strict=True):
-            segments += [Zeros(gap * itemsize(dtype)), rank.values(name, state)]
+            segments += [zeros((gap,), dtype), rank.values(name, state)]
         numel = size_of(segments) // itemsize(dtype)
         states["param" if state == MASTER else state] = NewTensor(
             dtype, (numel,), LazySegments(size_of(segments), segments.copy)
@@ -191,8 +183,8 @@ def _gaps(rank: Rank, held: Sequence[str]) -> Iterator[int]:
         gap = 0 if ends_bucket else -plan.shards[name][rank.tp_rank].numel % ALIGNMENT
 
 
-def problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
-    return validation.problems(MegatronTarget(index, plan, sharded=False))
+def problems(view: View, plan: ShardingPlan) -> Iterator[Finding]:
+    return validation.problems(MegatronTarget(view, plan, sharded=False))
 
 
 WRITER = Writer(problems, files)

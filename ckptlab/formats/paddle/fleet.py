@@ -7,20 +7,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptlab.basics.progress import slow_loop
+from ckptlab.basics.settings import first_whole
 from ckptlab.basics.units import some
-from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.index import CheckpointIndex, ModelFacts
 from ckptlab.core.shards import REPLICATED, Shard
 from ckptlab.core.table import Role
 from ckptlab.core.topology import MAX_RANKS, Grid, Topology
 from ckptlab.errors import DamagedError, UnsupportedError
 from ckptlab.formats.common.cuts import Cutter
 from ckptlab.formats.common.index_builder import Format, IndexBuilder
-from ckptlab.formats.common.settings import first_whole
 from ckptlab.formats.common.state_dicts import Tensors
 from ckptlab.formats.paddle import run
 from ckptlab.formats.paddle.optimizer import PaddleOptimizer, RankState, sharding_config
 from ckptlab.formats.paddle.weights import LocalWeight, buffers_in, load_weights, look_equal, place_weights, ties_in
-from ckptlab.models.splits import ModelFacts
 from ckptlab.storage.containers import paddle_save
 from ckptlab.storage.files import File
 

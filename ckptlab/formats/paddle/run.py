@@ -7,15 +7,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from ckptlab.basics.settings import first_whole
 from ckptlab.basics.units import is_whole
-from ckptlab.core.index import Group, Training
+from ckptlab.core.index import Group, ModelFacts, Training
 from ckptlab.core.topology import MAX_RANKS
 from ckptlab.errors import HintError
 from ckptlab.formats.common.index_builder import IndexBuilder
-from ckptlab.formats.common.settings import STEP_KEYS, first_whole, model_facts
+from ckptlab.formats.common.settings import STEP_KEYS, model_facts
 from ckptlab.formats.paddle.names import SCHEDULER
 from ckptlab.models.conventions import PADDLE
-from ckptlab.models.splits import ModelFacts
 from ckptlab.storage.containers import paddle_save
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.containers.unpickling import fields
@@ -54,7 +54,7 @@ def step_of(metadata: Mapping[str, Any]) -> int | None:
 
 
 def model_of(builder: IndexBuilder, metadata: Mapping[str, Any]) -> ModelFacts:
-    return replace(model_facts(builder.hints, metadata.get("config")), convention=PADDLE)
+    return replace(model_facts(builder.hints, metadata.get("config")), convention=PADDLE.name)
 
 
 def training_of(builder: IndexBuilder, weights: Iterable[StoredTensor], **facts: Any) -> Training:

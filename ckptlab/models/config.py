@@ -10,12 +10,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ckptlab.basics.options import Kind
 from ckptlab.basics.units import format_bytes
+from ckptlab.core.index import CheckpointIndex
 from ckptlab.errors import CkptlabError
+from ckptlab.models.family import families
 from ckptlab.storage.folders import PathLike
 
 Config = Mapping[str, Any] | PathLike | None
 MAX_CONFIG_BYTES = 64 * 2**20  # a config that lists every quantised module of the largest models has a few MB
+SIZES = {"vocab", "hidden", "ffn", "layers", "heads", "kv_heads", "head_dim", "position_rows"}
 ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
 # Values of the right type, for keys that a saved config may lack.
 EXAMPLES: dict[str, Any] = {
@@ -26,19 +30,41 @@ EXAMPLES: dict[str, Any] = {
 }
 
 
-def read_settings(option: str, given: Config) -> dict[str, Any]:
+class GivenConfig(dict[str, Any]):
+    """The keys that a user gave. `path` is the file that they came from, which the job must not replace."""
+
+    path: Path | None = None
+
+
+def _read(given: Config) -> GivenConfig:
     """Return a dict as JSON would hold it, or the one in a JSON file."""
     try:
         if not isinstance(given, str | os.PathLike):
-            return json.loads(json.dumps({**(given or {})}))
-        with Path(given).expanduser().open("rb") as file:
+            return GivenConfig(json.loads(json.dumps({**(given or {})})))
+        with (path := Path(given).expanduser()).open("rb") as file:
             if len(text := file.read(MAX_CONFIG_BYTES + 1)) > MAX_CONFIG_BYTES:
                 raise ValueError(f"it is larger than {format_bytes(MAX_CONFIG_BYTES)}")
-        return {**json.loads(text)}
-    except (OSError, TypeError, ValueError, RecursionError) as error:
-        raise CkptlabError(
-            f"The option {option} is {given!r:.200} ({error}). Give a dict of plain values, or a JSON file's path."
-        ) from None
+        config = GivenConfig({**json.loads(text)})
+    except (OSError, RecursionError) as error:
+        raise ValueError(error) from None
+    config.path = path.absolute()
+    return config
+
+
+def _json_or_path(text: str) -> Any:
+    return json.loads(text) if text.lstrip().startswith("{") else text
+
+
+CONFIG = Kind("a dict of plain values, or a JSON file's path", _read, {"type": _json_or_path, "metavar": "JSON"})
+
+
+def saved_config(index: CheckpointIndex, key: str = "config") -> Mapping[str, Any]:
+    return _as_dict(index.metadata.get(key))
+
+
+def size_keys() -> dict[str, str]:
+    """Return the keys under which any family's config.json has a size, each with that size's name."""
+    return {key: setting for family in families() for key, setting in family.config.items() if setting in SIZES}
 
 
 def typed(option: str, given: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,7 +86,7 @@ def _typed(option: str, key: str, value: Any, example: Any) -> Any:
     else:
         fits, wanted = isinstance(value, dict) or not isinstance(example, dict), "a dict"
     if not fits and value is not None:
-        raise CkptlabError(f"The {option} has {key}={value!r:.80}. Give {wanted}.")
+        raise CkptlabError(f"The {option} has {key}={value!r:.80}. Give {wanted}.", None, option)
     return bool(value) if isinstance(example, bool) and value is not None else value
 
 
@@ -82,7 +108,8 @@ def _rope(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     if any(isinstance(value, dict) for value in (sides[1] or sides[0]).values()):
         if not sides[1]:
-            raise CkptlabError("The config has rotary settings for each type of layer. Give them as rope_parameters.")
+            cause = "The config has rotary settings for each type of layer"
+            raise CkptlabError(f"{cause}. Give them as rope_parameters.", None, "config")
         return {}
     shared, scaling = dict[str, Any](), dict[str, Any]()
     for side, parameters in zip((saved, given), sides, strict=True):

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptlab.core.index import CheckpointIndex
-from ckptlab.errors import UnsupportedError
-from ckptlab.models.hub import MEGATRON_CORE, META, Naming
+from ckptlab.models.config import saved_config
+from ckptlab.models.family import MEGATRON_CORE, META
 
 SPELLINGS = {
     "eps": ("layernorm_epsilon", "norm_epsilon", "norm_eps"),
@@ -15,7 +15,7 @@ SPELLINGS = {
     "context": ("max_position_embeddings", "max_seq_len"),
     "saved_layers": ("num_layers", "n_layers"),
 }
-# Each changes what the model computes in a way that no family expresses, unless it is off or has one of these values.
+# Each changes what the model computes in an unusual way, unless it is off or has one of these values.
 UNEXPRESSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("layernorm_zero_centered_gamma", "apply_layernorm_1p", "qk_layernorm", "qk_l2_norm"), ()),
     **dict.fromkeys(("apply_residual_connection_post_layernorm", "use_qk_norm", "use_mup", "mtp_num_layers"), ()),
@@ -33,37 +33,36 @@ POSITIONS = {"rope": "rotary", "learned_absolute": "learned", "absolute": "learn
 POSITIONS |= {"3": "alibi"}
 
 
-def recorded_settings(index: CheckpointIndex, naming: Naming) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The settings that are recorded, and guesses at others that only this trainer needs."""
-    saved = index.metadata.get("params" if naming is META else "args")
-    saved = saved if isinstance(saved, Mapping) else {}
-    for key, harmless in UNEXPRESSED.items():
-        if saved.get(key) and saved[key] not in harmless:
-            raise UnsupportedError(
-                f"{index.path} was trained with {key}={saved[key]!r:.80}, which Llama, Qwen2, GPT-2 and BLOOM do "
-                "not express. Use format='safetensors'."
-            )
+def unexpressed(index: CheckpointIndex, naming: str) -> dict[str, Any]:
+    """Return the saved arguments that only a family which lists them under `expresses` can account for."""
+    saved = saved_config(index, "params" if naming == META else "args")
+    return {key: saved[key] for key, harmless in UNEXPRESSED.items() if saved.get(key) and saved[key] not in harmless}
+
+
+def recorded_settings(index: CheckpointIndex, naming: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the settings that are recorded, and guesses at others that only this trainer needs."""
+    saved = saved_config(index, "params" if naming == META else "args")
     found = {
         setting: next((saved[key] for key in keys if saved.get(key) is not None), None)
         for setting, keys in SPELLINGS.items()
     }
-    found |= _of_meta(index) if naming is META else _of_megatron(saved, naming)
+    found |= _of_meta(index) if naming == META else _of_megatron(saved, naming)
     settings = {setting: value for setting, value in found.items() if value is not None}
     if not (saved.get("use_scaled_rope") or saved.get("use_rope_scaling")):
         return settings | {"rope_scaling": None}, {}
     scaling = {"rope_scaling": _llama3_scaling(saved.get("rope_scaling_factor") or 8.0)}
     # Meta's params.json has no factor, which is 8 in Llama 3.1 and 32 in the small models of 3.2.
-    known = saved.get("rope_scaling_factor") or naming is not META
+    known = saved.get("rope_scaling_factor") or naming != META
     return (settings | scaling, {"context": 131072}) if known else (settings, scaling | {"context": 131072})
 
 
 def _of_meta(index: CheckpointIndex) -> dict[str, Any]:
-    """Other trainers have borrowed Meta's names, and only Meta's own files vouch for its rotary order."""
+    """Return what Meta's names imply. Others have borrowed them, so only Meta's files vouch for the rotary order."""
     interleaved = True if index.format == "meta-llama" else None
     return {"positions": "rotary", "interleaved": interleaved, "norm": "rmsnorm", "activation": "silu"}
 
 
-def _of_megatron(args: Mapping[str, Any], naming: Naming) -> dict[str, Any]:
+def _of_megatron(args: Mapping[str, Any], naming: str) -> dict[str, Any]:
     kind = args.get("position_embedding_type")
     positions = None if kind is None else POSITIONS.get(str(kind), str(kind))
     untied = args.get("untie_embeddings_and_output_weights")
@@ -76,11 +75,11 @@ def _of_megatron(args: Mapping[str, Any], naming: Naming) -> dict[str, Any]:
     }
 
 
-def _activation(args: Mapping[str, Any], naming: Naming) -> str | None:
-    """Megatron's fused GELU is the tanh form, which transformers calls gelu_new."""
+def _activation(args: Mapping[str, Any], naming: str) -> str | None:
+    """Name the activation as transformers does. Megatron's fused GELU is the tanh form, which it calls gelu_new."""
     if args.get("swiglu"):
         return "silu"
-    if args.get("bias_gelu_fusion") or (args.get("openai_gelu") and naming is not MEGATRON_CORE):
+    if args.get("bias_gelu_fusion") or (args.get("openai_gelu") and naming != MEGATRON_CORE):
         return "gelu_new"
     return "gelu" if "bias_gelu_fusion" in args and not args.get("openai_gelu") else None
 

@@ -1,0 +1,38 @@
+"""Finding the readers, families and transforms that installed packages register. Ours are registered the same way."""
+
+from __future__ import annotations
+
+import functools
+import tomllib
+from importlib.metadata import EntryPoint, distributions
+from pathlib import Path
+from typing import Any
+
+from ckptlab.errors import CkptlabError
+
+CHECKOUT = Path(__file__).parents[2] / "pyproject.toml"
+
+
+@functools.cache
+def _entry_points() -> list[EntryPoint]:
+    """List every entry point. In a checkout, ours are those of its own pyproject.toml, whatever was installed."""
+    project = tomllib.loads(CHECKOUT.read_text()).get("project", {}) if CHECKOUT.exists() else {}
+    groups = project["entry-points"] if project.get("name") == "ckptlab" else {}
+    ours = [EntryPoint(name, value, group) for group, table in groups.items() for name, value in table.items()]
+    installed = (one for package in distributions() for one in package.entry_points if one.group.startswith("ckptlab."))
+    return list({*ours, *(one for one in installed if not (ours and one.module.startswith("ckptlab.")))})
+
+
+@functools.cache
+def registered(group: str) -> tuple[Any, ...]:
+    """Load what is registered under the entry point `group`. Each entry is one object, or a tuple of them."""
+    found: list[Any] = []
+    entries = (one for one in _entry_points() if one.group == group)
+    for entry in sorted(entries, key=lambda one: (not one.module.startswith("ckptlab."), one.name)):
+        try:
+            loaded = entry.load()
+        except Exception as error:
+            advice = "Mend or uninstall the package that it belongs to."
+            raise CkptlabError(f"The plugin {entry.value} of {group} cannot be loaded ({error!r}). {advice}") from error
+        found += loaded if type(loaded) is tuple else [loaded]
+    return tuple(found)

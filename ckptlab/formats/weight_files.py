@@ -1,0 +1,91 @@
+"""Laying whole tensors out as the files that `from_pretrained` loads, with the tokenizer's files beside them."""
+
+from __future__ import annotations
+
+import functools
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.engine.segments import OutputFile, Segment
+from ckptlab.formats.output import NewTensor, copy_of, json_file, torch_save
+from ckptlab.storage.containers import safetensors
+from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
+from ckptlab.view.expressions import Expression
+
+Tensors = Mapping[str, Expression]
+FILE_NAMES = {"safetensors": "model.safetensors", "torch": "pytorch_model.bin", "adapter": "adapter_model.safetensors"}
+COMPANIONS = re.compile(
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|generation_config|chat_template)\.json"
+    r"|(pre|video_pre)?processor_config\.json|(tokenizer|spiece|sentencepiece\.bpe)\.model|(merges|vocab)\.txt"
+    r"|chat_template\.jinja|[^/]+\.tiktoken"
+)
+
+
+def weight_files(tensors: Tensors, kind: str, most_bytes: int | None) -> list[OutputFile]:
+    """Lay out one file, or numbered shards and their index."""
+    name, lay_out = FILE_NAMES[kind], _torch if kind == "torch" else _safetensors
+    if len(shards := _shards(tensors, most_bytes)) == 1:
+        return [OutputFile(name, lay_out(shards[0]))]
+    stem, extension = name.rsplit(".", 1)
+    named = {f"{stem}-{number:05d}-of-{len(shards):05d}.{extension}": shard for number, shard in enumerate(shards, 1)}
+    index = {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
+        "weight_map": {tensor: file for file, shard in named.items() for tensor in shard},
+    }
+    return [
+        *(OutputFile(file, lay_out(shard)) for file, shard in named.items()),
+        json_file(f"{name}.index.json", index),
+    ]
+
+
+def model_folder(tensors: Tensors, config: Mapping[str, Any], most_bytes: int | None) -> list[OutputFile]:
+    """Lay out the weights and config.json. The config gets their dtype, or loading would round fp32 masters."""
+    sizes = Counter[str]()
+    for tensor in tensors.values():
+        sizes[tensor.dtype] += tensor.nbytes
+    main = next((dtype for dtype, _ in sizes.most_common() if dtype in TRAINING_FLOATS), None)
+    config = {**config, **({"dtype": main, "torch_dtype": main} if main else {})}
+    return [*weight_files(tensors, "safetensors", most_bytes), json_file("config.json", config)]
+
+
+def companion_files(sources: Iterable[CheckpointIndex]) -> list[OutputFile]:
+    """Copy the tokenizer of the first source that has one, from beside its weights or else from its run's folder."""
+    found: dict[str, OutputFile] = {}
+    for source in sources:
+        homes = {"", *(posixpath.dirname(entry.label) for entry in source.files if "weights" in entry.role)}
+        has_tokenizer = found.keys() - {"generation_config.json"}
+        found = {
+            name: copy_of(name, entry.file)
+            for entry in sorted(source.files, key=lambda entry: len(entry.label))
+            if posixpath.dirname(entry.label) in homes and COMPANIONS.fullmatch(name := entry.file.name)
+            if not has_tokenizer or "config" in name
+        } | found
+    return list(found.values())
+
+
+def _shards(tensors: Tensors, most_bytes: int | None) -> list[dict[str, Expression]]:
+    """Fill shards in model order. A tensor that is larger than the limit has a shard to itself."""
+    shards: list[dict[str, Expression]] = [{}]
+    filled = 0
+    for name, tensor in tensors.items():
+        if most_bytes and shards[-1] and filled + tensor.nbytes > most_bytes:
+            shards.append({})
+            filled = 0
+        shards[-1][name] = tensor
+        filled += tensor.nbytes
+    return shards
+
+
+def _safetensors(tensors: Tensors) -> list[Segment]:
+    names = sorted(tensors, key=lambda name: -itemsize(tensors[name].dtype))  # widest first keeps every tensor aligned
+    header = safetensors.header([(name, tensors[name].dtype, tensors[name].shape) for name in names], {"format": "pt"})
+    return [header, *(tensors[name] for name in names)]
+
+
+def _torch(tensors: Tensors) -> list[Segment]:
+    shared = functools.cache(NewTensor.of)  # tied names share a storage
+    return torch_save({name: shared(tensor) for name, tensor in tensors.items()})

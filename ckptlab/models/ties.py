@@ -1,0 +1,80 @@
+"""Which of a Hugging Face model's names are tied, by its config."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from ckptlab.models.family import Family, families
+
+
+class Tie(NamedTuple):
+    """The names that `tie_word_embeddings` gives an embedding, in Hugging Face models of this architecture."""
+
+    architecture: str
+    embedding: str
+    aliases: tuple[str, ...]  # templates, which may use the groups of `embedding`
+
+
+GENERATES = "(ForCausalLM|LMHeadModel|ForConditionalGeneration)"
+TIES = (
+    Tie(".*", r"(model\.|)shared\.weight", (r"\1encoder.embed_tokens.weight", r"\1decoder.embed_tokens.weight")),
+    Tie("Whisper" + GENERATES, r"model\.decoder\.embed_tokens\.weight", ("proj_out.weight",)),
+    Tie("(?!Whisper).*" + GENERATES, r"(model\.)?((decoder\.)?embed_tokens|shared)\.weight", ("lm_head.weight",)),
+    Tie(".*" + GENERATES, r"(transformer\.(wte|word_embeddings)|backbone\.embeddings)\.weight", ("lm_head.weight",)),
+    Tie(".*" + GENERATES, r"model\.language_model\.embed_tokens\.weight", ("lm_head.weight",)),
+    Tie(".*" + GENERATES, r"(language_model\.)model\.embed_tokens\.weight", (r"\1lm_head.weight",)),
+    Tie(".*" + GENERATES, r"gpt_neox\.embed_in\.weight", ("embed_out.weight",)),
+    Tie(".*ForMaskedLM", r"bert\.embeddings\.word_embeddings\.weight", ("cls.predictions.decoder.weight",)),
+    Tie(".*ForMaskedLM", r"cls\.predictions\.bias", ("cls.predictions.decoder.bias",)),
+    Tie(".*ForMaskedLM", r"roberta\.embeddings\.word_embeddings\.weight", ("lm_head.decoder.weight",)),
+    Tie("(XLM)?RobertaForMaskedLM", r"lm_head\.bias", ("lm_head.decoder.bias",)),
+    Tie(".*ForMaskedLM", r"distilbert\.embeddings\.word_embeddings\.weight", ("vocab_projector.weight",)),
+)
+
+
+def architecture_of(config: Mapping[str, Any]) -> str:
+    listed = config.get("architectures")
+    return str(listed[0]) if isinstance(listed, list) and listed else ""
+
+
+def family_of(config: Mapping[str, Any]) -> Family | None:
+    """Return the family of a config's architecture, or failing that of its model type."""
+    named = [family for family in families() if family.architecture == architecture_of(config)]
+    return next(iter(named or (family for family in families() if family.model_type == config.get("model_type"))), None)
+
+
+def has_head(config: Mapping[str, Any]) -> bool:
+    """Return whether the config is that of a model which predicts tokens."""
+    return bool(re.fullmatch(f".*({GENERATES}|ForMaskedLM)", architecture_of(config)))
+
+
+def ties_embeddings(config: Mapping[str, Any]) -> bool:
+    """Return whether a config ties the head to the embedding. transformers 4 leaves the key out when it is true."""
+    text, family = config.get("text_config"), family_of(config)
+    default = family.defaults["tied"] if family else True
+    inner = text.get("tie_word_embeddings", default) if isinstance(text, Mapping) else default
+    return config.get("tie_word_embeddings", inner) is True
+
+
+def tied_names(config: Mapping[str, Any], names: Collection[str]) -> dict[str, str]:
+    """Return each alias that a model of this config has for one of `names`, with that name."""
+    architecture, family = architecture_of(config), family_of(config)
+    if family and architecture == family.architecture and ties_embeddings(config):
+        named = {
+            role: place.name
+            for place in family.places(config, 0)
+            for role in place.module.roles
+            if place.kind == "weight"
+        }
+        if named.get("embedding") in names and "head" in named:
+            return {named["head"]: named["embedding"]}
+    return {
+        match.expand(alias): name
+        for tie in (TIES if ties_embeddings(config) else ())
+        if re.fullmatch(tie.architecture, architecture)
+        for name in names
+        if (match := re.fullmatch(tie.embedding, name))
+        for alias in tie.aliases
+    }

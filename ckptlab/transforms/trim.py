@@ -1,0 +1,46 @@
+"""Cutting the padding off the vocabulary."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ckptlab.basics.options import Option, kind
+from ckptlab.basics.units import is_whole
+from ckptlab.errors import CkptlabError, HintError
+from ckptlab.models.splits import convention_of, vocabulary_axis
+from ckptlab.transforms import Options, Transform
+from ckptlab.view.expressions import Expression, narrow
+from ckptlab.view.view import View
+
+
+def trim(view: View, options: Options) -> View:
+    """Cut the embedding, the head and whatever is tied to them."""
+    if (size := options["trim_vocab"]) is False:
+        return view
+    path, tokens = view.path, view.index.model.vocab_size if size is True else int(size)
+    if tokens is None:
+        advice = "Give it, as in trim_vocab=32000."
+        raise HintError(f"{path} does not record its vocabulary's size. {advice}", path, "trim_vocab")
+    convention, cut = convention_of(view.index.table.by_name, view.index.model), dict[Expression, Expression]()
+    for name, _, tensor in view.items():
+        if tensor not in cut and (axis := vocabulary_axis(name, tensor.shape, convention)) is not None:
+            if tensor.shape[axis] < tokens:
+                cause = f"has {tensor.shape[axis]:,} tokens in {name!r}, so it cannot be trimmed to {tokens:,}"
+                raise CkptlabError(f"{path} {cause}. Give trim_vocab the tokenizer's size.", path, "trim_vocab")
+            cut[tensor] = narrow(tensor, axis, 0, tokens)
+    if not cut:
+        cause = f"No tensor to be merged from {path} is known as a vocabulary"
+        raise CkptlabError(f"{cause}. Drop trim_vocab.", path, "trim_vocab")
+    return replace(view, config={**view.config, "vocab_size": tokens}).changed(lambda _, one: cut.get(one, one))
+
+
+TOKENS = kind(
+    "True, or a number of tokens",
+    lambda value: isinstance(value, bool) or is_whole(value, 1),
+    nargs="?",
+    type=int,
+    const=True,
+    metavar="N",
+)
+HELP = "Cut the embedding and the head to the recorded vocabulary (`True`), or to that many tokens."
+TRANSFORM = Transform(trim, 30, (Option("trim_vocab", TOKENS, HELP, False),))

@@ -1,0 +1,86 @@
+"""Lowering, which turns an expression into plain data that a worker can run.
+
+Whatever only picks and joins stored elements becomes one `ReadPlan`. The nodes above those stay as they are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.regions import Regions, Shape, boxes_of_range, count_before, dense_strides, dot
+from ckptlab.errors import DamagedError
+from ckptlab.view.expressions import Concat, Expression, FlatSlice, Slice, Stored, concat, reshape
+from ckptlab.view.reads import ReadPlan, StridedCopy
+
+
+def lowered(expression: Expression) -> Expression:
+    if expression.is_copy:
+        return read_plan(expression)
+    if isinstance(expression, FlatSlice):
+        source, start = expression.inputs[0], expression.start
+        parts = (source.part(*box) for box in boxes_of_range(source.shape, start, start + expression.numel))
+        return concat([reshape(lowered(part), (part.numel,)) for part in parts])
+    return replace(expression, inputs=tuple(map(lowered, expression.inputs)))
+
+
+def read_plan(expression: Expression) -> ReadPlan:
+    """Return the copies that fill an expression whose `is_copy` is true."""
+    copies = _copies(expression, 0, expression.numel, 0, dense_strides(expression.shape))
+    return ReadPlan(expression.shape, expression.dtype, expression.name, tuple(copies))
+
+
+def require_whole(index: CheckpointIndex, tensor: int) -> None:
+    """Refuse a tensor whose pieces leave a gap, which would read as zeros, or overlap."""
+    if fault := index.coverage_fault(tensor):
+        info = index.table.tensors[tensor]
+        raise DamagedError(
+            f"{index.path}: the {info.state} of {info.name!r} cannot be read, as {fault}. A file is missing or "
+            "of another save; restore it, or use an earlier save.",
+            index.path,
+        )
+
+
+def _copies(node: Expression, start: int, stop: int, target: int, strides: Shape) -> Iterator[StridedCopy]:
+    """Yield the copies of a flat range of `node`, whose element `i` belongs at `target + i @ strides`."""
+    match node:
+        case _ if start >= stop:
+            pass
+        case Stored():
+            yield from _from_pieces(node, (0,) * len(node.shape), node.shape, start, stop, target, strides)
+        case Slice(inputs=[Stored() as source]):
+            yield from _from_pieces(source, node.offset, node.shape, start, stop, target, strides)
+        case FlatSlice(inputs=[source], start=first):
+            yield from _copies(source, first + start, first + stop, target - first, dense_strides(source.shape))
+        case Concat():
+            for corner, part in zip(node.corners, node.inputs, strict=True):
+                first, last = (count_before(position, node.shape, corner, part.shape) for position in (start, stop))
+                yield from _copies(part, first, last, target + dot(corner, strides), strides)
+        case ReadPlan() if strides == dense_strides(node.shape):
+            yield from (one._replace(target=one.target + target + start) for one in node.span(start, stop).copies)
+        case _:
+            raise ValueError(f"{node.name!r} is not a plain copy")
+
+
+def _from_pieces(
+    source: Stored, offset: Shape, size: Shape, start: int, stop: int, target: int, strides: Shape
+) -> Iterator[StridedCopy]:
+    require_whole(source.index, source.tensor)
+    table, rows = source.index.table, source.index.table.primaries(source.tensor)
+    wanted = Regions.one(offset, size, start, stop, table.axes)
+    common, strides = table.regions(rows).intersect(wanted), (*strides, *[1] * (table.axes - len(strides)))
+    for hit in np.flatnonzero(common.count).tolist():
+        row, corner = rows[hit], common.offset[hit]
+        box = table.box[row]
+        whole = StridedCopy(
+            source.index.records[table.record[row]],
+            tuple(common.size[hit].tolist()),
+            int(table.origin[row] + (corner - table.boxes.offset[box]) @ table.boxes.strides[box]),
+            tuple(table.boxes.strides[box].tolist()),
+            target + int((corner - wanted.offset[0]) @ strides),
+            strides,
+        )
+        yield from whole.span(int(common.start[hit]), int(common.stop[hit]))

@@ -1,0 +1,92 @@
+"""A view is a model as it is wanted: an expression for each name and state."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ckptlab.core.index import Assumption, CheckpointIndex
+from ckptlab.core.table import MASTER, WEIGHT, state_order
+from ckptlab.errors import UnknownNameError
+from ckptlab.storage.files import File
+from ckptlab.view.expressions import Expression, stored
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """A model's tensors. An expression is made only when it is asked for, as a model may have over 100,000."""
+
+    index: CheckpointIndex  # the checkpoint whose settings describe the model
+    sources: tuple[CheckpointIndex, ...]  # every checkpoint that it reads
+    states: Mapping[str, Collection[str]]  # of each name, in model order
+    expression: Callable[[str, str], Expression]  # of a name and one of its states
+    assumptions: tuple[Assumption, ...]
+    config: Mapping[str, Any] = field(default_factory=dict)  # what its config must say, whatever the saved one does
+
+    @classmethod
+    def of(cls, index: CheckpointIndex) -> View:
+        """Return the view of a checkpoint as it is stored."""
+        names = index.table.by_name
+        return cls(index, (index,), names, lambda name, state: stored(index, names[name][state]), (*index.assumptions,))
+
+    @property
+    def path(self) -> str:
+        return self.index.path
+
+    @property
+    def files(self) -> list[File]:
+        """The files that a job on this view rests on."""
+        return [file for source in self.sources for file in source.sources]
+
+    def state_of(self, name: str, state: str | None = None) -> str | None:
+        """Return `state` if `name` has it. No state means the most precise copy of the weight."""
+        return next((one for one in ([state] if state else [MASTER, WEIGHT]) if one in self.states[name]), None)
+
+    def tensor(self, name: str, state: str | None = None) -> Expression:
+        if name not in self.states:
+            raise unknown_name(self.path, name, self.states)
+        if (found := self.state_of(name, state)) is None:
+            advice = f"Use a state of {list(self.states[name])}."
+            raise UnknownNameError(f"{self.path} has no {state or 'weight'} of {name!r}. {advice}", self.path, "state")
+        return self.expression(name, found)
+
+    def in_state(self, state: str | None) -> View:
+        """Return the view of the names that have `state`, each with that state alone."""
+        self.require_state(state)
+        return replace(self, states={name: (one,) for name in self.states if (one := self.state_of(name, state))})
+
+    def tensors(self) -> dict[str, Expression]:
+        """Return the expression of every name, in a view whose names have one state each."""
+        return {name: self.expression(name, *held) for name, held in self.states.items()}
+
+    def items(self) -> Iterator[tuple[str, str, Expression]]:
+        return ((name, state, self.expression(name, state)) for name, held in self.states.items() for state in held)
+
+    def require_state(self, state: str | None, option: str = "state") -> None:
+        if state is not None and not any(state in held for held in self.states.values()):
+            known = sorted({one for held in self.states.values() for one in held}, key=state_order)
+            raise UnknownNameError(f"{self.path} has no state {state!r}. Use one of {known}.", self.path, option)
+
+    def changed(self, change: Callable[[str, Expression], Expression]) -> View:
+        """Return the view in which each tensor is `change(name, tensor)`."""
+        return replace(self, expression=lambda name, state: change(name, self.expression(name, state)))
+
+    def with_weights(self, names: Iterable[str], weight: Callable[[str], Expression]) -> View:
+        """Return the view that has just these weights."""
+        return replace(self, states=dict.fromkeys(names, (WEIGHT,)), expression=lambda name, _: weight(name))
+
+    def assuming(self, texts: Iterable[str]) -> View:
+        return replace(self, assumptions=(*self.assumptions, *map(Assumption, texts)))
+
+    def assumed(self, states: Iterable[str]) -> list[str]:
+        """Return the assumptions on which the tensors of these states rest."""
+        has_optimizer = not {*states} <= {WEIGHT, MASTER}
+        return list(dict.fromkeys(one.text for one in self.assumptions if has_optimizer or not one.optimizer_only))
+
+
+def unknown_name(where: str, name: str, known: Iterable[str]) -> UnknownNameError:
+    close = difflib.get_close_matches(str(name), list(known), 1)
+    advice = f"Did you mean {close[0]!r}?" if close else "The names are in `tensors`."
+    return UnknownNameError(f"{where} has no tensor {name!r}. {advice}")
