@@ -30,6 +30,10 @@ class DamagedError(CkptlabError):
     """A file of the checkpoint is missing, cut or malformed."""
 
 
+class ReaderError(CkptlabError):
+    """A reader failed, by a bug or on files that it did not expect. This says nothing of whether they are sound."""
+
+
 class NoTensorsError(CkptlabError):
     """A sound file that is no checkpoint."""
 

@@ -12,6 +12,7 @@ from ckptlab.basics.findings import Finding
 from ckptlab.basics.progress import Progress
 from ckptlab.core.index import CheckpointIndex, FaultsError
 from ckptlab.engine.options import JobOptions
+from ckptlab.errors import ReaderError
 from ckptlab.formats import detect
 from ckptlab.storage.folders import PathLike
 
@@ -49,6 +50,8 @@ def examine(
         index = read()
     except FaultsError as error:
         index, found, pointer = None, list(map(as_error, error.faults)), error.pointer
+    except ReaderError as error:
+        return None, [Finding("error", "reader-failed", str(error))]
     else:
         found, pointer = checks.findings(index, deep, options), index.pointer
     if pointer and any(finding.severity == "error" for finding in found):

@@ -19,7 +19,7 @@ from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.topology import AXES
 from ckptlab.engine.options import JobOptions
 from ckptlab.errors import CancelledError, CkptlabError, HintError, NoTensorsError, StoreError, UnsupportedError
-from ckptlab.formats import detect
+from ckptlab.formats import detect, registry
 from ckptlab.storage.containers.sniffing import TENSOR_SUFFIXES
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder, PathLike, locate, natural_key
@@ -83,9 +83,9 @@ class _Scanner:
     def _visit(self, folder: Folder) -> tuple[list[Row], list[Folder]]:
         """The checkpoints here, and the subfolders that are no part of one."""
         children = [child for name, child in folder.folders.items() if not name.startswith(".")]
-        if detect.POINTERS.keys() & folder.files:
+        if folder.files.keys() & registry.pointers():
             return [], children
-        if detect.is_step(folder):
+        if registry.claimant(folder):
             row, index = self.row(folder, None)
             if index is None:
                 return [row], [child for child in children if STEP_NAME.fullmatch(child.name)]
@@ -114,7 +114,7 @@ class _Scanner:
             return row | {"verdict": "unknown", "reason": str(error)}, None
         worst = min(found, key=lambda one: (SEVERITIES.index(one.severity), one.code == "gap"), default=None)
         row |= (
-            {"verdict": worst.severity, "reason": worst.message}
+            {"verdict": "unknown" if worst.code == "reader-failed" else worst.severity, "reason": worst.message}
             if worst and worst.severity != "info"
             else {"verdict": "good"}
         )

@@ -187,4 +187,5 @@ FORMAT = Format(
     read,
     member=RANK_FILE,
     pointers={"latest_checkpointed_iteration.txt": lambda text: f"global_step_{text}"},
+    order=80,
 )

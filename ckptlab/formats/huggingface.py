@@ -127,4 +127,5 @@ FORMAT = Format(
     lambda folder: _entry(folder) is not None,
     read,
     member=re.compile(f"{INDEX.pattern}|{SHARD.pattern}"),
+    order=150,
 )

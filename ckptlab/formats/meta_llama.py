@@ -95,4 +95,6 @@ def _repeats(name: str, shapes: Mapping[str, list[Shape]], model: ModelFacts, tp
     return tp // model.kv_heads if tp % model.kv_heads == 0 and shapes[name][0][0] == head_dim else 1
 
 
-FORMAT = Format("Meta's consolidated.NN.pth", lambda folder: bool(folder.matching(RANK_FILE)), read, member=RANK_FILE)
+FORMAT = Format(
+    "Meta's consolidated.NN.pth", lambda folder: bool(folder.matching(RANK_FILE)), read, member=RANK_FILE, order=90
+)

@@ -87,4 +87,4 @@ def _counters(builder: IndexBuilder) -> dict[str, Any]:
     return {key: value for key, value in counters.items() if value is not None}
 
 
-FORMAT = Format("ModelScope's work folder", _claims, read, member=names.ANY, pointers=names.POINTERS)
+FORMAT = Format("ModelScope's work folder", _claims, read, member=names.ANY, pointers=names.POINTERS, order=20)

@@ -10,9 +10,10 @@ from ckptlab.basics.units import some
 from ckptlab.engine.segments import OutputFile
 from ckptlab.errors import CkptlabError, unless_unreadable
 from ckptlab.formats import huggingface
+from ckptlab.formats.dcp.metadata import METADATA
 from ckptlab.formats.deepspeed import names as deepspeed
-from ckptlab.formats.detect import FORMATS, POINTERS, SEALS, is_rank_file
 from ckptlab.formats.megatron import names as megatron
+from ckptlab.formats.registry import formats, is_rank_file, pointers
 from ckptlab.storage.folders import Folder
 
 WEIGHTS = r"(model|pytorch_model)(-[0-9]{5}-of-[0-9]{5})?\.(safetensors|bin)(\.index\.json)?"
@@ -37,7 +38,8 @@ READ_WITH_WEIGHTS = ("optimizer.pt", "optimizer_0", "adapter_config.json")
 def seals_among(files: Iterable[OutputFile]) -> list[str]:
     """Return the files of an output that must be written last, in order."""
     names = [file.name for file in files]
-    return [name for seal in SEALS for name in names if posixpath.basename(name) == seal]
+    seals = (*huggingface.ENTRIES, METADATA, *pointers())  # without one, the other files do not pass for a checkpoint
+    return [name for seal in seals for name in names if posixpath.basename(name) == seal]
 
 
 def stale_files(names: Collection[str], out: Folder) -> list[str]:
@@ -64,9 +66,9 @@ def _saves_of(name: str) -> list[tuple[re.Pattern[str], str]]:
 
 def _rivals(written: set[str], staying: set[str], out: Folder) -> Iterator[str]:
     """Yield the paths that a reader of `out` would take up, though they are not the new output's."""
-    yield from staying.intersection(POINTERS)
+    yield from staying.intersection(pointers())
     homes = {posixpath.dirname(name) for name in written if _holds_tensors(name)}
-    is_run = not written.isdisjoint(POINTERS)
+    is_run = not written.isdisjoint(pointers())
     is_model = not is_run and not any(name.endswith(".metadata") for name in written)
     for name in staying:
         # A model that was exported beside a training checkpoint is passed over.
@@ -79,10 +81,10 @@ def _rivals(written: set[str], staying: set[str], out: Folder) -> Iterator[str]:
     yield from (name for name in READ_WITH_WEIGHTS if name not in tops and (name in out.files or name in out.folders))
     for name in out.folders.keys() - tops:
         with unless_unreadable():
-            if not name.startswith(".") and any(one.pointers and one.claims(out.folders[name]) for one in FORMATS):
+            if not name.startswith(".") and any(one.pointers and one.claims(out.folders[name]) for one in formats()):
                 yield name
     if is_model:  # every other format comes before it
-        yield from (one.looks_for for one in FORMATS if one is not huggingface.FORMAT and one.claims(out))
+        yield from (one.looks_for for one in formats() if one is not huggingface.FORMAT and one.claims(out))
 
 
 def _holds_tensors(path: str) -> bool:

@@ -16,7 +16,7 @@ from ckptlab.basics.units import plural, some
 from ckptlab.core.index import CheckpointIndex, Fault, FaultsError
 from ckptlab.core.overlap import whole_tensors
 from ckptlab.errors import DamagedError
-from ckptlab.formats import detect
+from ckptlab.formats import registry
 from ckptlab.storage.containers import sniffing
 from ckptlab.storage.files import File
 from ckptlab.storage.probes import PROBE_ELEMENTS, is_fp8_rounding
@@ -129,7 +129,7 @@ def _unread_files(index: CheckpointIndex) -> Iterator[Finding]:
         if file in holders or str(file) in known:
             continue
         is_spare = role == "other" and file.size and str(file).startswith(f"{index.path}/")
-        if is_spare and not known and detect.is_rank_file(file.name):
+        if is_spare and not known and registry.is_rank_file(file.name):
             message = f"{file} is no part of this save; an earlier one may have left it. Move it away."
             yield Finding("warning", "leftover-file", message, file=str(file))
         elif damage := sniffing.evident_damage(file):

@@ -49,6 +49,7 @@ class Format(NamedTuple):
     member: re.Pattern[str] | None = None  # the names of files that stand for their whole folder
     pointers: Mapping[str, Callable[[str], str]] = {}  # files that name the newest step; text to folder name
     claims_file: Callable[[File], bool] | None = None  # whether a lone file, in no common container, is of this format
+    order: float = 0  # of the formats that claim a folder, the lowest reads it
 
 
 @dataclass(frozen=True)

@@ -168,4 +168,4 @@ def _claims(folder: Folder) -> bool:
     return is_dcp(folder) or (TRAINER_MODEL in folder.folders and is_dcp(folder.folders[TRAINER_MODEL]))
 
 
-FORMAT = Format("PyTorch's .metadata and .distcp files", _claims, read, member=MEMBER)
+FORMAT = Format("PyTorch's .metadata and .distcp files", _claims, read, member=MEMBER, order=60)

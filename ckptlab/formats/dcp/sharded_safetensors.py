@@ -117,4 +117,6 @@ def _with_last_rank_checked(builder: IndexBuilder, index: CheckpointIndex) -> Ch
     return replace(index, assumptions=[*index.assumptions, Assumption(text)])
 
 
-FORMAT = Format("PyTorch's shard-*.safetensors", lambda folder: bool(folder.matching(SHARD)), read, member=SHARD)
+FORMAT = Format(
+    "PyTorch's shard-*.safetensors", lambda folder: bool(folder.matching(SHARD)), read, member=SHARD, order=70
+)

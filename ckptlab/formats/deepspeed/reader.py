@@ -189,4 +189,5 @@ FORMAT = Format(
     read,
     member=names.ANY,
     pointers=names.POINTERS,
+    order=30,
 )

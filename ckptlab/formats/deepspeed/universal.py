@@ -146,4 +146,6 @@ def _groups(builder: IndexBuilder, job: DeepSpeedJob, weights: Weights, saved: M
     ]
 
 
-FORMAT = Format("DeepSpeed's universal zero/ folder", _claims, read, member=names.ANY, pointers=names.POINTERS)
+FORMAT = Format(
+    "DeepSpeed's universal zero/ folder", _claims, read, member=names.ANY, pointers=names.POINTERS, order=10
+)

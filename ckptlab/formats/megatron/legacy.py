@@ -195,4 +195,5 @@ FORMAT = Format(
     read,
     member=re.compile(r"(model_optim_rng|distrib_optim)\.pt"),
     pointers={names.TRACKER: names.step_folder},
+    order=40,
 )

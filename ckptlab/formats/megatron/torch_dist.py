@@ -177,4 +177,5 @@ FORMAT = Format(
     read,
     member=re.compile(r"common\.pt|metadata\.json|\.metadata|__[0-9]+_[0-9]+\.distcp"),
     pointers={names.TRACKER: names.step_folder},
+    order=50,
 )

@@ -220,4 +220,6 @@ def _record_cuts(builder: IndexBuilder, weights: Mapping[str, Pieces]) -> None:
         builder.cuts |= {name: ShardSpec(min(cut)) if cut else REPLICATED for name, cut in axes.items() if len(cut) < 2}
 
 
-FORMAT = Format("Paddle's 0.metadata with 0_0.distcp", _claims, read, member=RANK_FILE, claims_file=_is_metadata)
+FORMAT = Format(
+    "Paddle's 0.metadata with 0_0.distcp", _claims, read, member=RANK_FILE, claims_file=_is_metadata, order=100
+)

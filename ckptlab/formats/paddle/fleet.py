@@ -170,4 +170,5 @@ FORMAT = Format(
     lambda folder: bool(folder.matching(RANK_FILE)),
     read,
     member=RANK_FILE,
+    order=110,
 )

@@ -95,4 +95,4 @@ def _place_copies(builder: IndexBuilder, file: File, weights: Tensors, first: Te
     place_weights(builder, copies, {}, rank)
 
 
-FORMAT = Format("Paddle's group-sharded rank_0/model.pdmodel", _claims, read)
+FORMAT = Format("Paddle's group-sharded rank_0/model.pdmodel", _claims, read, order=120)

@@ -97,4 +97,4 @@ def _contents(builder: IndexBuilder, file: File, metadata: dict[str, Any]) -> tu
     return weights, optimizers
 
 
-FORMAT = Format("Paddle's .pdparams with its .pdopt", _claims, read, claims_file=paddle_save.is_paddle_save)
+FORMAT = Format("Paddle's .pdparams with its .pdopt", _claims, read, claims_file=paddle_save.is_paddle_save, order=130)

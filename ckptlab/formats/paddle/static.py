@@ -161,4 +161,4 @@ def _place(
             builder.place(name, state, tensor, rank=rank)
 
 
-FORMAT = Format("Paddle's saved variables or .pdiparams", _claims, read, claims_file=_is_variables)
+FORMAT = Format("Paddle's saved variables or .pdiparams", _claims, read, claims_file=_is_variables, order=140)
