@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import astuple, replace
-from numbers import Real
 from typing import Any
 
 import pandas as pd
@@ -17,11 +16,9 @@ from ckptlab.analysis.problems import problems
 from ckptlab.analysis.traffic import pipeline, step_of
 from ckptlab.analysis.training import ModelSizes, TrainingSetup
 from ckptlab.analysis.workload import Workload
-from ckptlab.basics.units import is_whole, parse_bytes
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.table import UNNAMED
-from ckptlab.core.topology import AXES, MAX_RANKS, Grid, Topology
-from ckptlab.errors import CkptlabError
+from ckptlab.core.topology import AXES, Grid, Topology
 from ckptlab.models.experts import has_experts
 from ckptlab.sharding.plan import ShardingPlan, target_states
 from ckptlab.sharding.planning import plan_for
@@ -32,24 +29,13 @@ USUAL_NODE, TOLERABLE_BUBBLE = 8, 0.2
 USUAL_FIGURES = {"micro_batch": 1, "seq_len": 2048}
 
 
-def memory_limit(gpu_memory: Any) -> int | None:
-    """From bytes, or from text such as "80GB" or "80 GiB"."""
-    if isinstance(gpu_memory, str):
-        gpu_memory = parse_bytes(gpu_memory) or gpu_memory
-    if gpu_memory is not None and not (isinstance(gpu_memory, Real) and 1000 <= float(gpu_memory) < math.inf):
-        raise CkptlabError(f'gpu_memory={gpu_memory!r} is not the size of a GPU. Give bytes, such as 80e9, or "80GB".')
-    return None if gpu_memory is None else int(float(gpu_memory))
-
-
-def for_comparison(index: CheckpointIndex, workload: Workload, gpus: Any, accumulation_given: bool) -> Workload:
+def for_comparison(index: CheckpointIndex, workload: Workload, gpus: int, accumulation_given: bool) -> Workload:
     """With every figure filled in. `accumulation` becomes that of plain data parallelism on these GPUs."""
-    if not is_whole(gpus, 1) or gpus > MAX_RANKS:
-        raise CkptlabError(f"Cannot lay {index.path} on gpus={gpus!r}. Give a whole number from 1 to {MAX_RANKS:,}.")
     workload = workload.assuming(**USUAL_FIGURES, **({"top_k": 2} if has_experts(index.table.by_name) else {}))
     steps = workload.accumulation or 1
     return replace(
         workload,
-        accumulation=steps if accumulation_given else -(-steps * (index.topology.dp or 1) // int(gpus)),
+        accumulation=steps if accumulation_given else -(-steps * (index.topology.dp or 1) // gpus),
         gpus_per_node=workload.gpus_per_node or USUAL_NODE,
     )
 

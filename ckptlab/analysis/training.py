@@ -171,7 +171,7 @@ class TrainingSetup:
     def need(self, *names: str) -> list[int]:
         if missing := [name for name in names if getattr(self.workload, name) is None]:
             asked = ", ".join(f"{name}=..." for name in missing)
-            raise MissingFigureError(f"The files do not say {' or '.join(missing)}. Give {asked}")
+            raise MissingFigureError(f"The files do not say {' or '.join(missing)}. Give {asked}", None, *missing)
         return [getattr(self.workload, name) for name in names]
 
     def tokens_and_steps(self) -> tuple[int, int]:

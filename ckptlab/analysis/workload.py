@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptlab.analysis.zero_config import load_config, zero_settings
 from ckptlab.basics.settings import first_whole
-from ckptlab.basics.units import is_whole
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.errors import CkptlabError
-from ckptlab.storage.dtypes import SHORT_NAMES, TRAINING_FLOATS
+from ckptlab.storage.dtypes import SHORT_NAMES, main_dtype
 
 ZERO, ACCUMULATION, BATCH = "zero_optimization", "gradient_accumulation_steps", "train_batch_size"
 FIRST_WITH_BUCKET_ALL_REDUCE = (0, 12, 4)
@@ -63,14 +61,14 @@ class Workload:
 
 
 def workload_of(index: CheckpointIndex, config: Any = None, **given: Any) -> Workload:
-    _check(index, given)
+    """Combine the settings. Those given must have been checked against their declarations."""
     changes = {} if config is None else load_config(config)
     merged = _overlaid(index.training.config, changes)
     sources = [merged, *(one for one in index.metadata.values() if isinstance(one, Mapping))]
     saved: dict[str, Any] = {name: first_whole(sources, keys, 1) for name, keys in COUNTS.items()}
     saved |= {name: any(one.get(key) for one in sources for key in keys) for name, keys in SWITCHES.items()}
     saved |= _batch_sizes(index, sources, saved["micro_batch"], saved["accumulation"])
-    saved |= {name: one if name in SWITCHES else int(one) for name, one in given.items() if one is not None}
+    saved |= {name: one for name, one in given.items() if one is not None}
     zero, notes = _zero(index, merged, changes)
     names_stage = isinstance(changes.get(ZERO), bool) or "stage" in _section(changes, ZERO)
     dtype = _dtype_of(changes, _saved_dtype(index))
@@ -84,17 +82,6 @@ def workload_of(index: CheckpointIndex, config: Any = None, **given: Any) -> Wor
         notes=notes,
         **saved,
     )
-
-
-def _check(index: CheckpointIndex, given: Mapping[str, Any]) -> None:
-    for name, value in given.items():
-        asked = f"{index.path} was asked for {name}={value!r}."
-        if name not in COUNTS | SWITCHES:
-            raise CkptlabError(f"{asked} The settings are config, {', '.join(COUNTS | SWITCHES)}.")
-        if value is not None and name in COUNTS and not is_whole(value, 1):
-            raise CkptlabError(f"{asked} Give a whole number from 1.")
-        if value is not None and name in SWITCHES and not isinstance(value, bool):
-            raise CkptlabError(f"{asked} Give True or False.")
 
 
 def _section(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
@@ -142,11 +129,9 @@ def _zero(
 
 
 def _saved_dtype(index: CheckpointIndex) -> str:
-    elements = Counter[str]()
-    for number in () if index.training.dtype else index.table.select("weight").values():
-        if (info := index.table.tensors[number]).dtype in TRAINING_FLOATS:
-            elements[info.dtype] += info.numel
-    return index.training.dtype or max(elements, key=elements.__getitem__, default="float32")
+    table = index.table
+    weights = (table.tensors[number] for number in table.select("weight").values())
+    return index.training.dtype or main_dtype((info.dtype, info.numel) for info in weights) or "float32"
 
 
 def _dtype_of(changes: Mapping[str, Any], saved: str) -> str:

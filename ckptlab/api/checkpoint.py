@@ -16,7 +16,9 @@ from typing import TYPE_CHECKING, Any
 
 from ckptlab.analysis import checks
 from ckptlab.api.costs import CostPlots, Costs
+from ckptlab.api.options import LAYOUTS_OPTIONS, STEP_SETTINGS
 from ckptlab.basics.display import Described, Description
+from ckptlab.basics.options import checked
 from ckptlab.basics.progress import Progress
 from ckptlab.basics.units import format_bytes, format_count
 from ckptlab.core.index import CheckpointIndex, FaultsError, LostTensor
@@ -262,11 +264,13 @@ class Checkpoint(Costs, Described):
         from ckptlab.analysis import layouts
         from ckptlab.analysis.workload import workload_of
 
-        saved, limit = workload_of(self._index, **settings), layouts.memory_limit(gpu_memory)
+        given = {"gpus": gpus or 0, "gpu_memory": gpu_memory, "illegal": illegal}  # None has no default here
+        gpus, limit, illegal = checked(LAYOUTS_OPTIONS, given, self.path).values()
+        saved = workload_of(self._index, **checked(STEP_SETTINGS, settings, self.path, "setting"))
         workload = layouts.for_comparison(self._index, saved, gpus, bool(settings.get("accumulation")))
         for note in workload.notes:
             warnings.warn(note, CkptlabWarning, stacklevel=2)
-        return layouts.Advisor(self._index, workload).layouts(int(gpus), limit, illegal)
+        return layouts.Advisor(self._index, workload).layouts(gpus, limit, illegal)
 
     def zero_config(self) -> ZeroConfig:
         """The ZeRO settings that the run saved, as `ckptlab.zero_config` gives them."""

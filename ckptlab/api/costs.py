@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
+from ckptlab.api.options import GPU_MEMORY, STEP_SETTINGS, TRAFFIC_OPTIONS
+from ckptlab.basics.options import checked
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.topology import Topology
 from ckptlab.errors import CkptlabError
@@ -46,6 +48,7 @@ class Costs:
         """
         from ckptlab.analysis import traffic
 
+        checked(TRAFFIC_OPTIONS, {"paper": paper, "bandwidth": bandwidth, "partial": partial}, self._index.path)
         run = self._run(micro_batch=micro_batch, seq_len=seq_len, accumulation=accumulation, **settings)
         return traffic.by_rank(traffic.step_of(run, partial), paper, bandwidth)
 
@@ -61,8 +64,8 @@ class Costs:
 
         run = self._run(micro_batch=micro_batch, seq_len=seq_len, accumulation=accumulation, **settings)
         if (micro_batch or seq_len) and not (run.workload.micro_batch and run.workload.seq_len):
-            missing = "seq_len" if micro_batch else "micro_batch"
-            raise CkptlabError(f"Activations need {missing}, which {self._index.path} does not say. Give it too.")
+            path, missing = self._index.path, "seq_len" if micro_batch else "micro_batch"
+            raise CkptlabError(f"Activations need {missing}, which {path} does not say. Give it too.", path, missing)
         return memory(run)
 
     def _report(
@@ -92,7 +95,7 @@ class Costs:
         from ckptlab.analysis.workload import workload_of
 
         index, topology = self._index, self.topology
-        workload, notes = workload_of(index, **settings), []
+        workload, notes = workload_of(index, **checked(STEP_SETTINGS, settings, index.path, "setting")), []
         if workload.stage is not None:
             topology = replace(topology, zero_stage=workload.stage)
         if topology.dp is None:
@@ -104,7 +107,9 @@ class Costs:
         if (topology.pp or 1) > 1 and (topology.zero_stage or 0) > 1:
             notes.append(f"DeepSpeed's pipeline does not run with ZeRO stage {topology.zero_stage}.")
         if (topology.dp or 1) % (topology.ep or 1) and topology.dp:
-            raise CkptlabError(f"{index.path} cannot train at {topology}. Choose an ep that divides dp.")
+            raise CkptlabError(
+                f"{index.path} cannot train at {topology}. Choose an ep that divides dp.", index.path, "ep"
+            )
         topology = topology if topology.dp else replace(topology, dp=topology.ep)
         workload = replace(workload, notes=(*notes, *workload.notes))
         return TrainingSetup(ModelSizes(index, workload), plan_for(index, topology, self._stage_bounds), workload)
@@ -131,6 +136,6 @@ class CostPlots:
     def memory(self, *args: Any, gpu_memory: float | str | None = None, **settings: Any) -> Figure:
         """The bytes that each rank holds in training, against the GPU's limit. The rest is as for `memory`."""
         from ckptlab import plots
-        from ckptlab.analysis.layouts import memory_limit
 
-        return plots.memory(self._costs.memory(*args, **settings), memory_limit(gpu_memory))
+        limit = checked([GPU_MEMORY], {"gpu_memory": gpu_memory}, self._costs._index.path)["gpu_memory"]
+        return plots.memory(self._costs.memory(*args, **settings), limit)

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from ckptlab.analysis.problems import problems
 from ckptlab.api.costs import CostPlots, Costs
+from ckptlab.api.options import RESHAPE_OPTIONS, WRITE_OPTIONS
 from ckptlab.api.writing import DryRun, Writing
 from ckptlab.basics.display import Described, Description
 from ckptlab.basics.limits import MAX_PIECES
+from ckptlab.basics.options import checked
 from ckptlab.basics.progress import Progress
 from ckptlab.basics.units import format_bytes, is_whole
 from ckptlab.core.index import CheckpointIndex
@@ -38,31 +40,25 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 
-def _target(index: CheckpointIndex, wanted: Topology) -> Topology:
-    for axis in AXES:
-        if (degree := getattr(wanted, axis)) is not None and not is_whole(degree, 1):
-            raise CkptlabError(f"Cannot reshape {index.path} to {axis}={degree!r}. Give a whole number from 1.")
-    stage = index.topology.zero_stage if wanted.zero_stage is None else wanted.zero_stage
-    if stage is not None and not (is_whole(stage, 0) and stage <= 3):
-        raise CkptlabError(f"Cannot reshape {index.path} to zero_stage={stage!r}. Give 0, 1, 2 or 3.")
-    tp, pp, dp, ep = (int(getattr(wanted, axis) or getattr(index.topology, axis) or 1) for axis in AXES)
+def _target(index: CheckpointIndex, wanted: Topology, stage_bounds: Sequence[int] | None) -> Topology:
+    """Fill in the degrees that are left out, from the bounds or else from the source."""
+    given = checked(RESHAPE_OPTIONS, vars(wanted) | {"stage_bounds": stage_bounds}, index.path)
+    given["pp"] = given["pp"] or len((stage_bounds or ())[1:])
+    stage = index.topology.zero_stage if given["zero_stage"] is None else given["zero_stage"]
+    tp, pp, dp, ep = (int(given[axis] or getattr(index.topology, axis) or 1) for axis in AXES)
     if tp * pp * dp > MAX_RANKS:
-        raise CkptlabError(
-            f"Cannot reshape {index.path} to {tp} x {pp} x {dp} = {tp * pp * dp:,} ranks. "
-            f"Choose degrees that give at most {MAX_RANKS:,}."
-        )
-    return Topology(tp, pp, dp, ep, None if stage is None else int(stage))
+        cause = f"Cannot reshape {index.path} to {tp} x {pp} x {dp} = {tp * pp * dp:,} ranks"
+        raise CkptlabError(f"{cause}. Choose degrees that give at most {MAX_RANKS:,}.", index.path, "dp", "tp", "pp")
+    return Topology(tp, pp, dp, ep, stage)
 
 
 class Plan(Costs, Described):
     """What each rank of another layout would own. Made by `Checkpoint.reshape`; only `write` touches the disk."""
 
     def __init__(self, index: CheckpointIndex, wanted: Topology, stage_bounds: Sequence[int] | None = None) -> None:
-        if wanted.pp is None and isinstance(stage_bounds, list | tuple) and len(stage_bounds) > 1:
-            wanted = replace(wanted, pp=len(stage_bounds) - 1)
         self._index, self._stage_bounds = index, stage_bounds
         self.source_topology = index.topology
-        self.topology = _target(index, wanted)
+        self.topology = _target(index, wanted, stage_bounds)
         self._grid = Grid.of(self.topology)
         self._plan = plan_for(index, self.topology, stage_bounds)
 
@@ -167,6 +163,7 @@ class Plan(Costs, Described):
         source. `dry_run` writes nothing, and gives the files, their size and the format's problems. The rest is as
         for `Checkpoint.merge`.
         """
+        checked(WRITE_OPTIONS, {"format": format, "dry_run": dry_run, "verify": verify}, self._index.path)
         writing = Writing(self._index, self._plan, format)
         if dry_run:
             return writing.dry_run()

@@ -1,13 +1,19 @@
-"""Declaring options. An option's validation, its flag and its row in the manual all come from one declaration."""
+"""Declaring options. An option's validation, flag, box in a form and row in the manual come from one declaration."""
 
 from __future__ import annotations
 
+import ast
+import contextlib
+import dataclasses
 import difflib
+import json
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ckptlab.basics.units import is_whole, parse_bytes
-from ckptlab.errors import CkptlabError
+from ckptlab.errors import CkptlabError, HintError
+
+Widget = Literal["choice", "flag", "number", "text", "words", "json"] | None  # None for what only Python can give
 
 
 class Kind(NamedTuple):
@@ -15,7 +21,15 @@ class Kind(NamedTuple):
 
     wanted: str  # completes "Give ..."
     clean: Callable[[Any], Any]  # returns a value in its usual form, or raises ValueError or TypeError
-    argument: Mapping[str, Any] = {}  # for argparse's add_argument
+    widget: Widget = "text"
+    choices: tuple[Any, ...] = ()
+    argument: Mapping[str, Any] = {}  # what else argparse's add_argument needs
+
+    def parse(self, text: str) -> Any:
+        """Return the value that typed text stands for. It is not checked yet."""
+        if self.widget == "words":
+            return text.replace(",", " ").split()
+        return text if self.widget == "text" else literal(text)
 
 
 class Option(NamedTuple):
@@ -24,56 +38,88 @@ class Option(NamedTuple):
     help: str  # a sentence or two, in Markdown
     default: Any = None
     flag: str | None = None  # where it is not the name with hyphens
+    label: str | None = None  # a word or two for its box, where the name will not do
+    example: str = ""  # for its box while that is empty
+    rare: bool = False  # a form may fold it away
+
+    @property
+    def title(self) -> str:
+        return self.label or self.name.replace("_", " ").capitalize()
 
 
-def checked(declared: Iterable[Option], given: Mapping[str, Any], file: object) -> dict[str, Any]:
+def option(kind: Kind, help: str, default: Any = None, **more: Any) -> Any:
+    """Declare an option as a field of a dataclass, which gives it its name."""
+    return dataclasses.field(default=default, metadata={"option": Option("", kind, help, default, **more)})
+
+
+def options_of(cls: Any) -> list[Option]:
+    return [one.metadata["option"]._replace(name=one.name) for one in dataclasses.fields(cls) if one.metadata]
+
+
+def checked(declared: Iterable[Option], given: Mapping[str, Any], file: object, noun: str = "option") -> dict[str, Any]:
     """Return the value of every declared option, cleaned. One that is left out, or is None, has its default."""
-    options = {option.name: option for option in declared}
+    options, values = {option.name: option for option in declared}, {}
+    refusal, where = HintError if noun == "hint" else CkptlabError, f" for {file}" * bool(file)
     for name in given.keys() - options.keys():
         close = "".join(f" Did you mean {one!r}?" for one in difflib.get_close_matches(str(name), options, 1))
-        raise CkptlabError(f"Unknown option {name!r} for {file}.{close} Use one of: {', '.join(options)}.", file)
-    values = {}
+        raise refusal(f"Unknown {noun} {name!r}{where}.{close} Use one of: {', '.join(options)}.", file)
     for name, option in options.items():
         try:
             values[name] = option.default if given.get(name) is None else option.kind.clean(given[name])
         except (TypeError, ValueError) as error:
-            cause = f"{given[name]!r:.200}" + f" ({error})" * bool(str(error))
-            raise CkptlabError(
-                f"The option {name} for {file} is {cause}. Give {option.kind.wanted}.", file, name
-            ) from None
+            cause = f"{name}={given[name]!r:.200}{where}" + f" ({error})" * bool(str(error))
+            raise refusal(f"Cannot use the {noun} {cause}. Give {option.kind.wanted}.", file, name) from None
     return values
 
 
-def kind(wanted: str, accepts: Callable[[Any], object], **argument: Any) -> Kind:
+def check_fields(holder: object, file: object = None) -> None:
+    """Refuse a dataclass that has a bad value in one of its options."""
+    checked(declared := options_of(holder), {one.name: getattr(holder, one.name) for one in declared}, file)
+
+
+def literal(text: str) -> Any:
+    """Read text as JSON or as a Python literal. Text that is neither stands for itself."""
+    for read in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return read(text.strip())
+    return text
+
+
+def kind(wanted: str, accepts: Callable[[Any], object], widget: Widget = "text", **argument: Any) -> Kind:
     """Return the kind of the values for which `accepts` is true."""
 
     def clean(value: Any) -> Any:
         if not accepts(value):
             raise ValueError
-        return value
+        return int(value) if is_whole(value, 0) else value  # numpy's integers overflow, and are not JSON
 
-    return Kind(wanted, clean, argument)
+    return Kind(wanted, clean, widget, (), argument)
 
 
-def one_of(*choices: str) -> Kind:
+def one_of(*choices: Any) -> Kind:
     wanted = f"{', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}"
-    return kind(wanted, lambda value: value in choices, choices=choices)
+    is_choice = kind(wanted, lambda value: value in choices and (isinstance(value, str) or is_whole(value, 0)))
+    return is_choice._replace(widget="choice", choices=choices)
+
+
+def is_list(value: Any, accepts: Callable[[Any], object] = lambda item: isinstance(item, str)) -> bool:
+    return isinstance(value, list | tuple) and all(map(accepts, value))
 
 
 def words(metavar: str) -> Kind:
     def clean(value: Any) -> list[str]:
-        listed = [value] if isinstance(value, str) else value
-        if not (isinstance(listed, list | tuple) and all(isinstance(word, str) for word in listed)):
+        if not is_list(listed := [value] if isinstance(value, str) else value):
             raise TypeError
         return list(dict.fromkeys(listed))
 
-    return Kind("a string, or a list of them", clean, {"action": "append", "metavar": metavar})
+    return Kind("a string, or a list of them", clean, "words", (), {"action": "append", "metavar": metavar})
 
 
-def _size(value: Any) -> int:
-    if not is_whole(size := parse_bytes(value) if isinstance(value, str) else value, 1):
-        raise ValueError
-    return int(size or 0)
+def _size(value: Any) -> Any:
+    return COUNT.clean(parse_bytes(value) if isinstance(value, str) else value)
 
 
-SIZE = Kind("a number of bytes from 1, or a size such as '5GB'", _size, {"metavar": "SIZE"})
+COUNT = kind("a whole number from 1", lambda value: is_whole(value, 1), "number", metavar="N")
+FLAG = kind("True or False", lambda value: value in (True, False), "flag")
+TEXT = kind("a string", lambda value: isinstance(value, str))
+SIZE = Kind("a number of bytes from 1, or a size such as '5GB'", _size, argument={"metavar": "SIZE"})

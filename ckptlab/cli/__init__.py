@@ -63,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _starting_quickly():
             from ckptlab.cli.arguments import parser
         args = parser().parse_args(argv)
-        with _as_a_command(), _client(getattr(args, "scheduler", None)) as args.executor:
+        with _as_a_command(), _client(getattr(args, "executor", None)) as args.executor:
             return args.run(args)
     except CkptlabError as error:
         say("error", error)

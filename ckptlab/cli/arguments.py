@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterable
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from ckptlab.api.options import DEGREES, RESHAPE_OPTIONS, WRITE_OPTIONS
 from ckptlab.basics.options import Option
 from ckptlab.cli import commands
 from ckptlab.errors import CkptlabError
@@ -17,36 +18,33 @@ class Parser(argparse.ArgumentParser):
         raise CkptlabError(f"{message}. See `{self.prog} --help`.")
 
 
-def _numbers(text: str) -> list[int]:
-    return [int(number) for number in text.split(",")]
-
-
 def _fractions(text: str) -> list[float]:
     return [float(number) for number in text.split(",")]
 
 
-def _add_options(verb: Parser, options: Iterable[Option]) -> None:
-    for option in options:
-        flag, text = (
-            option.flag or f"--{option.name.replace('_', '-')}",
-            option.help.replace("`", "").replace("%", "%%"),
-        )
-        verb.add_argument(flag, dest=option.name, help=text, **option.kind.argument)
+def _add_options(verb: Parser, options: Iterable[Option]) -> Parser:
+    """Add a flag for each option that can be typed."""
+    for option in (one for one in options if one.flag or one.kind.widget):
+        kind, text = option.kind, option.help.replace("`", "").replace("%", "%%")
+        how: dict[str, Any] = {"type": kind.parse if kind.widget not in ("words", None) else str}
+        if kind.widget == "flag":
+            how = {"action": "store_false" if option.default else "store_true"}
+            text = f"Do not {text[0].lower()}{text[1:]}" if option.default else text
+        how |= {"metavar": "|".join(map(str, kind.choices))} if kind.choices else kind.argument
+        flag = option.flag or f"--{option.name.replace('_', '-')}"
+        verb.add_argument(flag, dest=option.name, default=option.default, help=text, **how)
+    return verb
+
+
+def _only(*names: str) -> Parser:
+    """Make a parent parser with some of the flags that jobs share."""
+    return _add_options(Parser(add_help=False), (one for one in commands.JOB_OPTIONS if one.name in names))
 
 
 def parser() -> Parser:
     top = Parser(prog="ckptlab", description="Explore and merge distributed training checkpoints.")
     verbs = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    stored = Parser(add_help=False)
-    stored.add_argument(
-        "--storage-option",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="for a URL's driver, such as endpoint_url=...; VALUE may be JSON",
-    )
-    cluster = Parser(add_help=False)
-    cluster.add_argument("--scheduler", metavar="ADDRESS", help="run on the workers of this Dask scheduler")
+    stored, cluster, job = _only("storage_options"), _only("executor"), _only("device", "executor", "overwrite", "sync")
     common = Parser(add_help=False, parents=[stored])
     common.add_argument(
         "--hint", action="append", default=[], metavar="KEY=VALUE", help="what the files do not say; VALUE may be JSON"
@@ -79,11 +77,6 @@ def parser() -> Parser:
     verb.add_argument("source", metavar="FOLDER")
     verb.set_defaults(run=commands.scan)
 
-    job = Parser(add_help=False, parents=[cluster])
-    job.add_argument("--device", default="auto", help="where arithmetic runs: auto, cpu, cuda, cuda:N or cuda:0,cuda:1")
-    job.add_argument("--overwrite", action="store_true", help="replace an earlier output in OUT; other files stay")
-    job.add_argument("--no-sync", action="store_true", help="do not wait for the output to reach the disk")
-
     verb = verbs.add_parser("merge", parents=[source, job, rescue], help="write the whole weights to the folder OUT")
     verb.add_argument("out", metavar="OUT", help="a new folder")
     _add_options(verb, merge_options())
@@ -98,26 +91,18 @@ def parser() -> Parser:
 
     verb = verbs.add_parser("reshape", parents=[source, job], help="preview another layout, or write it to OUT")
     verb.add_argument("out", nargs="?", metavar="OUT", help="a new folder; without it, a preview")
-    for degree in ("tp", "pp", "dp", "ep", "zero-stage"):
-        verb.add_argument(f"--{degree}", type=int, metavar="N", help="by default the source's")
-    verb.add_argument("--stage-bounds", type=_numbers, metavar="0,N,...", help="where each stage starts, and the end")
-    verb.add_argument("--format", help="deepspeed, universal, dcp or megatron[-legacy|-dist]; by default the source's")
-    verb.add_argument("--dry-run", action="store_true", help="list the files and the format's problems")
-    verb.add_argument("--verify", action="store_true", help="compare every byte of the output with the source")
+    _add_options(verb, (*RESHAPE_OPTIONS, *WRITE_OPTIONS))
     verb.set_defaults(run=commands.reshape)
 
     verb = verbs.add_parser(
-        "diff", parents=[opening, cluster], help="say how two checkpoints differ; exit 1 if they do"
+        "diff", parents=[opening, _only("device", "executor")], help="say how two checkpoints differ; exit 1 if they do"
     )
     verb.add_argument("source", nargs=2, metavar="SRC", help="two checkpoints, in any layouts and formats")
     verb.add_argument("--state", help="such as weight or exp_avg; by default each side's most precise weights")
-    verb.add_argument("--device", default="auto", help="as for merge")
     verb.set_defaults(run=commands.diff)
 
-    verb = verbs.add_parser("report", parents=[source], help="write a report of SRC, or of a reshape of it, to OUT")
+    verb = verbs.add_parser("report", parents=[source, _only("overwrite")], help="report on SRC, or a reshape of it")
     verb.add_argument("out", metavar="OUT", help="a file ending .html, .xlsx, .md or .json; a folder .csv or .parquet")
-    for degree in ("tp", "pp", "dp", "ep", "zero-stage"):
-        verb.add_argument(f"--{degree}", type=int, metavar="N", help="report on a reshape to this")
-    verb.add_argument("--overwrite", action="store_true", help="replace an earlier output in OUT; other files stay")
+    _add_options(verb, DEGREES)
     verb.set_defaults(run=commands.report)
     return top

@@ -3,37 +3,38 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ckptlab.api.checkpoint import Checkpoint, open
+from ckptlab.api.options import DEGREES, RESHAPE_OPTIONS, WRITE_OPTIONS
+from ckptlab.basics.options import Option, literal, options_of
 from ckptlab.basics.units import plural
 from ckptlab.cli.printing import findings_text, scan_text, show
+from ckptlab.engine.options import JobOptions
 from ckptlab.errors import CkptlabError
 from ckptlab.pipeline.merge import merge_options
+from ckptlab.storage.sinks.outputs import Output
 from ckptlab.storage.urls import without_secrets
 
 FOUND_FAULT = 1
 TABLES = ("layers", "ranks", "tensors", "files", "shards", "lost")
+JOB_OPTIONS = [*options_of(JobOptions), *options_of(Output)]
 
 
 def _settings(given: Sequence[str], flag: str) -> dict[str, Any]:
-    settings = {}
-    for setting in given:
-        key, equals, text = setting.partition("=")
-        if not equals:  # it is not repeated, as it may be a secret
-            raise CkptlabError(f"A {flag} has no value. Write it as KEY=VALUE.")
-        settings[key] = {"True": True, "False": False}.get(text, text)
-        with contextlib.suppress(ValueError):
-            settings[key] = json.loads(text)
-    return settings
+    if not all("=" in setting for setting in given):  # it is not repeated, as it may be a secret
+        raise CkptlabError(f"A {flag} has no value. Write it as KEY=VALUE.")
+    return {key: literal(text) for key, _, text in (setting.partition("=") for setting in given)}
 
 
 def _storage_options(args: argparse.Namespace) -> dict[str, Any] | None:
-    return _settings(args.storage_option, "--storage-option") or None
+    return _settings(args.storage_options or (), "--storage-option") or None
+
+
+def _values(args: argparse.Namespace, options: Iterable[Option]) -> dict[str, Any]:
+    return {option.name: getattr(args, option.name, None) for option in options}
 
 
 def _opening(args: argparse.Namespace) -> dict[str, Any]:
@@ -82,17 +83,12 @@ def scan(args: argparse.Namespace) -> int:
     return FOUND_FAULT if "error" in set(rows["verdict"]) else 0
 
 
-def _job_options(args: argparse.Namespace) -> dict[str, Any]:
-    writing = {"overwrite": args.overwrite, "sync": not args.no_sync, "storage_options": _storage_options(args)}
-    return {"device": args.device, **writing, **_running(args)}
-
-
-def _merge_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {option.name: getattr(args, option.name) for option in merge_options()} | _job_options(args)
+def _job_options(args: argparse.Namespace, own: Iterable[Option]) -> dict[str, Any]:
+    return _values(args, (*own, *JOB_OPTIONS)) | _running(args) | {"storage_options": _storage_options(args)}
 
 
 def merge(args: argparse.Namespace) -> int:
-    result = _open(args).merge(args.out, **_merge_options(args))
+    result = _open(args).merge(args.out, **_job_options(args, merge_options()))
     show(args, result, {}, True, **vars(result))
     return 0
 
@@ -101,15 +97,15 @@ def average(args: argparse.Namespace) -> int:
     from ckptlab.api import averaging
 
     checkpoints = [_open(args, source) for source in args.source]
-    result = averaging.average(checkpoints, args.out, args.weights, **_merge_options(args))
+    result = averaging.average(checkpoints, args.out, args.weights, **_job_options(args, merge_options()))
     show(args, result, {}, True, **vars(result))
     return 0
 
 
 def reshape(args: argparse.Namespace) -> int:
-    plan = _open(args).reshape(args.tp, args.pp, args.dp, args.ep, args.zero_stage, stage_bounds=args.stage_bounds)
+    plan = _open(args).reshape(**_values(args, RESHAPE_OPTIONS))
     if args.out and not args.dry_run:
-        result = plan.write(args.out, args.format, verify=args.verify, **_job_options(args))
+        result = plan.write(args.out, **_job_options(args, WRITE_OPTIONS))
         show(args, result, {}, True, **vars(result))
         return 0
     subject: Any = plan.write(format=args.format, dry_run=True) if args.dry_run or args.format else plan
@@ -135,7 +131,7 @@ def diff(args: argparse.Namespace) -> int:
 
 
 def report(args: argparse.Namespace) -> int:
-    ck, degrees = _open(args), (args.tp, args.pp, args.dp, args.ep, args.zero_stage)
+    ck, degrees = _open(args), _values(args, DEGREES).values()
     plan = ck.reshape(*degrees) if any(degree is not None for degree in degrees) else None
     path = (plan or ck).report(args.out, overwrite=args.overwrite, storage_options=_storage_options(args))
     errors = int(((plan.problems if plan else ck.check())["severity"] == "error").sum())

@@ -2,28 +2,41 @@
 
 from __future__ import annotations
 
-import difflib
 import fnmatch
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ckptlab.basics.options import COUNT, FLAG, TEXT, Kind, checked, is_list, kind, one_of, option, options_of
 from ckptlab.basics.units import is_whole
 from ckptlab.errors import HintError
 
 
+def _dict_of(wanted: str, accepts: Callable[[Any], bool]) -> Kind:
+    return kind(wanted, lambda v: isinstance(v, Mapping) and is_list([*v]) and all(map(accepts, v.values())), "json")
+
+
+AXES = _dict_of("a dict from name to axis", lambda axis: axis is None or is_whole(axis, 0))
+TIES = _dict_of("a dict from alias to name", lambda name: isinstance(name, str))
+GROUPS = kind("a list of lists of names", lambda value: is_list(value, is_list), "json")
+
+
 @dataclass(frozen=True)
 class Hints:
-    heads: int | None = None
-    kv_heads: int | None = None
-    vocab_size: int | None = None
-    dp: int | None = None
-    qkv_layout: str | None = None
-    gated: bool | None = None
-    split_axis: Mapping[str, int | None] | None = None
-    optimizer_groups: Sequence[Sequence[str]] | None = None
-    ties: Mapping[str, str] | None = None
-    weights_key: str | None = None
+    heads: int | None = option(COUNT, "The number of attention heads.", example="32")
+    kv_heads: int | None = option(COUNT, "The number of key/value heads.", label="KV heads", example="8")
+    vocab_size: int | None = option(COUNT, "The vocabulary without padding. Reading trims nothing.", example="32000")
+    dp: int | None = option(COUNT, "The data-parallel degree.", label="dp", example="8")
+    qkv_layout: str | None = option(one_of("per_head", "blocks"), "The order of a fused QKV.", label="QKV layout")
+    gated: bool | None = option(FLAG, "Whether a fused MLP input holds a gate and an up projection.")
+    split_axis: Mapping[str, int | None] | None = option(
+        AXES, "`{name or glob: axis}` for tensor parallelism. Other names are replicated.", example='{"*.fc1.*": 0}'
+    )
+    optimizer_groups: Sequence[Sequence[str]] | None = option(
+        GROUPS, "Lists of names in the optimizer's order, for state keyed by position.", example='[["w"], ["b"]]'
+    )
+    ties: Mapping[str, str] | None = option(TIES, "`{alias: name}` for ties that the files lose.", example='{"a": "b"}')
+    weights_key: str | None = option(TEXT, "The key of a single file that holds the weights.", example="ema")
 
     def axis_of(self, name: str) -> int | None:
         """By `split_axis`, whose keys are names or glob patterns. None: replicated."""
@@ -37,37 +50,7 @@ class Hints:
         return name in axes or any(fnmatch.fnmatchcase(name, pattern) for pattern in axes)
 
 
-def _is_mapping(value: Any, accepts: Callable[[Any], bool]) -> bool:
-    return isinstance(value, Mapping) and all(isinstance(key, str) and accepts(item) for key, item in value.items())
-
-
-def _is_list(value: Any, accepts: Callable[[Any], bool]) -> bool:
-    return isinstance(value, list | tuple) and all(map(accepts, value))
-
-
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str)
-
-
-EXPECTED: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    **dict.fromkeys(("heads", "kv_heads", "vocab_size", "dp"), ("a positive whole number", lambda v: is_whole(v, 1))),
-    "qkv_layout": ('"per_head" or "blocks"', lambda v: v in ("per_head", "blocks")),
-    "gated": ("True or False", lambda v: isinstance(v, bool)),
-    "split_axis": ("a dict from name to axis", lambda v: _is_mapping(v, lambda a: a is None or is_whole(a, 0))),
-    "optimizer_groups": ("a list of lists of names", lambda v: _is_list(v, lambda names: _is_list(names, _is_text))),
-    "ties": ("a dict from alias to name", lambda v: _is_mapping(v, _is_text)),
-    "weights_key": ("the key that holds the weights", _is_text),
-}
-
-
 def parse_hints(given: Mapping[str, Any] | None, source: object) -> Hints:
     if not isinstance(given, Mapping | None):
-        raise HintError(f"The hints for {source} must be a dict, such as {{'heads': 32}}.")
-    for key, value in (given or {}).items():
-        if key not in EXPECTED:
-            close = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(str(key), EXPECTED, 1))
-            raise HintError(f"Unknown hint {key!r} for {source}.{close} Use one of: {', '.join(EXPECTED)}.")
-        wanted, accepts = EXPECTED[key]
-        if value is not None and not accepts(value):
-            raise HintError(f"The hint {key!r} for {source} is {value!r:.80}. Give {wanted}.")
-    return Hints(**{key: int(v) if is_whole(v, 1) else v for key, v in (given or {}).items()})  # type: ignore[arg-type]
+        raise HintError(f"The hints for {source} must be a dict, such as {{'heads': 32}}.", source)
+    return Hints(**checked(options_of(Hints), given or {}, source, "hint"))

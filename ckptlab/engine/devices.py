@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ckptlab.basics.options import Kind
 from ckptlab.basics.units import plural
 from ckptlab.engine.compute import Compute
 from ckptlab.errors import CkptlabError
@@ -32,14 +33,16 @@ def _streams() -> ModuleType:
 
 
 def _parse_devices(wanted: Any) -> list[str]:
-    """One name, or several GPUs: as a list, or with commas."""
+    """Read one name, or several GPUs: as a list, or with commas."""
     given = wanted if isinstance(wanted, list | tuple) else str(wanted).split(",")
     names = list(dict.fromkeys(str(name).strip() for name in given))
-    if names in (["auto"], [CPU]):
-        return names
-    if not names or not all(re.fullmatch(r"cuda(:(0|[1-9][0-9]{0,3}))?", name) for name in names):
-        raise CkptlabError(f"Unknown device {wanted!r}. Give 'auto', 'cpu', 'cuda', 'cuda:N' or a list of GPUs.")
+    are_gpus = names and all(re.fullmatch(r"cuda(:(0|[1-9][0-9]{0,3}))?", name) for name in names)
+    if not (are_gpus or names in (["auto"], [CPU])):
+        raise ValueError
     return names
+
+
+DEVICE = Kind("'auto', 'cpu', 'cuda', 'cuda:N' or a list of GPUs", _parse_devices)
 
 
 class Choice(NamedTuple):
@@ -61,9 +64,8 @@ class Device:
     def require_present(self) -> None:
         for name in (name for name in self.wanted if name.startswith("cuda")):
             if int(name[5:] or 0) >= (count := _streams().count_gpus()):
-                raise CkptlabError(
-                    f"Device {name!r} was asked for, but torch sees {plural(count, 'GPU')}. Use 'auto' or 'cpu'."
-                )
+                cause = f"Device {name!r} was asked for, but torch sees {plural(count, 'GPU')}"
+                raise CkptlabError(f"{cause}. Use 'auto' or 'cpu'.", None, "device")
 
     def start(self) -> None:
         """Choose, as arithmetic is due."""

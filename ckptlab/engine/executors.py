@@ -88,12 +88,8 @@ def workers_of(executor: Any, remote: bool) -> Workers:
         return Workers(threads(remote))
     if isinstance(executor, Executor):
         return _Lent(executor)
-    if hasattr(executor, "get_executor") and hasattr(executor, "nthreads"):
-        with executor_errors():
-            return _Cluster(executor)
-    raise CkptlabError(
-        f"A {type(executor).__name__} is no executor. Give a distributed.Client or a concurrent.futures.Executor."
-    )
+    with executor_errors():
+        return _Cluster(executor)
 
 
 @contextlib.contextmanager

@@ -27,7 +27,5 @@ def writer_for(index: CheckpointIndex, format: str | None) -> tuple[str, Writer]
     if name in WRITERS:
         return name, WRITERS[name]
     cause = f"is {index.format}, which is not written" if format is None else f"cannot be written as {format!r}"
-    choices = " or ".join(map(repr, FOR_ANY_SOURCE))
-    raise UnsupportedError(
-        f"{index.path} {cause}. Give format={choices}, which serve any source; all are: {', '.join(WRITERS)}."
-    )
+    advice = f"Give format={' or '.join(map(repr, FOR_ANY_SOURCE))}, which serve any source"
+    raise UnsupportedError(f"{index.path} {cause}. {advice}; all are: {', '.join(WRITERS)}.", index.path, "format")

@@ -51,11 +51,7 @@ def _read(given: Config) -> GivenConfig:
     return config
 
 
-def _json_or_path(text: str) -> Any:
-    return json.loads(text) if text.lstrip().startswith("{") else text
-
-
-CONFIG = Kind("a dict of plain values, or a JSON file's path", _read, {"type": _json_or_path, "metavar": "JSON"})
+CONFIG = Kind("a dict of plain values, or a JSON file's path", _read, "json", (), {"metavar": "JSON"})
 
 
 def saved_config(index: CheckpointIndex, key: str = "config") -> Mapping[str, Any]:

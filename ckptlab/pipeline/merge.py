@@ -27,14 +27,10 @@ from ckptlab.transforms import Options, Transform
 from ckptlab.view.expressions import Expression
 from ckptlab.view.view import View
 
+FORMAT = one_of("safetensors", "torch", "hf")
 LAYOUT_OPTIONS = (
-    Option(
-        "format",
-        one_of("safetensors", "torch", "hf"),
-        "Write `safetensors`, `torch` (`pytorch_model.bin`, with ties kept), or `hf`: a folder for `from_pretrained`.",
-        "safetensors",
-    ),
-    Option("max_shard_size", SIZE, "Write numbered shards of this size, such as `5GB`. A tensor is never split."),
+    Option("format", FORMAT, "Write safetensors, a torch.save file, or a folder for `from_pretrained`.", "safetensors"),
+    Option("max_shard_size", SIZE, "Write numbered shards of at most this size.", label="Shard size", example="5GB"),
 )
 
 

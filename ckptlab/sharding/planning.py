@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ckptlab.basics.units import is_whole
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.regions import Shape
 from ckptlab.core.shards import REPLICATED, ShardSpec, even_widths
@@ -73,7 +72,8 @@ def _cuts(index: CheckpointIndex, shapes: Mapping[str, Shape]) -> dict[str, Shar
             return index.cuts.get(name) or conventional_cut(name, shapes, convention, model)
         axis = hints.axis_of(name)
         if axis is not None and axis >= len(shapes[name]):
-            raise CkptlabError(f"{index.path}: {name!r} has no axis {axis}. Mend the hint 'split_axis'.")
+            cause = f"{index.path}: {name!r} has no axis {axis}"
+            raise CkptlabError(f"{cause}. Mend the hint 'split_axis'.", index.path, "split_axis")
         return REPLICATED if axis is None else ShardSpec(axis, conventional_blocks(name, shapes, convention, model))
 
     return {name: cut for name in shapes if (cut := cut_of(name))}
@@ -126,17 +126,11 @@ def _within_bounds(index: CheckpointIndex, pp: int, bounds: Sequence[int]) -> di
     blocks = layers_of(index.table).blocks
     numbers = [int(label) for label in blocks] if all(map(str.isdecimal, blocks)) else list(range(len(blocks)))
     needed = numbers[0] if numbers else 0, max(numbers, default=-1) + 1
-    listed = isinstance(bounds, list | tuple) and len(bounds) == pp + 1 and all(is_whole(n, 0) for n in bounds)
-    if (
-        not listed
-        or any(a >= b for a, b in itertools.pairwise(bounds))
-        or bounds[0] > needed[0]
-        or bounds[-1] < needed[1]
-    ):
-        raise CkptlabError(
-            f"Cannot reshape {index.path} with stage_bounds={bounds!r}. Give {pp + 1} rising layer numbers for "
-            f"pp={pp}: where each stage starts, from 0, and then the end, {needed[1]} or more."
-        )
+    is_rising = len(bounds) == pp + 1 and all(a < b for a, b in itertools.pairwise(bounds))
+    if not (is_rising and bounds[0] <= needed[0] and bounds[-1] >= needed[1]):
+        cause = f"Cannot reshape {index.path} with stage_bounds={bounds!r}. Give {pp + 1} rising layer numbers"
+        advice = f"where each stage starts, from 0, and then the end, {needed[1]} or more."
+        raise CkptlabError(f"{cause} for pp={pp}: {advice}", index.path, "stage_bounds")
     return {label: bisect.bisect_right(bounds, number) - 1 for label, number in zip(blocks, numbers, strict=True)}
 
 

@@ -30,12 +30,9 @@ def _dtype(value: object) -> str:
     return name
 
 
-DTYPE = Kind(f"one of {', '.join(SHORT_NAMES)}, or none to keep each", _dtype)
-TRANSFORM = Transform(
-    cast_floats,
-    50,
-    (
-        Option("dtype", DTYPE, "Cast floats to `bf16`, `fp16`, `fp32` or `fp64`. A value that overflows is an error."),
-        Option("keep_dtype", words("GLOB"), "Do not cast the names, of the source or the output, that match these."),
-    ),
+DTYPE = Kind(f"one of {', '.join(SHORT_NAMES)}, or none to keep each", _dtype, "choice", (*SHORT_NAMES,))
+OPTIONS = (
+    Option("dtype", DTYPE, "Cast floats to this dtype. A value that overflows is an error."),
+    Option("keep_dtype", words("GLOB"), "Do not cast the names, of the source or the output, that match.", rare=True),
 )
+TRANSFORM = Transform(cast_floats, 50, OPTIONS)

@@ -113,4 +113,5 @@ def _rotary_permuted(tensor: Expression, head_dim: int) -> Expression:
     return reshape(permute(pairs, (0, 2, 1, *range(3, len(pairs.shape)))), tensor.shape)
 
 
-TRANSFORM = Transform(convert, 40, (Option("config", CONFIG, "Keys for `config.json`, as a dict or a JSON file."),))
+OPTIONS = (Option("config", CONFIG, "Keys for `config.json`, as a dict or a JSON file.", rare=True),)
+TRANSFORM = Transform(convert, 40, OPTIONS)

@@ -123,12 +123,9 @@ class LowRankUpdate:
 
 
 CHECKPOINT = kind("a path or an open checkpoint", lambda value: isinstance(value, View), metavar="PATH")
-TRANSFORM = Transform(
-    lora,
-    20,
-    (
-        Option("lora", one_of("fold", "extract"), "`fold` adapters into their base, or `extract` them for PEFT."),
-        Option("base", CHECKPOINT, "The model to fold adapters into. By default it is the checkpoint's own."),
-        Option("adapter_config", CONFIG, "Keys for `adapter_config.json`, as a dict or a JSON file."),
-    ),
+OPTIONS = (
+    Option("lora", one_of("fold", "extract"), "Fold adapters into their base, or extract them for PEFT.", label="LoRA"),
+    Option("base", CHECKPOINT, "The model to fold adapters into. By default it is the checkpoint's own.", rare=True),
+    Option("adapter_config", CONFIG, "Keys for `adapter_config.json`, as a dict or a JSON file.", rare=True),
 )
+TRANSFORM = Transform(lora, 20, OPTIONS)

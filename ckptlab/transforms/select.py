@@ -25,17 +25,10 @@ def select(view: View, options: Options) -> View:
     return replace(view, states=states)
 
 
-TRANSFORM = Transform(
-    select,
-    10,
-    (
-        Option("include", words("GLOB"), "Take only the names that match these glob patterns, such as `*.mlp.*`."),
-        Option("exclude", words("GLOB"), "Leave out the names that match these glob patterns."),
-        Option(
-            "states",
-            words("STATE"),
-            "Take one state, such as `weight` or `exp_avg`, under plain names; or several, as `name::state`.",
-            flag="--state",
-        ),
-    ),
+STATES = "Take one state, such as `weight` or `exp_avg`, under plain names; or several, as `name::state`."
+OPTIONS = (
+    Option("include", words("GLOB"), "Take only the names that match these glob patterns.", example="*.mlp.*"),
+    Option("exclude", words("GLOB"), "Leave out the names that match these glob patterns.", rare=True),
+    Option("states", words("STATE"), STATES, flag="--state"),
 )
+TRANSFORM = Transform(select, 10, OPTIONS)

@@ -35,12 +35,7 @@ def trim(view: View, options: Options) -> View:
 
 
 TOKENS = kind(
-    "True, or a number of tokens",
-    lambda value: isinstance(value, bool) or is_whole(value, 1),
-    nargs="?",
-    type=int,
-    const=True,
-    metavar="N",
+    "True, or a number of tokens", lambda v: isinstance(v, bool) or is_whole(v, 1), "number", nargs="?", const=True
 )
 HELP = "Cut the embedding and the head to the recorded vocabulary (`True`), or to that many tokens."
-TRANSFORM = Transform(trim, 30, (Option("trim_vocab", TOKENS, HELP, False),))
+TRANSFORM = Transform(trim, 30, (Option("trim_vocab", TOKENS, HELP, False, rare=True),))

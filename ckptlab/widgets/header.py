@@ -103,7 +103,7 @@ class Header(ipywidgets.VBox):
         path, hints = self._chosen, self._hints
         if isinstance(error, HintError):
             self.toggles["Hints"].value = True
-            self.hints.show(hints, asked_in=str(error))
+            self.hints.show(hints, error.options)
         elif isinstance(error, DamagedError):
             self.faults.clear()
             checked = partial(check, path, hints=hints, storage_options=self._storage_options, progress=False)

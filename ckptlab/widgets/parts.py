@@ -1,8 +1,5 @@
 """The small parts that the explorer's views are put together from."""
 
-import ast
-import contextlib
-import json
 import threading
 import uuid
 from collections.abc import Iterator, Mapping
@@ -13,6 +10,8 @@ from typing import Any
 import anywidget
 import ipywidgets
 import traitlets
+
+from ckptlab.basics.options import literal
 
 # Held to change what is on show, and never while computing: threads and the kernel's callbacks both draw.
 DRAWING = threading.RLock()
@@ -80,11 +79,7 @@ def on_enter(text: ipywidgets.Text, button: ipywidgets.Button) -> None:
 
 def typed(text: ipywidgets.Text) -> Any:
     """What was typed, as a JSON or Python value if it is one. The API judges whether it fits."""
-    words = text.value.strip()
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, TypeError, SyntaxError):
-            return parse(words)
-    return words or None
+    return literal(words) if (words := text.value.strip()) else None
 
 
 def given(**options: Any) -> dict[str, Any]:

@@ -229,7 +229,7 @@ def test_a_worker_that_cannot_see_the_output_or_the_device(client, memory, tmp_p
 
 
 def test_what_cannot_run_on_an_executor(client, tmp_path):
-    with pytest.raises(CkptlabError, match="is no executor"):
+    with pytest.raises(CkptlabError, match="option executor="):
         run("merge", RUN, tmp_path / "out", executor="tcp://127.0.0.1:1")
     with pytest.raises(CkptlabError, match="no worker can see it"):
         ckptlab.diff(RUN.open(), RUN.weights(), executor=client)

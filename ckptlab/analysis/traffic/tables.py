@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -74,10 +72,8 @@ def _share_across(call: Collective, ranks: Ints, nodes: Ints) -> NDArray[np.floa
 
 def _seconds(frame: pd.DataFrame, bandwidth: Any) -> pd.Series:
     speeds = list(bandwidth) if isinstance(bandwidth, list | tuple) else [bandwidth]
-    if len(speeds) not in (1, 2) or not all(isinstance(one, Real) and 0 < float(one) < math.inf for one in speeds):
-        raise CkptlabError(f"bandwidth={bandwidth!r} is no speed. Give bytes a second, or a pair: (inside, across).")
     if len(speeds) == 1:
         return frame["wire_bytes"] / float(speeds[0])
     if "across_bytes" not in frame:
-        raise CkptlabError("Two bandwidths need the size of a node. Give gpus_per_node.")
+        raise CkptlabError("Two bandwidths need the size of a node. Give gpus_per_node.", None, "gpus_per_node")
     return (frame["inside_bytes"] / float(speeds[0])).clip(lower=frame["across_bytes"] / float(speeds[1]))

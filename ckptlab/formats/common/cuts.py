@@ -59,10 +59,9 @@ class Cutter:
         others = {shape if cut.axis is None else with_axis(shape, cut.axis, 0) for shape in shapes}
         if len(others) > 1 or not all(cut.fits(shape) for shape in shapes):
             how = "replicas" if cut.axis is None else f"{plural(len(cut.blocks), 'block')} on axis {cut.axis}"
-            raise HintError(
-                f"{self._builder}: the shards of {name!r} have shapes {some([str(shape) for shape in shapes])}, "
-                f"which cannot be {how}. Check the hints 'split_axis', 'qkv_layout', 'heads' and 'kv_heads'."
-            )
+            found, hints = some([str(shape) for shape in shapes]), ("split_axis", "qkv_layout", "heads", "kv_heads")
+            cause = f"{self._builder}: the shards of {name!r} have shapes {found}, which cannot be {how}"
+            raise HintError(f"{cause}. Check the hints {', '.join(map(repr, hints))}.", self._builder, *hints)
         if cut.axis is None and (difference := self._difference(name)):
             self._drift[name] = difference
         return cut.join(shapes)
@@ -91,10 +90,9 @@ class Cutter:
         cut = ShardSpec(hints.axis_of(name))
         convention = conventional_cut(name, self._first, self._convention, self._model)
         if not hints.mentions_axis(name) and convention != REPLICATED and self._difference(name):
-            raise HintError(
-                f"{self._builder}: {name!r} differs between tensor ranks, so it is not replicated, but the hint "
-                "'split_axis' leaves it out. Add its axis, or None to take the first rank's."
-            )
+            cause = f"{self._builder}: {name!r} differs between tensor ranks, so it is not replicated"
+            advice = "the hint 'split_axis' leaves it out. Add its axis, or None to take the first rank's."
+            raise HintError(f"{cause}, but {advice}", self._builder, "split_axis")
         return cut
 
     def _conventional(self, name: str) -> ShardSpec:
@@ -107,10 +105,9 @@ class Cutter:
             cut = REPLICATED
         if cut is None or (cut.axis is not None and same and not is_constant(shards[0])):
             cause = "nothing says how it is cut" if cut is None else "it is usually cut, but its shards are equal"
-            raise HintError(
-                f"{self._builder} has {name!r} on {len(self._shapes[name])} tensor ranks, and {cause}. Give the "
-                "hint 'split_axis': the axis of every tensor that is cut, by name or pattern."
-            )
+            found = f"{self._builder} has {name!r} on {len(self._shapes[name])} tensor ranks, and {cause}"
+            advice = "Give the hint 'split_axis': the axis of every tensor that is cut, by name or pattern."
+            raise HintError(f"{found}. {advice}", self._builder, "split_axis")
         self._assumed["axis"].append(name)
         return ShardSpec(cut.axis)
 
@@ -130,7 +127,8 @@ class Cutter:
         if names := self._assumed["axis"]:
             assume(
                 f"The files do not say how {plural(len(names), 'tensor')} ({some(names, 2)}) were cut across tensor "
-                f"ranks; the usual cut for such names ({convention.name}) is used. The hint 'split_axis' overrides it."
+                f"ranks; the usual cut for such names ({convention.name}) is used. The hint 'split_axis' overrides it.",
+                hint="split_axis",
             )
         if names := self._assumed["qkv"]:
             orders = {"per_head": "one head after another", "blocks": "its Q, then its K, then its V"}
@@ -143,7 +141,8 @@ class Cutter:
         if names := self._assumed["gated"]:
             assume(
                 f"By its width, {some(names, 1)} is gated, and each rank is read as holding its half of the gate, "
-                "then of the up projection. The hint gated=False joins the shards as they are."
+                "then of the up projection. The hint gated=False joins the shards as they are.",
+                hint="gated",
             )
         if self._drift:
             worst = max(self._drift, key=self._drift.__getitem__)

@@ -230,7 +230,8 @@ class IndexBuilder:
     def _tie_by_hint(self) -> None:
         for alias, owner in (self.hints.ties or {}).items():
             if not self.table.holds(owner) and not self.faults:
-                raise HintError(f"The hint 'ties' names {owner!r}, which {self} does not hold. Check its spelling.")
+                cause = f"The hint 'ties' names {owner!r}, which {self} does not hold"
+                raise HintError(f"{cause}. Check its spelling.", self, "ties")
             self.table.tie(alias, owner)
 
     def _label(self, file: File) -> str:

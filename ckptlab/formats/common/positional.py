@@ -127,10 +127,9 @@ def find_order(
             note_unnamed(builder, [weight.dtype for weight in floats.values()])
         return _by_convention(builder, optimizer, floats, later) if ordered and not has_masters else None
     if not _fits(optimizer, hinted, floats):
-        raise HintError(
-            f"{builder}: the hint 'optimizer_groups' does not fit the saved optimizer, whose groups have "
-            f"{[len(slots) for slots in optimizer.slots]} entries. List each group's names in the optimizer's order."
-        )
+        cause = f"{builder}: the hint 'optimizer_groups' does not fit the saved optimizer, whose groups have"
+        advice = f"{[*map(len, optimizer.slots)]} entries. List each group's names in the optimizer's order."
+        raise HintError(f"{cause} {advice}", builder, "optimizer_groups")
     return hinted
 
 
@@ -221,7 +220,8 @@ def _by_values(
     if doubtful and order != hinted:
         builder.assume(
             f"Some weights are equal ({some(doubtful, 2)}), so their unnamed masters are taken in the model's order. "
-            "The hint 'optimizer_groups' overrides it."
+            "The hint 'optimizer_groups' overrides it.",
+            hint="optimizer_groups",
         )
     return order
 
@@ -258,6 +258,7 @@ def _by_convention(
         builder.assume(
             f"The optimizer's state has no names. It is taken to follow {usual}, which its shapes fit. "
             "The hint 'optimizer_groups' overrides it.",
+            hint="optimizer_groups",
             optimizer_only=True,
         )
     taken = iter(forward)

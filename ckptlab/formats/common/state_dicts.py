@@ -113,7 +113,8 @@ def split_weights(builder: IndexBuilder, file: File, saved: Any) -> tuple[Tensor
         if key:
             assume_weights_key(builder, key, [other for other in holders if other != key])
     elif key not in holders:
-        raise HintError(f"{file} has no tensors under {key!r}. Give one of {holders[:8]} as the hint 'weights_key'.")
+        advice = f"Give one of {holders[:8]} as the hint 'weights_key'."
+        raise HintError(f"{file} has no tensors under {key!r}. {advice}", file, "weights_key")
     if key is None:
         weights = unwrapped(tensors_in(saved, file))
         is_module = "_parameters" in top
@@ -133,7 +134,8 @@ def assume_weights_key(builder: IndexBuilder, key: str, others: Sequence[object]
     if others:
         builder.assume(
             f"The weights are taken from {key!r}; the tensors under {some(list(map(repr, others)))} are listed as "
-            "unnamed. The hint 'weights_key' overrides it."
+            "unnamed. The hint 'weights_key' overrides it.",
+            hint="weights_key",
         )
 
 

@@ -78,7 +78,8 @@ def _weight_names(
     if (holder := builder.hints.weights_key) is not None:
         if names := _under(holder, paths):
             return names
-        raise HintError(f"{builder} has no tensors under {holder!r}. Give one of {holders[:8]} as 'weights_key'.")
+        advice = f"Give one of {holders[:8]} as 'weights_key'."
+        raise HintError(f"{builder} has no tensors under {holder!r}. {advice}", builder, "weights_key")
     likely = floats or list(paths.values())
     known = [path[: at + 1] for key in WEIGHT_KEYS for path in likely for at in range(len(path) - 1) if path[at] == key]
     if known:

@@ -48,7 +48,8 @@ def _holder(builder: IndexBuilder, containers: Collection[str]) -> str | None:
     """The key that the model's state dict was saved under."""
     hinted = builder.hints.weights_key
     if hinted is not None and containers and hinted not in containers:
-        raise HintError(f"{builder} has nothing under {hinted!r}. Give one of {sorted(containers)} as 'weights_key'.")
+        advice = f"Give one of {sorted(containers)} as 'weights_key'."
+        raise HintError(f"{builder} has nothing under {hinted!r}. {advice}", builder, "weights_key")
     return next((key for key in (hinted, *WEIGHT_KEYS) if key in containers), None)
 
 

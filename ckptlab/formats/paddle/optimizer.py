@@ -160,6 +160,7 @@ class PaddleOptimizer:
             self._builder.assume(
                 f"No sharding rank has optimizer state for {plural(len(names), 'weight')} ({some(names, 2)}), which "
                 "are taken to be frozen. If the last ranks' files are missing, the hint 'dp' makes that an error.",
+                hint="dp",
             )
 
 

@@ -68,5 +68,6 @@ def sharding_degree(builder: IndexBuilder, found: int) -> int:
     """Nothing records the degree, so only the hint can tell that the last ranks' files are lost."""
     hinted = builder.hints.dp or found
     if not found <= hinted <= MAX_RANKS:
-        raise HintError(f"The hint 'dp' is {hinted}, but {builder} has files of {found} sharding ranks. Leave it out.")
+        cause = f"The hint 'dp' is {hinted}, but {builder} has files of {found} sharding ranks"
+        raise HintError(f"{cause}. Leave it out.", builder, "dp")
     return hinted

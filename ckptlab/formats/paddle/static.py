@@ -123,19 +123,19 @@ def _writers(builder: IndexBuilder, weights: Tensors, joined: Tensors, degree: i
     """The files do not say who wrote them. The degree and the optimizer's order do."""
     order = [name for group in builder.hints.optimizer_groups or () for name in group]
     if (degree or 1) > MAX_RANKS:
-        raise HintError(f"The hint 'dp' for {builder} is {degree:,}. Give the sharding degree.")
+        raise HintError(f"The hint 'dp' for {builder} is {degree:,}. Give the sharding degree.", builder, "dp")
     if degree == 1:
         return dict.fromkeys(weights, 0)
     if not (degree and order) or builder.faults:
         return {}
     if unknown := [name for name in order if name not in weights]:
-        raise HintError(f"The hint 'optimizer_groups' names {some(unknown)}, which {builder} lacks. Is a file missing?")
+        cause = f"The hint 'optimizer_groups' names {some(unknown)}, which {builder} lacks"
+        raise HintError(f"{cause}. Is a file missing?", builder, "optimizer_groups")
     owners = dict(zip(order, shard_owners([weights[name].record.nbytes for name in order], degree), strict=True))
     if joined and (odd := [name for name, rank in owners.items() if (rank == 0) != (name in joined)]):
-        raise HintError(
-            f"The hints 'dp' and 'optimizer_groups' disagree with {builder} on whether rank 0, which wrote the "
-            f"combined file, owns {some(odd)}. Check the degree and the order."
-        )
+        cause = f"The hints 'dp' and 'optimizer_groups' disagree with {builder} on whether rank 0, which wrote"
+        rest = f"the combined file, owns {some(odd)}. Check the degree and the order."
+        raise HintError(f"{cause} {rest}", builder, "dp", "optimizer_groups")
     builder.table.order(order)
     return owners
 

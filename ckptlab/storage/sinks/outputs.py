@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ckptlab.basics.options import FLAG, check_fields, kind, option
 from ckptlab.errors import CkptlabError
 from ckptlab.storage.folders import PathLike
 from ckptlab.storage.remote.drivers import store_at
@@ -22,6 +23,8 @@ from ckptlab.storage.urls import is_url, protocol_of, without_secrets
 
 Content = bytes | Iterable[bytes]
 READ_ONLY = ("hf", "http", "https")  # on the Hub each part would be a commit, kept for ever
+# The driver checks these, since our own refusal would print them.
+SECRETS = kind("a dict", lambda _: True, "json", action="append", type=str, metavar="KEY=VALUE")
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,14 +32,17 @@ class Output:
     """As a user names it."""
 
     path: PathLike
-    overwrite: bool = False
-    sync: bool = True
-    storage_options: Mapping[str, Any] | None = None
+    overwrite: bool = option(FLAG, "Replace an earlier output. Other files stay.", False)
+    sync: bool = option(FLAG, "Wait until the output is on the disk.", True, flag="--no-sync", rare=True)
+    storage_options: Mapping[str, Any] | None = option(
+        SECRETS, "Settings for a URL's driver, such as `endpoint_url`.", flag="--storage-option", rare=True
+    )
     source_store: Store | None = None  # lends its options to a URL of its own protocol
 
     def __post_init__(self) -> None:
         if not isinstance(self.path, str | os.PathLike) or not os.fspath(self.path):
             raise CkptlabError(f"{self.path!r} is not a path. Give a place on a disk, or a URL.")
+        check_fields(self, without_secrets(str(self.path)))
 
     def sink(self, protect: Protected) -> Sink:
         if is_url(self.path):

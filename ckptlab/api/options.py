@@ -1,0 +1,71 @@
+"""The options of a reshape, of its write, and of the estimates of what training costs."""
+
+import math
+from numbers import Real
+from typing import Any
+
+from ckptlab.basics.options import COUNT, FLAG, TEXT, Kind, Option, is_list, kind, one_of
+from ckptlab.basics.units import is_whole, parse_bytes
+from ckptlab.core.topology import MAX_RANKS
+
+
+def _is_amount(value: Any, least: float = math.ulp(0)) -> bool:
+    return isinstance(value, Real) and least <= float(value) < math.inf
+
+
+def _gpu_bytes(value: Any) -> int:
+    if not _is_amount(size := parse_bytes(value) if isinstance(value, str) else value, 1000):
+        raise ValueError
+    return int(size or 0)
+
+
+BOUNDS = kind("rising layer numbers", lambda v: is_list(v, lambda n: is_whole(n, 0)), "json", metavar="0,N,...")
+FORMATS = ("deepspeed", "universal", "dcp", "megatron", "megatron-legacy", "megatron-dist")
+FORMAT = TEXT._replace(widget="choice", choices=FORMATS)  # which of them serve depends on the source
+SPEEDS = kind(
+    "bytes a second, or a pair: (inside, across)",
+    lambda value: _is_amount(value) or (is_list(value, _is_amount) and len(value) in (1, 2)),
+    "json",
+)
+GPUS = kind(f"a whole number from 1 to {MAX_RANKS:,}", lambda v: is_whole(v, 1) and v <= MAX_RANKS, "number")
+GPU_BYTES = Kind("a GPU's bytes, such as 80e9 or '80GB'", _gpu_bytes, "number")
+DEEPSPEED_CONFIG = Kind("a dict or a path", lambda value: value, "json")  # checked as it is loaded
+
+DEGREES = (
+    Option("tp", COUNT, "The tensor-parallel degree.", label="tp"),
+    Option("pp", COUNT, "The number of pipeline stages.", label="pp"),
+    Option("dp", COUNT, "The data-parallel degree.", label="dp"),
+    Option("ep", COUNT, "The expert-parallel degree.", label="ep"),
+    Option("zero_stage", one_of(0, 1, 2, 3), "The ZeRO stage.", label="ZeRO stage"),
+)
+RESHAPE_OPTIONS = (
+    *DEGREES,
+    Option("stage_bounds", BOUNDS, "The layer at which each stage starts, and the end.", example="0, 3, 8", rare=True),
+)
+WRITE_OPTIONS = (
+    Option("format", FORMAT, "The format to write. By default it is the source's."),
+    Option("dry_run", FLAG, "Write nothing, and list the files and the format's problems.", False),
+    Option("verify", FLAG, "Compare every byte of the output with the source.", False),
+)
+STEP_SETTINGS = (
+    Option("micro_batch", COUNT, "The sequences in a micro-batch.", label="Micro-batch"),
+    Option("seq_len", COUNT, "The tokens in a sequence.", label="Sequence length"),
+    Option("accumulation", COUNT, "The micro-batches in a step."),
+    Option("sequence_parallel", FLAG, "Whether tensor ranks share the sequence.", rare=True),
+    Option("recompute", FLAG, "Whether backward repeats each block's forward.", rare=True),
+    Option("interleave", COUNT, "The chunks of a pipeline stage.", rare=True),
+    Option("top_k", COUNT, "The experts that a token visits.", rare=True),
+    Option("gpus_per_node", COUNT, "The size of a node. Consecutive ranks fill one.", label="GPUs per node"),
+    Option("config", DEEPSPEED_CONFIG, "A DeepSpeed config, as a dict or a path, laid over the saved one.", rare=True),
+)
+TRAFFIC_OPTIONS = (
+    Option("paper", FLAG, "Add the published figure.", False, rare=True),
+    Option("bandwidth", SPEEDS, "Add a lower bound on seconds, at this many bytes a second.", example="25e9"),
+    Option("partial", FLAG, "Leave out an axis that needs an unknown figure, and note it.", False, rare=True),
+)
+GPU_MEMORY = Option("gpu_memory", GPU_BYTES, "A GPU's bytes, or a size such as `80GB`.", label="GPU memory")
+LAYOUTS_OPTIONS = (
+    Option("gpus", GPUS, "The number of GPUs to lay the model on.", label="GPUs"),
+    GPU_MEMORY,
+    Option("illegal", FLAG, "Also list the layouts that cannot run, each with its `reason`.", False, rare=True),
+)
