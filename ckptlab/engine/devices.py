@@ -55,7 +55,7 @@ class Device:
     """The CPU or the GPUs that one process uses for a job of `nbytes`. Its threads take them in turn."""
 
     def __init__(self, wanted: Any, nbytes: int = 0) -> None:
-        self.wanted, self._nbytes = _parse_devices(wanted), nbytes
+        self.wanted, self._nbytes = _parse_devices(wanted or "auto"), nbytes
         self.choice = Choice()
         self._started, self._gpu_slice = False, GPU_SLICE_BYTES
         self._local, self._turns, self._lock = threading.local(), itertools.count(), threading.RLock()

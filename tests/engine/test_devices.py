@@ -217,7 +217,7 @@ def test_a_gpu_that_fails_gives_way_to_the_cpu(tmp_path, late, fault, reason):
     assert (result.device, reason in result.device_reason) == ("cpu", True)
 
 
-@pytest.mark.parametrize("wanted", ["cuda", ["cuda:0"], [], ["cpu", "cuda"], "cuda:01", None])
+@pytest.mark.parametrize("wanted", ["cuda", ["cuda:0"], [], ["cpu", "cuda"], "cuda:01"])
 def test_a_device_that_is_not_there_is_refused(tmp_path, monkeypatch, wanted):
     monkeypatch.setattr(streams, "count_gpus", lambda: 0)
     with pytest.raises(CkptlabError, match=r"sees 0 GPUs|option device="):

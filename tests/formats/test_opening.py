@@ -197,7 +197,7 @@ def test_zero3_placeholders_are_not_taken_for_a_model(tmp_path):
 
 @pytest.mark.parametrize(
     ("hints", "message"),
-    [({"head": 4}, "Did you mean 'heads'"), ({"heads": 0}, "positive"), ({"qkv_layout": "thirds"}, "per_head")],
+    [({"head": 4}, "Did you mean 'heads'"), ({"heads": 0}, "from 1"), ({"qkv_layout": "thirds"}, "per_head")],
 )
 def test_a_bad_hint(hints, message):
     with pytest.raises(CkptlabError, match=message):

@@ -82,7 +82,7 @@ def test_trimming_cuts_only_the_vocabulary(merged, size, rows):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"format": "gguf"}, "is 'gguf'. Give 'safetensors', 'torch' or 'hf'"),
+        ({"format": "gguf"}, "format='gguf' for .* Give 'safetensors', 'torch' or 'hf'"),
         ({"max_shard_size": "5 parsecs"}, "such as '5GB'"),
         ({"max_shard_size": 0}, "from 1"),
         ({"exclude": "mlp"}, "matches exclude='mlp'"),
