@@ -20,7 +20,7 @@ from harness import arguments, machine, synthetic_zero
 
 import ckptlab
 from ckptlab.engine.journal import digest
-from ckptlab.engine.tasks import TASK_BYTES, tasks_of
+from ckptlab.engine.tasks import tasks_of
 from ckptlab.formats.writers import writer_for
 from ckptlab.view.view import View
 
@@ -78,7 +78,7 @@ def time_planning(hollow: Path) -> None:
         pickle.dumps(task), digest(task)
         size, count = size + task.nbytes, count + 1
     each = (time.process_time() - started) / count
-    print(f"{each * 1e3:.2f} ms to make, pickle and journal a task of {size / count / TASK_BYTES * 16:.1f} MiB")
+    print(f"{each * 1e3:.2f} ms to make, pickle and journal a task of {size / count / 2**20:.1f} MiB")
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ckptlab.api.running import background
     from ckptlab.api.scanning import scan
     from ckptlab.api.zero import zero_config
+    from ckptlab.basics.limits import limits
     from ckptlab.widgets import explore
 
 # Each is imported when first used: start-up is a large part of a small job's time.
@@ -26,6 +27,7 @@ _MODULE_OF = {
     "check": "api.checking",
     "diff": "api.comparing",
     "explore": "widgets",
+    "limits": "basics.limits",
     "open": "api.checkpoint",
     "open_programs": "api.programs",
     "scan": "api.scanning",
@@ -42,6 +44,7 @@ __all__ = [
     "check",
     "diff",
     "explore",
+    "limits",
     "open",
     "open_programs",
     "scan",

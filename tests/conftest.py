@@ -1,5 +1,6 @@
-"""The stores that tests write to."""
+"""The stores that tests write to, and the limits that they run under."""
 
+import contextlib
 import itertools
 import os
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 import fsspec
 import pytest
 import s3_server
+
+import ckptlab
 
 _numbers = itertools.count()
 
@@ -43,6 +46,13 @@ class Place:
         prefix = self.url.removeprefix(f"s3://{s3_server.BUCKET}/")
         listed = self.fs.call_s3("list_multipart_uploads", Bucket=s3_server.BUCKET, Prefix=f"{prefix}/")
         return listed.get("Uploads", [])
+
+
+@pytest.fixture
+def set_limits():
+    """A function that changes limits until the test ends."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **changes: stack.enter_context(ckptlab.limits(**changes))
 
 
 @pytest.fixture(scope="session")

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 from ckptlab.analysis.checks.headers import as_error, with_all_faults
 from ckptlab.analysis.problems import problems
 from ckptlab.basics.display import Described, Description
+from ckptlab.basics.limits import current_limits
 from ckptlab.basics.units import format_bytes, plural
 from ckptlab.core.index import CheckpointIndex, FaultsError
-from ckptlab.engine import executors, tasks
+from ckptlab.engine import executors
 from ckptlab.engine.jobs import JobResult
 from ckptlab.engine.options import JobOptions
 from ckptlab.errors import CkptlabError, CkptlabWarning
@@ -69,7 +70,8 @@ class Writing:
         sizes = [(file.name, 0 if file.same_as else file.nbytes) for file in self._files]
         files = pd.DataFrame(sizes, columns=["file", "bytes"]).astype({"bytes": "int64"})
         total = int(files["bytes"].sum())
-        memory = min(total, executors.threads(self._view.index.store is not None) * tasks.TASK_BYTES) * BUFFERS_PER_TASK
+        threads = executors.threads(self._view.index.store is not None)
+        memory = min(total, threads * current_limits().task_bytes) * BUFFERS_PER_TASK
         return DryRun(self._format, files, total, memory, frames.findings(self._findings))
 
     def run(self, sink: Sink, options: JobOptions, deep: bool) -> JobResult:

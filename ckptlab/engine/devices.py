@@ -9,20 +9,17 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ckptlab.basics.limits import Limits, current_limits
 from ckptlab.basics.options import Kind
 from ckptlab.basics.units import plural
 from ckptlab.engine.compute import Compute
 from ckptlab.errors import CkptlabError
-from ckptlab.storage.buffers import OUTPUT_SLICE_BYTES, SLICE_BYTES
 
 if TYPE_CHECKING:
     import torch
 
     from ckptlab.engine.streams import DeviceStream
 
-GPU_FROM_BYTES = 2 * 2**30  # the CPU ends a smaller job in about the time that CUDA takes to start
-GPU_SLICE_BYTES = 16 * 2**20
-LEAST_GPU_SLICE_BYTES = 2**18
 CPU = "cpu"
 
 
@@ -54,10 +51,10 @@ class Choice(NamedTuple):
 class Device:
     """The CPU or the GPUs that one process uses for a job of `nbytes`. Its threads take them in turn."""
 
-    def __init__(self, wanted: Any, nbytes: int = 0) -> None:
+    def __init__(self, wanted: Any, nbytes: int = 0, limits: Limits | None = None) -> None:
         self.wanted, self._nbytes = _parse_devices(wanted or "auto"), nbytes
-        self.choice = Choice()
-        self._started, self._gpu_slice = False, GPU_SLICE_BYTES
+        self.choice, self._limits = Choice(), limits or current_limits()
+        self._started, self._gpu_slice = False, self._limits.gpu_slice_bytes
         self._local, self._turns, self._lock = threading.local(), itertools.count(), threading.RLock()
         self._proved = {CPU}
 
@@ -77,7 +74,7 @@ class Device:
     def _choose(self) -> Choice:
         if self.wanted != ["auto"]:
             return Choice(tuple(self.wanted), "it was asked for")
-        if self._nbytes < GPU_FROM_BYTES:
+        if self._nbytes < self._limits.gpu_from_bytes:
             return Choice(reason="the job is too small to gain from a GPU")
         if _streams().count_gpus():
             return Choice(("cuda",), "the job is large and has arithmetic")
@@ -86,7 +83,7 @@ class Device:
     def run(self, compute: Compute) -> Iterator[tuple[Compute, torch.Tensor]]:
         """Its parts in order, each with its result on the host, which holds until the next is asked for."""
         self.start()
-        cpu_limit = SLICE_BYTES if compute.function else OUTPUT_SLICE_BYTES
+        cpu_limit = self._limits.slice_bytes if compute.function else self._limits.output_slice_bytes
         name, stream_limit = self._name_here(), self._gpu_slice
         for part in compute.parts(cpu_limit if name == CPU else stream_limit):
             usable = name == CPU or (name in self.choice.names and stream_limit == self._gpu_slice)
@@ -122,7 +119,7 @@ class Device:
     def _shrink(self, name: str, failed: int) -> None:
         with self._lock:
             self._gpu_slice = min(self._gpu_slice, failed // 2)
-            if self._gpu_slice < LEAST_GPU_SLICE_BYTES:
+            if self._gpu_slice < self._limits.least_gpu_slice_bytes:
                 self._fall_back(f"{name} ran out of memory")
 
     def _prove(self, name: str, part: Compute, result: torch.Tensor) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import os
 import threading
 import time
@@ -115,5 +116,5 @@ def aside(work: Callable[[], R]) -> Future[R]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="ckptlab-aside", daemon=True).start()
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), name="ckptlab-aside", daemon=True).start()
     return future

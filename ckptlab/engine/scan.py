@@ -6,14 +6,13 @@ import contextlib
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ckptlab.basics.limits import current_limits
 from ckptlab.basics.progress import reporting
 from ckptlab.core.regions import spans
-from ckptlab.engine import tasks
 from ckptlab.engine.compute import Compute
 from ckptlab.engine.devices import Device
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scheduler import Bundle, Scheduler, batches
-from ckptlab.storage.buffers import SLICE_BYTES
 from ckptlab.storage.files import File, confirm_reads
 from ckptlab.view.expressions import Expression, flat
 from ckptlab.view.lowering import lowered
@@ -62,7 +61,8 @@ class _ScanStep(NamedTuple):
             results = ((part, result.clone()) for part, result in device.run(self.compute))
         else:
             function: Any = self.compute.function
-            results = ((part, function(*filled(part.reads))) for part in self.compute.parts(SLICE_BYTES))
+            parts = self.compute.parts(current_limits().slice_bytes)
+            results = ((part, function(*filled(part.reads))) for part in parts)
         return [ChunkResult(self.scan, one.start, one.start + one.operands[0].numel, got) for one, got in results]
 
 
@@ -75,7 +75,7 @@ def run_scans(
     if total:
         scheduler.require_access()
     steps = (step for position, scan in enumerate(scans) for step in _steps(position, scan))
-    rounds = scheduler.results(map(Bundle, batches(steps, tasks.TASK_BYTES)))
+    rounds = scheduler.results(map(Bundle, batches(steps, current_limits().task_bytes)))
     with reporting(options.progress, what, total) as report, contextlib.closing(rounds):
         for finished in rounds:
             for bundle, results in finished:
@@ -90,7 +90,7 @@ def _steps(position: int, scan: Scan) -> Iterator[_ScanStep]:
     (count,), size = {one.numel for one in scan.inputs}, scan.footprint
     if scan.raw and not all(one.is_copy for one in scan.inputs):
         raise ValueError(f"{scan.inputs[0].name!r} is computed, so it has no stored bytes to scan")
-    for start, stop in spans(0, count, count if scan.whole else count * tasks.TASK_BYTES // max(size, 1)):
+    for start, stop in spans(0, count, count if scan.whole else count * current_limits().task_bytes // max(size, 1)):
         operands = tuple(lowered(one if scan.whole else flat(one, start, stop)) for one in scan.inputs)
         compute = Compute(operands, scan.function, start, not scan.whole, scan.error_scale)
         yield _ScanStep(position, not scan.raw, compute, size * stop // count - size * start // count)

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from ckptlab.basics.limits import current_limits
 from ckptlab.engine.devices import Choice, Device
 from ckptlab.engine.executors import POLL_SECONDS, executor_errors, workers_of
 from ckptlab.engine.options import JobOptions
@@ -81,7 +82,7 @@ class Scheduler:
     """The workers of one job, which reads `sources` and handles about `nbytes`."""
 
     def __init__(self, options: JobOptions, sources: Sequence[File], nbytes: int, remote_output: bool = False) -> None:
-        self._context, self._sources = WorkerContext(options.device, nbytes), sources
+        self._context, self._sources = WorkerContext(options.device, nbytes, current_limits()), sources
         self._workers = workers_of(options.executor, remote_output or not all(file.is_local for file in sources))
         share = min(MOST_BATCH_BYTES, nbytes // (BATCHES_EACH * self._workers.count))
         self._batch_bytes = 0 if self._workers.are_ours else share

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ckptlab.basics.limits import current_limits
 from ckptlab.core.regions import bands, spans
 from ckptlab.engine.compute import Compute
 from ckptlab.engine.devices import Device
 from ckptlab.engine.scheduler import batches
 from ckptlab.engine.segments import LazySegments, OutputFile, Segment, size_of
-from ckptlab.storage.buffers import OUTPUT_SLICE_BYTES
 from ckptlab.storage.containers.zips import shifted_crc
 from ckptlab.storage.dtypes import itemsize
 from ckptlab.storage.sinks.base import Range, TargetFile
@@ -21,7 +21,6 @@ from ckptlab.view.expressions import Expression, flat
 from ckptlab.view.lowering import lowered, read_plan
 from ckptlab.view.reads import ReadPlan
 
-TASK_BYTES = 16 * 2**20  # read or written, whichever is more
 CRC_BYTES = 4
 
 Content = bytes | ReadPlan | Compute
@@ -107,7 +106,7 @@ def _write(content: Content, out: Range, device: Device, non_finite: set[str], s
     """Write the content, and return the CRC of its bytes if they are `summed`."""
     crc = 0
     if isinstance(content, ReadPlan):
-        for part in content.slices(OUTPUT_SLICE_BYTES):
+        for part in content.slices(current_limits().output_slice_bytes):
             with out.room(part.nbytes) as room:
                 part.fill(room)
                 crc = zlib.crc32(room.data, crc) if summed else 0
@@ -120,8 +119,9 @@ def _write(content: Content, out: Range, device: Device, non_finite: set[str], s
 
 def tasks_of(file: OutputFile, least: int = 0, with_holes: bool = False) -> Iterator[Task]:
     """Yield a file's tasks as they are needed, since they may not fit in memory. All but one have `least` bytes."""
-    holes, size, steps = _Holes(), file.nbytes, _steps(file.segments, 0, TASK_BYTES, None)
-    for number, batch in enumerate(batches(map(holes.noted, steps) if with_holes else steps, TASK_BYTES, least), 1):
+    limit = current_limits().task_bytes
+    holes, size, steps = _Holes(), file.nbytes, _steps(file.segments, 0, limit, None)
+    for number, batch in enumerate(batches(map(holes.noted, steps) if with_holes else steps, limit, least), 1):
         end = batch[-1].offset + batch[-1].nbytes
         yield Task(file.name, number, batch, holes.before(end), number == 1 and end == size)
 

@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from ckptlab.basics.limits import Limits, limits
 from ckptlab.engine.devices import Choice, Device
 from ckptlab.errors import CkptlabError
 from ckptlab.storage.fetching import fetched
@@ -39,9 +40,9 @@ class Outcome(NamedTuple):
 class WorkerContext:
     """What the tasks of one job share within one process."""
 
-    def __init__(self, wanted: Any, nbytes: int, token: str = "") -> None:
-        self.device = Device(wanted, nbytes)
-        self._arguments = tuple(self.device.wanted), nbytes, token or secrets.token_hex(8)
+    def __init__(self, wanted: Any, nbytes: int, limits: Limits, token: str = "") -> None:
+        self.device, self._limits = Device(wanted, nbytes, limits), limits
+        self._arguments = tuple(self.device.wanted), nbytes, limits, token or secrets.token_hex(8)
         self._running: set[int] = set()
         self.is_closed = False
 
@@ -55,7 +56,7 @@ class WorkerContext:
             for task in tasks:
                 if self.is_closed:
                     break
-                with fetched(extent for read in task.reads for extent in read.extents):
+                with limits(self._limits), fetched(extent for read in task.reads for extent in read.extents):
                     results.append(task.run(self.device))
         except CkptlabError as error:
             return Outcome(results, self.device.choice, error)
@@ -84,5 +85,5 @@ class WorkerContext:
 
 
 @functools.lru_cache(4)
-def _context_here(wanted: tuple[str, ...], nbytes: int, token: str) -> WorkerContext:
-    return WorkerContext(wanted, nbytes, token)
+def _context_here(wanted: tuple[str, ...], nbytes: int, limits: Limits, token: str) -> WorkerContext:
+    return WorkerContext(wanted, nbytes, limits, token)

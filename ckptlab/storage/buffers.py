@@ -8,9 +8,6 @@ from collections.abc import Hashable
 import numpy as np
 from numpy.typing import NDArray
 
-SLICE_BYTES = 2**20  # where several passes go over the same bytes
-OUTPUT_SLICE_BYTES = 4 * 2**20  # where one or two do, so that Python's cost for each slice counts for more
-
 _local = threading.local()
 
 

@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptlab.basics.limits import MAX_AXES, MAX_ELEMENTS
+from ckptlab.basics.limits import MAX_AXES, MAX_ELEMENTS, current_limits
 from ckptlab.errors import DamagedError
 from ckptlab.storage.dtypes import itemsize
 from ckptlab.storage.files import Handle
 from ckptlab.storage.records import Record
 from ckptlab.storage.remote.ranges import NEAR_BYTES
 
-SCRATCH_BYTES = 4 * 2**20  # the most that a strided read holds beside its output
 GAP_BYTES = 2**16  # a wider gap between rows is cheaper to skip than to read
 
 
@@ -109,7 +108,8 @@ def read_strided(record: Record, handle: Handle, offset: int, strides: Sequence[
     rows, stride = out.shape[axis], strides[axis]
     row_reach = reach - (rows - 1) * stride
     gap = GAP_BYTES if handle.file.is_local else NEAR_BYTES
-    step = 1 if (stride - row_reach) * size > gap else (SCRATCH_BYTES // size - row_reach) // max(stride, 1) + 1
+    room = max(current_limits().scratch_bytes // size, 1)
+    step = 1 if (stride - row_reach) * size > gap else (room - row_reach) // max(stride, 1) + 1
     if step >= rows:
         scratch = np.empty(reach * size, np.uint8)  # never a reused one: a record's read may call this again
         record.readinto(handle, offset * size, scratch.data)

@@ -17,9 +17,8 @@ from damage import verdicts
 from safetensors.torch import save_file
 
 import ckptlab
-from ckptlab.analysis.checks import floats, steps
+from ckptlab.analysis.checks import floats
 from ckptlab.cli import main
-from ckptlab.engine import tasks
 from ckptlab.errors import CancelledError
 
 ROOT = Path(__file__).parents[2]
@@ -30,11 +29,10 @@ def deep(path):
     return ckptlab.check(path, deep=True, progress=False)
 
 
-def test_findings_do_not_depend_on_where_slices_end(monkeypatch):
+def test_findings_do_not_depend_on_where_slices_end(set_limits):
     ck = case("ds3d-bloom-tp2-pp2-dp2-drift").open()
     whole = ck.check(deep=True, progress=False)
-    monkeypatch.setattr(steps, "SLICE_BYTES", 400)
-    monkeypatch.setattr(tasks, "TASK_BYTES", 1024)
+    set_limits(slice_bytes=400, task_bytes=1024)
     assert ck.check(deep=True, progress=False).equals(whole)
 
 

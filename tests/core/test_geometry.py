@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+import ckptlab
 from ckptlab import Checkpoint, CkptlabError
 from ckptlab.core.hints import Hints
 from ckptlab.core.overlap import overlaps
@@ -18,10 +19,8 @@ from ckptlab.core.regions import boxes_of_range
 from ckptlab.core.shards import Shard, ShardSpec
 from ckptlab.core.table import TensorInfo
 from ckptlab.core.table_builder import TableBuilder
-from ckptlab.engine import tasks
 from ckptlab.formats.common.index_builder import CheckpointLocation, IndexBuilder
 from ckptlab.sharding.zero import FlatPartition
-from ckptlab.storage import tensors as stored
 from ckptlab.storage.containers import sniffing
 from ckptlab.storage.folders import locate
 
@@ -96,9 +95,8 @@ def test_any_cutting_reads_back_whole_by_slice_and_merged(tmp_path_factory, data
     steps = st.none() | st.integers(1, 3)
     ends = st.none() | st.integers(-7, 7)
     index = tuple(data.draw(st.integers(-n, n - 1) | st.builds(slice, ends, ends, steps)) for n in shape)
-    with pytest.MonkeyPatch.context() as patch:  # so small that tasks and reads end inside rows
-        patch.setattr(tasks, "TASK_BYTES", data.draw(st.integers(40, 400)))
-        patch.setattr(stored, "SCRATCH_BYTES", data.draw(st.integers(8, 200)))
+    # So small that tasks and reads end inside rows.
+    with ckptlab.limits(task_bytes=data.draw(st.integers(40, 400)), scratch_bytes=data.draw(st.integers(8, 200))):
         assert identical(ck.tensor("x"), whole)
         assert identical(ck.tensor("x", index=index), whole[index])
         ck.merge(folder / "out", progress=False, sync=False)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import ckptlab
 from ckptlab import CkptlabError, CkptlabWarning
-from ckptlab.engine import devices, streams, tasks
+from ckptlab.engine import streams
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scan import Scan, run_scans
 from ckptlab.storage.dtypes import itemsize
@@ -58,12 +58,9 @@ class LateStream(streams.DeviceStream):
 
 
 @pytest.fixture(autouse=True)
-def small_slices(monkeypatch):
-    monkeypatch.setattr(tasks, "TASK_BYTES", 3000)
-    for name in ("tasks.OUTPUT_SLICE_BYTES", "devices.OUTPUT_SLICE_BYTES", "devices.SLICE_BYTES", "scan.SLICE_BYTES"):
-        monkeypatch.setattr(f"ckptlab.engine.{name}", 700)
-    monkeypatch.setattr(devices, "GPU_SLICE_BYTES", 2048)
-    monkeypatch.setattr(devices, "LEAST_GPU_SLICE_BYTES", 256)
+def small_slices(set_limits):
+    set_limits(task_bytes=3000, slice_bytes=700, output_slice_bytes=700)
+    set_limits(gpu_slice_bytes=2048, least_gpu_slice_bytes=256)
 
 
 @pytest.fixture
@@ -132,9 +129,8 @@ def test_statistics_and_diffs_are_the_same_on_every_device(tmp_path, device):
 
 
 @pytest.mark.parametrize("figure", range(8))
-def test_a_gpu_that_gets_one_statistic_wrong_is_not_believed(tmp_path, late, monkeypatch, figure):
-    monkeypatch.setattr(devices, "GPU_SLICE_BYTES", 2**24)
-    monkeypatch.setattr(tasks, "TASK_BYTES", 2**24)
+def test_a_gpu_that_gets_one_statistic_wrong_is_not_believed(tmp_path, late, set_limits, figure):
+    set_limits(gpu_slice_bytes=2**24, task_bytes=2**24)
     values = torch.randn(2**20, generator=torch.manual_seed(0))
     save_file({"w": values}, tmp_path / "w.safetensors")
 
@@ -191,9 +187,9 @@ def test_several_gpus_share_the_work(tmp_path, late, monkeypatch):
     assert late.used == {"cuda:0", "cuda:1"}
 
 
-def test_auto_takes_a_gpu_only_for_much_arithmetic(tmp_path, late, monkeypatch):
+def test_auto_takes_a_gpu_only_for_much_arithmetic(tmp_path, late, set_limits):
     assert "too small" in cast(tmp_path / "small", "auto").device_reason
-    monkeypatch.setattr(devices, "GPU_FROM_BYTES", 100)
+    set_limits(gpu_from_bytes=100)
     assert "plain copies" in SOURCE.open().merge(tmp_path / "plain", progress=False).device_reason
     assert late.used == set()
     assert cast(tmp_path / "large", "auto").device == "cuda"

@@ -18,8 +18,10 @@ from distributed import Client, LocalCluster
 
 import ckptlab
 from ckptlab import CkptlabError
+from ckptlab.basics.limits import current_limits
 from ckptlab.cli import main
-from ckptlab.engine import tasks
+from ckptlab.engine.options import JobOptions
+from ckptlab.engine.scheduler import Scheduler
 from ckptlab.errors import CancelledError
 from ckptlab.storage.sinks import kernel
 
@@ -37,8 +39,8 @@ JOBS = {
 
 
 @pytest.fixture(autouse=True)
-def small_tasks(monkeypatch):
-    monkeypatch.setattr(tasks, "TASK_BYTES", 4000)
+def small_tasks(set_limits):
+    set_limits(task_bytes=4000)
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +92,19 @@ def test_a_job_on_dask_equals_one_on_threads_and_reads_nothing_here(client, sour
     assert seen[-1][0] == seen[-1][1] > seen[0][0]
 
 
+def test_a_task_runs_under_the_limits_of_its_job_wherever_it_runs(client):
+    class Asking:  # local, so that it is sent by value
+        nbytes, reads, has_arithmetic = 1, (), False
+
+        def run(self, device):
+            return current_limits().slice_bytes
+
+    for executor, size in [(None, 123), (client, 456), (client, 789)]:
+        with ckptlab.limits(slice_bytes=size):
+            scheduler = Scheduler(JobOptions("cpu", executor=executor), [], 1)
+        assert [result for done in scheduler.results([Asking()]) for _, result in done] == [size]
+
+
 @pytest.mark.parametrize("job", JOBS)
 def test_a_worker_that_is_killed_midway_changes_nothing(client, source, tmp_path, job):
     victims = list(client.run(os.getpid).values())[:1]
@@ -135,8 +150,8 @@ def test_tasks_may_run_twice(source, tmp_path, job):
 
 
 @pytest.mark.parametrize("job", [job for job in JOBS if job != "reshape"])
-def test_tasks_go_in_batches_and_carry_no_tensor_data(tmp_path, monkeypatch, job):
-    monkeypatch.setattr(tasks, "TASK_BYTES", 2**19)
+def test_tasks_go_in_batches_and_carry_no_tensor_data(tmp_path, set_limits, job):
+    set_limits(task_bytes=2**19)
     for name in "ab":
         torch.save({"w": torch.randn(2048, 4096)}, tmp_path / f"{name}.pt")
     with Twice() as executor:
@@ -169,11 +184,11 @@ def test_a_job_on_dask_that_is_cancelled_cleans_up(client, tmp_path):
 
 
 VICTIM = """
-import os, sys, ckptlab, ckptlab.engine.tasks, distributed
+import os, sys, ckptlab, distributed
 source, out, address = sys.argv[1:]
-ckptlab.engine.tasks.TASK_BYTES = 4000
 die = lambda done, total: done >= total / 2 and os.kill(os.getpid(), 9)
-ckptlab.open(source).reshape(dp=3).write(out, executor=distributed.Client(address), progress=die)
+with ckptlab.limits(task_bytes=4000):
+    ckptlab.open(source).reshape(dp=3).write(out, executor=distributed.Client(address), progress=die)
 """
 
 
@@ -191,7 +206,7 @@ def test_a_worker_on_another_machine_syncs_what_it_wrote(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda fd: synced.append(threading.current_thread().name) or real(fd))
     with ThreadPoolExecutor(1, "far") as far:
         result = RUN.open().merge(tmp_path / "out", executor=far, progress=False)
-    assert synced.count("far_0") >= result.bytes / tasks.TASK_BYTES
+    assert synced.count("far_0") >= result.bytes / current_limits().task_bytes
 
 
 @pytest.mark.parametrize("job", JOBS)

@@ -14,7 +14,7 @@ from cases import case, contents, fingerprint
 
 import ckptlab
 from ckptlab import CkptlabError
-from ckptlab.engine import journal, tasks
+from ckptlab.engine import journal
 from ckptlab.errors import CancelledError
 from ckptlab.storage.sinks import kernel
 
@@ -28,9 +28,8 @@ JOBS = {
     "average": "ckptlab.average([ck, ck], out, [1, 2], 'bf16', **options)",
 }
 VICTIM = """
-import os, sys, ckptlab.engine.tasks
-source, out, job, signal, share, size = sys.argv[1:]
-ckptlab.engine.tasks.TASK_BYTES = int(size)
+import os, sys, ckptlab
+source, out, job, signal, share = sys.argv[1:]
 ck = ckptlab.open(source)
 options = {"sync": False, "overwrite": True}
 options["progress"] = lambda done, total: done >= float(share) * total and os.kill(os.getpid(), int(signal))
@@ -39,13 +38,14 @@ exec(job)
 
 
 @pytest.fixture(autouse=True)
-def small_tasks(monkeypatch):
-    monkeypatch.setattr(tasks, "TASK_BYTES", TASK_BYTES)
+def small_tasks(set_limits):
+    set_limits(task_bytes=TASK_BYTES)
 
 
 def kill(out, share, job=JOBS["merge"], source=SOURCE, how=signal.SIGKILL):
-    command = [sys.executable, "-c", VICTIM, source.path, out, job, int(how), share, TASK_BYTES]
-    assert subprocess.run(list(map(str, command)), capture_output=True).returncode == -how
+    environment = os.environ | {"CKPTLAB_LIMITS": f"task_bytes={TASK_BYTES}"}
+    command = [sys.executable, "-c", VICTIM, source.path, out, job, int(how), share]
+    assert subprocess.run(list(map(str, command)), capture_output=True, env=environment).returncode == -how
 
 
 def run(out, job=JOBS["merge"], source=SOURCE, **options):

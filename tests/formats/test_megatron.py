@@ -19,6 +19,7 @@ from ckptlab.errors import DamagedError, HintError, UnsupportedError
 from ckptlab.formats import detect
 from ckptlab.formats.megatron import names
 from ckptlab.models.experts import expert_number
+from ckptlab.models.layers import layers_of
 
 VIRTUAL, UNEVEN = "megatron-legacy-tp2-pp2-vpp2-tied", "megatron-legacy-uneven-pp3"
 FLAT, BUCKETS = "megatron-legacy-moe-ep2-distopt", "megatron-dist-tp2-pp2-tied-distopt"
@@ -323,7 +324,7 @@ def test_layers_after_a_lost_stage_keep_their_numbers(tmp_path):
     shutil.rmtree(copy.path / STEP / "mp_rank_00_001")
     found = detect.read(copy.path)
     assert [(fault.code, fault.rank) for fault in found.faults] == [("missing-file", 1)]
-    assert found.layers.blocks == ["0", "3"]
+    assert layers_of(found.table).blocks == ["0", "3"]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from cases import CASES, case, fingerprint, identical
 
 import ckptlab
 from ckptlab import CkptlabError
-from ckptlab.engine import tasks
 from ckptlab.storage.containers import sniffing, zips
 from ckptlab.storage.containers.unpickling import fields, global_name
 from ckptlab.storage.folders import locate
@@ -70,8 +69,8 @@ def test_any_source_becomes_universal(source, tmp_path):
     assert_carried(ck, ckptlab.open(write(ck.reshape(), tmp_path / "out", "universal").path))
 
 
-def test_files_are_zips_with_true_crcs_that_torch_loads_and_maps(tmp_path, monkeypatch):
-    monkeypatch.setattr(tasks, "TASK_BYTES", 1000)
+def test_files_are_zips_with_true_crcs_that_torch_loads_and_maps(tmp_path, set_limits):
+    set_limits(task_bytes=1000)
     source = case("ds-zero3-buffers-dp3")
     result = write(source.open().reshape(dp=2, zero_stage=2), tmp_path / "out", verify=True)
     assert [zipfile.ZipFile(path).testzip() for path in result.files if path.suffix == ".pt"] == [None] * 3

@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 import ckptlab
 from ckptlab import CkptlabError
 from ckptlab.cli import main
-from ckptlab.engine import tasks
 from ckptlab.errors import CkptlabWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckptlab.errors.CkptlabWarning")
@@ -143,8 +142,8 @@ def test_fused_tensors_come_apart_under_either_norm_name(merged, tmp_path):
     assert_same(weights_in(merged(megatron(tmp_path, engine), format="hf")), got)
 
 
-def test_transposes_and_rotary_order_hold_in_small_tasks(merged, monkeypatch):
-    monkeypatch.setattr(tasks, "TASK_BYTES", 500)
+def test_transposes_and_rotary_order_hold_in_small_tasks(merged, set_limits):
+    set_limits(task_bytes=500)
     got = weights_in(merged(GPT.open(), format="hf"))["transformer.h.1.attn.c_attn.weight"]
     assert torch.equal(got, GPT.weights()["3.self_attention.query_key_value.weight"].T)
     got = weights_in(merged(META.open(), format="hf"))["model.layers.0.self_attn.k_proj.weight"]

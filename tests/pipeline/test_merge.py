@@ -23,8 +23,8 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA de
 
 
 @pytest.fixture(autouse=True)
-def small_tasks(monkeypatch):
-    monkeypatch.setattr(tasks, "TASK_BYTES", 1000)
+def small_tasks(set_limits):
+    set_limits(task_bytes=1000)
 
 
 def merged(ck, out, **options):
@@ -140,8 +140,8 @@ def test_the_folder_that_a_linked_source_points_into_is_never_replaced(tmp_path)
         merged(ckptlab.open(tmp_path / "snapshot"), tmp_path / "blobs", overwrite=True)
 
 
-def test_tasks_are_bounded_plain_data(monkeypatch):
-    monkeypatch.setattr(tasks, "TASK_BYTES", 4000)
+def test_tasks_are_bounded_plain_data(set_limits):
+    set_limits(task_bytes=4000)
     (file,) = weight_files(SOURCE.open()._view.in_state(None).tensors(), "safetensors", None)
     made = list(tasks.tasks_of(file))
     assert sum(task.nbytes for task in made) == file.nbytes
@@ -149,9 +149,8 @@ def test_tasks_are_bounded_plain_data(monkeypatch):
     assert pickle.loads(pickle.dumps(made)) == made
 
 
-def test_memory_does_not_grow_with_a_strided_tensor(tmp_path, monkeypatch):
-    monkeypatch.setattr(tasks, "TASK_BYTES", 2**18)
-    monkeypatch.setattr("ckptlab.storage.tensors.SCRATCH_BYTES", 2**18)
+def test_memory_does_not_grow_with_a_strided_tensor(tmp_path, set_limits):
+    set_limits(task_bytes=2**18, scratch_bytes=2**18)
     weight = torch.randn(2048, 2048).t()
     torch.save({"w": weight}, tmp_path / "file.pt")
     tracemalloc.start()

@@ -12,7 +12,6 @@ from cases import case, contents
 
 import ckptlab
 from ckptlab import CkptlabError
-from ckptlab.engine import tasks
 from ckptlab.errors import CancelledError
 from ckptlab.storage.remote import faults
 from ckptlab.storage.remote import s3 as s3_store
@@ -57,10 +56,10 @@ def test_from_store_to_store_equals_the_local_job(store, tmp_path, job):
 
 @pytest.mark.parametrize("size", [301, 1000, 4096])
 @pytest.mark.parametrize("job", ["shards", "deepspeed", "dcp"])
-def test_checksums_are_right_wherever_the_parts_end(memory, tmp_path, monkeypatch, job, size):
+def test_checksums_are_right_wherever_the_parts_end(memory, tmp_path, monkeypatch, set_limits, job, size):
     ck, seen = JOBS[job][0].open(), []
     local = run(job, ck, tmp_path / "out")
-    monkeypatch.setattr(tasks, "TASK_BYTES", size)
+    set_limits(task_bytes=size)
     monkeypatch.setattr(objects, "LEAST_PART_BYTES", size // 2)
     run(job, ck, f"{memory.url}/out", progress=lambda *now: seen.append(now))
     assert memory.contents("out") == contents(local.path)

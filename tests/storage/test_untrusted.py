@@ -60,14 +60,14 @@ def test_a_shape_is_held_to_its_storage(tmp_path, rows):
         ckptlab.open(with_pickle(tmp_path, lambda data: data.replace(b"K\x03K\x05\x86", rows + b"K\x05\x86")))
 
 
-def test_a_pickle_that_inflates_past_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("ckptlab.storage.containers.torch_save.MAX_PICKLE_BYTES", 10**5)
+def test_a_pickle_that_inflates_past_the_limit(tmp_path, set_limits):
+    set_limits(pickle_bytes=10**5)
     with pytest.raises(CkptlabError, match="has a pickle of over"):
         ckptlab.open(with_pickle(tmp_path, lambda data: data + bytes(10**6)))
 
 
-def test_a_state_dict_that_repeats_itself(tmp_path, monkeypatch):
-    monkeypatch.setattr("ckptlab.formats.common.state_dicts.MAX_NODES", 10**4)
+def test_a_state_dict_that_repeats_itself(tmp_path, set_limits):
+    set_limits(pickle_entries=10**4)
     tree = {}
     for _ in range(20):
         tree = dict.fromkeys("abcd", tree)

@@ -9,7 +9,6 @@ from safetensors.torch import load_file
 
 import ckptlab
 from ckptlab import CkptlabError, CkptlabWarning, cli
-from ckptlab.engine import tasks
 
 RUN = case("ds-run-three-tags")
 STEPS = [RUN.path / f"global_step{step}" for step in (2, 9, 10)]
@@ -17,8 +16,8 @@ TRUTHS = [load_file(RUN.folder / f"weights{tag}.safetensors") for tag in (".glob
 
 
 @pytest.fixture(autouse=True)
-def small_tasks(monkeypatch):
-    monkeypatch.setattr(tasks, "TASK_BYTES", 4000)
+def small_tasks(set_limits):
+    set_limits(task_bytes=4000)
 
 
 def mean(truths, shares):

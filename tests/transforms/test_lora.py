@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 import ckptlab
 from ckptlab import CkptlabError
 from ckptlab.cli import main
-from ckptlab.engine import tasks
 from ckptlab.errors import CkptlabWarning
 
 RUN, ADAPTER, BASE = case("ds-zero3-lora-dp3"), case("hf-peft-lora"), case("hf-sharded-safetensors")
@@ -20,8 +19,8 @@ PREFIX, QUIET = "base_model.model.", {"progress": False, "sync": False}
 LIVE = {"x.base_layer.weight": (4, 3), "x.lora_A.default.weight": (2, 3), "x.lora_B.default.weight": (4, 2)}
 
 
-def test_folding_into_the_checkpoints_own_base(tmp_path, monkeypatch):
-    monkeypatch.setattr(tasks, "TASK_BYTES", 1000)
+def test_folding_into_the_checkpoints_own_base(tmp_path, set_limits):
+    set_limits(task_bytes=1000)
     RUN.open().merge(tmp_path / "out", "fp32", lora="fold", adapter_config=SCALE, **QUIET)
     truth = {name.removeprefix(PREFIX): tensor.float() for name, tensor in RUN.weights().items()}
     want = {name.replace(".base_layer", ""): tensor for name, tensor in truth.items() if ".lora_" not in name}
@@ -159,8 +158,8 @@ def test_settings_of_the_wrong_type_are_refused(tmp_path, wrong):
         ("ds3d-gpt-qkv-thirds-tp2", "key_value|to_4h", {"heads": 4, "qkv_layout": "blocks"}, {}),
     ],
 )
-def test_a_fold_with_an_export_is_a_fold_and_then_an_export(tmp_path, monkeypatch, name, modules, hints, config):
-    monkeypatch.setattr(tasks, "TASK_BYTES", 700)
+def test_a_fold_with_an_export_is_a_fold_and_then_an_export(tmp_path, set_limits, name, modules, hints, config):
+    set_limits(task_bytes=700)
     base, factors, random = case(name), {}, torch.manual_seed(0)
     for key, weight in base.weights().items():
         if re.search(rf"({modules})\.weight", key):

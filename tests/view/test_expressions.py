@@ -8,6 +8,7 @@ from cases import case, identical, raw
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+import ckptlab
 from ckptlab.core.shards import Shard
 from ckptlab.engine import tasks
 from ckptlab.engine.devices import Device
@@ -113,10 +114,9 @@ def test_any_region_equals_that_slice_of_the_eager_result(chain, data):
 @settings(max_examples=200, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 @given(chains(), st.integers(200, 4000))
 def test_a_chain_is_written_whole_however_its_tasks_are_cut(chain, limit):
-    (lazy, eager), written, device = chain, bytearray(), Device("cpu")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tasks, "TASK_BYTES", limit)
-        patch.setattr("ckptlab.engine.devices.OUTPUT_SLICE_BYTES", limit // 3)
+    (lazy, eager), written = chain, bytearray()
+    with ckptlab.limits(task_bytes=limit, output_slice_bytes=limit // 3):
+        device = Device("cpu")
         for step in (step for task in tasks.tasks_of(OutputFile("", [lazy])) for step in task.steps):
             assert step.nbytes <= limit
             for data in (

@@ -8,15 +8,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ckptlab.basics.findings import Finding
+from ckptlab.basics.limits import current_limits
 from ckptlab.basics.progress import Progress
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.regions import spans
-from ckptlab.engine import tasks
 from ckptlab.engine.devices import Device
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scheduler import Bundle, Scheduler, batches
 from ckptlab.errors import DamagedError
-from ckptlab.storage.buffers import SLICE_BYTES
 from ckptlab.storage.dtypes import itemsize
 from ckptlab.storage.files import File, confirm_reads
 from ckptlab.view.reads import ReadPlan, filled
@@ -37,11 +36,12 @@ class CheckStep(NamedTuple):
         return sum(read.nbytes for read in self.reads)
 
     def parts(self, limit: int) -> Iterator[CheckStep]:
-        for span in spans(0, self.reads[0].numel, limit // max(itemsize(read.dtype) for read in self.reads)):
+        count = limit // max(itemsize(read.dtype) for read in self.reads)
+        for span in spans(0, self.reads[0].numel, max(count - count % 16, 16)):  # raw bytes are cut between elements
             yield self._replace(reads=tuple(read.span(*span) for read in self.reads))
 
     def run(self, device: Device) -> list[Any] | DamagedError:
-        slices = self.parts(SLICE_BYTES) if all(read.is_in_order for read in self.reads) else [self]
+        slices = self.parts(current_limits().slice_bytes) if all(read.is_in_order for read in self.reads) else [self]
         try:
             return [self.look(part.reads, *filled(part.reads)) for part in slices]
         except DamagedError as error:
@@ -64,11 +64,12 @@ class Runner:
         subjects = deque[Any]()  # they stay here, as they hold the whole index
 
         def parts() -> Iterator[CheckStep]:
-            for part in (part for step in steps for part in step.parts(tasks.TASK_BYTES)):
+            for part in (part for step in steps for part in step.parts(current_limits().task_bytes)):
                 subjects.append(part.subject)
                 yield part._replace(subject=None)
 
-        with contextlib.closing(self._scheduler.results(map(Bundle, batches(parts(), tasks.TASK_BYTES)))) as rounds:
+        bundles = map(Bundle, batches(parts(), current_limits().task_bytes))
+        with contextlib.closing(self._scheduler.results(bundles)) as rounds:
             for finished in rounds:
                 for step, result in (
                     pair for one, results in finished for pair in zip(one.parts, results, strict=True)

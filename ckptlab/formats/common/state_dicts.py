@@ -6,11 +6,12 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from ckptlab.basics.limits import current_limits
 from ckptlab.basics.units import plural, some
 from ckptlab.core.table import WEIGHT
 from ckptlab.errors import HintError, UnsupportedError
 from ckptlab.formats.common.index_builder import IndexBuilder
-from ckptlab.storage.containers.plain import MAX_DEPTH, MAX_NODES, nested
+from ckptlab.storage.containers.plain import MAX_DEPTH, nested
 from ckptlab.storage.containers.safetensors import TensorDict
 from ckptlab.storage.containers.torch_save import Storage
 from ckptlab.storage.containers.unpickling import StandIn, fields, global_name
@@ -26,9 +27,10 @@ INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoi
 def tensors_in(state_dict: Any, source: object) -> Tensors:
     """The tensors of a state dict, by dotted name. A kind of tensor that we cannot read is refused, not dropped."""
     tensors: Tensors = {}
+    most = current_limits().pickle_entries
     for count, (name, value) in enumerate(_leaves(state_dict, "", ())):
-        if count > MAX_NODES:
-            raise UnsupportedError(f"{source} has over {MAX_NODES:,} entries among its weights. Save them apart.")
+        if count > most:
+            raise UnsupportedError(f"{source} has over {most:,} entries among its weights. Save them apart.")
         if isinstance(value, StoredTensor):
             if tensors.setdefault(name, value) is not value:
                 raise UnsupportedError(f"{source} has two tensors that would both be named {name!r}. Rename one.")

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from ckptlab.basics.limits import current_limits
 from ckptlab.storage.containers.unpickling import StandIn, fields, global_name
 from ckptlab.storage.probes import values
 from ckptlab.storage.tensors import StoredTensor
 
 MAX_DEPTH = 24
-MAX_NODES = 1_000_000  # a pickle's shared references can describe a tree far larger than the file
 MAX_ARRAY_ELEMENTS = 16
 
 
 def plain(value: Any) -> Any:
     """`value` with stand-ins as their attributes, enums as their values, and tensors as descriptions."""
-    budget = iter(range(MAX_NODES))
+    budget = iter(range(current_limits().pickle_entries))
 
     def convert(value: Any, depth: int) -> Any:
         if value is None or isinstance(value, bool | int | float | str):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ckptlab.basics.limits import current_limits
 from ckptlab.errors import DamagedError, UnsupportedError
 from ckptlab.storage.containers.unpickling import (
     Globals,
@@ -26,7 +27,6 @@ from ckptlab.storage.records import ZIP_MAGIC, NegatedRecord, Record, ZipRecord
 from ckptlab.storage.tensors import StoredTensor
 
 LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")  # after the pickle's protocol, and its frame if any
-MAX_PICKLE_BYTES = 2**28
 STORAGE_DTYPES = {info.storage_class: name for name, info in DTYPES.items() if info.storage_class}
 STORAGE_DTYPES["UntypedStorage"] = "uint8"
 
@@ -117,7 +117,7 @@ def _zip_record(handle: Handle, start: int, member: zipfile.ZipInfo) -> ZipRecor
 
 
 def _contents(handle: Handle, record: Record) -> bytearray:
-    if record.nbytes > MAX_PICKLE_BYTES:
+    if record.nbytes > current_limits().pickle_bytes:
         raise UnsupportedError(f"{handle.file} has a pickle of over 256 MiB. Save its arrays as tensors.")
     data = bytearray(record.nbytes)
     record.readinto(handle, 0, memoryview(data))
