@@ -1,27 +1,43 @@
 """transformers and PEFT load our exports, and compute what the source's model did."""
 
 import json
-import warnings
-import zlib
+import re
 
 import pytest
 import torch
 from cases import case
-from safetensors.torch import load_file
+from peers.batches import fixed_batch
+from safetensors.torch import save_file
 from torch.nn import functional as F
 
 import ckptlab
 
+pytestmark = pytest.mark.filterwarnings("ignore::ckptlab.CkptlabWarning")
+
 LLAMA, QWEN2, GPT2, BLOOM = "LlamaForCausalLM", "Qwen2ForCausalLM", "GPT2LMHeadModel", "BloomForCausalLM"
+QUIET = {"progress": False, "sync": False}
+TOKENS = torch.randint(67, (2, 8), generator=torch.Generator().manual_seed(0))
+TIED = {"untie_embeddings_and_output_weights": False}
+GPT2_SHAPE = {"num_attention_heads": 2, "num_query_groups": 2, "swiglu": False, "add_bias_linear": True}
+GPT2_SHAPE |= {"normalization": "LayerNorm", "position_embedding_type": "learned_absolute"}
+ROTARY = {"rotary_interleaved": True, "rotary_base": 500000, "use_rope_scaling": True, "rope_scaling_factor": 32.0}
+# Models that Megatron-Core makes: the architecture, how the shape differs from a Llama's, and further `args`.
 MEGATRON = {
-    "megatron-llama": LLAMA,
-    "megatron-llama-biased-tied": LLAMA,
-    "megatron-qwen2": QWEN2,
-    "megatron-qwen2-interleaved-scaled": QWEN2,
-    "megatron-gpt2-untied": GPT2,
-    "megatron-gpt2-fused-gelu": GPT2,
+    "llama": (LLAMA, {}, {}),
+    "llama-biased-tied": (LLAMA, {"add_bias_linear": True} | TIED, {}),
+    "qwen2": (QWEN2, {"add_qkv_bias": True}, {}),
+    "qwen2-interleaved-scaled": (QWEN2, {"add_qkv_bias": True}, ROTARY),
+    "gpt2-untied": (GPT2, GPT2_SHAPE, {"bias_gelu_fusion": False}),
+    "gpt2-fused-gelu": (GPT2, GPT2_SHAPE | TIED, {"bias_gelu_fusion": True}),
 }
-LORA = ["lora-llama", "lora-llama-patterns", "lora-llama-embedding", "lora-gpt2", "lora-gpt2-tied-head"]
+# Adapters that PEFT makes. A name starts with the base's family.
+LORA = {
+    "llama": {"target_modules": "all-linear"},
+    "llama-patterns": {"use_rslora": True, "rank_pattern": {"v_proj": 5}, "alpha_pattern": {r"1\.self_attn.q_proj": 9}},
+    "llama-embedding": {"target_modules": ["embed_tokens", "o_proj"], "modules_to_save": ["lm_head"]},
+    "gpt2": {"target_modules": ["c_attn", "c_proj"], "bias": "all"},
+    "gpt2-tied-head": {"target_modules": ["lm_head", "c_fc"]},
+}
 # Real runs, and how near their recorded loss must be: Megatron-Core took it in bf16, where the run was.
 RUNS = {
     "ds3d-llama-tp2-pp1-dp3-zero1": (LLAMA, 1e-5),
@@ -34,18 +50,6 @@ RUNS = {
 DRIFTED = case("ds3d-bloom-tp2-pp2-dp2-drift")  # its ranks' norms differ, so no one model has its recorded loss
 META = case("torch-llama2-tp2")
 META_TOKENS = torch.arange(16).view(2, 8)
-
-
-def fixed_batch(source):
-    """The batch on which the run recorded its loss, and that loss."""
-    config = source.facts["config"]
-    if "probe_loss" in config:
-        seeded = torch.Generator().manual_seed(999)
-        batches = [torch.randint(config["vocab_size"], (2, 9), generator=seeded) for _ in range(4)]
-        return torch.cat(batches), config["probe_loss"]
-    spec, seeded = config["spec"], torch.Generator().manual_seed(zlib.crc32(repr(("check",)).encode()))
-    tokens = torch.randint(spec["vocab"], (spec["micro_batch"], spec["seq"] + 1), generator=seeded)
-    return tokens, source.facts["truth"]["check_loss"]
 
 
 def meta_logits(weights, params, tokens):
@@ -72,79 +76,108 @@ def meta_logits(weights, params, tokens):
     return linear(norm(x, "norm"), "output")
 
 
-@pytest.fixture(scope="module")
-def sources(peer, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sources")
-    peer("export_sources.py", folder, DRIFTED.folder)
-    return folder
+def export(checkpoint, out, **options):
+    return checkpoint.merge(out, format="hf", **options, **QUIET).path
 
 
-@pytest.fixture(scope="module")
-def exports(peer, sources, tmp_path_factory):
-    """One process judges them all, as it takes seconds to start."""
-    folder = tmp_path_factory.mktemp("exports")
-
-    def export(name, checkpoint, tokens, **options):
-        (folder / name).mkdir()
-        torch.save(tokens, folder / name / "tokens")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ckptlab.errors.CkptlabWarning)
-            checkpoint.merge(folder / name / "out", format="hf", progress=False, sync=False, **options)
-
-    for name in MEGATRON:
-        source = ckptlab.open(sources / name / "iter_0000001")
-        export(name, source, torch.load(sources / name / "truth")["tokens"], max_shard_size="20kB")
-    for name in RUNS:  # DeepSpeed's runs left the padding out of their softmax, and Megatron-Core's did not
-        tokens = fixed_batch(case(name))[0][:, :-1]
-        export(name, case(name).open(), tokens, states="weight" if "ds3d" in name else None, trim_vocab="ds3d" in name)
-    export("bloom", DRIFTED.open(), torch.load(sources / "bloom/truth")["tokens"])
-    export("meta", META.open(), META_TOKENS)
-    for name in LORA:
-        source, tokens = sources / name, torch.load(sources / name / "truth")["tokens"]
-        live, saved = ckptlab.open(source / "live"), json.loads((source / "adapter/adapter_config.json").read_text())
-        scale = {key: saved[key] for key in ("lora_alpha", "alpha_pattern", "use_rslora", "bias")}
-        export(f"{name}-on-base", ckptlab.open(source / "adapter"), tokens, lora="fold", base=source / "base")
-        export(f"{name}-in-place", live, tokens, lora="fold", adapter_config=scale)
-        export(f"{name}-extracted", live, tokens, lora="extract", adapter_config=scale)
-        (folder / f"{name}-extracted/base").symlink_to(source / "base")
-    peer("export_logits.py", folder)
-    return folder
+def logits_of(peer, out, tokens, architecture=None, base=None):
+    (loaded,) = peer("on_torch.hugging_face.load", out, tokens.tolist(), base)
+    assert loaded["unfit"] == []
+    assert architecture in (None, loaded["class"])
+    return loaded["logits"]
 
 
-def logits_of(export, architecture=None):
-    verdict = torch.load(export / "verdict")
-    assert verdict["unfit"] == []
-    assert architecture in (None, verdict["class"])
-    return verdict["logits"]
+@pytest.mark.parametrize("name", MEGATRON)
+def test_logits_are_megatrons(peer, tmp_path, name):
+    architecture, shape, args = MEGATRON[name]
+    (want,) = peer("on_megatron.sources.make", tmp_path / "run", shape, args, TOKENS.tolist())
+    out = export(ckptlab.open(tmp_path / "run/iter_0000001"), tmp_path / "out", max_shard_size="20kB")
+    torch.testing.assert_close(logits_of(peer, out, TOKENS, architecture), want, atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("name", "architecture"), [*MEGATRON.items(), ("bloom", BLOOM)])
-def test_logits_are_the_source_models(name, architecture, sources, exports):
-    want = torch.load(sources / name / "truth")["logits"]
-    torch.testing.assert_close(logits_of(exports / name, architecture), want, atol=1e-5, rtol=1e-5)
+def test_logits_are_blooms(peer, tmp_path):
+    spec, out = DRIFTED.facts["config"]["spec"], export(DRIFTED.open(), tmp_path / "out")
+    tokens = TOKENS % spec["vocab"]
+    (want,) = peer("on_deepspeed.layers.bloom_logits", spec, DRIFTED.folder / "weights.safetensors", tokens.tolist())
+    torch.testing.assert_close(logits_of(peer, out, tokens, BLOOM), want, atol=1e-5, rtol=1e-5)
+
+
+def test_logits_are_metas(peer, tmp_path):
+    want = meta_logits(META.weights(), META.open().metadata["params"], META_TOKENS)
+    got = logits_of(peer, export(META.open(), tmp_path / "out"), META_TOKENS, LLAMA)
+    torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_loss_is_the_one_that_the_run_recorded(name, exports):
+def test_loss_is_the_one_that_the_run_recorded(peer, tmp_path, name):
     (architecture, tolerance), (tokens, recorded) = RUNS[name], fixed_batch(case(name))
-    loss = F.cross_entropy(logits_of(exports / name, architecture).flatten(0, 1), tokens[:, 1:].flatten())
+    # DeepSpeed's runs left the padding out of their softmax, and Megatron-Core's did not.
+    options = {"states": "weight", "trim_vocab": True} if "ds3d" in name else {}
+    logits = logits_of(peer, export(case(name).open(), tmp_path / "out", **options), tokens[:, :-1], architecture)
+    loss = F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
     assert loss.item() == pytest.approx(recorded, abs=tolerance)
 
 
-def test_logits_are_metas(exports):
-    want = meta_logits(META.weights(), META.open().metadata["params"], META_TOKENS)
-    torch.testing.assert_close(logits_of(exports / "meta", LLAMA), want, atol=1e-4, rtol=1e-4)
+@pytest.fixture(scope="module", params=LORA)
+def lora_run(request, peer, tmp_path_factory):
+    name, folder = request.param, tmp_path_factory.mktemp("lora")
+    (made,) = peer("on_torch.hugging_face.make_lora", folder, name.partition("-")[0], LORA[name], TOKENS.tolist())
+    return name, folder, made
 
 
 @pytest.mark.parametrize("how", ["on-base", "in-place", "extracted"])
-@pytest.mark.parametrize("name", LORA)
-def test_logits_are_the_adapted_models(name, how, sources, exports):
-    want = torch.load(sources / name / "truth")["logits"]
-    torch.testing.assert_close(logits_of(exports / f"{name}-{how}"), want, atol=1e-4, rtol=1e-4)
+def test_logits_and_folded_weights_are_pefts(peer, tmp_path, lora_run, how):
+    name, folder, made = lora_run
+    saved = json.loads((folder / "adapter/adapter_config.json").read_text())
+    scale = {key: saved[key] for key in ("lora_alpha", "alpha_pattern", "use_rslora", "bias")}
+    source, options = {
+        "on-base": ("adapter", {"lora": "fold", "base": folder / "base"}),
+        "in-place": ("live", {"lora": "fold", "adapter_config": scale}),
+        "extracted": ("live", {"lora": "extract", "adapter_config": scale}),
+    }[how]
+    out = export(ckptlab.open(folder / source), tmp_path / "out", **options)
+    got = logits_of(peer, out, TOKENS, base=folder / "base" if how == "extracted" else None)
+    torch.testing.assert_close(got, made["logits"], atol=1e-4, rtol=1e-4)
+    if how != "extracted" and "tied-head" not in name:  # there PEFT's fold alters the embedding too
+        torch.testing.assert_close(dict(ckptlab.open(out).state_dict()), made["folded"], atol=1e-6, rtol=1e-6)
 
 
-@pytest.mark.parametrize("how", ["on-base", "in-place"])
-@pytest.mark.parametrize("name", [name for name in LORA if "tied-head" not in name])  # PEFT alters the embedding too
-def test_folded_weights_are_merge_and_unloads(name, how, sources, exports):
-    folded = dict(ckptlab.open(exports / f"{name}-{how}/out").state_dict())
-    torch.testing.assert_close(folded, load_file(sources / name / "merged.safetensors"), atol=1e-6, rtol=1e-6)
+def random_adapter(folder, weights, modules):
+    """Save an adapter of rank 2 and scale 1 on those modules. Return the weights with its updates added."""
+    factors, adapted, random = {}, dict(weights), torch.Generator().manual_seed(0)
+    for name, weight in weights.items():
+        if re.search(rf"({modules})\.weight", name):
+            b, a = (0.3 * torch.randn(shape, generator=random) for shape in ((len(weight), 2), (2, weight.shape[1])))
+            stem = f"base_model.model.{name.removesuffix('.weight')}"
+            factors |= {f"{stem}.lora_A.weight": a, f"{stem}.lora_B.weight": b}
+            adapted[name] = weight + b @ a
+    folder.mkdir()
+    save_file(factors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 2}))
+    return adapted
+
+
+@pytest.mark.parametrize(
+    ("base", "modules", "config"),
+    [
+        (META, "wq|wk|w1", {"rotary_interleaved": True}),
+        (case("megatron-dist-tp2-pp2-tied-distopt"), "qkv|fc1", {"model_type": "llama"}),
+    ],
+    ids=["meta", "megatron"],
+)
+def test_a_fold_with_an_export_has_the_logits_of_a_fold_and_then_an_export(peer, tmp_path, base, modules, config):
+    """The adapters are on rows that the export rearranges."""
+    adapted = random_adapter(tmp_path / "adapter", base.weights(), modules)
+    adapter, fold = ckptlab.open(tmp_path / "adapter"), {"dtype": "fp32", "lora": "fold", "base": base.open()}
+    folded = adapter.merge(tmp_path / "folded", format="torch", **fold, **QUIET).path
+    outs = (
+        export(adapter, tmp_path / "at-once", **fold),
+        export(ckptlab.open(folded, hints={"heads": 4, "kv_heads": 2}), tmp_path / "in-turn", config=config),
+        export(base.open(), tmp_path / "unadapted", dtype="fp32"),
+    )
+    at_once, in_turn, unadapted = (logits_of(peer, out, META_TOKENS, LLAMA) for out in outs)
+    torch.testing.assert_close(at_once, in_turn, atol=0, rtol=0)
+    assert (at_once - unadapted).abs().max() > 0.01
+    if base is META:
+        want = meta_logits(adapted, META.open().metadata["params"], META_TOKENS)
+        torch.testing.assert_close(at_once, want, atol=1e-4, rtol=1e-4)

@@ -75,12 +75,10 @@ def jobs():
 
 
 @pytest.fixture(scope="module")
-def judged(peer, tmp_path_factory):
-    folder, cases = tmp_path_factory.mktemp("zero"), {"configs": list(configs()), "jobs": list(jobs())}
-    (folder / "cases.json").write_text(json.dumps(cases))
-    peer("zero_config.py", folder / "cases.json", folder / "verdicts.json")
-    verdicts = json.loads((folder / "verdicts.json").read_text())
-    return {kind: list(zip(cases[kind], verdicts[kind], strict=True)) for kind in cases}
+def judged(peer):
+    cases = {"configs": list(configs()), "jobs": list(jobs())}
+    (answers,) = peer("on_deepspeed.configs.answer", **cases)
+    return {kind: list(zip(cases[kind], answers[kind], strict=True)) for kind in cases}
 
 
 def test_acceptance_and_every_value(judged):

@@ -1,9 +1,6 @@
-"""DeepSpeed's verdict on each config, and the Trainer's filling of each "auto" job: CASES.json VERDICTS.json."""
+"""Ask DeepSpeed what it makes of ZeRO configs, and the Trainer how it fills "auto"."""
 
 import json
-import logging
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 from deepspeed.runtime.zero.config import get_zero_config
@@ -11,15 +8,14 @@ from pydantic import BaseModel
 from transformers import TrainingArguments
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
-logging.disable(logging.CRITICAL)
-
 
 def values(model):
     fields = {name: value for name, value in vars(model).items() if name in type(model).model_fields}
     return {name: values(value) if isinstance(value, BaseModel) else value for name, value in fields.items()}
 
 
-def verdict(config):
+def resolved(config):
+    """Return the value of every setting, or None if DeepSpeed refuses the config."""
     try:
         return values(get_zero_config(config))
     except (AssertionError, TypeError, ValueError):
@@ -37,6 +33,6 @@ def filled(config, model, trainer):
     return {"config": theirs.config, "conflicts": [line.split()[2].partition("=")[0] for line in theirs.mismatches]}
 
 
-cases = json.loads(Path(sys.argv[1]).read_text())
-answers = {"configs": list(map(verdict, cases["configs"])), "jobs": [filled(**job) for job in cases["jobs"]]}
-Path(sys.argv[2]).write_text(json.dumps(answers, default=str))
+def answer(configs, jobs):
+    answers = {"configs": [resolved(config) for config in configs], "jobs": [filled(**job) for job in jobs]}
+    return json.loads(json.dumps(answers, default=str))  # plain values in place of enums, paths and tuples

@@ -1,0 +1,1 @@
+"""Jobs for PyTorch, transformers and PEFT, which run on a CPU as they are."""
