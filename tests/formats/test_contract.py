@@ -1,25 +1,44 @@
 """What holds for every checkpoint of the corpus, whoever wrote it."""
 
+from fnmatch import fnmatch
+
 import pytest
-from cases import CASES, assert_same, fingerprint, identical
+from cases import CASES, assert_same, fingerprint, identical, raw
 from safetensors.torch import load_file
 
 pytestmark = [
     pytest.mark.parametrize("case", CASES, ids=lambda case: case.name),
     pytest.mark.filterwarnings("ignore::ckptlab.CkptlabWarning"),
 ]
+DEGREES = "tp pp dp ep"
+# Every value in case.json must be found, apart from these, which may be None. The first pattern that matches counts.
+UNRECORDED = {
+    "dcp-fsdp2-dp2-tp2": "ep step",  # the recipe saves no step of the trainer
+    "dcp-*": "ep",  # chunks show how a tensor was cut, and not which ranks shared experts
+    "torch-dtensor-*": "ep",
+    "torch-llama2-*": "dp ep",  # a file for each tensor-parallel rank, and no more
+    "torch-*": DEGREES,  # whole tensors say nothing of the job
+    "hf-*": DEGREES,
+    "paddle-inference": DEGREES,
+    "paddle-*distcp-*": f"{DEGREES} zero_stage",  # the metadata has offsets and no mesh
+    "paddle-fleet-*": "ep",  # the files' names have the other degrees
+    "paddle-static-*": "tp pp ep",  # dp is a hint
+}
+NAMELESS = {"hf-trainer"}  # its optimizer is keyed by position, and safetensors loses the parameters' order
 
 
 def test_weights_are_the_live_models(case):
     assert_same(case.open().state_dict(), case.weights())
 
 
-def test_moments_are_the_live_optimizers_or_are_listed_as_unnamed(case):
+def test_moments_are_the_live_optimizers(case):
     ck, moments = case.open(), case.moments()
-    states = set(ck.tensors["state"])
-    if moments and "exp_avg" not in states:
-        assert "unnamed" in states
+    rows = ck.tensors[ck.tensors["state"].isin(["exp_avg", "exp_avg_sq", "unnamed"])]
+    held = {raw(ck.tensor(row.name, row.state)).numpy().tobytes() for row in rows.itertuples()}
+    assert held == {raw(want).numpy().tobytes() for want in moments.values()}  # as sets, since ties repeat some
+    if case.name in NAMELESS:
         return
+    assert "unnamed" not in set(rows["state"])
     assert [key for key, want in moments.items() if not identical(ck.tensor(*key), want)] == []
 
 
@@ -40,11 +59,15 @@ def test_merge_writes_the_weights_and_leaves_the_source_alone(case, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
-def test_degrees_and_step_are_right_or_unknown(case):
+def test_degrees_and_step_are_those_of_the_job(case):
     ck, facts = case.open(), case.facts
-    for axis in ("tp", "pp", "dp", "ep"):
-        assert getattr(ck.topology, axis) in (None, facts[axis])
-    assert ck.step in (None, facts["step"])
+    got = {axis: getattr(ck.topology, axis) for axis in DEGREES.split()} | {"step": ck.step}
+    if facts["zero_stage"] is None:  # a job without ZeRO
+        assert ck.topology.zero_stage in (None, 0)
+    else:
+        got["zero_stage"] = ck.topology.zero_stage
+    unrecorded = next((keys for pattern, keys in UNRECORDED.items() if fnmatch(case.name, pattern)), "").split()
+    assert got == {key: None if key in unrecorded and got[key] is None else facts[key] for key in got}
 
 
 def test_primaries_cover_each_tensor_exactly(case):
