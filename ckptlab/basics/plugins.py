@@ -24,15 +24,16 @@ def _entry_points() -> list[EntryPoint]:
 
 
 @functools.cache
-def registered(group: str) -> tuple[Any, ...]:
-    """Load what is registered under the entry point `group`. Each entry is one object, or a tuple of them."""
+def registered(group: str, kind: type) -> tuple[Any, ...]:
+    """Load what is registered under the entry point `group`. Each entry must be a `kind`."""
     found: list[Any] = []
     entries = (one for one in _entry_points() if one.group == group)
     for entry in sorted(entries, key=lambda one: (not one.module.startswith("ckptlab."), one.name)):
         try:
-            loaded = entry.load()
+            if not isinstance(loaded := entry.load(), kind):
+                raise TypeError(f"it is no {kind.__name__}")
         except Exception as error:
             advice = "Mend or uninstall the package that it belongs to."
             raise CkptlabError(f"The plugin {entry.value} of {group} cannot be loaded ({error!r}). {advice}") from error
-        found += loaded if type(loaded) is tuple else [loaded]
+        found.append(loaded)
     return tuple(found)

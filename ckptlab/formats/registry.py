@@ -19,7 +19,7 @@ Reader = Callable[[IndexBuilder], CheckpointIndex]
 @functools.cache
 def formats() -> list[Format]:
     """List the formats in the order in which they are offered a folder."""
-    return sorted(registered("ckptlab.formats"), key=lambda format: format.order)
+    return sorted(registered("ckptlab.formats", Format), key=lambda format: format.order)
 
 
 @functools.cache

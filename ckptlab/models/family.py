@@ -12,6 +12,8 @@ import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib import resources
+from importlib.resources.abc import Traversable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from ckptlab.basics.plugins import registered
@@ -61,7 +63,7 @@ class Family:
     name: str
     model_type: str
     architecture: str
-    positions: str  # "rotary", "learned" or "alibi"
+    positions: str
     roles: Mapping[str, TensorRole]
     namings: Mapping[str, tuple[Module, ...]]
     config: Mapping[str, str]  # the setting that each key of config.json holds
@@ -113,40 +115,49 @@ def _spelt(template: str, kind: str) -> str:
 @functools.cache
 def families() -> tuple[Family, ...]:
     """Load every registered family. An entry point names a package, and each TOML file in it is a family."""
-    folders = (resources.files(package) for package in registered("ckptlab.families"))
-    files = [file for folder in folders for file in sorted(folder.iterdir(), key=str) if file.name.endswith(".toml")]
-    tables: dict[str, dict[str, Any]] = {}
-    found = []
-    for file in files * 2:  # twice, as a file may extend one that comes later
+    return tuple(load_families(map(resources.files, registered("ckptlab.families", ModuleType))))
+
+
+def load_families(folders: Iterable[Traversable]) -> Iterator[Family]:
+    """Yield the families in these folders. A file extends one of its own folder, or else the first of that name."""
+    paths = ((folder, file) for folder in folders for file in sorted(folder.iterdir(), key=str))
+    files = {(folder, file.name.removesuffix(".toml")): file for folder, file in paths if file.name.endswith(".toml")}
+
+    def extended(folder: Traversable, stem: str) -> dict[str, Any]:
+        own = tomllib.loads(files[folder, stem].read_text("utf-8"))
+        if (name := own.pop("extends", None)) is None:
+            return own
+        homes = {other: home for home, other in reversed(files)}
+        base = extended(folder if (folder, name) in files and name != stem else homes[name], name)
+        return base | {key: base.get(key, {}) | one if isinstance(one, dict) else one for key, one in own.items()}
+
+    for key, file in files.items():
         try:
-            if (stem := file.name.removesuffix(".toml")) not in tables:
-                tables[stem] = tomllib.loads(file.read_text())
-            elif "model_type" in tables[stem]:
-                found.append(_family(_extended(tables, stem), tables[stem]))
-        except (KeyError, TypeError, ValueError, RecursionError) as error:
-            raise CkptlabError(f"{file} does not describe a family: {error!r}. Mend it.", file) from error
-    return tuple(found)
-
-
-def _extended(tables: Mapping[str, dict[str, Any]], stem: str) -> dict[str, Any]:
-    """Return a file's keys over those of the file that it extends. Tables are merged key by key."""
-    own = dict(tables[stem])
-    base = _extended(tables, own.pop("extends")) if "extends" in own else {}
-    return base | {key: base.get(key, {}) | value if isinstance(value, dict) else value for key, value in own.items()}
+            if "model_type" in (own := tomllib.loads(file.read_text("utf-8"))):
+                yield _family(extended(*key), own)
+        except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+            cause = {KeyError: f"{error} is not defined", RecursionError: "it extends itself"}.get(type(error), error)
+            raise CkptlabError(f"{file} does not describe a family: {cause}. Mend it.", file) from error
 
 
 def _family(table: dict[str, Any], own: Mapping[str, Any]) -> Family:
-    listed = {naming: table.pop(naming) for naming in (HUGGING_FACE, *TRAINERS) if naming in table}
+    listed = {naming: entries for naming in (HUGGING_FACE, *TRAINERS) if (entries := table.pop(naming, None))}
     used = [role for module in _modules(listed[HUGGING_FACE], None) for role in module.roles]
-    roles = {role: TensorRole(**table["roles"][role]) for role in used}
+    described = {role: TensorRole(**table["roles"][role]) for role in (*used, *table.get("biases", ()))}
+    roles = {role: described[role] for role in used}
     namings = {naming: tuple(_modules(entries, used)) for naming, entries in listed.items()}
     for naming, modules in namings.items():
         held = [role for module in modules for role in module.roles]
         # An inherited naming may lack a role. An export from it is then refused.
         if odd := [role for role in roles if held.count(role) > 1 or (naming in own and role not in held)]:
             raise ValueError(f"[{naming}] must use the role {odd[0]} once")
+    if odd := [name for name, role in roles.items() if role.tp not in (None, *role.axes.split())]:
+        raise ValueError(f"the tp of {odd[0]} must be one of its axes")
+    if table["positions"] not in ("rotary", "learned", "alibi"):
+        raise ValueError("positions must be rotary, learned or alibi")
     switches = {key: key for key in table.get("biases", {}).values() if isinstance(key, str)}
-    table |= {"roles": roles, "namings": namings, "config": table["config"] | switches}
+    config = {key: setting for key, setting in table["config"].items() if setting} | switches
+    table |= {"roles": roles, "namings": namings, "config": config}
     return Family(**table)
 
 

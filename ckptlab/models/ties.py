@@ -53,7 +53,7 @@ def has_head(config: Mapping[str, Any]) -> bool:
 def ties_embeddings(config: Mapping[str, Any]) -> bool:
     """Return whether a config ties the head to the embedding. transformers 4 leaves the key out when it is true."""
     text, family = config.get("text_config"), family_of(config)
-    default = family.defaults["tied"] if family else True
+    default = family.defaults.get("tied", True) if family else True
     inner = text.get("tie_word_embeddings", default) if isinstance(text, Mapping) else default
     return config.get("tie_word_embeddings", inner) is True
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -35,12 +36,15 @@ LAYOUT_OPTIONS = (
 
 
 def transforms() -> list[Transform]:
-    return sorted(registered("ckptlab.transforms"), key=lambda transform: transform.order)
+    return sorted(registered("ckptlab.transforms", Transform), key=lambda transform: transform.order)
 
 
 def merge_options() -> list[Option]:
     """List the options that say what a merge writes, those of installed plugins too."""
-    return [*LAYOUT_OPTIONS, *(option for transform in transforms() for option in transform.options)]
+    options = [*LAYOUT_OPTIONS, *(option for transform in transforms() for option in transform.options)]
+    if twice := [name for name, count in Counter(option.name for option in options).items() if count > 1]:
+        raise CkptlabError(f"Two transforms declare the option {twice[0]!r}. Uninstall the plugin that adds it.")
+    return options
 
 
 def merge(source: View, given: Mapping[str, Any], output: Output, job: JobOptions) -> JobResult:

@@ -198,13 +198,14 @@ class IndexBuilder:
         training: Training | None = None,
         framework_state: FrameworkState | None = None,
     ) -> CheckpointIndex:
-        """`coordinates` has a row per rank; by default there is one rank, whose place is unknown."""
+        """`coordinates` has a row per rank; by default the ranks are those that were met, in unknown places."""
         self._tie_by_hint()
-        folders = [] if self.file else [self.folder, self.run]
+        table, folders = self.table.build(), [] if self.file else [self.folder, self.run]
+        world = 1 + max([int(table.rank.max(initial=0)), *(rank or 0 for _, rank in self._files.values())])
         return CheckpointIndex(
             format=format,
             path=str(self),
-            table=self.table.build(),
+            table=table,
             records=list(self._records),
             files=[FileEntry(file, self._label(file), *facts) for file, facts in self._files.items()],
             protected=Protected(
@@ -212,7 +213,7 @@ class IndexBuilder:
                 tuple(file.address for file in self._files),
             ),
             topology=topology or Topology(),
-            coordinates=unknown_coordinates(1) if coordinates is None else coordinates,
+            coordinates=unknown_coordinates(world) if coordinates is None else coordinates,
             step=step,
             metadata=metadata or {},
             model=model or ModelFacts(),
