@@ -129,7 +129,7 @@ def value_trials(case):
     ck, rng = case.open(), random.Random(case.name)
     table, buffers = ck._index.table, ck._index.training.buffers
     trials = {
-        "not-finite": (lambda p: p.info.name not in buffers, lambda _, f: rng.choice([f.first_nan, f.first_special])),
+        "not-finite": (lambda p: p.info.name not in buffers, lambda _, f: rng.choice([f.sign - 1, f.first_special])),
         "negative-moment": (lambda p: p.info.state == "exp_avg_sq", lambda bits, f: bits | f.sign | 1),
         "replicas-differ": (lambda p: table.role[p.row] == 1, lambda bits, f: bits ^ 1),
         "weight-not-master": (

@@ -9,33 +9,49 @@ class DType(NamedTuple):
     size: int  # bytes
     safetensors: str | None
     storage_class: str | None = None  # in torch.save; newer dtypes have none
+    paddle: int | None = None  # its number in Paddle's programs
+    mantissa: int = 0  # the stored bits of a float whose values we can check
+    short: str | None = None  # only for what models train in
+
+    @property
+    def sign(self) -> int:
+        return 1 << (8 * self.size - 1)
+
+    @property
+    def first_special(self) -> int:
+        """Return the bits of the lowest magnitude that is not finite. e4m3 has one NaN, and no infinity."""
+        return self.sign - (1 if self.mantissa == 3 else 1 << self.mantissa)
+
+    @property
+    def smallest(self) -> float:
+        """Return the gap between 0 and the next float."""
+        return 2.0 ** (2 - (self.sign >> self.mantissa) // 2 - self.mantissa)
 
 
 DTYPES = {
-    "float64": DType(8, "F64", "DoubleStorage"),
-    "float32": DType(4, "F32", "FloatStorage"),
-    "float16": DType(2, "F16", "HalfStorage"),
-    "bfloat16": DType(2, "BF16", "BFloat16Storage"),
-    "float8_e4m3fn": DType(1, "F8_E4M3"),
-    "float8_e5m2": DType(1, "F8_E5M2"),
+    "float64": DType(8, "F64", "DoubleStorage", 6, 52, "fp64"),
+    "float32": DType(4, "F32", "FloatStorage", 5, 23, "fp32"),
+    "float16": DType(2, "F16", "HalfStorage", 4, 10, "fp16"),
+    "bfloat16": DType(2, "BF16", "BFloat16Storage", 22, 7, "bf16"),
+    "float8_e4m3fn": DType(1, "F8_E4M3", None, 32, 3),
+    "float8_e5m2": DType(1, "F8_E5M2", None, 33, 2),
     "float8_e4m3fnuz": DType(1, "F8_E4M3FNUZ"),
     "float8_e5m2fnuz": DType(1, "F8_E5M2FNUZ"),
     "float8_e8m0fnu": DType(1, "F8_E8M0"),
-    "complex64": DType(8, "C64", "ComplexFloatStorage"),
-    "complex128": DType(16, None, "ComplexDoubleStorage"),
-    "int64": DType(8, "I64", "LongStorage"),
-    "int32": DType(4, "I32", "IntStorage"),
-    "int16": DType(2, "I16", "ShortStorage"),
-    "int8": DType(1, "I8", "CharStorage"),
-    "uint64": DType(8, "U64"),
-    "uint32": DType(4, "U32"),
-    "uint16": DType(2, "U16"),
-    "uint8": DType(1, "U8", "ByteStorage"),
-    "bool": DType(1, "BOOL", "BoolStorage"),
+    "complex64": DType(8, "C64", "ComplexFloatStorage", 23),
+    "complex128": DType(16, None, "ComplexDoubleStorage", 24),
+    "int64": DType(8, "I64", "LongStorage", 3),
+    "int32": DType(4, "I32", "IntStorage", 2),
+    "int16": DType(2, "I16", "ShortStorage", 1),
+    "int8": DType(1, "I8", "CharStorage", 21),
+    "uint64": DType(8, "U64", None, 38),
+    "uint32": DType(4, "U32", None, 37),
+    "uint16": DType(2, "U16", None, 36),
+    "uint8": DType(1, "U8", "ByteStorage", 20),
+    "bool": DType(1, "BOOL", "BoolStorage", 0),
 }
-# What models train in, and so what a cast may change. 8-bit floats mean nothing without their scales.
-TRAINING_FLOATS = ("float64", "float32", "float16", "bfloat16")
-SHORT_NAMES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+SHORT_NAMES = {dtype.short: name for name, dtype in DTYPES.items() if dtype.short}
+TRAINING_FLOATS = tuple(SHORT_NAMES.values())  # what a cast may change: 8-bit floats mean nothing without their scales
 
 
 def itemsize(dtype: str) -> int:

@@ -16,12 +16,15 @@ FP8_MANTISSAS = 8  # of e4m3
 FP8_ERROR, FP8_UNDERFLOW = 2**-4 + 2**-7, 2**-10  # e4m3's rounding and then bf16's; a share of the largest value
 
 
+def numbers(data: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """Read bytes in the nearest dtype that numpy has. 8-bit floats come as their bits."""
+    if dtype == "bfloat16":
+        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return data.view(np.uint8 if dtype.startswith("float8") else dtype)
+
+
 def values(tensor: StoredTensor) -> NDArray[Any]:
-    """A small tensor's elements, in the nearest dtype that numpy has. 8-bit floats come as their bits."""
-    raw = tensor.read().reshape(-1)
-    if tensor.dtype == "bfloat16":
-        return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return raw.view(np.uint8 if tensor.dtype.startswith("float8") else tensor.dtype)
+    return numbers(tensor.read().reshape(-1), tensor.dtype)
 
 
 def probe(tensor: StoredTensor, count: int = PROBE_ELEMENTS) -> NDArray[Any]:
@@ -33,13 +36,13 @@ def probe(tensor: StoredTensor, count: int = PROBE_ELEMENTS) -> NDArray[Any]:
     return values(tensor.corner(shape))
 
 
-def rounded(numbers: NDArray[Any], dtype: str) -> NDArray[Any]:
-    """`numbers` rounded to nearest, ties to even, as `values` would give them in `dtype`."""
+def rounded(exact: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """`exact` rounded to nearest, ties to even, as `values` would give them in `dtype`."""
     if dtype == "bfloat16":
-        bits = numbers.astype(np.float32).view(np.uint32)
+        bits = exact.astype(np.float32).view(np.uint32)
         return ((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000).view(np.float32)
     with np.errstate(over="ignore"):
-        return numbers.astype(dtype)
+        return exact.astype(dtype)
 
 
 def rounds_to(master: StoredTensor, weight: StoredTensor) -> bool:

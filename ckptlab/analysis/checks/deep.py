@@ -18,7 +18,7 @@ from ckptlab.basics.units import plural, some
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.table import WEIGHT, Role
 from ckptlab.engine.options import JobOptions
-from ckptlab.storage.probes import is_fp8_rounding
+from ckptlab.storage.probes import is_fp8_rounding, numbers
 from ckptlab.view.reads import ReadPlan
 
 EARLIER = "Use an earlier save."
@@ -95,8 +95,8 @@ def _difference(reads: Sequence[ReadPlan], ours: floats.Bytes, theirs: floats.By
     exact, theirs = theirs, floats.narrowed(theirs, twin.dtype, dtype)
     if np.array_equal(ours, theirs):
         return None
-    a, b = floats.numbers(ours, dtype), floats.numbers(theirs, dtype)
-    if twin.dtype != dtype and is_fp8_rounding(floats.numbers(exact, twin.dtype), a):
+    a, b = numbers(ours, dtype), numbers(theirs, dtype)
+    if twin.dtype != dtype and is_fp8_rounding(numbers(exact, twin.dtype), a):
         return None
     with np.errstate(all="ignore"):
         differs = (a != b) & ~(np.isnan(a) & np.isnan(b))

@@ -2,61 +2,38 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ckptlab.storage.dtypes import DTYPES, DType
+from ckptlab.storage.probes import numbers
+
 Bytes = NDArray[np.uint8]
-
-
-class FloatLayout(NamedTuple):
-    size: int  # bytes
-    first_special: int  # the lowest magnitude that is not finite
-    first_nan: int
-
-    @property
-    def sign(self) -> int:
-        return 1 << (8 * self.size - 1)
-
-    def bits(self, data: Bytes, kind: str = "u") -> NDArray[Any]:
-        return data[: len(data) // self.size * self.size].view(f"{kind}{self.size}")
-
-
-LAYOUTS = {
-    "float64": FloatLayout(8, 0x7FF << 52, (0x7FF << 52) + 1),
-    "float32": FloatLayout(4, 0x7F800000, 0x7F800001),
-    "float16": FloatLayout(2, 0x7C00, 0x7C01),
-    "bfloat16": FloatLayout(2, 0x7F80, 0x7F81),
-    "float8_e5m2": FloatLayout(1, 0x7C, 0x7D),
-    "float8_e4m3fn": FloatLayout(1, 0x7F, 0x7F),
-}
+LAYOUTS = {name: dtype for name, dtype in DTYPES.items() if dtype.mantissa}
 LAYOUTS |= {"complex64": LAYOUTS["float32"], "complex128": LAYOUTS["float64"]}
+
+
+def _bits(data: Bytes, layout: DType, kind: str = "u") -> NDArray[Any]:
+    return data[: len(data) // layout.size * layout.size].view(f"{kind}{layout.size}")
 
 
 def looks_wrong(data: Bytes, dtype: str, never_negative: bool) -> bool:
     """Whether `census` would count anything that matters. Two reductions, and no temporary array."""
     layout = LAYOUTS[dtype]
     least_wrong = layout.sign + (1 if never_negative else layout.first_special)
-    return bool(
-        layout.bits(data).max(initial=0) >= least_wrong or layout.bits(data, "i").max(initial=0) >= layout.first_special
-    )
+    unsigned, signed = (_bits(data, layout, kind) for kind in "ui")
+    return bool(unsigned.max(initial=0) >= least_wrong or signed.max(initial=0) >= layout.first_special)
 
 
 def census(data: Bytes, dtype: str) -> NDArray[np.int64]:
     """The counts of NaN, of infinities and of finite values below zero."""
     layout = LAYOUTS[dtype]
-    bits = layout.bits(data)
+    bits, first_nan = _bits(data, layout), min(layout.first_special + 1, layout.sign - 1)
     magnitude = bits & (layout.sign - 1)
-    special, nan = magnitude >= layout.first_special, np.count_nonzero(magnitude >= layout.first_nan)
+    special, nan = magnitude >= layout.first_special, np.count_nonzero(magnitude >= first_nan)
     return np.array([nan, np.count_nonzero(special) - nan, np.count_nonzero((bits > layout.sign) & ~special)])
-
-
-def numbers(data: Bytes, dtype: str) -> NDArray[Any]:
-    """In the nearest dtype that numpy has. 8-bit floats come as their bits."""
-    if dtype == "bfloat16":
-        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return data.view(np.uint8 if dtype.startswith("float8") else dtype)
 
 
 def narrowed(data: Bytes, dtype: str, target: str) -> Bytes:
@@ -78,5 +55,5 @@ def narrowed(data: Bytes, dtype: str, target: str) -> Bytes:
 def far_apart(ours: Bytes, theirs: Bytes, dtype: str) -> NDArray[np.bool_]:
     """Where two floats are not even neighbours, so that no way of rounding explains it."""
     layout = LAYOUTS[dtype]
-    a, b = layout.bits(ours), layout.bits(theirs)
+    a, b = _bits(ours, layout), _bits(theirs, layout)
     return (np.maximum(a, b) - np.minimum(a, b) > 1) & ((a | b) & (layout.sign - 1) > 1)

@@ -19,7 +19,7 @@ from ckptlab.errors import DamagedError
 from ckptlab.formats import registry
 from ckptlab.storage.containers import sniffing
 from ckptlab.storage.files import File
-from ckptlab.storage.probes import PROBE_ELEMENTS, is_fp8_rounding
+from ckptlab.storage.probes import PROBE_ELEMENTS, is_fp8_rounding, numbers
 from ckptlab.view.reads import ReadPlan
 
 FEWEST_PROBED = 8  # fewer elements could be flipped bits, which is for the deep check to say
@@ -107,7 +107,7 @@ def _unlike_files(index: CheckpointIndex) -> Iterator[tuple[File, File]]:
 def _are_unlike(weight: ReadPlan, master: ReadPlan) -> bool:
     ours, theirs = weight.read(), master.read()
     far = floats.far_apart(ours, floats.narrowed(theirs, master.dtype, weight.dtype), weight.dtype).mean() > 0.5
-    return bool(far) and not is_fp8_rounding(floats.numbers(theirs, master.dtype), floats.numbers(ours, weight.dtype))
+    return bool(far) and not is_fp8_rounding(numbers(theirs, master.dtype), numbers(ours, weight.dtype))
 
 
 def _probes(index: CheckpointIndex) -> Iterator[tuple[Piece, int]]:

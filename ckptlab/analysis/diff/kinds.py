@@ -12,12 +12,11 @@ from ckptlab.basics.units import plural
 from ckptlab.core.regions import Shape
 from ckptlab.core.shards import with_axis
 from ckptlab.engine.scan import Scan
-from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
+from ckptlab.storage.dtypes import DTYPES, TRAINING_FLOATS, itemsize
 from ckptlab.view.expressions import Expression
 
-# The gap between 1 and the next number, and between 0 and the next. In fp64, sums are less exact than elements.
-EPSILON = {"float64": 1e-12, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
-SMALLEST = {"float64": 2.0**-1074, "float32": 2.0**-149, "float16": 2.0**-24, "bfloat16": 2.0**-133}
+# The gap between 1 and the next number. In fp64, sums are less exact than elements.
+EPSILON = {name: max(2.0 ** -DTYPES[name].mantissa, 1e-12) for name in TRAINING_FLOATS}
 NORM_NOISE = 1e-10  # of a sum in fp64, taken in another order
 
 
@@ -126,7 +125,7 @@ def _factor(a: Expression, b: Expression, part: Shape, gap: DiffStats) -> Inquir
         return None
     tolerance, size = 2 * max(EPSILON[dtype] for dtype in dtypes), gap.norm_b / gap.norm_a
     for factor in (size, -size):
-        test = chunks.IsMultiple(factor, tolerance, SMALLEST[b.dtype])
+        test = chunks.IsMultiple(factor, tolerance, DTYPES[b.dtype].smallest)
         if abs(factor - 1) > 2 * tolerance and (yield from holds_throughout(test, box(a, part), box(b, part))):
             return factor
     return None

@@ -10,17 +10,13 @@ from typing import Any
 from ckptlab.errors import UnsupportedError
 from ckptlab.storage.containers.protobuf import Message
 from ckptlab.storage.containers.unpickling import parsing
+from ckptlab.storage.dtypes import DTYPES
 from ckptlab.storage.files import File
 
 MAX_PROGRAM_BYTES = 2**31  # protobuf's own limit
 FIRST_BLOCK = re.compile(rb"\x0a[\x80-\xff]{0,4}[\x00-\x7f]\x08\x00\x10")  # its length, idx 0, then its parent
 JSON_START = re.compile(rb'\s*\{\s*"base_code"')
-DTYPE_OF_CODE = {
-    **dict(enumerate(("bool", "int16", "int32", "int64", "float16", "float32", "float64"))),
-    **dict(enumerate(("uint8", "int8", "bfloat16", "complex64", "complex128"), 20)),
-    **dict(enumerate(("float8_e4m3fn", "float8_e5m2"), 32)),
-    **dict(enumerate(("uint16", "uint32", "uint64"), 36)),
-}
+DTYPE_OF_CODE = {dtype.paddle: name for name, dtype in DTYPES.items() if dtype.paddle is not None}
 JSON_DTYPE_WORDS = {"f": "float", "bf": "bfloat", "i": "int", "ui": "uint", "c": "complex"}  # as in `0.t_f32`
 DENSE = "dense"
 KINDS = {7: DENSE, 8: "selected_rows", 9: "feed", 10: "fetch", 11: "scopes", 13: "array", 15: "reader", 17: "raw"}
