@@ -4,7 +4,7 @@ PEERS := .venv-peers/bin
 NEWEST := build/newest-python
 BENCHMARKS ?= merge opening reshape advisor checks stats explorer remote cluster
 
-.PHONY: lab test test-peers test-newest s3-server fuzz lint benchmarks screenshots
+.PHONY: lab test test-peers test-newest s3-server fuzz lint benchmarks screenshots tables
 
 lab: .venv/installed
 	$(BIN)/ckptlab lab $(ARGS)
@@ -41,6 +41,10 @@ lint: .venv/installed
 
 benchmarks: .venv/installed .venv-peers/installed s3-server
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py $(ARGS); done
+
+# Rewrites the manual's tables of options and hints from their declarations.
+tables: .venv/installed
+	$(BIN)/python tests/test_options.py
 
 screenshots: .venv/installed
 	$(BIN)/python benchmarks/screenshots.py $(ARGS)

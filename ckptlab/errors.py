@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
+NO_PATH = ""  # as an error's file: its message lacks the path, which `about` will put in front
+
 
 class CkptlabError(Exception):
     """Bad input, or a job that cannot be done. Nothing has been lost.
@@ -56,6 +58,23 @@ class CancelledError(CkptlabError):
 
 class CkptlabWarning(UserWarning):
     """A result rests on an assumption, or leaves something out."""
+
+
+def damaged(file: object, cause: str) -> DamagedError:
+    """Return the error for a file that only a copy can mend. `cause` completes a sentence that begins with the file."""
+    return DamagedError(f"{file} {cause}. Restore it from a copy.", file)
+
+
+@contextlib.contextmanager
+def about(file: object, kinds: tuple[type[CkptlabError], ...] = (CkptlabError,)) -> Iterator[None]:
+    """Give `file` to the errors of these kinds that are raised inside without one."""
+    try:
+        yield
+    except kinds as error:
+        if error.file == NO_PATH:
+            error.args = (f"{file}: {error}",)
+        error.file = error.file or str(file)
+        raise
 
 
 @contextlib.contextmanager

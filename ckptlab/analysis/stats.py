@@ -31,9 +31,8 @@ def stats(
     view: View, names: str | Iterable[str] | None, state: str | None, by: str, options: JobOptions
 ) -> pd.DataFrame:
     if by not in ("tensor", "rank"):
-        raise CkptlabError(
-            f"The statistics of {view.path} cannot be by {by!r}. Give 'tensor' or 'rank'.", view.path, "by"
-        )
+        cause = f"The statistics of {view.path} cannot be by {by!r}"
+        raise CkptlabError(f"{cause}. Give 'tensor' or 'rank'.", view.path, "by")
     chosen = _chosen(view, names, state)
     warn_of_assumptions(view, (state for _, state in chosen))
     return (_by_tensor if by == "tensor" else _by_rank)(view, chosen, options)

@@ -31,7 +31,7 @@ def average(
     single = isinstance(checkpoints, str | os.PathLike) or not isinstance(checkpoints, Iterable)
     given = [] if single else list(checkpoints)
     if not given:
-        raise CkptlabError(f"There is no list of checkpoints to average into {out}. Give their paths in a list.")
+        raise CkptlabError(f"There is no list of checkpoints to average into {out}. Give their paths in a list.", out)
     shares = _shares(weights, len(given))
     stored = options.get("storage_options")
     opened = [one if isinstance(one, Checkpoint) else open(one, storage_options=stored) for one in given]
@@ -43,8 +43,9 @@ def average(
 def _shares(weights: Iterable[float] | None, count: int) -> list[float]:
     given = [1.0] * count if weights is None else list(weights) if isinstance(weights, Iterable) else []
     if len(given) != count or not all(isinstance(weight, numbers.Real) and weight >= 0 for weight in given):
-        raise CkptlabError(f"The weights {weights!r} do not fit. Give a number from 0 for each of {count} checkpoints.")
+        advice = f"Give a number from 0 for each of {count} checkpoints."
+        raise CkptlabError(f"The weights {weights!r} do not fit. {advice}", None, "weights")
     total = sum(map(float, given))
     if not 0 < total < math.inf:
-        raise CkptlabError(f"The weights {given!r} add up to {total}. Give finite numbers, not all 0.")
+        raise CkptlabError(f"The weights {given!r} add up to {total}. Give finite numbers, not all 0.", None, "weights")
     return [float(weight) / total for weight in given]

@@ -107,9 +107,8 @@ class Costs:
         if (topology.pp or 1) > 1 and (topology.zero_stage or 0) > 1:
             notes.append(f"DeepSpeed's pipeline does not run with ZeRO stage {topology.zero_stage}.")
         if (topology.dp or 1) % (topology.ep or 1) and topology.dp:
-            raise CkptlabError(
-                f"{index.path} cannot train at {topology}. Choose an ep that divides dp.", index.path, "ep"
-            )
+            cause = f"{index.path} cannot train at {topology}"
+            raise CkptlabError(f"{cause}. Choose an ep that divides dp.", index.path, "ep")
         topology = topology if topology.dp else replace(topology, dp=topology.ep)
         workload = replace(workload, notes=(*notes, *workload.notes))
         return TrainingSetup(ModelSizes(index, workload), plan_for(index, topology, self._stage_bounds), workload)

@@ -43,7 +43,7 @@ def open_programs(
 def _require_counts(path: str, **counts: Any) -> None:
     for key, value in counts.items():
         if value is not None and not is_whole(value, 1):
-            raise CkptlabError(f"The programs in {path} were given {key}={value!r}. Give a whole number from 1.")
+            raise CkptlabError(f"The programs in {path} were given {key}={value!r}. Give a whole number from 1.", path)
 
 
 class Programs(Described):
@@ -91,13 +91,11 @@ class Programs(Described):
 
         _require_counts(self.path, micro_batch=micro_batch, accumulation=accumulation)
         if self._rings is None:
-            raise CkptlabError(f"The traffic of {self.path} depends on its rings. {self._why_no_rings()}")
+            raise CkptlabError(f"The traffic of {self.path} depends on its rings. {self._why_no_rings()}", self.path)
         accumulates = self._rings.degrees[PP] > 1 or any(rank.merges_gradients for rank in self._ranks)
         if accumulates and accumulation is None:
-            raise CkptlabError(
-                f"The programs in {self.path} run several micro-batches a step, and do not say how many. "
-                "Give accumulation."
-            )
+            cause = f"The programs in {self.path} run several micro-batches a step, and do not say how many"
+            raise CkptlabError(f"{cause}. Give accumulation.", self.path)
         if not accumulates and accumulation not in (None, 1):
             raise CkptlabError(f"The programs in {self.path} update after every batch. Leave accumulation out.")
         return tables.traffic(self._ranks, self._rings, micro_batch, accumulation or 1)

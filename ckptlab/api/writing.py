@@ -79,7 +79,7 @@ class Writing:
             raise FaultsError(self._faults)
         if errors := self._errors():
             more = f" ({plural(len(errors) - 1, 'more error')}; dry_run=True lists all.)" * (len(errors) > 1)
-            raise CkptlabError(f"Cannot write {self._view.path} as {self._format}: {errors[0]}{more}")
+            raise CkptlabError(f"Cannot write {self._view.path} as {self._format}: {errors[0]}{more}", self._view.path)
         cautions = [finding.message for finding in self._findings if finding.severity == "warning"]
         for text in cautions:
             warnings.warn(text, CkptlabWarning, stacklevel=3)

@@ -42,7 +42,8 @@ class FaultsError(DamagedError):
     """Says the first fault, and holds them all."""
 
     def __init__(self, faults: Sequence[Fault], pointer: Pointer | None = None) -> None:
-        super().__init__(faults[0].message + f" ({plural(len(faults) - 1, 'more fault')} found.)" * (len(faults) > 1))
+        more = f" ({plural(len(faults) - 1, 'more fault')} found.)" * (len(faults) > 1)
+        super().__init__(faults[0].message + more, faults[0].file)
         self.faults, self.pointer = faults, pointer
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -149,7 +150,7 @@ class CheckpointIndex:
         stages = zip(self.table.tensors, stage_of_tensors(self.table, self.coordinates).tolist(), strict=True)
         return {info.name: stage for info, stage in stages if stage >= 0}
 
-    def coverage_fault(self, tensor: int) -> str | None:
+    def coverage_fault(self, tensor: int) -> tuple[str, str] | None:
         """Say how the pieces of a tensor fail to cover it exactly once, if they do."""
         fault = None if tensor in self.found_whole else coverage_fault(self.table, tensor)
         if fault is None:

@@ -91,13 +91,13 @@ def whole_tensors(table: Table) -> Iterator[int]:
         yield from set(batch[held == numels[batch]].tolist()).difference(twice.tolist())
 
 
-def coverage_fault(table: Table, tensor: int) -> str | None:
-    """How a tensor's primaries fail to hold each element exactly once, if they do."""
+def coverage_fault(table: Table, tensor: int) -> tuple[str, str] | None:
+    """Return a finding's code and a cause, unless a tensor's primaries hold each element exactly once."""
     rows, numel = table.primaries(tensor), table.tensors[tensor].numel
     held = int((table.stop[rows] - table.start[rows]).sum())
     if len(rows) > 1:
         base = np.zeros_like(rows)
         pairs = _overlap(table, rows, base, table, rows, base)
         if twice := int(pairs.count[pairs.source < pairs.target].sum()):
-            return f"its pieces overlap in {twice:,} elements"
-    return None if held == numel else f"its pieces hold {held:,} of its {numel:,} elements"
+            return "overlap", f"its pieces overlap in {twice:,} elements"
+    return None if held == numel else ("gap", f"its pieces hold {held:,} of its {numel:,} elements")

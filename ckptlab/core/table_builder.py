@@ -12,7 +12,7 @@ from ckptlab.basics.limits import MAX_AXES, MAX_ELEMENTS, MAX_PIECES
 from ckptlab.core.regions import Column, Shape, dense_strides, padded
 from ckptlab.core.shards import Block, Shard
 from ckptlab.core.table import Boxes, Role, Table, TensorInfo, state_order
-from ckptlab.errors import DamagedError, UnsupportedError
+from ckptlab.errors import NO_PATH, DamagedError, UnsupportedError
 
 COLUMNS = {
     "box": np.int32,
@@ -58,12 +58,13 @@ class TableBuilder:
             or min(info.shape, default=0) < 0
             or math.prod(filter(None, info.shape)) >= MAX_ELEMENTS
         ):
-            raise DamagedError(f"{info.name!r} has no possible shape. Restore the file that lists it from a copy.")
+            raise DamagedError(f"{info.name!r} has no possible shape. Restore the file that lists it.", NO_PATH)
         known = self._tensors.setdefault((info.name, info.state), info)
         if known != info:
             raise DamagedError(
                 f"the {info.state} of {info.name!r} is {known.dtype} {known.shape} in one place and "
-                f"{info.dtype} {info.shape} in another. The files may belong to different saves."
+                f"{info.dtype} {info.shape} in another. The files may belong to different saves.",
+                NO_PATH,
             )
         self._names.setdefault(info.name)
         self._chunks.setdefault(info, [])
@@ -87,7 +88,7 @@ class TableBuilder:
         self.declare(info)
         self._pieces += len(shard.blocks) * (rank.size if isinstance(rank, np.ndarray) else 1)
         if self._pieces > MAX_PIECES:
-            raise UnsupportedError(f"it has over {MAX_PIECES:,} pieces, more than are read. Use fewer ranks.")
+            raise UnsupportedError(f"it has over {MAX_PIECES:,} pieces, more than are read. Use fewer ranks.", NO_PATH)
         strides = dense_strides(shard.shape) if strides is None else strides
         for block in shard.blocks:
             _require_inside(info, block)
@@ -123,7 +124,7 @@ class TableBuilder:
             owner = ties.get(info.name, info.name)
             home = homes[info] = TensorInfo(owner, info.state, info.shape, info.dtype, info.itemsize)
             if self._tensors.get((owner, info.state), home) != home:
-                raise DamagedError(f"{info.name!r} is tied to {owner!r}, but they differ in shape or dtype.")
+                raise DamagedError(f"{info.name!r} is tied to {owner!r}, but they differ in shape or dtype.", NO_PATH)
         return homes
 
 
@@ -136,7 +137,8 @@ def _require_inside(info: TensorInfo, block: Block) -> None:
     if {len(block.offset), len(block.size)} != {len(info.shape)} or not all(0 <= o <= o + s <= n for o, s, n in axes):
         raise DamagedError(
             f"a piece of {info.name!r} (offset {block.offset}, size {block.size}) lies outside its shape "
-            f"{info.shape}. The files may belong to different saves."
+            f"{info.shape}. The files may belong to different saves.",
+            NO_PATH,
         )
 
 

@@ -26,10 +26,8 @@ def read_part(path: str, tensor: Expression, index: Any) -> torch.Tensor:
     try:
         offset, size, within = _bounding_box(() if index is None else index, tensor.shape)
     except (IndexError, TypeError, ValueError) as error:
-        raise CkptlabError(
-            f"{path}: {index!r} is no index of {tensor.name!r}, of shape {tensor.shape} ({error}). "
-            "Give whole numbers and slices with positive steps."
-        ) from error
+        cause = f"{path}: {index!r} is no index of {tensor.name!r}, of shape {tensor.shape} ({error})"
+        raise CkptlabError(f"{cause}. Give whole numbers and slices with positive steps.", path) from error
     return read_tensor(tensor.part(offset, size))[within].contiguous()
 
 

@@ -80,7 +80,7 @@ class WorkerContext:
             try:
                 check()
             except CkptlabError as error:
-                return f"{complaint}: {str(error).partition('. ')[0].rstrip('.')}"
+                return f"{complaint}: {error.file or ','.join(self.device.wanted)}"
         return None
 
 

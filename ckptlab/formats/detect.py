@@ -72,7 +72,7 @@ def _from_file(folder: Folder, file: File, tag: str | None, trail: _Trail) -> tu
     if file.name in pointers():
         return _from_folder(folder if tag else _follow(folder, file, trail), tag, trail)
     if tag is not None:
-        raise CkptlabError(f"{file} is a file, so it has no tag {tag!r}. Give the run's folder, or no tag.")
+        raise CkptlabError(f"{file} is a file, so it has no tag {tag!r}. Give the run's folder, or no tag.", file)
     for format in (one for one in formats() if one.member and one.member.fullmatch(file.name)):
         # A rank's file may lie in a folder of its own.
         if home := next((one for one in (folder, folder.parent) if format.claims(one)), None):
@@ -116,7 +116,7 @@ def _from_folder(folder: Folder, tag: str | None, trail: _Trail) -> tuple[Checkp
         else:
             return _lone_file(folder, trail)
         tag = None
-    raise CkptlabError(f"{folder} is not a checkpoint. Give the folder of one step.")
+    raise CkptlabError(f"{folder} is not a checkpoint. Give the folder of one step.", folder)
 
 
 def _later_step(folder: Folder, notes: list[str]) -> Folder | None:
@@ -184,7 +184,7 @@ def _subfolders(folder: Folder, accepts: Callable[[Folder], bool]) -> list[str]:
 def _child(folder: Folder, tag: str) -> Folder:
     if child := folder.folders.get(tag.rstrip("/")):
         return child
-    raise PathNotFoundError(_with_choices(folder, f"{folder} has no tag {tag!r}"))
+    raise PathNotFoundError(_with_choices(folder, f"{folder} has no tag {tag!r}"), folder, "tag")
 
 
 def _follow(folder: Folder, pointer: File, trail: _Trail) -> Folder:
@@ -227,7 +227,7 @@ def _newest(folder: Folder, names: list[str], notes: list[str]) -> str:
         return names[0]
     stems = {re.sub("[0-9]+", "", name) for name in names}
     if len(stems) > 1 or not SERIES_OF_STEPS.fullmatch(stems.pop().lower()):
-        raise CkptlabError(f"{folder} holds {len(names)} checkpoints. Open one of {some(names, 8)}.")
+        raise CkptlabError(f"{folder} holds {len(names)} checkpoints. Open one of {some(names, 8)}.", folder)
     notes.append(f"{folder} holds {len(names)} steps and does not name the newest; {names[-1]} was opened.")
     return names[-1]
 
@@ -250,4 +250,4 @@ def _lone_file(folder: Folder, trail: _Trail) -> tuple[CheckpointLocation, Reade
     )
     if trail.pointer or _was_a_step(folder):
         raise FaultsError([Fault("unreadable", message, str(folder))], trail.pointer)
-    raise CkptlabError(message)
+    raise CkptlabError(message, folder)

@@ -10,7 +10,7 @@ from ckptlab.basics.settings import first_whole
 from ckptlab.basics.units import some
 from ckptlab.core.index import CheckpointIndex, LostTensor, Training
 from ckptlab.core.table import WEIGHT
-from ckptlab.errors import DamagedError
+from ckptlab.errors import damaged
 from ckptlab.formats.common.index_builder import Format, IndexBuilder
 from ckptlab.formats.common.positional import is_optimizer, place_optimizer
 from ckptlab.formats.common.settings import model_facts
@@ -87,7 +87,7 @@ def _weight_files(builder: IndexBuilder, entry: File) -> tuple[list[File], dict[
         builder.note(entry, "metadata")
         weight_map = entry.json().get("weight_map", {})
         if not (weight_map and isinstance(weight_map, dict) and all(isinstance(v, str) for v in weight_map.values())):
-            raise DamagedError(f"{entry} has no usable weight_map. Restore it from a copy.")
+            raise damaged(entry, "has no usable weight_map")
         names = sorted(set(weight_map.values()))
     elif shard := SHARD.fullmatch(entry.name):
         names = [f"{shard[1]}-{number + 1:05d}-of-{shard[3]}.{shard[4]}" for number in range(int(shard[3]))]

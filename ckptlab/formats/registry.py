@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ckptlab.basics.plugins import registered
 from ckptlab.core.index import CheckpointIndex, FaultsError, Pointer
-from ckptlab.errors import CkptlabError, DamagedError, ReaderError, StoreError
+from ckptlab.errors import CkptlabError, DamagedError, ReaderError, StoreError, about
 from ckptlab.formats.common.index_builder import Format, IndexBuilder
 from ckptlab.storage.folders import Folder
 
@@ -41,18 +41,17 @@ def is_rank_file(name: str) -> bool:
 def run_reader(reader: Reader, builder: IndexBuilder, pointer: Pointer | None = None) -> CheckpointIndex:
     """Run `reader`. If it fails, blame the files only where there is evidence against them."""
     try:
-        return replace(reader(builder), pointer=pointer)
+        with about(builder):
+            return replace(reader(builder), pointer=pointer)
     except CkptlabError as error:
-        if str(builder.run) not in str(error):
-            error.args = (f"{builder}: {error}",)
         if isinstance(error, StoreError) or not (builder.faults or isinstance(error, DamagedError)):
             raise
-        file = builder.named_in(message := str(error))
+        file = builder.listed(error.file)
         if not (builder.faults or file):
             builder.note_altered_pickles()
         if not builder.faults:  # an earlier fault is the likelier cause
             rank = builder.rank_of(file) if file else None
-            builder.fault("damaged-file" if file else "unreadable", message, file, rank)
+            builder.fault("damaged-file" if file else "unreadable", str(error), file, rank)
         raise FaultsError(builder.faults, pointer) from error
     except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         # A pickle can hold anything where a reader expects a dict or a number, and that looks just like a bug.

@@ -40,7 +40,7 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
     rest: Mapping[Any, Any] = {key: value for key, value in fields(saved).items() if key not in taken}
     weights, rest = split_weights(builder, file, rest if taken else saved) if () not in optimizers else ({}, {})
     if not weights and not optimizers:
-        raise NoTensorsError(f"{file} holds no tensors. Open the file or folder that has the weights.")
+        raise NoTensorsError(f"{file} holds no tensors. Open the file or folder that has the weights.", file)
     note_placeholders(builder, file, weights)
     owners, groups = place_whole(builder, weights), []
     for path, optimizer in optimizers.items():

@@ -131,9 +131,8 @@ def adapter_in(view: View, given: Mapping[str, Any]) -> Adapter:
     if not halves:
         raise CkptlabError(f"{path} has no LoRA adapters under PEFT's names (lora_A, lora_B). Drop the option lora.")
     if len(owners) > 1:
-        raise UnsupportedError(
-            f"{path} has several adapters: {some(sorted(map(str, owners)))}. Leave all but one out with exclude."
-        )
+        cause = f"{path} has several adapters: {some(sorted(map(str, owners)))}"
+        raise UnsupportedError(f"{cause}. Leave all but one out with exclude.", path)
     adapter.factors = {module: _paired(path, module, found) for module, found in halves.items()}
     _require_scale(path, adapter, has_saved_config=bool(saved))
     return adapter
@@ -148,16 +147,14 @@ def _refuse_variants(view: View, config: Mapping[str, Any]) -> None:
         if OF_AN_ADAPTER.search(name) and not FACTOR.fullmatch(name):
             found.append(f"DoRA ({name})" if "lora_magnitude_vector" in name else name)
     if found:
-        raise UnsupportedError(
-            f"{view.path} has an adapter that is not plain LoRA: {found[0]}. Use PEFT itself, or merge "
-            "without the option lora."
-        )
+        cause = f"{view.path} has an adapter that is not plain LoRA: {found[0]}"
+        raise UnsupportedError(f"{cause}. Use PEFT itself, or merge without the option lora.", view.path)
 
 
 def _paired(path: str, module: str, found: Mapping[str, Expression]) -> Factors:
     stem = "embedding_" * ("embedding_A" in found)
     if found.keys() != {f"{stem}A", f"{stem}B"}:
-        raise DamagedError(f"{path} has only one of lora_A and lora_B for {module}. Check include and exclude.")
+        raise DamagedError(f"{path} has only one of lora_A and lora_B for {module}. Check include and exclude.", path)
     a, b = found[f"{stem}A"], found[f"{stem}B"]
     if len(a.shape) != 2 or len(b.shape) != 2 or not 0 < a.shape[0] == b.shape[1]:
         raise UnsupportedError(

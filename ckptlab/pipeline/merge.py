@@ -31,7 +31,7 @@ from ckptlab.view.view import View
 FORMAT = one_of("safetensors", "torch", "hf")
 LAYOUT_OPTIONS = (
     Option("format", FORMAT, "Write safetensors, a torch.save file, or a folder for `from_pretrained`.", "safetensors"),
-    Option("max_shard_size", SIZE, "Write numbered shards of at most this size.", label="Shard size", example="5GB"),
+    Option("max_shard_size", SIZE, "Write numbered shards of this size.", label="Shard size", example="5GB"),
 )
 
 

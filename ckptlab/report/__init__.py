@@ -35,10 +35,8 @@ def write_report(output: Output, contents: ReportContents, protect: Protected) -
     extension = PurePath(path).suffix.lower()
     render = RENDERERS.get(extension)
     if render is None:
-        raise CkptlabError(
-            f"Cannot write a report to {path}: there is no {extension} format. "
-            "End the path in .html, .xlsx, .md or .json for one file, or in .csv or .parquet for a folder."
-        )
+        advice = "End the path in .html, .xlsx, .md or .json for one file, or in .csv or .parquet for a folder."
+        raise CkptlabError(f"Cannot write a report to {path}: there is no {extension} format. {advice}", path)
     content = render(contents)
     if isinstance(content, Mapping):
         return output.write_folder(content, protect, stale_tables)

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckptlab.errors import CkptlabError, DamagedError
+from ckptlab.errors import CkptlabError, DamagedError, UnsupportedError, about, damaged
 from ckptlab.storage.remote.faults import changed
 from ckptlab.storage.remote.ranges import Ranges, around
 from ckptlab.storage.remote.store import Store, at_once
@@ -19,6 +19,7 @@ from ckptlab.storage.remote.store import Store, at_once
 MAX_TEXT_BYTES = 256 * 2**20
 MAX_FIELD_BYTES = 2**30  # of what a parser asks a stream for at once, such as a zip's directory
 MOST_CACHED_BYTES, MOST_FETCHED_BYTES = 2 * 2**20, 32 * 2**20  # of one read of a remote file
+OF_CONTENTS = DamagedError, UnsupportedError  # any other, while a file is open, may be about an output
 AT_HAND = ContextVar[Ranges | None]("at_hand", default=None)  # fetched for the task that this thread is running
 
 
@@ -30,10 +31,10 @@ def reading_errors(path: object) -> Iterator[None]:
     except CkptlabError:
         raise
     except FileNotFoundError as error:
-        raise DamagedError(f"{path} is gone, or is a link to nothing. Restore it and open again.") from error
+        raise DamagedError(f"{path} is gone, or is a link to nothing. Restore it and open again.", path) from error
     except OSError as error:
         cause = error.strerror or type(error).__name__
-        raise CkptlabError(f"{path} cannot be read ({cause}). Check its permissions and its disk.") from error
+        raise CkptlabError(f"{path} cannot be read ({cause}). Check its permissions and its disk.", path) from error
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,13 +70,15 @@ class File:
     def open(self) -> Iterator[Handle]:
         """A local file fails, on entering and on leaving, if it has changed since it was listed."""
         if not self.is_local:
-            yield Handle(self, None)
+            with about(self, OF_CONTENTS):
+                yield Handle(self, None)
             return
         with reading_errors(self.path):
             descriptor = os.open(self.path, os.O_RDONLY)
         try:
             self._require_as_listed(descriptor)
-            yield Handle(self, descriptor)
+            with about(self, OF_CONTENTS):
+                yield Handle(self, descriptor)
             self._require_as_listed(descriptor)
         finally:
             os.close(descriptor)
@@ -113,7 +116,7 @@ class File:
     def text(self) -> str:
         """The text, however an editor saved it: UTF-8, -16 or -32, with or without a byte-order mark."""
         if self.size > MAX_TEXT_BYTES:
-            raise DamagedError(f"{self} is too large for a text file of its kind. Restore it from a copy.")
+            raise DamagedError(f"{self} is too large for a text file of its kind. Restore it from a copy.", self)
         data = self.head(self.size)
         try:
             return data.decode(json.detect_encoding(data))
@@ -124,9 +127,10 @@ class File:
         try:
             value = json.loads(self.text())
         except (ValueError, RecursionError) as error:
-            raise DamagedError(f"{self} is not valid JSON ({error}). Mend it or restore it from a copy.") from error
+            cause = f"{self} is not valid JSON ({error})"
+            raise DamagedError(f"{cause}. Mend it or restore it from a copy.", self) from error
         if not isinstance(value, dict):
-            raise DamagedError(f"{self} does not hold a JSON object. Restore it from a copy.")
+            raise DamagedError(f"{self} does not hold a JSON object. Restore it from a copy.", self)
         return value
 
 
@@ -149,7 +153,8 @@ class Handle:
             with reading_errors(self.file):
                 count = self._read_some(offset, buffer)
             if not count:
-                raise DamagedError(f"{self.file} ends early, at byte {offset:,}. Copy it again from its origin.")
+                cause = f"{self.file} ends early, at byte {offset:,}"
+                raise DamagedError(f"{cause}. Copy it again from its origin.", self.file)
             offset, buffer = offset + count, buffer[count:]
 
     def _read_some(self, offset: int, buffer: memoryview) -> int:
@@ -170,7 +175,8 @@ class Handle:
         if offset < 0 or count < 0 or offset + count > self.file.size:
             raise DamagedError(
                 f"{self.file} is cut short: it has {self.file.size:,} bytes, and its contents reach byte "
-                f"{offset + count:,}. Copy it again from its origin, or use an earlier save."
+                f"{offset + count:,}. Copy it again from its origin, or use an earlier save.",
+                self.file,
             )
 
     def read(self, offset: int, count: int) -> bytes:
@@ -206,7 +212,7 @@ class _Window(io.RawIOBase):
     def readinto(self, buffer: Any, /) -> int:
         count = max(0, min(len(buffer), self._size - self._position))
         if count > MAX_FIELD_BYTES:
-            raise DamagedError(f"{self._handle.file} has a header field of over 1 GiB. Restore it from a copy.")
+            raise damaged(self._handle.file, "has a header field of over 1 GiB")
         if count:
             self._handle.readinto(self._start + self._position, memoryview(buffer)[:count])
         self._position += count

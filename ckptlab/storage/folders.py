@@ -142,7 +142,7 @@ def locate(
     given = list(path) if isinstance(path, list | tuple) else [path]
     if not given or not all(isinstance(one, str | os.PathLike) and os.fspath(one) for one in given):
         shown = without_secrets(repr(path))
-        raise CkptlabError(f"{shown} is not a path. Give a checkpoint's folder or file, or a list of folders.")
+        raise CkptlabError(f"{shown} is not a path. Give a checkpoint's folder or file, or a list of folders.", shown)
     paths = [os.fspath(one) for one in given]  # type: ignore[arg-type]
     if len({protocol_of(one) if is_url(one) else None for one in paths}) > 1:
         raise CkptlabError(f"{without_secrets(repr(paths))} are not all in one store. Copy them to one place.")
@@ -153,7 +153,7 @@ def _local(given: Sequence[str]) -> tuple[Folder, File | None]:
     paths = [local_path(one) for one in given]
     for one, path in zip(given, paths, strict=True):
         if not os.path.exists(path):
-            raise PathNotFoundError(f"{one} does not exist. Give a checkpoint's folder or one of its files.")
+            raise PathNotFoundError(f"{one} does not exist. Give a checkpoint's folder or one of its files.", one)
     if len(paths) > 1 or os.path.isdir(paths[0]):
         return Folder(None, paths), None
     with reading_errors(paths[0]):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckptlab.errors import DamagedError
+from ckptlab.errors import damaged
 from ckptlab.storage.dtypes import itemsize
 from ckptlab.storage.files import File, Handle
 
@@ -47,7 +47,7 @@ class Record:
 
     def require(self, offset: int, count: int) -> None:
         if offset < 0 or offset + count > self.nbytes:
-            raise DamagedError(f"{self.file} holds less of a tensor than the checkpoint says. Restore it from a copy.")
+            raise damaged(self.file, "holds less of a tensor than the checkpoint says")
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +67,7 @@ class ZipRecord(Record):
     def _data_start(self, handle: Handle) -> int:
         magic, name, extra = ZIP_LOCAL_HEADER.unpack(handle.read(self.start, ZIP_LOCAL_HEADER.size))
         if magic != ZIP_MAGIC:
-            raise DamagedError(f"{self.file} has no zip record at byte {self.start:,}. Restore it from a copy.")
+            raise damaged(self.file, f"has no zip record at byte {self.start:,}")
         return self.start + ZIP_LOCAL_HEADER.size + name + extra
 
     def decode(self, handle: Handle, offset: int, buffer: memoryview) -> None:
@@ -78,7 +78,7 @@ class ZipRecord(Record):
             if not len(buffer):
                 return
         if len(buffer):
-            raise DamagedError(f"{self.file} has a compressed record that ends early. Restore it from a copy.")
+            raise damaged(self.file, "has a compressed record that ends early")
 
     def _inflate(self, handle: Handle) -> Iterator[bytes]:
         stream, inflater = handle.stream(self._data_start(handle), self.disk_bytes), zlib.decompressobj(-15)
@@ -87,7 +87,7 @@ class ZipRecord(Record):
             try:
                 data = inflater.decompress(pending, INFLATE_STEP)
             except zlib.error as error:
-                raise DamagedError(f"{self.file} cannot be decompressed ({error}). Restore it from a copy.") from error
+                raise damaged(self.file, f"cannot be decompressed ({error})") from error
             if not (data or pending):
                 return
             yield data

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckptlab.basics.limits import MAX_AXES, MAX_ELEMENTS, current_limits
-from ckptlab.errors import DamagedError
+from ckptlab.errors import DamagedError, damaged
 from ckptlab.storage.dtypes import itemsize
 from ckptlab.storage.files import Handle
 from ckptlab.storage.records import Record
@@ -38,7 +38,7 @@ class StoredTensor:
     ) -> None:
         self.record, self.dtype, self.shape, self.offset = record, dtype, tuple(shape), offset
         if len(self.shape) > MAX_AXES or not all(type(size) is int and 0 <= size < MAX_ELEMENTS for size in self.shape):
-            raise DamagedError(f"{record.file} describes a tensor with no possible shape. Restore it from a copy.")
+            raise damaged(record.file, "describes a tensor with no possible shape")
         self.strides = dense_strides(self.shape) if strides is None else tuple(strides)
         self.attributes: Mapping[str, Any] = {}  # the Python attributes that it was saved with
         numbers = (offset, *self.strides)
@@ -48,10 +48,7 @@ class StoredTensor:
             or math.prod(filter(None, self.shape)) >= MAX_ELEMENTS
             or (self.numel and self._end() > record.nbytes)
         ):
-            raise DamagedError(
-                f"{record.file} describes a tensor of shape {self.shape} that its data cannot hold. "
-                "Restore it from a copy."
-            )
+            raise damaged(record.file, f"describes a tensor of shape {self.shape} that its data cannot hold")
 
     def _end(self) -> int:
         return (self.offset + span(self.shape, self.strides)) * itemsize(self.dtype)
@@ -79,10 +76,8 @@ class StoredTensor:
     def part(self, start: int, shape: Sequence[int]) -> StoredTensor:
         """The elements from `start` of a dense tensor, seen in another shape."""
         if not self.is_dense or start + math.prod(shape) > self.numel:
-            raise DamagedError(
-                f"{self.record.file} has a flat buffer of {self.numel:,} elements, too few for what it should hold. "
-                "It may belong to another save."
-            )
+            cause = f"{self.record.file} has a flat buffer of {self.numel:,} elements, too few for what it should hold"
+            raise DamagedError(f"{cause}. It may belong to another save.", self.record.file)
         return StoredTensor(self.record, self.dtype, shape, self.offset + start)
 
     def corner(self, shape: Sequence[int]) -> StoredTensor:

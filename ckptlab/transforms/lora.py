@@ -27,9 +27,8 @@ Weights = Mapping[str, Expression]
 def lora(view: View, options: Options) -> View:
     path, action, base = view.path, options["lora"], options["base"]
     if base is not None and action != "fold":
-        raise CkptlabError(
-            f"Cannot merge {path}: base is what adapters are folded into. Add lora='fold'.", path, "lora"
-        )
+        cause = f"Cannot merge {path}: base is what adapters are folded into"
+        raise CkptlabError(f"{cause}. Add lora='fold'.", path, "lora")
     if options["adapter_config"] is not None and not action:
         raise CkptlabError(f"Cannot merge {path}: adapter_config is for adapters. Add the option lora.", path, "lora")
     if not action:
@@ -45,9 +44,8 @@ def lora(view: View, options: Options) -> View:
 
 def _folded(view: View, adapter: Adapter, base: View | None) -> View:
     if base is None and not adapter.holds_base:
-        raise CkptlabError(
-            f"{view.path} holds adapters without their base model. Give its path as base.", view.path, "base"
-        )
+        advice = "Give its path as base."
+        raise CkptlabError(f"{view.path} holds adapters without their base model. {advice}", view.path, "base")
     before = adapter.base if base is None else _on_base(adapter, base)
     if base is not None:
         view = replace(base, sources=(*view.sources, *base.sources), assumptions=(*view.assumptions, *base.assumptions))

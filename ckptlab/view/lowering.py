@@ -38,7 +38,7 @@ def require_whole(index: CheckpointIndex, tensor: int) -> None:
     if fault := index.coverage_fault(tensor):
         info = index.table.tensors[tensor]
         raise DamagedError(
-            f"{index.path}: the {info.state} of {info.name!r} cannot be read, as {fault}. A file is missing or "
+            f"{index.path}: the {info.state} of {info.name!r} cannot be read, as {fault[1]}. A file is missing or "
             "of another save; restore it, or use an earlier save.",
             index.path,
         )

@@ -59,14 +59,14 @@ def _cover(index: CheckpointIndex) -> Iterator[Fault]:
     for tensor, info in enumerate(table.tensors):
         if not (fault := index.coverage_fault(tensor)):
             continue
-        code = "overlap" if "overlap" in fault else "gap"
+        code, cause = fault
         if code == "gap" and index.faults:
             explained.append(info.name)
             continue
         records = np.unique(table.record[table.primaries(tensor)]).tolist()
         files = list(dict.fromkeys(index.records[record].file.name for record in records))
         message = (
-            f"{index.path}: the {info.state} of {info.name!r} cannot be read, as {fault}"
+            f"{index.path}: the {info.state} of {info.name!r} cannot be read, as {cause}"
             f"{f' (in {some(files)})' * bool(files)}. A file is missing or of another save; restore it, or use an "
             "earlier save."
         )

@@ -78,7 +78,7 @@ class Runner:
                     self._done += step.nbytes
                     if isinstance(result, DamagedError):
                         files = [copy.record.file for read in step.reads for copy in read.copies]
-                        self.damaged(next((file for file in files if str(file) in str(result)), files[0]), result)
+                        self.damaged(next((file for file in files if str(file) == result.file), files[0]), result)
                     else:
                         yield subject, result
                 self.poll()

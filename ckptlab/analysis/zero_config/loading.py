@@ -49,12 +49,12 @@ def _copy(value: Any) -> Any:
 def _parse(file: File) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if repeated := [repr(key) for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-            raise CkptlabError(f"{file} repeats the key {some(repeated)}, which DeepSpeed rejects. Keep one.")
+            raise CkptlabError(f"{file} repeats the key {some(repeated)}, which DeepSpeed rejects. Keep one.", file)
         return dict(pairs)
 
     text = file.text().replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
-        raise CkptlabError(f"{file} is empty. Give a config file.")
+        raise CkptlabError(f"{file} is empty. Give a config file.", file)
     if text.lstrip().startswith("```"):
         raise CkptlabError(f"{file} is wrapped in Markdown's ``` lines, which DeepSpeed cannot read. Remove them.")
     try:
@@ -64,7 +64,7 @@ def _parse(file: File) -> dict[str, Any]:
         place = f"line {error.lineno}, {''.join(line).strip()[:80]!r}"
         raise CkptlabError(f"{file} does not parse at {place}: {error.msg}. Mend that line or one above.") from error
     except (ValueError, IndexError, OverflowError, RecursionError) as error:
-        raise CkptlabError(f"{file} is neither JSON nor Hjson ({error}). Is it cut short?") from error
+        raise CkptlabError(f"{file} is neither JSON nor Hjson ({error}). Is it cut short?", file) from error
     if not isinstance(config, dict):
-        raise CkptlabError(f"{file} does not hold a JSON object. Give a config file.")
+        raise CkptlabError(f"{file} does not hold a JSON object. Give a config file.", file)
     return config

@@ -9,7 +9,7 @@ from ckptlab.basics.units import plural, some
 from ckptlab.core.index import ModelFacts
 from ckptlab.core.regions import Shape
 from ckptlab.core.shards import REPLICATED, Shard, ShardSpec, cut_of, with_axis
-from ckptlab.errors import DamagedError, HintError
+from ckptlab.errors import NO_PATH, DamagedError, HintError
 from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.models.splits import convention_of, conventional_blocks, conventional_cut, is_vocabulary
 from ckptlab.storage.probes import is_constant, largest_difference
@@ -52,7 +52,8 @@ class Cutter:
         recorded = self._recorded(name)
         if isinstance(recorded, list):
             if [shard.shape for shard in recorded] != list(shapes):
-                raise DamagedError(f"the shards of {name!r} differ from their saved map. Are the files of one save?")
+                advice = "Are they of one save?"
+                raise DamagedError(f"the shards of {name!r} differ from their saved map. {advice}", NO_PATH)
             self._builder.cuts[name] = cut_of(recorded)
             return recorded
         cut = self._builder.cuts[name] = self._cut(name, recorded)

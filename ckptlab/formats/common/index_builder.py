@@ -17,7 +17,7 @@ from ckptlab.core.shards import Shard, ShardSpec
 from ckptlab.core.table import UNNAMED, Role, TensorInfo
 from ckptlab.core.table_builder import TableBuilder
 from ckptlab.core.topology import Topology, unknown_coordinates
-from ckptlab.errors import DamagedError, HintError, unless_unreadable
+from ckptlab.errors import DamagedError, HintError, about, unless_unreadable
 from ckptlab.sharding.plan import FrameworkState
 from ckptlab.sharding.zero import FlatPartition
 from ckptlab.storage.containers import sniffing
@@ -99,8 +99,8 @@ class IndexBuilder:
     def rank_of(self, file: File) -> int | None:
         return self._files[file][1]
 
-    def named_in(self, message: str) -> File | None:
-        return max((file for file in self._files if str(file) in message), key=lambda f: len(f.path), default=None)
+    def listed(self, path: str | None) -> File | None:
+        return next((file for file in self._files if str(file) == path), None)
 
     def note_altered_pickles(self) -> None:
         """A changed byte can stop a reader far from the file that has it."""
@@ -115,7 +115,8 @@ class IndexBuilder:
         self.note(file, role, rank)
         self._fetcher.before(file)
         try:
-            return (parse or sniffing.load)(file)
+            with about(file):
+                return (parse or sniffing.load)(file)
         except DamagedError as error:
             self.fault("damaged-file", str(error), file, rank)
             return None
@@ -159,7 +160,8 @@ class IndexBuilder:
         dtype = next(buffer.dtype for buffer in buffers if buffer)
         for buffer in buffers:
             if buffer and not (buffer.dtype == dtype and buffer.is_dense):
-                raise DamagedError(f"{buffer.record.file} differs in dtype from the other ranks. Is it of this save?")
+                cause = f"{buffer.record.file} differs in dtype from the other ranks"
+                raise DamagedError(f"{cause}. Is it of this save?", buffer.record.file)
         records = [self.record(buffer.record) if buffer else -1 for buffer in buffers]
         offsets = [buffer.offset if buffer else 0 for buffer in buffers]
         return Partitioned(dtype, np.asarray(ranks), np.array(records), np.array(offsets))

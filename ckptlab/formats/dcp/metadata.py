@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ckptlab.basics.units import format_bytes, some
 from ckptlab.core.regions import Shape
 from ckptlab.core.table import NO_RANK
-from ckptlab.errors import DamagedError, UnsupportedError
+from ckptlab.errors import DamagedError, UnsupportedError, damaged
 from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.storage.containers.nested_zip import nested_tensor
 from ckptlab.storage.containers.plain import plain
@@ -132,7 +132,7 @@ def _unpickled(file: File) -> Mapping[str, Any]:
     with file.open() as handle:
         attributes = fields(unpickle(handle.stream(step=READ_STEP), file))
     if not all(isinstance(attributes.get(key), Mapping) for key in ("state_dict_metadata", "storage_data")):
-        raise DamagedError(f"{file} is not the metadata of a distributed checkpoint. Restore it from a copy.")
+        raise damaged(file, "is not the metadata of a distributed checkpoint")
     return attributes
 
 
@@ -201,10 +201,8 @@ def _add_tensor(
     dtype, shape = _dtype(key, description["properties"], locator.source), tuple(description["size"])
     entry = metadata.tensors.setdefault(key, TensorEntry(dtype, shape, []))
     if (entry.dtype, entry.shape) != (dtype, shape):
-        raise DamagedError(
-            f"{locator.source} lists {key!r} as {dtype} {shape}, and an earlier rank as {entry.dtype} {entry.shape}. "
-            "Check that the files are of one save."
-        )
+        cause = f"{locator.source} lists {key!r} as {dtype} {shape}, and an earlier rank as {entry.dtype} {entry.shape}"
+        raise DamagedError(f"{cause}. Check that the files are of one save.", locator.source)
     held = {(chunk.offset, chunk.size) for chunk in entry.chunks if chunk.tensor}
     for box in map(fields, description["chunks"]):
         offset, size = tuple(box["offsets"]), tuple(box["sizes"])
@@ -225,7 +223,5 @@ def _dtype(key: str, properties: Any, source: File) -> str:
 
 def _refuse_safetensors(file: File) -> None:
     if container_of(file) == "safetensors":
-        raise UnsupportedError(
-            f"{file} was written with SerializationFormat.SAFETENSORS, whose offsets the metadata does not keep. "
-            "Save with the default format, or with HuggingFaceStorageWriter."
-        )
+        cause = f"{file} was written with SerializationFormat.SAFETENSORS, whose offsets the metadata does not keep"
+        raise UnsupportedError(f"{cause}. Save with the default format, or with HuggingFaceStorageWriter.", file)

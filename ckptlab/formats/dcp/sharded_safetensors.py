@@ -114,7 +114,7 @@ def _with_last_rank_checked(builder: IndexBuilder, index: CheckpointIndex) -> Ch
         "The files record neither whole shapes nor how many ranks saved, so the "
         f"{plural(len(index.coordinates), 'rank')} found are taken to be all. The hint 'dp' checks that."
     )
-    return replace(index, assumptions=[*index.assumptions, Assumption(text)])
+    return replace(index, assumptions=[*index.assumptions, Assumption(text, hint="dp")])
 
 
 FORMAT = Format(

@@ -53,10 +53,8 @@ def read_experts(builder: IndexBuilder, job: DeepSpeedJob) -> list[Tensors]:
     counts = job.metadata.get("num_experts")
     present = {(int(m["layer"] or 0), int(m["expert"]), int(m["model"])) for m, _ in found}
     if job.grid.tp > 1 and len(present) == len({key[:2] for key in present}):
-        raise UnsupportedError(
-            f"{builder} has tensor parallelism with experts that it does not cut, which is not read. "
-            "Convert it with DeepSpeed."
-        )
+        cause = f"{builder} has tensor parallelism with experts that it does not cut, which is not read"
+        raise UnsupportedError(f"{cause}. Convert it with DeepSpeed.", builder)
     _require_every_expert(builder, job, counts if isinstance(counts, list) else [counts or 0], present)
     experts: list[Tensors] = [{} for _ in job.parts]
     for (match, file), saved in zip(found, builder.load_all([(f, None) for _, f in found], "weights"), strict=True):
@@ -103,9 +101,8 @@ def _require_every_expert(
     builder: IndexBuilder, job: DeepSpeedJob, counts: list[int], present: set[tuple[int, int, int]]
 ) -> None:
     if sum(counts) * len(job.parts) > len(present) + MAX_RANKS:
-        raise DamagedError(
-            f"{builder} lists {sum(counts):,} experts, and has files for {len(present):,}. Restore them."
-        )
+        cause = f"{builder} lists {sum(counts):,} experts, and has files for {len(present):,}"
+        raise DamagedError(f"{cause}. Restore them.", builder)
     layers = {layer for layer, _, _ in present} | set(range(len(counts)))
     for layer in sorted(layers):
         seen = max((expert + 1 for at, expert, _ in present if at == layer), default=0)

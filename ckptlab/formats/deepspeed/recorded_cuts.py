@@ -8,7 +8,7 @@ from typing import Any
 
 from ckptlab.core.regions import Shape, dense_strides
 from ckptlab.core.shards import REPLICATED, Block, Shard, ShardSpec
-from ckptlab.errors import UnsupportedError
+from ckptlab.errors import NO_PATH, UnsupportedError
 from ckptlab.formats.common.cuts import Recorded
 from ckptlab.models.splits import convention_of
 from ckptlab.storage.containers.unpickling import fields
@@ -33,9 +33,8 @@ def _compiled(patterns: Iterable[str] | None) -> list[re.Pattern[str]]:
             or sum(map(unescaped.count, "*+{?")) > MAX_REPEATS
             or unescaped.count("(") > MAX_REPEATS
         ):
-            raise UnsupportedError(
-                f"its saved pattern {pattern[:60]!r} is too intricate to try. Convert it with DeepSpeed."
-            )
+            cause = f"its saved pattern {pattern[:60]!r} is too intricate to try"
+            raise UnsupportedError(f"{cause}. Convert it with DeepSpeed.", NO_PATH)
     try:
         return [re.compile(pattern) for pattern in patterns]
     except re.error as error:
@@ -48,7 +47,7 @@ def recorded_cuts(info: Mapping[str, Any], shapes: Mapping[str, Sequence[Shape]]
         aliases.setdefault(owner, []).append(alias)
     affine = fields(info.get("affine_map"))
     if affine.get("version", AFFINE_MAP_VERSION) != AFFINE_MAP_VERSION:
-        raise UnsupportedError(f"its affine map is of version {affine['version']}. Convert it with DeepSpeed.")
+        raise UnsupportedError(f"its affine map is of version {affine['version']}. Convert it with DeepSpeed.", NO_PATH)
     maps = list(zip(_compiled(affine.get("params")), fields(affine.get("params")).values(), strict=True))
     lists = [(_compiled(info.get(key)), cut) for key, cut in PATTERN_CUTS.items()]
     unread = _compiled(info.get("autotp_unsupported_parameter_patterns"))
@@ -61,7 +60,7 @@ def recorded_cuts(info: Mapping[str, Any], shapes: Mapping[str, Sequence[Shape]]
         if entry := next((entry for pattern, entry in maps if pattern.match(name)), None):
             return _affine_shards(name, entry)
         if listed(unread, name):
-            raise UnsupportedError(f"{name!r} is cut in a way that no affine map describes. Convert it with DeepSpeed.")
+            raise UnsupportedError(f"{name!r} is cut as no affine map can say. Convert it with DeepSpeed.", NO_PATH)
         cut = next((cut for patterns, cut in lists if listed(patterns, name)), None)
         if cut is None and "tp_replicated_parameter_patterns" in info:
             # The lists leave out what is cut on axis 0; but also whatever their author forgot.
@@ -95,7 +94,6 @@ def _affine_shards(name: str, entry: Mapping[str, Any]) -> list[Shard]:
 def _corner(name: str, piece: Mapping[str, Any], side: str, shape: Shape) -> Shape:
     offset, strides = piece[side]
     if tuple(strides) != dense_strides(shape) or piece.get("scale", 1) != 1:
-        raise UnsupportedError(
-            f"AutoTP saved {name!r} scaled or rearranged, which is not read. Convert it with ds_to_universal first."
-        )
+        cause = f"AutoTP saved {name!r} scaled or rearranged, which is not read"
+        raise UnsupportedError(f"{cause}. Convert it with ds_to_universal first.", NO_PATH)
     return tuple(offset // stride % size for stride, size in zip(strides, shape, strict=True))

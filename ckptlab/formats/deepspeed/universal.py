@@ -109,7 +109,7 @@ def _read_optimizer(builder: IndexBuilder, job: DeepSpeedJob) -> Mapping[str, An
     saved = fields(builder.load(file, "optimizer", 0)) if file else {}
     ours = fields(saved.get(OURS))
     if ours.get("version", VERSION) != VERSION:
-        raise UnsupportedError(f"{file} was written by a later ckptlab. Upgrade it.")
+        raise UnsupportedError(f"{file} was written by a later ckptlab. Upgrade it.", file)
     for name, tensor in ours.get("unnamed", {}).items():
         builder.place(name, UNNAMED, tensor)
     shuffled = zero_section(job.config).get("round_robin_gradients") and job.grid.dp > 1 and not job.partitions_weights

@@ -15,7 +15,7 @@ from ckptlab.basics.settings import first_whole
 from ckptlab.core.index import CheckpointIndex, Group, ModelFacts, Training
 from ckptlab.core.regions import Ints, Shape
 from ckptlab.core.topology import MAX_RANKS, Grid, Topology, unknown_coordinates
-from ckptlab.errors import DamagedError
+from ckptlab.errors import NO_PATH, DamagedError
 from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.settings import model_facts
 from ckptlab.models.megatron_layers import is_gated
@@ -68,7 +68,7 @@ class MegatronJob:
 
     def __post_init__(self) -> None:
         if self.grid.world > MAX_RANKS:
-            raise DamagedError(f"its settings describe a job of {self.grid.world:,} ranks. Restore it from a copy.")
+            raise DamagedError(f"its settings give {self.grid.world:,} ranks. Restore it from a copy.", NO_PATH)
 
     @property
     def args(self) -> Mapping[str, Any]:

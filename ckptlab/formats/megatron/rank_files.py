@@ -11,7 +11,7 @@ from typing import Any
 from ckptlab.basics.progress import slow_loop
 from ckptlab.basics.settings import first_whole
 from ckptlab.core.topology import Grid, Topology
-from ckptlab.errors import DamagedError, UnsupportedError
+from ckptlab.errors import NO_PATH, DamagedError, UnsupportedError
 from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.state_dicts import EXTRA_STATE, Tensors, tensors_in
 from ckptlab.formats.megatron import names
@@ -47,10 +47,8 @@ def read_parts(builder: IndexBuilder) -> tuple[MegatronJob, list[MegatronRank]]:
     folders = {name: folder for name, folder in builder.folder.folders.items() if names.RANK_FOLDER.fullmatch(name)}
     files = {name: file for name, folder in folders.items() if (file := folder.files.get(names.MODEL_FILE))}
     if not files:
-        raise UnsupportedError(
-            f"{builder} has mp_rank folders, but no {names.MODEL_FILE} in them. Restore those files; a save that is "
-            "split into model_rng.pt and optim.pt is not read."
-        )
+        advice = "Restore those files; a save that is split into model_rng.pt and optim.pt is not read."
+        raise UnsupportedError(f"{builder} has mp_rank folders, but no {names.MODEL_FILE} in them. {advice}", builder)
     for file in (file for folder in folders.values() for file in folder.files.values()):
         builder.note(file, "other")
     saved = {name: fields(builder.load(file, ROLE)) for name, file in slow_loop(list(files.items()), "Reading headers")}
@@ -107,10 +105,8 @@ def _read_chunks(builder: IndexBuilder, job: MegatronJob, part: MegatronRank) ->
         models = (fields(part.saved[key]) for key in keys)
         part.extra_states = [{k: v for k, v in one.items() if str(k).endswith(EXTRA_STATE)} for one in models]
     if not job.args and job.grid.ep == 1 < job.grid.pp and any(expert_number(n) == 0 for n in part.weights):
-        raise UnsupportedError(
-            f"{file} has experts and no args, so its folder's second number may be a stage or an expert rank. "
-            "Save it with args, or with --ckpt-format torch_dist."
-        )
+        cause = f"{file} has experts and no args, so its folder's second number may be a stage or an expert rank"
+        raise UnsupportedError(f"{cause}. Save it with args, or with --ckpt-format torch_dist.", file)
 
 
 def _renumber(builder: IndexBuilder, job: MegatronJob, parts: Sequence[MegatronRank]) -> None:
@@ -148,7 +144,7 @@ def _account_for_layers(
             counts |= {place: Counter({stack: share}) for place in unknown}
             return
     if unknown:
-        raise DamagedError("a stage is lost, so the layers after it cannot be numbered.")
+        raise DamagedError("a stage is lost, so the layers after it cannot be numbered.", NO_PATH)
     if stack and expected and total[stack] != expected:
         message = f"{builder} holds {total[stack]} layers, and its args say {expected}. Are the files of one save?"
         builder.fault("foreign-file", message)

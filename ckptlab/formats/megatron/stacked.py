@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ckptlab.core.regions import Shape
 from ckptlab.core.shards import Shard
 from ckptlab.core.table import Role, TensorInfo
-from ckptlab.errors import DamagedError
+from ckptlab.errors import NO_PATH, DamagedError
 from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.state_dicts import EXTRA_STATE, unwrapper
 from ckptlab.formats.dcp.metadata import Chunk, Metadata, TensorEntry
@@ -68,7 +68,7 @@ def unflattened(entry: TensorEntry, shape: Shape) -> Whole:
     pieces = as_stored(entry).pieces
     sound = math.prod(size) == entry.shape[-1] and math.prod(shape) == math.prod(entry.shape)
     if not sound or any(math.prod(piece.size[:-1]) != 1 for piece in pieces):
-        raise DamagedError(f"a flattened tensor of shape {entry.shape} cannot be one of {shape}. Restore .metadata.")
+        raise DamagedError(f"a flattened tensor of {entry.shape} cannot be {shape}. Restore .metadata.", NO_PATH)
     corners = (tuple(index * length for index, length in zip(p.offset, size, strict=False)) for p in pieces)
     boxes = [p._replace(offset=at, size=size, start=p.offset[-1]) for p, at in zip(pieces, corners, strict=True)]
     return Whole(entry.dtype, shape, boxes)
@@ -80,7 +80,8 @@ def unstacked(key: str, stack: Whole, args: Mapping[str, Any]) -> dict[str, Whol
     counts = stack.shape[:axes]
     inside = all(at + n <= count for p in stack.pieces for at, n, count in zip(p.offset, p.size, counts, strict=False))
     if len(counts) < axes or math.prod(counts) > MAX_STACKED or not inside:
-        raise DamagedError(f"{key!r}, of shape {stack.shape}, is not a stack of layers or experts. Restore .metadata.")
+        cause = f"{key!r}, of shape {stack.shape}, is no stack of layers or experts"
+        raise DamagedError(f"{cause}. Restore .metadata.", NO_PATH)
     wholes = {index: Whole(stack.dtype, stack.shape[axes:], []) for index in itertools.product(*map(range, counts))}
     for piece in stack.pieces:
         for row, step in enumerate(itertools.product(*map(range, piece.size[:axes]))):

@@ -13,7 +13,7 @@ from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.shards import ShardSpec
 from ckptlab.core.table import WEIGHT
 from ckptlab.core.topology import Grid, Topology
-from ckptlab.errors import DamagedError, UnsupportedError
+from ckptlab.errors import NO_PATH, DamagedError, UnsupportedError
 from ckptlab.formats.common.index_builder import Format, IndexBuilder
 from ckptlab.formats.common.state_dicts import EXTRA_STATE
 from ckptlab.formats.dcp.metadata import Metadata, is_dcp, mentions, read_metadata
@@ -37,7 +37,7 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
     _require_backend(builder)
     stored = read_metadata(builder)
     if not stored.attributes:
-        raise DamagedError("its .metadata cannot be read.")
+        raise DamagedError("its .metadata cannot be read.", NO_PATH)
     common = _common_state(builder, stored)
     if not common:
         builder.no_rescue = "the names of its tensors depend on args that are lost"
@@ -95,10 +95,8 @@ def _require_backend(builder: IndexBuilder) -> None:
         return
     backend = fields(builder.load(file, "metadata", parse=File.json)).get("sharded_backend", "torch_dist")
     if backend != "torch_dist":
-        raise UnsupportedError(
-            f"{file} names Megatron's {backend!r:.40} backend, which is not read. Convert it with "
-            "--ckpt-convert-format torch_dist."
-        )
+        cause = f"{file} names Megatron's {backend!r:.40} backend, which is not read"
+        raise UnsupportedError(f"{cause}. Convert it with --ckpt-convert-format torch_dist.", file)
 
 
 def _common_state(builder: IndexBuilder, stored: Metadata) -> Mapping[str, Any]:

@@ -57,7 +57,8 @@ def name_variables(builder: IndexBuilder, file: File, tensors: Sequence[StoredTe
             builder.fault("missing-file", message)
         raise DamagedError(
             f"{file} holds {plural(len(tensors), 'variable')} with no names, and no program is beside it. Put the "
-            ".pdmodel or .json that it was saved from in its folder."
+            ".pdmodel or .json that it was saved from in its folder.",
+            file,
         )
     listed = [program.saved_variables() for source in sources if (program := load_program(builder, source))]
     orders = {tuple(variable.name for variable in variables) for variables in listed if _fit(variables, tensors)}
@@ -65,7 +66,8 @@ def name_variables(builder: IndexBuilder, file: File, tensors: Sequence[StoredTe
         cause = "fit several programs" if orders else "are not, in number, shape or dtype, those of the program"
         raise DamagedError(
             f"The {plural(len(tensors), 'variable')} of {file} {cause} ({some([one.name for one in sources])}). "
-            "Check that it is whole, and keep beside it only the program that it was saved from."
+            "Check that it is whole, and keep beside it only the program that it was saved from.",
+            file,
         )
     return dict(zip(orders.pop(), tensors, strict=True))
 

@@ -11,7 +11,7 @@ from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.shards import REPLICATED, Shard, ShardSpec
 from ckptlab.core.table import NO_RANK, WEIGHT, Role, TensorInfo
 from ckptlab.core.topology import MAX_RANKS, unknown_coordinates
-from ckptlab.errors import DamagedError
+from ckptlab.errors import damaged
 from ckptlab.formats.common.index_builder import Format, IndexBuilder
 from ckptlab.formats.paddle import run
 from ckptlab.formats.paddle.distcp_names import Meaning, meanings_of
@@ -87,7 +87,7 @@ def _homes(source: File, stored: Mapping[Any, str]) -> dict[str, dict[str, Mappi
     homes: dict[str, dict[str, Mapping[str, Any]]] = {}
     for index, name in zip(map(fields, stored), stored.values(), strict=True):
         if homes.setdefault(name, {}).setdefault(index["tensor_key"], index) is not index:
-            raise DamagedError(f"{source} puts two pieces of one tensor in {name!r}. Restore it from a copy.")
+            raise damaged(source, f"puts two pieces of one tensor in {name!r}")
     return homes
 
 

@@ -77,7 +77,7 @@ def _grid(builder: IndexBuilder, config: Any) -> Grid:
         for tag, number in re.findall("([a-z]+)([0-9]+)", match[1] or match[2]):
             if tag not in degrees or (match[1] and tag == "shard"):
                 what = "weights that are shared out (save_sharded_model)" if tag == "shard" else f"ranks tagged {tag!r}"
-                raise UnsupportedError(f"{file} is of {what}, which are not read. Save a distributed checkpoint.")
+                raise UnsupportedError(f"{file} is of {what}, which are not read. Save a distributed checkpoint.", file)
             saved = first_whole([config], [SAVED_DEGREES[tag]]) if tag in SAVED_DEGREES else None
             degrees[tag] = max(degrees[tag], int(number) + 1, saved or 0, 2)  # a degree of 1 has no tag
     if degrees["shard"] > 1:

@@ -56,7 +56,7 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
     if optimizer_file:
         optimizers.append(RankState(0, builder.load(optimizer_file, "optimizer", 0, paddle_save.load)))
     if not (weights or optimizers or builder.faults):
-        raise CkptlabError(f"{file} holds no tensors. Open the file or folder that has the weights.")
+        raise CkptlabError(f"{file} holds no tensors. Open the file or folder that has the weights.", file)
     if optimizer_file and file.name.endswith(".pdmodel"):
         builder.assume(
             f"{optimizer_file} is one rank's part of a group-sharded optimizer. For all of it, open a folder that has "

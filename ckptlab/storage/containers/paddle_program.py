@@ -77,7 +77,7 @@ def is_program(head: bytes) -> bool:
 def load(file: File) -> Program:
     """A JSON program gives one block with its parameters, and no ops."""
     if file.size > MAX_PROGRAM_BYTES:
-        raise UnsupportedError(f"{file} is too large to be a Paddle program. Restore it from a copy.")
+        raise UnsupportedError(f"{file} is too large to be a Paddle program. Restore it from a copy.", file)
     with parsing(file, "a whole Paddle program"):
         if JSON_START.match(file.head(64)):
             return _from_json(file.json())

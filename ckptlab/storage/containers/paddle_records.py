@@ -6,7 +6,7 @@ import codecs
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ckptlab.errors import DamagedError
+from ckptlab.errors import DamagedError, damaged
 from ckptlab.storage.files import Handle
 from ckptlab.storage.records import Record
 
@@ -47,7 +47,7 @@ class TextRecord(Record):
                 raise self._damaged() from error
 
     def _damaged(self) -> DamagedError:
-        return DamagedError(f"{self.file} has a damaged array at byte {self.start:,}. Restore it from a copy.")
+        return damaged(self.file, f"has a damaged array at byte {self.start:,}")
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ckptlab.errors import DamagedError, UnsupportedError
+from ckptlab.errors import UnsupportedError, damaged
 from ckptlab.storage.containers.paddle_records import JoinedRecord, TextRecord
 from ckptlab.storage.containers.unpickling import Globals, fields, parsing, stand_in_class, unpickle
 from ckptlab.storage.dtypes import DTYPES, itemsize
@@ -134,9 +134,8 @@ def _dtype(file: File, numpy_dtype: Any) -> str:
     code, order = numpy_dtype.args[0], numpy_dtype.state[1]
     name = np.dtype(code).name if code[0] in "biufc" and code[1:].isdigit() else None
     if name not in DTYPES or order == ">":
-        raise UnsupportedError(
-            f"{file} holds an array of type {order}{code}, which is not read. Save little-endian numbers only."
-        )
+        cause = f"{file} holds an array of type {order}{code}, which is not read"
+        raise UnsupportedError(f"{cause}. Save little-endian numbers only.", file)
     return "bfloat16" if name == "uint16" else name  # numpy has no bfloat16, and Paddle no other use for uint16
 
 
@@ -202,7 +201,7 @@ def _join_slices(file: File, saved: dict[Any, Any]) -> None:
         parts = [saved.pop(name) for name in cut["slices"]]
         numel = sum(part.numel for part in parts)
         if len({part.dtype for part in parts}) != 1 or numel != math.prod(map(int, cut["OriginShape"])):
-            raise DamagedError(f"{file} has slices of {key!r} that do not add up to it. Restore it from a copy.")
+            raise damaged(file, f"has slices of {key!r} that do not add up to it")
         records = tuple(part.record for part in parts)
         joined = JoinedRecord(file, records[0].start, numel * itemsize(parts[0].dtype), records)
         saved[key] = StoredTensor(joined, parts[0].dtype, cut["OriginShape"])

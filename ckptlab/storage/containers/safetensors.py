@@ -8,7 +8,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckptlab.errors import DamagedError, UnsupportedError
+from ckptlab.errors import DamagedError, UnsupportedError, damaged
 from ckptlab.storage.containers.unpickling import parsing
 from ckptlab.storage.dtypes import DTYPES, itemsize
 from ckptlab.storage.files import File
@@ -40,11 +40,11 @@ def load(file: File) -> TensorDict:
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             tensor = tensors[name] = _tensor(file, name, entry, data_start)
             if entry["data_offsets"] != [end, end + tensor.record.nbytes]:
-                raise DamagedError(f"{file} has a gap or an overlap at tensor {name!r}. Restore it from a copy.")
+                raise damaged(file, f"has a gap or an overlap at tensor {name!r}")
             end += tensor.record.nbytes
         handle.require(data_start, end)
     if data_start + end != file.size:
-        raise DamagedError(f"{file} has {file.size - data_start - end:,} stray bytes at its end. Copy it again.")
+        raise DamagedError(f"{file} has {file.size - data_start - end:,} stray bytes at its end. Copy it again.", file)
     return tensors
 
 

@@ -32,9 +32,9 @@ def load(file: File) -> Any:
     if name := container_of(file):
         return CONTAINERS[name][1](file)
     if file.head(HEAD_BYTES).startswith(LFS_POINTER):
-        raise DamagedError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+        raise DamagedError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull`.", file)
     cause = "is neither a torch.save nor a safetensors file" if file.size else "is empty"
-    raise DamagedError(f"{file} {cause}. Copy it again from its origin, or use an earlier save.")
+    raise DamagedError(f"{file} {cause}. Copy it again from its origin, or use an earlier save.", file)
 
 
 def evident_damage(file: File) -> str | None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptlab.basics.limits import current_limits
-from ckptlab.errors import DamagedError, UnsupportedError
+from ckptlab.errors import DamagedError, UnsupportedError, damaged
 from ckptlab.storage.containers.unpickling import (
     Globals,
     fields,
@@ -64,12 +64,12 @@ def load_zip(handle: Handle, start: int = 0, size: int | None = None) -> Any:
     if "constants.pkl" in records:
         raise UnsupportedError(f"{file} is a TorchScript archive. Load it with torch.jit and save its state_dict().")
     if "byteorder" in records and _contents(handle, records["byteorder"]) != b"little":
-        raise UnsupportedError(f"{file} was saved on a big-endian machine. Load and save it again with torch.")
+        raise UnsupportedError(f"{file} was saved on a big-endian machine. Load and save it again with torch.", file)
 
     def storage(key: Any) -> Storage:
         record = records.get(f"data/{key[2]}")
         if record is None:
-            raise DamagedError(f"{file} lacks its record data/{key[2]}. Restore it from a copy.")
+            raise damaged(file, f"lacks its record data/{key[2]}")
         return Storage(record, _storage_dtype(key[1]))
 
     return unpickle_bytes(_contents(handle, records["data.pkl"]), file, TENSOR_GLOBALS, storage)
@@ -135,13 +135,13 @@ def _load_legacy(handle: Handle) -> Any:
         raise DamagedError(f"{file} is not a torch.save file. Copy it again from its origin, or use an earlier save.")
     _, _, system = (unpickle(stream, file) for _ in range(3))
     if not fields(system).get("little_endian"):
-        raise UnsupportedError(f"{file} was saved on a big-endian machine. Load and save it again with torch.")
+        raise UnsupportedError(f"{file} was saved on a big-endian machine. Load and save it again with torch.", file)
     object_start, storages = stream.tell(), dict[str, Storage]()
 
     def note_size(key: Any) -> Storage:
         dtype = _storage_dtype(key[1])
         if dtype is None or key[5] is not None:
-            raise UnsupportedError(f"{file} holds a kind of storage that is not read. Save it again with torch.")
+            raise UnsupportedError(f"{file} holds a kind of storage that is not read. Save it again with torch.", file)
         return storages.setdefault(key[2], Storage(Record(file, 0, key[4] * itemsize(dtype)), dtype))
 
     unpickle(stream, file, TENSOR_GLOBALS, note_size)

@@ -25,9 +25,8 @@ class ShortReadError(ConnectionError):
 
 
 def changed(name: object) -> StoreError:
-    return StoreError(
-        f"{name} has changed since the checkpoint was opened. Wait for the save to end, then open it again."
-    )
+    advice = "Wait for the save to end, then open it again."
+    return StoreError(f"{name} has changed since the checkpoint was opened. {advice}", name)
 
 
 def scrubbed(text: str, options: Mapping[str, Any]) -> str:
@@ -71,16 +70,16 @@ def _explained(error: Exception, name: str, verb: str, options: Mapping[str, Any
     if status in (412, 416):
         return changed(name), False
     if status in (401, 403) or isinstance(error, PermissionError) or "Credential" in kind:
-        return CkptlabError(f"{cause} Access is denied: check the credentials and what they permit."), False
+        return CkptlabError(f"{cause} Access is denied: check the credentials and what they permit.", name), False
     # fsspec's HTTP driver reports any failure as a missing file, and keeps the real one as the cause.
     if status == 404 or (status is None and isinstance(error, FileNotFoundError) and not _lost_contact(error)):
-        return PathNotFoundError(f"{name} does not exist. Check its spelling, or restore it."), False
+        return PathNotFoundError(f"{name} does not exist. Check its spelling, or restore it.", name), False
     if status is None and isinstance(error, ValueError | TypeError | NotImplementedError):
-        return StoreError(f"{cause} Check the URL and storage_options."), False
+        return StoreError(f"{cause} Check the URL and storage_options.", name), False
     may_pass = (
         status is None or status >= 500 or status in (408, 429) or bool(PASSING.search(f"{error} {error.__cause__}"))
     )
-    return StoreError(f"{cause} Check the network and the store, and try again."), may_pass
+    return StoreError(f"{cause} Check the network and the store, and try again.", name), may_pass
 
 
 def _lost_contact(error: Exception) -> bool:

@@ -124,27 +124,25 @@ class Sink(Protocol):
 
 
 def already_exists(out: object) -> CkptlabError:
-    return CkptlabError(
-        f"{out} already exists. Choose another name, or pass overwrite=True (--overwrite) to replace an earlier output."
-    )
+    advice = "Choose another name, or pass overwrite=True (--overwrite) to replace an earlier output."
+    return CkptlabError(f"{out} already exists. {advice}", out, "overwrite")
 
 
 def unlike(path: object, kind: str) -> CkptlabError:
-    return CkptlabError(f"{path} is a {kind}, unlike the output. Choose another name, or move it away.")
+    return CkptlabError(f"{path} is a {kind}, unlike the output. Choose another name, or move it away.", path)
 
 
 def require_size(path: object, size: int | None, wanted: int) -> None:
     if size != wanted:
-        raise StoreError(
-            f"{path} has {size or 0:,} bytes, though {wanted:,} were written. Check its storage, and run the job again."
-        )
+        cause = f"{path} has {size or 0:,} bytes, though {wanted:,} were written"
+        raise StoreError(f"{cause}. Check its storage, and run the job again.", path)
 
 
 def another_job(out: object) -> CkptlabError:
-    return CkptlabError(f"Another job is writing {out}. Wait for it to end, or choose another name.")
+    return CkptlabError(f"Another job is writing {out}. Wait for it to end, or choose another name.", out)
 
 
 def require_inside(out: object, names: Iterable[str]) -> None:
     for name in names:
         if ".." in PurePosixPath(name).parts or name.startswith("/"):
-            raise CkptlabError(f"{name!r} would lie outside {out}. Rename that tensor, or use another format.")
+            raise CkptlabError(f"{name!r} would lie outside {out}. Rename that tensor, or use another format.", out)

@@ -38,6 +38,5 @@ class Handover(NamedTuple):
 
 
 def unfinished(out: object, cause: object) -> CkptlabError:
-    return CkptlabError(
-        f"The new output is not yet in place in {out} ({cause}). Keep {out}/{INCOMING}, and run the job again."
-    )
+    advice = f"Keep {out}/{INCOMING}, and run the job again."
+    return CkptlabError(f"The new output is not yet in place in {out} ({cause}). {advice}", out)

@@ -97,7 +97,7 @@ class LocalSink:
             if folder.is_symlink() or not folder.is_dir():
                 raise unlike(folder, "link" if folder.is_symlink() else "file")
             if not os.access(folder, os.W_OK) or _is_on_another_mount(folder, self._workspace.path):
-                raise CkptlabError(f"{folder} is read-only or a mount of its own. Choose another place.")
+                raise CkptlabError(f"{folder} is read-only or a mount of its own. Choose another place.", folder)
         if taken := next((path for path in paths if path.is_dir()), None):
             raise unlike(taken, "folder")
         # A link, of either kind, is only a name: replacing it changes nothing that it leads to.
@@ -115,10 +115,8 @@ class LocalSink:
         self._staging.mkdir()
         needed, free = sum(layout.sizes.values()), shutil.disk_usage(self._staging).free
         if needed > free:
-            raise CkptlabError(
-                f"{self.out} needs {format_bytes(needed)}, and its disk has {format_bytes(free)} free. "
-                "Free some space, or choose another place."
-            )
+            cause = f"{self.out} needs {format_bytes(needed)}, and its disk has {format_bytes(free)} free"
+            raise CkptlabError(f"{cause}. Free some space, or choose another place.", self.out)
         for name, size in layout.sizes.items():
             (self._staging / name).parent.mkdir(parents=True, exist_ok=True)
             with open(self._staging / name, "xb") as file:
@@ -192,7 +190,7 @@ def _is_on_another_mount(folder: Path, workspace: Path) -> bool:
 def _require_writable(staging: Path, out: Path) -> None:
     """The folder's name is the job's own, so another machine's disk of the same path does not pass."""
     if not os.access(staging, os.W_OK | os.X_OK):
-        raise CkptlabError(f"{out} is not on a disk that it shares and may write.")
+        raise CkptlabError(f"{out} is not on a disk that it shares and may write.", out)
 
 
 class _FileLog:

@@ -22,7 +22,7 @@ def writing_errors(out: object) -> Iterator[None]:
         raise
     except OSError as error:
         advice = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check its permissions"
-        raise CkptlabError(f"{out} cannot be written ({error.strerror}). {advice}, or choose another place.") from error
+        raise CkptlabError(f"{out} cannot be written ({error.strerror}). {advice}, or write elsewhere.", out) from error
 
 
 class LocalFile(NamedTuple):

@@ -270,4 +270,4 @@ class ObjectSink:
 
 def _require_same_store(store: Store, lease: str, token: bytes, out: str) -> None:
     if not read_if_there(store, lease).startswith(token):
-        raise CkptlabError(f"{out} is not the same place there.")
+        raise CkptlabError(f"{out} is not the same place there.", out)

@@ -41,7 +41,7 @@ class Output:
 
     def __post_init__(self) -> None:
         if not isinstance(self.path, str | os.PathLike) or not os.fspath(self.path):
-            raise CkptlabError(f"{self.path!r} is not a path. Give a place on a disk, or a URL.")
+            raise CkptlabError(f"{self.path!r} is not a path. Give a place on a disk, or a URL.", self.path)
         check_fields(self, without_secrets(str(self.path)))
 
     def sink(self, protect: Protected) -> Sink:
@@ -55,7 +55,7 @@ class Output:
         if protocol_of(url) in READ_ONLY or "::" in url:
             raise CkptlabError(f"{shown} cannot be written to. Write to a disk or an object store, and upload that.")
         if {"", ".", ".."}.intersection(parts) or (len(parts) < 2 and protocol_of(url) != "memory"):
-            raise CkptlabError(f"{shown} is no plain path inside a bucket. Give one such as s3://bucket/merged.")
+            raise CkptlabError(f"{shown} is no plain path inside a bucket. Give one such as s3://bucket/merged.", shown)
         return store_at(url, self.options_for(url))
 
     def options_for(self, path: PathLike) -> Mapping[str, Any] | None:

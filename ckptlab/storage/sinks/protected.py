@@ -29,16 +29,14 @@ class Protected:
         folders = {_identity(_real(folder)): folder for folder in self.folders}
         for place, out in _with_parents((_real(out), out) for out in outs):
             if folder := folders.get(_identity(place)):
-                raise CkptlabError(
-                    f"{out} is inside the source {folder}, which is never changed. Choose a place outside it."
-                )
+                cause = f"{out} is inside the source {folder}, which is never changed"
+                raise CkptlabError(f"{cause}. Choose a place outside it.", out)
         there = {_identity(_real(out)): out for out in outs if is_url(out) or os.path.lexists(out)}
         sources = (*self.folders, *self.files) if there else ()
         for place, source in _with_parents((spelling, one) for one in sources for spelling in _spellings(one)):
             if holder := there.get(_identity(place)):
-                raise CkptlabError(
-                    f"{holder} is or holds the source {source}, which is never changed. Choose another place."
-                )
+                cause = f"{holder} is or holds the source {source}, which is never changed"
+                raise CkptlabError(f"{cause}. Choose another place.", holder)
 
 
 def _real(path: str) -> str:

@@ -78,10 +78,8 @@ class Workspace:
                 if is_new:
                     return descriptor
                 os.close(descriptor)
-                raise CkptlabError(
-                    f"Another job may be writing {self._out}, and its file system has no locks to tell. "
-                    f"If none is, remove {self.path}."
-                ) from error
+                cause = f"Another job may be writing {self._out}, and its file system has no locks to tell"
+                raise CkptlabError(f"{cause}. If none is, remove {self.path}.", self._out) from error
         os.close(descriptor)
         raise another_job(self._out)
 
@@ -138,10 +136,8 @@ class Workspace:
         began = (self._incoming / RECORD).stat().st_mtime_ns
         for path in (self._out / name for name in names):
             if os.path.lexists(path) and path.lstat().st_mtime_ns > began:
-                raise CkptlabError(
-                    f"{path} is newer than {self._incoming}, the output of a stopped job that was to replace it. "
-                    "Move one of the two elsewhere."
-                )
+                cause = f"{path} is newer than {self._incoming}, the output of a stopped job that was to replace it"
+                raise CkptlabError(f"{cause}. Move one of the two elsewhere.", path)
 
     def _sync(self, *paths: Path) -> None:
         for path in filter(Path.exists, paths if self._syncs else ()):
