@@ -39,9 +39,8 @@ def diff(
     from ckptlab.analysis import diff as analysis  # late, as it imports pandas
 
     if executor is not None and any(isinstance(side, Mapping) for side in (a, b)):
-        raise CkptlabError(
-            "A state dict is in this process, where no worker can see it. Save it, or drop the executor."
-        )
+        cause = "A state dict is in this process, where no worker can see it"
+        raise CkptlabError(f"{cause}. Save it, or drop the executor.", None, "executor")
     ours, theirs = (analysis.side_of(_source(side, storage_options), state) for side in (a, b))
     return analysis.diff(ours, theirs, JobOptions(device, progress, cancel, executor))
 

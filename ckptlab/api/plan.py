@@ -66,10 +66,8 @@ class Plan(Costs, Described):
     def _placed(self) -> tuple[Table, Ints]:
         grid, cut_by_dp = self._grid, self._plan.partition in ("tensors", "rows")
         if (pieces := len(self._index.table.tensors) * grid.tp * (grid.dp if cut_by_dp else 1)) > MAX_PIECES:
-            raise CkptlabError(
-                f"{self._index.path} at {self.topology} would have {pieces:,} pieces, and a preview holds "
-                f"{MAX_PIECES:,}. Choose a smaller tp or dp."
-            )
+            cause = f"at {self.topology} would have {pieces:,} pieces, and a preview holds {MAX_PIECES:,}"
+            raise CkptlabError(f"{self._index.path} {cause}. Choose a smaller tp or dp.", self._index.path, "tp", "dp")
         return place(self._index.table, self._plan)
 
     @cached_property

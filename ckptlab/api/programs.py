@@ -11,10 +11,12 @@ from ckptlab.analysis.programs.agreement import disagreements
 from ckptlab.analysis.programs.collectives import PP
 from ckptlab.analysis.programs.ranks import RankProgram, read_rank
 from ckptlab.analysis.programs.rings import fitting_rings
+from ckptlab.api.options import DEGREES, STEP_SETTINGS
 from ckptlab.basics.display import Described, Description
 from ckptlab.basics.findings import Finding
+from ckptlab.basics.options import checked
 from ckptlab.basics.progress import slow_loop
-from ckptlab.basics.units import format_bytes, is_whole, plural, some
+from ckptlab.basics.units import format_bytes, plural, some
 from ckptlab.errors import CkptlabError
 from ckptlab.formats.programs import program_files
 from ckptlab.storage.folders import PathLike, locate
@@ -35,15 +37,9 @@ def open_programs(
     show it.
     """
     place, only = locate(folder, storage_options)
-    _require_counts(str(place), tp=tp)
+    checked(DEGREES, {"tp": tp}, str(place))
     files = list(program_files(place, only).items())
     return Programs(str(only or place), [read_rank(*one) for one in slow_loop(files, "Reading programs")], tp)
-
-
-def _require_counts(path: str, **counts: Any) -> None:
-    for key, value in counts.items():
-        if value is not None and not is_whole(value, 1):
-            raise CkptlabError(f"The programs in {path} were given {key}={value!r}. Give a whole number from 1.", path)
 
 
 class Programs(Described):
@@ -89,13 +85,13 @@ class Programs(Described):
         """
         from ckptlab.analysis.programs import tables
 
-        _require_counts(self.path, micro_batch=micro_batch, accumulation=accumulation)
+        checked(STEP_SETTINGS, {"micro_batch": micro_batch, "accumulation": accumulation}, self.path)
         if self._rings is None:
             raise CkptlabError(f"The traffic of {self.path} depends on its rings. {self._why_no_rings()}", self.path)
         accumulates = self._rings.degrees[PP] > 1 or any(rank.merges_gradients for rank in self._ranks)
         if accumulates and accumulation is None:
             cause = f"The programs in {self.path} run several micro-batches a step, and do not say how many"
-            raise CkptlabError(f"{cause}. Give accumulation.", self.path)
+            raise CkptlabError(f"{cause}. Give accumulation.", self.path, "accumulation")
         if not accumulates and accumulation not in (None, 1):
             raise CkptlabError(f"The programs in {self.path} update after every batch. Leave accumulation out.")
         return tables.traffic(self._ranks, self._rings, micro_batch, accumulation or 1)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from ckptlab.api.options import DEGREES, RESHAPE_OPTIONS, WRITE_OPTIONS
-from ckptlab.basics.options import Option
+from ckptlab.basics.options import Option, literal
 from ckptlab.cli import commands
 from ckptlab.errors import CkptlabError
 from ckptlab.pipeline.merge import merge_options
@@ -16,10 +16,6 @@ from ckptlab.pipeline.merge import merge_options
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise CkptlabError(f"{message}. See `{self.prog} --help`.")
-
-
-def _fractions(text: str) -> list[float]:
-    return [float(number) for number in text.split(",")]
 
 
 def _add_options(verb: Parser, options: Iterable[Option]) -> Parser:
@@ -85,7 +81,7 @@ def parser() -> Parser:
     verb = verbs.add_parser("average", parents=[opening, job], help="write the mean of several checkpoints to OUT")
     verb.add_argument("source", nargs="+", metavar="SRC", help="checkpoints of one model, in any layouts and formats")
     verb.add_argument("out", metavar="OUT", help="a new folder")
-    verb.add_argument("--weights", type=_fractions, metavar="W,W,...", help="one for each SRC; by default equal")
+    verb.add_argument("--weights", type=lambda w: literal(f"[{w}]"), metavar="W,W,...", help="by default equal")
     _add_options(verb, merge_options())
     verb.set_defaults(run=commands.average)
 

@@ -27,10 +27,8 @@ def program_files(folder: Folder, only: File | None) -> dict[int, File]:
                 found[int(match[1])] = file
         files |= found
     if not files:
-        raise CkptlabError(
-            f"{only or folder} holds no rank's program. Give a folder of files that are named "
-            "main_sharding_<rank> or rank_<rank>.pdmodel."
-        )
+        advice = "Give a folder of files that are named main_sharding_<rank> or rank_<rank>.pdmodel."
+        raise CkptlabError(f"{only or folder} holds no rank's program. {advice}", only or folder)
     return dict(sorted(files.items()))
 
 

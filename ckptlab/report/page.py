@@ -26,7 +26,7 @@ def html_page(contents: ReportContents) -> bytes:
     )
     environment.filters["thousands"] = "{:,}".format
     findings = contents.frames["findings"]
-    listed = findings[(findings["severity"] != "info") | ~findings["message"].isin(contents.assumptions)]
+    listed = findings[(findings["severity"] != "info") | (findings["code"] != "assumption")]
     page = environment.get_template("report.html").render(
         contents=contents,
         gravest=next((severity for severity in SEVERITIES[:2] if severity in set(findings["severity"])), "fine"),

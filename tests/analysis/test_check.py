@@ -147,7 +147,8 @@ def test_the_command(tmp_path, capsys):
 
 def test_the_page_lists_every_code():
     package = ROOT / "ckptlab"
-    ours = "".join(path.read_text() for path in [*package.glob("analysis/checks/*.py"), package / "api/checking.py"])
+    others = package / "api/checking.py", package / "core/overlap.py"
+    ours = "".join(path.read_text() for path in [*package.glob("analysis/checks/*.py"), *others])
     readers = "".join(path.read_text() for path in package.glob("formats/**/*.py"))
     codes = {*re.findall(r'"([a-z]+(?:-[a-z]+)+|gap|overlap|assumption)"', ours)}
     codes |= {*re.findall(r'\b[fF]ault\(\s*"([a-z-]+)"', readers)}

@@ -24,27 +24,28 @@ class StepTraffic(NamedTuple):
 
 def step_of(run: TrainingSetup, partial: bool = False) -> StepTraffic:
     """With `partial`, an axis that lacks a figure is left out with a note."""
-    missing: dict[str, str] = {}
+    missing: dict[str, CkptlabError] = {}
     calls = [(part.ranks, _calls(run, part, missing)) for part in run.parts]
     if missing and partial and run.workload.accumulation is None:
         return step_of(replace(run, workload=run.workload.assuming(accumulation=1)), partial)
     axes: dict[str, list[str]] = {}
     for axis, cause in missing.items():
-        axes.setdefault(cause, []).append(axis)
+        axes.setdefault(str(cause), []).append(axis)
     gaps = [f"The {' and '.join(names)} traffic is left out. {cause}" for cause, names in axes.items()]
     if gaps and not partial:
-        needs = f"{run.model.index.path} has {' and '.join(missing)} traffic that cannot be worked out."
-        raise CkptlabError(f"{needs} {max(axes, key=len)}; or partial=True for the rest.")
+        path, most = run.model.index.path, max(missing.values(), key=lambda error: len(error.options))
+        needs = f"{path} has {' and '.join(missing)} traffic that cannot be worked out."
+        raise CkptlabError(f"{needs} {most}; or partial=True for the rest.", path, *most.options)
     return StepTraffic(run, calls, [*gaps, *run.workload.notes, *_notes(run)])
 
 
-def _calls(run: TrainingSetup, part: RankGroup, missing: dict[str, str]) -> list[Collective]:
+def _calls(run: TrainingSetup, part: RankGroup, missing: dict[str, CkptlabError]) -> list[Collective]:
     summed: dict[tuple[object, ...], Collective] = {}
     for axis, model in AXES.items():
         try:
             calls = list(model.collectives(run, part))
         except MissingFigureError as error:
-            calls, missing[axis] = [], str(error)
+            calls, missing[axis] = [], error
         for call in calls:
             if call.ring.size > 1 and (call.payload_bytes or call.paper):
                 key = call.ring, call.op, call.what

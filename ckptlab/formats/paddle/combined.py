@@ -55,20 +55,15 @@ def name_variables(builder: IndexBuilder, file: File, tensors: Sequence[StoredTe
             paths = " nor ".join(f"{builder.folder}/{name}" for name in usual)
             message = f"{file} has no names, and no program is beside it: neither {paths}. Restore the one it had."
             builder.fault("missing-file", message)
-        raise DamagedError(
-            f"{file} holds {plural(len(tensors), 'variable')} with no names, and no program is beside it. Put the "
-            ".pdmodel or .json that it was saved from in its folder.",
-            file,
-        )
+        cause = f"{file} holds {plural(len(tensors), 'variable')} with no names, and no program is beside it"
+        raise DamagedError(f"{cause}. Put the .pdmodel or .json that it was saved from in its folder.", file)
     listed = [program.saved_variables() for source in sources if (program := load_program(builder, source))]
     orders = {tuple(variable.name for variable in variables) for variables in listed if _fit(variables, tensors)}
     if len(orders) != 1:
         cause = "fit several programs" if orders else "are not, in number, shape or dtype, those of the program"
-        raise DamagedError(
-            f"The {plural(len(tensors), 'variable')} of {file} {cause} ({some([one.name for one in sources])}). "
-            "Check that it is whole, and keep beside it only the program that it was saved from.",
-            file,
-        )
+        found = f"The {plural(len(tensors), 'variable')} of {file} {cause} ({some([one.name for one in sources])})"
+        advice = "Check that it is whole, and keep beside it only the program that it was saved from."
+        raise DamagedError(f"{found}. {advice}", file)
     return dict(zip(orders.pop(), tensors, strict=True))
 
 

@@ -114,7 +114,7 @@ class ReshapeTab(Tab):
         self.plan = plan
         before, after = escape(str(plan.source_topology)), escape(str(plan.topology))
         self.heading.value = f"From <b>{before}</b> to <b>{after}</b>. This is a preview: nothing is written."
-        self.problems.show_all(_messages(problems[~problems["message"].isin(self.checkpoint.assumptions)]))
+        self.problems.show_all(_messages(problems[problems["code"] != "assumption"]))
         self.sizes.draw(plan.plot.before_after)
         self.transfers.draw(plan.plot.transfers)
         self._show_details()
