@@ -78,5 +78,5 @@ def test_a_legal_layout_has_no_error():
     "degrees", [{"tp": 0}, {"dp": -2}, {"pp": 1.5}, {"dp": True}, {"zero_stage": 4}, {"dp": 10**9}]
 )
 def test_an_impossible_degree(degrees):
-    with pytest.raises(CkptlabError, match=r"Cannot reshape .*global_step3"):
+    with pytest.raises(CkptlabError, match=r"Cannot (reshape|use the option) .*global_step3"):
         LLAMA.open().reshape(**degrees)
