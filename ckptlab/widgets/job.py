@@ -11,7 +11,7 @@ from ckptlab.api.running import Job, background
 from ckptlab.basics.units import format_bytes, some
 from ckptlab.engine.jobs import JobResult
 from ckptlab.errors import CancelledError
-from ckptlab.widgets.notice import Kind, Notice, explain
+from ckptlab.widgets.notice import Kind, Notice
 from ckptlab.widgets.panel import quiet_warnings
 from ckptlab.widgets.parts import DRAWING, box, caption, set_visible
 
@@ -84,7 +84,7 @@ class JobPanel(ipywidgets.VBox):
             except CancelledError:
                 self.notice.show("info", "Cancelled. No output was left.")
             except Exception as error:
-                self.notice.show("error", explain(error))
+                self.notice.show_error(error)
             self._set_running(False)
 
     def _set_running(self, running: bool) -> None:

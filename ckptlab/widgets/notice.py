@@ -1,7 +1,7 @@
 """Messages in the page. Jupyter shows an exception from a callback nowhere, so every callback reports here."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from html import escape
 from typing import Literal
@@ -27,9 +27,10 @@ def explain(error: Exception) -> str:
 
 
 class Notice(ipywidgets.HTML):
-    """Takes no room until it has something to say."""
+    """Takes no room until it has something to say. `pointers` tie an error to the boxes of a form."""
 
     def __init__(self) -> None:
+        self.pointers: list[Callable[[Exception, str], str]] = []
         super().__init__()
         self.clear()
 
@@ -44,6 +45,12 @@ class Notice(ipywidgets.HTML):
         )
         set_visible(self, bool(self.value))
 
+    def show_error(self, error: Exception) -> None:
+        message = explain(error)
+        for point_out in self.pointers:
+            message = point_out(error, message)
+        self.show("error", message)
+
     def clear(self) -> None:
         self.show_all([])
 
@@ -55,4 +62,4 @@ class Notice(ipywidgets.HTML):
             try:
                 yield
             except Exception as error:
-                self.show("error", explain(error))
+                self.show_error(error)

@@ -13,7 +13,7 @@ import plotly.graph_objects as go
 from ckptlab.errors import CkptlabWarning
 from ckptlab.plots.style import take_notes
 from ckptlab.widgets.chart import Chart
-from ckptlab.widgets.notice import Notice, explain
+from ckptlab.widgets.notice import Notice
 from ckptlab.widgets.parts import DRAWING, box, caption, descendants, heading, set_visible
 from ckptlab.widgets.table import TableWidget
 
@@ -88,7 +88,7 @@ class Panel(ipywidgets.VBox):
         except Exception as error:
             with DRAWING:
                 if not superseded.is_set():
-                    self.notice.show("error", explain(error))
+                    self.notice.show_error(error)
                     if failed is not None:
                         failed(error)
                     self._settle(answered=False)

@@ -12,11 +12,19 @@ function copyCode({ target }) {
   if (document.execCommand("copy")) target.textContent = "Copied";
 }
 
+// A box sends its text on "change", which the browser would raise only after Enter had submitted the form.
+function sendText({ key, target }) {
+  if (key === "Enter" && target.matches?.(".ckptlab .widget-text input")) {
+    target.dispatchEvent(new Event("change", { bubbles: true }));
+  }
+}
+
 function render({ el }) {
   el.style.display = "none";
   const removal = new AbortController();
   document.addEventListener("focusin", keepKeys, { signal: removal.signal });
   document.addEventListener("click", copyCode, { signal: removal.signal });
+  document.addEventListener("keydown", sendText, { signal: removal.signal, capture: true });
   return () => removal.abort();
 }
 

@@ -10,6 +10,7 @@ from ckptlab.api.checkpoint import Checkpoint
 from ckptlab.api.checkpoint import open as open_checkpoint
 from ckptlab.errors import CkptlabError
 from ckptlab.widgets.code import Code, StorageOptions, call, hints_of, opening
+from ckptlab.widgets.form import connect
 from ckptlab.widgets.notice import Notice
 from ckptlab.widgets.panel import clear_panels, wait_for
 from ckptlab.widgets.parts import DRAWING, StyleSheet, box, given, set_visible
@@ -33,6 +34,7 @@ class Tab(ipywidgets.VBox):
         self.body = box("stack", *self.build(), self.code)
         super().__init__([StyleSheet(), self.notice, self.body])
         self.add_class("ckptlab").add_class("ckptlab-tab")
+        connect(self)
         self.reset()
         if source is not None:
             self.show(opened(source, None, storage_options))
