@@ -155,6 +155,7 @@ def files(index: CheckpointIndex) -> pd.DataFrame:
     sums = {column: sum_by(file, values, len(entries)) for column, values in parts.items()}
     link_to = _links(index, sums["payload_bytes"] + sums["copy_bytes"] > 0)
     size = np.array([0 if link else entry.file.size for entry, link in zip(entries, link_to, strict=True)], np.int64)
+    unused = {one.file: ", ".join(one.names) or "all" for one in index.unused}
     columns = {
         "file": texts(entry.label for entry in entries),
         "role": texts(entry.role for entry in entries),
@@ -163,6 +164,7 @@ def files(index: CheckpointIndex) -> pd.DataFrame:
         **sums,
         "other_bytes": size - sum(sums.values()),
         "link_to": texts(link_to),
+        "unused": texts(unused.get(entry.file) for entry in entries),
     }
     return pd.DataFrame(columns)
 

@@ -89,7 +89,7 @@ class _Scanner:
             row, index = self.row(folder, None)
             if index is None:
                 return [row], [child for child in children if STEP_NAME.fullmatch(child.name)]
-            own = [str(entry.file) for entry in index.files]
+            own = list(map(str, index.sources))
             return [row], [child for child in children if not any(path.startswith(f"{child}/") for path in own)]
         files = [file for name, file in folder.files.items() if name.endswith(TENSOR_SUFFIXES)]
         if not (files or children) and STEP_NAME.fullmatch(folder.name) and not folder.name[0].isdigit():

@@ -62,6 +62,7 @@ class Assumption(NamedTuple):
     text: str  # ends with the hint that overrides it, if there is one
     optimizer_only: bool = False  # the weights do not rest on it
     hint: str | None = None  # that overrides it
+    warning: str | None = None  # the code under which a check warns of it; otherwise it is only listed
 
 
 class FileEntry(NamedTuple):
@@ -69,6 +70,14 @@ class FileEntry(NamedTuple):
     label: str  # its path from the checkpoint's folder
     role: str  # "weights", "optimizer", "weights and optimizer", "metadata" or "other"
     rank: int | None
+
+
+class Unused(NamedTuple):
+    """Tensors that lie with a checkpoint, and are no part of its table."""
+
+    file: File
+    text: str
+    names: tuple[str, ...] = ()  # empty if the whole file is unused
 
 
 class Group(NamedTuple):
@@ -130,6 +139,7 @@ class CheckpointIndex:
     framework_state: object  # what the reader keeps for its framework's writer
     _: KW_ONLY
     pointer: Pointer | None = None
+    unused: Sequence[Unused] = ()
     losses: Sequence[LostTensor] = ()  # with those that the table cannot list, as only their names are known
     no_rescue: str | None = None  # why, given its faults, even the tensors that look whole cannot be trusted
     is_rescued: bool = False  # the table has only whole tensors, in spite of the faults

@@ -46,13 +46,15 @@ class JobResult:
     resumed_bytes: int
     not_cast: tuple[str, ...] = ()  # the floats that `dtype` left alone
     non_finite: tuple[str, ...] = ()  # the tensors that were computed, and have a NaN or an infinity
+    unused: tuple[str, ...] = ()  # a sentence for each file of the sources that has tensors which were not read
 
     def __repr__(self) -> str:
         written = f"{format_bytes(self.bytes)} in {plural(len(self.files), 'file')}"
         resumed = f", resumed after {format_bytes(self.resumed_bytes)}" * bool(self.resumed_bytes)
         how = f"{self.seconds:.1f} s{resumed}; {self.device}, as {self.device_reason}"
         spared = f". Not cast: {some(list(self.not_cast))}" * bool(self.not_cast)
-        return f"Wrote {written} to {self.path} ({how}){spared}"
+        unused = f". Unused: {some([text.rstrip('.') for text in self.unused])}" * bool(self.unused)
+        return f"Wrote {written} to {self.path} ({how}){spared}{unused}"
 
     def _repr_html_(self) -> str:
         return f"<p>{html.escape(repr(self))}</p>"

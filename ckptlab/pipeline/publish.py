@@ -34,4 +34,5 @@ def publish(
     if non_finite := [name for name in result.non_finite if name not in view.index.training.buffers]:
         text = f"{sink.out} was written with NaN or infinity in {some(non_finite)}. Run a deep check of the source."
         warnings.warn(text, CkptlabWarning, stacklevel=4)
-    return replace(result, non_finite=tuple(non_finite))
+    unused = dict.fromkeys(one.text for source in view.sources for one in source.unused)
+    return replace(result, non_finite=tuple(non_finite), unused=tuple(unused))

@@ -1,10 +1,14 @@
 """What holds for every checkpoint of the corpus, whoever wrote it."""
 
 from fnmatch import fnmatch
+from pathlib import Path
 
 import pytest
+import torch
 from cases import CASES, assert_same, fingerprint, identical, raw
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+
+import ckptlab
 
 pytestmark = [
     pytest.mark.parametrize("case", CASES, ids=lambda case: case.name),
@@ -96,6 +100,26 @@ def test_files_add_up_to_their_size_on_disk(case):
     on_disk = {path.as_posix(): path.stat().st_size for path in case.folder.rglob("*") if path.is_file()}
     for row in files[files["link_to"].isna()].itertuples():
         assert row.bytes in [size for path, size in on_disk.items() if path.endswith(f"/{row.file}")]
+
+
+@pytest.mark.parametrize(("name", "save"), [("stray.safetensors", save_file), ("extras/stray", torch.save)])
+def test_a_stray_file_of_tensors_is_named(case, tmp_path, name, save):
+    copy = case.copy(tmp_path)
+    step = Path(copy.open().path)
+    stray = (step if step.is_dir() else step.parent) / name
+    stray.parent.mkdir(exist_ok=True)
+    save({"head.weight": torch.ones(2, 3)}, stray)
+    try:
+        ck = copy.open(step.parent if copy.path.is_file() else None)
+    except ckptlab.CkptlabError as error:  # of two lone files, neither is the checkpoint
+        assert step.is_file() and name in str(error)
+        return
+    assert ck.files.loc[ck.files["unused"] == "all", "file"].str.endswith(name).sum() == 1
+    assert str(stray) in set(ck.check().query("code == 'unused-file'")["file"])
+    with pytest.warns(ckptlab.CkptlabWarning, match=name):
+        result = ck.merge(tmp_path / "out", progress=False, sync=False)
+    assert any(name in text for text in result.unused)
+    assert_same(load_file(result.files[0]), case.weights())
 
 
 def test_a_plan_gets_all_of_its_bytes_from_the_source(case):

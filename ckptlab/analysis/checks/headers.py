@@ -36,7 +36,9 @@ def header_findings(index: CheckpointIndex) -> Iterator[Finding]:
         message = f"{pointer.file} names a folder that has been renamed, so a resume will not find it. Correct it."
         yield Finding("warning", "bad-latest", message, file=pointer.file)
     for assumption in index.assumptions:
-        yield Finding("info", "assumption", assumption.text)
+        yield Finding("warning" if assumption.warning else "info", assumption.warning or "assumption", assumption.text)
+    for file, text, names in index.unused:
+        yield Finding("info", "unused-tensors" if names else "unused-file", text, file=str(file))
 
 
 def with_all_faults(index: CheckpointIndex) -> CheckpointIndex:

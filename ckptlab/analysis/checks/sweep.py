@@ -142,4 +142,4 @@ def files_to_sweep(index: CheckpointIndex) -> list[FileEntry]:
 
 
 def _is_torch_file_of(index: CheckpointIndex, file: File) -> bool:
-    return str(file).startswith(f"{index.path}/") and file.name.endswith(TORCH_SUFFIXES)
+    return str(file).startswith(f"{index.path}/") and file.name.endswith((*TORCH_SUFFIXES, ".bin"))

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ckptlab.basics.progress import slow_loop
+from ckptlab.basics.units import plural, some
 from ckptlab.core.hints import Hints
-from ckptlab.core.index import Assumption, CheckpointIndex, Fault, FileEntry, LostTensor, ModelFacts, Training
+from ckptlab.core.index import Assumption, CheckpointIndex, Fault, FileEntry, LostTensor, ModelFacts, Training, Unused
 from ckptlab.core.regions import Column, Ints
 from ckptlab.core.shards import Shard, ShardSpec
 from ckptlab.core.table import UNNAMED, Role, TensorInfo
 from ckptlab.core.table_builder import TableBuilder
 from ckptlab.core.topology import Topology, unknown_coordinates
 from ckptlab.errors import DamagedError, HintError, about, unless_unreadable
+from ckptlab.formats.common import accounting
 from ckptlab.sharding.plan import FrameworkState
 from ckptlab.sharding.zero import FlatPartition
 from ckptlab.storage.containers import sniffing
@@ -40,6 +42,7 @@ class CheckpointLocation(NamedTuple):
     folder: Folder  # of this step
     run: Folder  # holds its pointer and side files; may be `folder`
     file: File | None = None  # if the checkpoint is one file
+    named: File | None = None  # the file that the user gave, if it was not a folder
 
 
 class Format(NamedTuple):
@@ -64,7 +67,7 @@ class Partitioned:
 
 class IndexBuilder:
     def __init__(self, place: CheckpointLocation, hints: Hints) -> None:
-        self.folder, self.run, self.file = place
+        self.folder, self.run, self.file, self.named = place
         self.hints = hints
         self.table = TableBuilder()
         self.cuts: dict[str, ShardSpec] = {}
@@ -74,6 +77,8 @@ class IndexBuilder:
         self.losses: list[LostTensor] = []
         self._assumptions: dict[Assumption, None] = {}
         self._records: dict[Record, int] = {}
+        self._loaded: dict[File, Mapping[Record, str]] = {}
+        self._skipped: dict[File, str] = {}
         self._fetcher = HeaderFetcher(self.folder)
         listed = [self.file] if self.file else [*self.folder.files.values(), *self.run.files.values()]
         self._files: dict[File, tuple[str, int | None]] = dict.fromkeys(listed, ("other", None))
@@ -81,8 +86,14 @@ class IndexBuilder:
     def __str__(self) -> str:
         return str(self.file or self.folder)
 
-    def assume(self, text: str, *, optimizer_only: bool = False, hint: str | None = None) -> None:
-        self._assumptions.setdefault(Assumption(text, optimizer_only, hint))
+    def assume(
+        self, text: str, *, optimizer_only: bool = False, hint: str | None = None, warning: str | None = None
+    ) -> None:
+        self._assumptions.setdefault(Assumption(text, optimizer_only, hint, warning))
+
+    def skip(self, file: File, reason: str) -> None:
+        """Say why a file of tensors is not read. Passing over one without a reason is an assumption."""
+        self._skipped[file] = reason
 
     def fault(
         self, code: str, message: str, file: object = None, rank: int | None = None, name: str | None = None
@@ -116,10 +127,12 @@ class IndexBuilder:
         self._fetcher.before(file)
         try:
             with about(file):
-                return (parse or sniffing.load)(file)
+                saved = (parse or sniffing.load)(file)
         except DamagedError as error:
             self.fault("damaged-file", str(error), file, rank)
             return None
+        self._loaded[file] = accounting.tensor_names(saved)
+        return saved
 
     def load_all(
         self, files: Sequence[tuple[File, int | None]], role: str, parse: Callable[[File], Any] | None = None
@@ -202,6 +215,7 @@ class IndexBuilder:
     ) -> CheckpointIndex:
         """`coordinates` has a row per rank; by default the ranks are those that were met, in unknown places."""
         self._tie_by_hint()
+        unused = [*self._unused_files(), *self._unused_tensors()]
         table, folders = self.table.build(), [] if self.file else [self.folder, self.run]
         world = 1 + max([int(table.rank.max(initial=0)), *(rank or 0 for _, rank in self._files.values())])
         return CheckpointIndex(
@@ -224,11 +238,41 @@ class IndexBuilder:
             training=training or Training(),
             assumptions=list(self._assumptions),
             faults=self.faults,
+            unused=unused,
             losses=self.losses,
             no_rescue=self.no_rescue,
             hints=self.hints,
             framework_state=framework_state,
         )
+
+    def _unused_files(self) -> list[Unused]:
+        """List the files of tensors that were not read. Beside a file that the user named, none is looked for."""
+        read = [file for file, (role, _) in self._files.items() if role != "other"]
+        used = {file.inode or file for file in (*read, *(record.file for record in self._records))}
+        around = [] if self.file and self.named else [*self.folder.files.values(), *accounting.files_below(self.folder)]
+        files = [file for file in dict.fromkeys([*self._files, *around]) if (file.inode or file) not in used]
+        is_training_save = not (self.file or any(accounting.EXPORT.fullmatch(file.name) for file in read))
+        unused, unexplained = [], []
+        for file in filter(accounting.may_hold_weights, files):
+            self._files.setdefault(file, ("other", None))
+            label, reason = self._label(file), self._skipped.get(file)
+            if is_training_save and accounting.EXPORT.fullmatch(label):
+                reason = reason or "it is named as the model that a trainer exports beside its step"
+            unused.append(Unused(file, f"{label} is not read{f': {reason}' if reason else ''}."))
+            unexplained += [label] * (reason is None)
+        if unexplained:
+            self.assume(
+                f"{plural(len(unexplained), 'file')} of tensors ({some(unexplained, 4)}) beside those that were read "
+                f"{'is' if len(unexplained) == 1 else 'are'} taken to be no part of this checkpoint. "
+                "To read such a file, open it by its own path."
+            )
+        return unused
+
+    def _unused_tensors(self) -> Iterator[Unused]:
+        for file, loaded in self._loaded.items():
+            if names := [name for record, name in loaded.items() if record not in self._records]:
+                text = f"Of {self._label(file)}, {plural(len(names), 'tensor')} ({some(names)}) went unused."
+                yield Unused(file, text, tuple(names))
 
     def _tie_by_hint(self) -> None:
         for alias, owner in (self.hints.ties or {}).items():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ckptlab.errors import DamagedError
+from ckptlab.errors import DamagedError, UnsupportedError
 from ckptlab.storage.containers import safetensors, torch_save
 from ckptlab.storage.files import File
 from ckptlab.storage.records import ZIP_MAGIC
@@ -39,14 +39,16 @@ def load(file: File) -> Any:
 
 def evident_damage(file: File) -> str | None:
     """Of a file that is not parsed: why it is plainly not whole, if its name promises tensors."""
-    if not file.name.endswith(TENSOR_SUFFIXES):
+    if not file.name.endswith((*TENSOR_SUFFIXES, ".bin")):
         return None
     try:
         head = file.head(HEAD_BYTES)
-        if not head or head.startswith((LFS_POINTER, ZIP_MAGIC)):
+        if not head or head.startswith((LFS_POINTER, ZIP_MAGIC)) or safetensors.is_safetensors(head):
             require_whole(file)
     except DamagedError as error:
         return str(error)
+    except UnsupportedError:
+        pass
     return None
 
 

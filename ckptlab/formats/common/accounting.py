@@ -1,0 +1,50 @@
+"""Finding the files and tensors that a reader passed over, so that none goes unnamed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ckptlab.errors import unless_unreadable
+from ckptlab.storage.containers import sniffing
+from ckptlab.storage.containers.plain import nested
+from ckptlab.storage.files import File
+from ckptlab.storage.folders import Folder
+from ckptlab.storage.records import Record
+from ckptlab.storage.tensors import StoredTensor
+
+FOREIGN_SUFFIXES = (".gguf", ".h5", ".keras", ".msgpack", ".nemo", ".npy", ".npz", ".onnx", ".tflite", ".engine")
+SUFFIXES = (*sniffing.TENSOR_SUFFIXES, *FOREIGN_SUFFIXES, ".bin", ".distcp", ".pdopt")
+TEXT = re.compile(r"latest\w*|.*\.(jsonl?|txt|md|py|sh|ya?ml|toml|log|csv|jinja|model)|.*tfevents.*")
+TRAINER_STATE = re.compile(
+    r"(.*[_.-])?(rng(_states?)?|random_states|scheduler|scaler|sampler|data|dataloader|(dl|extra|train|trainer)_state"
+    r"(_dict)?|training_args)([_.-](rank|world|size|dprank)?[0-9]*)*\.(pt|pth|bin|pkl)"
+)
+ANOTHER_STEP = re.compile(r"(.*(step|iter|epoch|checkpoint|ckpt)\D{0,6})[0-9]+", re.IGNORECASE)
+EXPORT = re.compile(r"(adapter_|pytorch_)?model(_fsdp)?(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)")
+BOOKKEEPING = re.compile(r"(?<![a-z])(rng|random|mesh)(?![a-z])", re.IGNORECASE)
+
+
+def may_hold_weights(file: File) -> bool:
+    """Say whether a file holds tensors other than a trainer's own state. A telling name saves a read."""
+    if TEXT.fullmatch(file.name) or TRAINER_STATE.fullmatch(file.name):
+        return False
+    with unless_unreadable():
+        return file.name.endswith(SUFFIXES) or bool(sniffing.container_of(file))
+    return False
+
+
+def files_below(folder: Folder) -> Iterator[File]:
+    """Yield the files of two levels of subfolders, apart from those of other steps."""
+    for name, child in folder.folders.items():
+        if not (name.startswith(".") or ANOTHER_STEP.fullmatch(name)):
+            with unless_unreadable():
+                yield from child.walk(1)
+
+
+def tensor_names(saved: Any) -> Mapping[Record, str]:
+    """Return a name for each record of tensors in `saved`. Scalars, random states and device meshes do not count."""
+    found = ((path, one) for path, one in nested(saved) if isinstance(one, StoredTensor) and one.numel > 1)
+    names = ((".".join(map(str, path)) or "tensor", tensor) for path, tensor in found)
+    return {one.record: name for name, one in names if "float" in one.dtype or not BOOKKEEPING.search(name)}
