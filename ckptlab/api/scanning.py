@@ -54,7 +54,9 @@ def scan(
     newest = {row["run"]: row for row in rows if row["verdict"] in ("good", "warning")}
     for row in rows:
         row["newest_good"] = newest.get(row["run"]) is row
-    return pd.DataFrame(rows, columns=list(COLUMNS)).astype(dict.fromkeys(NUMBERS, "Int64") | {"newest_good": "bool"})
+    frame = pd.DataFrame(rows, columns=list(COLUMNS)).astype(dict.fromkeys(NUMBERS, "Int64") | {"newest_good": "bool"})
+    frame.attrs["assumptions"] = {row["path"]: row.get("assumptions", []) for row in rows}
+    return frame
 
 
 class _Scanner:
@@ -120,6 +122,7 @@ class _Scanner:
         )
         if index:
             row |= {"format": index.format, "step": index.step, **asdict(index.topology)}
+            row["assumptions"] = [assumption.text for assumption in index.assumptions]
         if index and not file:
             row["bytes"] = _size(entry.file for entry in index.files if folder.relative(entry.file))
         return row, index

@@ -32,7 +32,14 @@ def _dtype(value: object) -> str:
 
 DTYPE = Kind(f"one of {', '.join(SHORT_NAMES)}, or none to keep each", _dtype, "choice", (*SHORT_NAMES,))
 OPTIONS = (
-    Option("dtype", DTYPE, "Cast floats to this dtype. A value that overflows is an error."),
-    Option("keep_dtype", words("GLOB"), "Do not cast the names, of the source or the output, that match.", rare=True),
+    Option("dtype", DTYPE, "Cast floats to this dtype. A value that overflows is an error.", label="Data type"),
+    Option(
+        "keep_dtype",
+        words("GLOB"),
+        "Do not cast the names, of the source or the output, that match.",
+        label="Do not cast",
+        example="*norm*",
+        rare=True,
+    ),
 )
 TRANSFORM = Transform(cast_floats, 50, OPTIONS)

@@ -113,5 +113,13 @@ def _rotary_permuted(tensor: Expression, head_dim: int) -> Expression:
     return reshape(permute(pairs, (0, 2, 1, *range(3, len(pairs.shape)))), tensor.shape)
 
 
-OPTIONS = (Option("config", CONFIG, "Keys for `config.json`, as a dict or a JSON file.", rare=True),)
+OPTIONS = (
+    Option(
+        "config",
+        CONFIG,
+        "Keys for `config.json`, as a dict or a JSON file.",
+        example='{"model_type": "llama"}',
+        rare=True,
+    ),
+)
 TRANSFORM = Transform(convert, 40, OPTIONS)

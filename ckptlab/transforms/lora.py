@@ -124,6 +124,12 @@ CHECKPOINT = kind("a path or an open checkpoint", lambda value: isinstance(value
 OPTIONS = (
     Option("lora", one_of("fold", "extract"), "Fold adapters into their base, or extract them for PEFT.", label="LoRA"),
     Option("base", CHECKPOINT, "The model to fold adapters into. By default it is the checkpoint's own.", rare=True),
-    Option("adapter_config", CONFIG, "Keys for `adapter_config.json`, as a dict or a JSON file.", rare=True),
+    Option(
+        "adapter_config",
+        CONFIG,
+        "Keys for `adapter_config.json`, as a dict or a JSON file.",
+        example='{"lora_alpha": 16}',
+        rare=True,
+    ),
 )
 TRANSFORM = Transform(lora, 20, OPTIONS)

@@ -27,8 +27,12 @@ def select(view: View, options: Options) -> View:
 
 STATES = "Take one state, such as `weight` or `exp_avg`, under plain names; or several, as `name::state`."
 OPTIONS = (
-    Option("include", words("GLOB"), "Take only the names that match these glob patterns.", example="*.mlp.*"),
-    Option("exclude", words("GLOB"), "Leave out the names that match these glob patterns.", rare=True),
-    Option("states", words("STATE"), STATES, flag="--state"),
+    Option(
+        "include", words("GLOB"), "Take only the names that match these glob patterns.", example="*.mlp.*", rare=True
+    ),
+    Option(
+        "exclude", words("GLOB"), "Leave out the names that match these glob patterns.", example="lm_head.*", rare=True
+    ),
+    Option("states", words("STATE"), STATES, flag="--state", example="weight, exp_avg", rare=True),
 )
 TRANSFORM = Transform(select, 10, OPTIONS)

@@ -1,7 +1,7 @@
 """The explorer: a header, and tabs that are each computed when first shown."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import ipywidgets
@@ -12,10 +12,12 @@ from ckptlab.api.plan import Plan
 from ckptlab.api.running import Job
 from ckptlab.widgets.code import StorageOptions, hints_of
 from ckptlab.widgets.header import Header
+from ckptlab.widgets.job import JobStrip
 from ckptlab.widgets.panel import wait_for
 from ckptlab.widgets.parts import DRAWING, StyleSheet, box, set_visible
 from ckptlab.widgets.tabs import TABS, Source, Tab
 from ckptlab.widgets.tabs.base import opened
+from ckptlab.widgets.verdicts import Verdicts
 
 FIRST_SAMPLE = "deepspeed-3d-gpt"  # it has tensor, pipeline and data ranks to show
 
@@ -23,8 +25,8 @@ FIRST_SAMPLE = "deepspeed-3d-gpt"  # it has tensor, pipeline and data ranks to s
 class Tabs(Mapping[str, Any]):
     """Each is made when first asked for: hundreds of widgets at once would make the page slow to open."""
 
-    def __init__(self, storage_options: StorageOptions) -> None:
-        self._storage_options = storage_options
+    def __init__(self, storage_options: StorageOptions, join: Callable[[Tab], None]) -> None:
+        self._storage_options, self._join = storage_options, join
         self.made: dict[str, Tab] = {}
         self.slots = {title: box("stack") for title in TABS}
 
@@ -32,6 +34,7 @@ class Tabs(Mapping[str, Any]):
         with DRAWING:
             if title not in self.made:
                 self.made[title] = TABS[title](storage_options=self._storage_options)
+                self._join(self.made[title])
                 self.slots[title].children = [self.made[title]]
             return self.made[title]
 
@@ -48,10 +51,12 @@ class Explorer(ipywidgets.VBox):
     def __init__(self, source: Source | None = None, storage_options: StorageOptions = None) -> None:
         self._storage_options = storage_options
         self.checkpoint: Checkpoint | None = None
-        self.header, self.tabs = Header(self._choose, storage_options), Tabs(storage_options)
+        self.strip, verdicts = JobStrip(self._in_sight), Verdicts(lambda: self.header.show_verdict())
+        self.header: Header = Header(self._choose, storage_options, verdicts, self.strip)
+        self.tabs = Tabs(storage_options, lambda tab: tab.join(verdicts, self.strip, self.header.point_out_hints))
         self._deck = ipywidgets.Tab(list(self.tabs.slots.values()), titles=list(self.tabs))
         self._deck.observe(lambda _: self._fill_current_tab(), "selected_index")
-        super().__init__([StyleSheet(), self.header, self._deck])
+        super().__init__([StyleSheet(), self.header, self.strip, self._deck])
         self.add_class("ckptlab").add_class("ckptlab-explorer")
         self._show(None)
         if source is not None:
@@ -105,6 +110,11 @@ class Explorer(ipywidgets.VBox):
         with DRAWING:
             if self.checkpoint is not None and self._deck.selected_index is not None:
                 self.tabs[list(self.tabs)[self._deck.selected_index]].show(self.checkpoint)
+            self.strip.refresh()
+
+    def _in_sight(self) -> list[ipywidgets.Widget]:
+        front = self.checkpoint is not None and self._deck.selected_index is not None
+        return [self.header, *([self._deck.children[self._deck.selected_index]] if front else [])]
 
     def __repr__(self) -> str:
         return "<ckptlab explorer: run this cell in JupyterLab to see it live>"

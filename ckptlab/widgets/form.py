@@ -8,13 +8,14 @@ import ipywidgets
 
 from ckptlab.basics.options import Option, literal
 from ckptlab.errors import CkptlabError
-from ckptlab.widgets.notice import Notice
+from ckptlab.widgets.notice import Notice, Pointer
 from ckptlab.widgets.parts import box, choice, descendants, field, on_enter, set_visible, tick
+from ckptlab.widgets.paths import PathField
 
 # An option as a message names it: `max_shard_size`, `format='hf'`, or `pass overwrite=True (--overwrite)`.
 MENTION = re.compile(
     r"(?P<verb>\b(?:[Pp]ass|[Gg]ive) )?(?<![\w/.(-])(?P<quote>['`]?)(?P<name>[a-z][a-z0-9_]*)(?P=quote)"
-    r"(?:=(?P<value>'[^']*'|\{(?:[^{}]|\{[^{}]*\})*\}|\[[^\]]*\]|\([^)]*\)|[\w.+-]*\w))?"
+    r"(?:=(?P<value>'[^']*'|\"[^\"]*\"|\{(?:[^{}]|\{[^{}]*\})*\}|\[[^\]]*\]|\([^)]*\)|[\w.+-]*\w))?"
     r"(?: \(--[\w-]+\))?(?![\w/'=]|\.\w)"
 )
 
@@ -46,6 +47,7 @@ class Form(ipywidgets.VBox):
         usual = box("fields", *(widget for widget in made.values() if widget not in rare), *[self.more] * bool(rare))
         super().__init__([usual, self._folded])
         self.add_class("ckptlab-stack").add_class("ckptlab-form")
+        set_visible(self, bool(made))
         self.on_change(self.unmark)
 
     @property
@@ -59,7 +61,8 @@ class Form(ipywidgets.VBox):
         for name, option in self.options.items():
             widget, value = self.fields[name], values.get(name)
             if isinstance(widget, ipywidgets.Text):
-                widget.value = "" if value is None else _text(option, value)
+                if _value(option, widget) != value:  # else it stays as it was typed
+                    widget.value = "" if value is None else _text(option, value)
             elif isinstance(widget, ipywidgets.Dropdown):
                 held = [one for _, one in widget.options]
                 widget.index = held.index(value) if value in held else 0
@@ -115,12 +118,12 @@ class Form(ipywidgets.VBox):
             self.more.value = True
 
 
-def connect(page: ipywidgets.Widget) -> None:
-    """Let every error that is shown in `page` point to its box in the forms of `page`."""
+def connect(page: ipywidgets.Widget, *more: Pointer) -> None:
+    """Let every error that is shown in `page` point to its box, in the forms of `page` or through `more`."""
     parts = list(descendants(page))
     for notice in parts:
         if isinstance(notice, Notice):
-            notice.pointers = [form.point_out for form in parts if isinstance(form, Form)]
+            notice.pointers = [*(form.point_out for form in parts if isinstance(form, Form)), *more]
 
 
 def _box(option: Option, labels: Mapping[str, Any] | None, unset: str) -> ipywidgets.Widget:
@@ -134,8 +137,12 @@ def _box(option: Option, labels: Mapping[str, Any] | None, unset: str) -> ipywid
     elif kind.widget == "flag":
         widget = tick(option.title)
         widget.value = bool(default)
+    elif kind.argument.get("metavar") == "PATH":
+        widget = PathField(option.title, placeholder="A path or a URL").add_class("ckptlab-wide")
     else:
         widget = field(option.title, f"e.g. {option.example}" if option.example else str(default or ""))
+        if option.example.startswith(("{", "[")):
+            widget.add_class("ckptlab-wide")
     widget.tooltip = option.help.replace("`", "")
     return widget
 
@@ -143,7 +150,8 @@ def _box(option: Option, labels: Mapping[str, Any] | None, unset: str) -> ipywid
 def _value(option: Option, widget: Any) -> Any:
     if not isinstance(widget, ipywidgets.Text):
         return widget.value
-    return option.kind.parse(text) if (text := widget.value.strip()) else None
+    text = widget.path if isinstance(widget, PathField) else widget.value.strip()
+    return option.kind.parse(text) if text else None
 
 
 def _text(option: Option, value: Any) -> str:

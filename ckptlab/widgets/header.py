@@ -1,6 +1,6 @@
 """The top of the explorer: where a checkpoint is chosen, and what is known of it at a glance."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from functools import cached_property, partial
 from html import escape
 from typing import Any
@@ -11,16 +11,25 @@ import pandas as pd
 from ckptlab import bundled
 from ckptlab.api.checking import check
 from ckptlab.api.checkpoint import Checkpoint
+from ckptlab.api.options import DEGREES
+from ckptlab.basics.options import options_of
 from ckptlab.basics.units import plural
-from ckptlab.errors import DamagedError, HintError
+from ckptlab.core.hints import Hints
+from ckptlab.errors import CkptlabError, DamagedError
 from ckptlab.widgets.code import StorageOptions
 from ckptlab.widgets.drawers import FolderBrowser, HintForm, ReportForm
+from ckptlab.widgets.drawers.hints import RunHints
+from ckptlab.widgets.job import JobStrip
 from ckptlab.widgets.notice import Notice
 from ckptlab.widgets.panel import Panel, Rows, wait_for
 from ckptlab.widgets.parts import box, on_enter, set_visible
 from ckptlab.widgets.paths import PathField
+from ckptlab.widgets.verdicts import Verdict, Verdicts
 
 MOST_UNFOLDED_ASSUMPTIONS = 2
+LONGEST_HINTS = 80  # characters in the header; the drawer has them whole
+HINTS = {option.name for option in options_of(Hints)}
+HINTS_ALONE = HINTS - {option.name for option in DEGREES}  # in a tab, `dp` is the degree of a new layout
 DRAWERS = {
     "Browse": "Find checkpoints in a folder",
     "Hints": "Say what the files do not",
@@ -31,9 +40,18 @@ DRAWERS = {
 class Header(ipywidgets.VBox):
     """One drawer at a time opens under the path. Each is made when first opened."""
 
-    def __init__(self, on_choose: Callable[[str, Mapping[str, Any]], None], storage_options: StorageOptions) -> None:
+    def __init__(
+        self,
+        on_choose: Callable[[str, Mapping[str, Any]], None],
+        storage_options: StorageOptions,
+        verdicts: Verdicts,
+        strip: JobStrip,
+    ) -> None:
         self._on_choose, self._storage_options = on_choose, storage_options
-        self._chosen, self._hints = "", dict[str, Any]()
+        self._verdicts, self._strip = verdicts, strip
+        self._chosen, self._hints, self._run_hints = "", dict[str, Any](), RunHints()
+        self._hint_form: HintForm | None = None
+        self._quick: Verdict | None = None
         self._checkpoint: Checkpoint | None = None
         self._samples = {name: str(path) for name, path in bundled.samples().items()}
         self.sample = ipywidgets.Dropdown(description="Sample", options=[("Choose…", ""), *self._samples.items()])
@@ -45,6 +63,7 @@ class Header(ipywidgets.VBox):
         self.health = Panel(self.verdict)
         self.opening = Panel(box("glance", self.facts, self.health), self.assumptions)
 
+        self.opening.notice.pointers = [partial(self.point_out_hints, names=HINTS)]
         self.sample.observe(self._choose_sample, "value")
         self.button.on_click(lambda _: self._submit())
         on_enter(self.path, self.button)
@@ -58,15 +77,18 @@ class Header(ipywidgets.VBox):
 
     @cached_property
     def browser(self) -> FolderBrowser:
-        return FolderBrowser(lambda path: self._on_choose(path, {}), self._storage_options)
+        return FolderBrowser(self._open, self._storage_options)
 
-    @cached_property
+    @property
     def hints(self) -> HintForm:
-        return HintForm(lambda hints: self._on_choose(self._chosen or self.path.use(), hints))
+        if self._hint_form is None:
+            self._hint_form = HintForm(lambda: self._submit(with_form=True))
+            self._hint_form.form.show(self._hints)
+        return self._hint_form
 
     @cached_property
     def report(self) -> ReportForm:
-        return ReportForm(self._storage_options)
+        return ReportForm(self._storage_options, self._strip)
 
     @cached_property
     def faults(self) -> Rows:
@@ -75,6 +97,8 @@ class Header(ipywidgets.VBox):
     def show_choice(self, path: str, hints: Mapping[str, Any]) -> None:
         self._chosen, self._hints = path, dict(hints)
         self.path.show(path)
+        if self._hint_form is not None:
+            self._hint_form.form.show(hints)
         self.sample.value = path if path in self._samples.values() else ""
         self.notice.clear()
         self.opening.clear()
@@ -83,14 +107,15 @@ class Header(ipywidgets.VBox):
 
     def show(self, checkpoint: Checkpoint | None, first: ipywidgets.Widget) -> None:
         """The check waits until `first` is drawn, so as not to slow it."""
-        self._checkpoint = checkpoint
-        self.facts.value = "" if checkpoint is None else _facts(checkpoint.summary)
+        self._checkpoint, self._quick = checkpoint, None
+        self.facts.value = "" if checkpoint is None else _facts(checkpoint.summary | _in_force(self._hints))
         self.assumptions.value = "" if checkpoint is None else _assumptions(checkpoint.assumptions)
         set_visible(self.assumptions, bool(self.assumptions.value))
         set_visible(self.damage, False)
         self.toggles["Report"].disabled = checkpoint is None
         self.health.clear()
         if checkpoint is not None:
+            self._run_hints.keep(self._hints, self._chosen, checkpoint.path)
 
             def checked(_: object) -> pd.DataFrame:
                 wait_for(first)
@@ -99,23 +124,34 @@ class Header(ipywidgets.VBox):
             self.health.ask(checked, self._show_health, "Checking…")
 
     def show_failure(self, error: Exception) -> None:
-        """Offer what helps: the hints that the error names, or every fault."""
+        """List every fault of a damaged checkpoint."""
         path, hints = self._chosen, self._hints
-        if isinstance(error, HintError):
-            self.toggles["Hints"].value = True
-            self.hints.show(hints, error.options)
-        elif isinstance(error, DamagedError):
+        if isinstance(error, DamagedError):
             self.faults.clear()
             checked = partial(check, path, hints=hints, storage_options=self._storage_options, progress=False)
             self.faults.draw(checked, "Listing the damage…")
             self.damage.children = [self.faults]
             set_visible(self.damage, True)
 
+    def point_out_hints(self, error: Exception, message: str, names: Set[str] = HINTS_ALONE) -> str:
+        """If `error` asks for one of these hints, open the drawer at its box."""
+        if not (isinstance(error, CkptlabError) and names & set(error.options)):
+            return message
+        self.toggles["Hints"].value = True
+        return self.hints.form.point_out(error, message)
+
+    def show_verdict(self) -> None:
+        """Show the gravest thing that is known, and which check found it."""
+        if self._checkpoint is None or self._quick is None:
+            return
+        known = filter(None, (self._verdicts.deep(self._checkpoint), self._quick))
+        verdict = min(known, key=lambda one: ("error", "warning", None).index(one.gravest))
+        scope = "Deep check" if verdict.is_deep else "Quick check, headers only"
+        self.verdict.value = _facts({scope: verdict.words}, mark=verdict.gravest or "good")
+
     def _show_health(self, findings: pd.DataFrame) -> None:
-        counts = findings["severity"].value_counts()
-        grave = [severity for severity in ("error", "warning") if counts.get(severity)]
-        words = ", ".join(plural(counts[severity], severity) for severity in grave) or "no faults"
-        self.verdict.value = _facts({"Quick check": words}, mark=grave[0] if grave else "good")
+        self._quick = Verdict(findings, is_deep=False)
+        self.show_verdict()
 
     def _toggle(self, change: Any) -> None:
         with self.notice.catching():
@@ -126,7 +162,10 @@ class Header(ipywidgets.VBox):
                 self.drawer.children = [self._opened(name)]
             elif name == "Browse":
                 self.browser.stop()
-            set_visible(self.drawer, any(toggle.value for toggle in self.toggles.values()))
+            if not (is_open := any(toggle.value for toggle in self.toggles.values())):
+                self.drawer.children = []
+            set_visible(self.drawer, is_open)
+            self._strip.refresh()
 
     def _opened(self, name: str) -> ipywidgets.Widget:
         if name == "Browse":
@@ -135,17 +174,26 @@ class Header(ipywidgets.VBox):
         if name == "Report" and self._checkpoint is not None:
             self.report.show(self._checkpoint)
             return self.report
-        self.hints.show(self._hints)
         return self.hints
 
     def _choose_sample(self, change: Any) -> None:
         if change.new and change.new != self._chosen:
-            self._on_choose(change.new, {})
+            self._open(change.new)
 
-    def _submit(self) -> None:
+    def _submit(self, with_form: bool = False) -> None:
         with self.notice.catching():
-            path = self.path.use()
-            self._on_choose(path, self._hints if path == self._chosen else {})
+            self._open(self.path.use(), with_form)
+
+    def _open(self, path: str, with_form: bool = False) -> None:
+        """Hints that were just typed go with any path. Those in force go only with the steps of their own run."""
+        typed = self._hints if self._hint_form is None else self._hint_form.form.values
+        are_meant = with_form or typed != self._hints or path == self._chosen
+        self._on_choose(path, typed if are_meant else self._run_hints.of(path))
+
+
+def _in_force(hints: Mapping[str, Any]) -> dict[str, str]:
+    said = ", ".join(f"{name}={value!r}" for name, value in hints.items())
+    return {"Hints": said[:LONGEST_HINTS] + "…" * (len(said) > LONGEST_HINTS)} if said else {}
 
 
 def _facts(values: Mapping[str, str], mark: str | None = None) -> str:

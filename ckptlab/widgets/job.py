@@ -1,4 +1,4 @@
-"""A button that starts a job in the background, with its progress, Cancel and its outcome in the page."""
+"""Jobs in the page: the button that starts one, its progress and outcome, and the strip that keeps it in view."""
 
 import threading
 import time
@@ -11,9 +11,10 @@ from ckptlab.api.running import Job, background
 from ckptlab.basics.units import format_bytes, some
 from ckptlab.engine.jobs import JobResult
 from ckptlab.errors import CancelledError
+from ckptlab.storage.urls import without_secrets
 from ckptlab.widgets.notice import Kind, Notice
 from ckptlab.widgets.panel import quiet_warnings
-from ckptlab.widgets.parts import DRAWING, box, caption, set_visible
+from ckptlab.widgets.parts import DRAWING, box, caption, descendants, heading, set_visible
 
 Outcome = list[tuple[Kind, str]]
 
@@ -21,52 +22,37 @@ SECONDS_BETWEEN_UPDATES = 0.1
 
 
 def written(result: JobResult) -> Outcome:
-    outcome: Outcome = [("success", str(result))]
+    """Say what was written, what was not cast, and what casts doubt on it."""
+    outcome: Outcome = [("warning" if result.non_finite else "success", str(result))]
     if result.non_finite:
         outcome.append(("warning", f"There is NaN or infinity in {some(list(result.non_finite))}."))
     return outcome + [("warning", f"Assumed: {assumption}") for assumption in result.assumptions]
 
 
-class JobPanel(ipywidgets.VBox):
-    """`job` is the latest, or None. `beside` are options that share the button's row."""
+class JobStatus(ipywidgets.VBox):
+    """A job's progress and Cancel while it runs, and then its outcome."""
 
-    def __init__(self, verb: str, start: Callable[[], None], *beside: ipywidgets.Widget, stops: bool = True) -> None:
-        self.button = ipywidgets.Button(description=verb, button_style="primary")
-        self.cancel_button = ipywidgets.Button(description="Cancel")
+    def __init__(self, on_change: Callable[[], None], stops: bool) -> None:
+        self.notice, self.cancel_button = Notice(), ipywidgets.Button(description="Cancel")
         self.bar, self.amount = ipywidgets.FloatProgress(max=1).add_class("ckptlab-grow"), caption("")
-        self.notice = Notice()
         self.job: Job[Any] | None = None
         self.idle = threading.Event()
+        self._on_change, self._updated = on_change, 0.0
         self._meter = box("row", self.cancel_button, self.bar, self.amount)
-        self._updated = self.started = 0.0
-        self.button.on_click(lambda _: self._click(start))
-        self.cancel_button.on_click(lambda _: self.cancel())
-        super().__init__([box("row", *beside, self.button), self.notice, *([self._meter] if stops else [])])
-        self.add_class("ckptlab-stack")
-        self._set_running(False)
+        self.cancel_button.on_click(lambda _: self.job and self.job.cancel())
+        super().__init__([self.notice, *([self._meter] if stops else [])])
+        self.add_class("ckptlab-stack").add_class("ckptlab-status")
+        set_visible(self._meter, False)
+        self.idle.set()
 
-    def start(self, activity: str, work: Callable[..., Any], outcome: Callable[[Any], Outcome] = written) -> None:
-        """`work` takes `progress` and `cancel`, and touches no widget."""
-        quiet_warnings()
-        self.bar.value, self.amount.value, self.started = 0, "", time.monotonic()
-        self._set_running(True)
+    def run(self, activity: str, work: Callable[..., Any], outcome: Callable[[Any], Outcome]) -> None:
+        self.bar.value, self.amount.value = 0, ""
+        self.idle.clear()
+        self._on_change()
+        set_visible(self._meter, True)
         self.notice.show("busy", activity)
         self.job = background(work, progress=self._progress)
         self.job.on_end(lambda job: self._end(job, outcome))
-
-    def cancel(self) -> None:
-        if self.job is not None:
-            self.job.cancel()
-
-    def forget(self) -> None:
-        """Clear the last outcome. A job that is still running stays in view."""
-        if self.idle.is_set():
-            self.notice.clear()
-
-    def _click(self, start: Callable[[], None]) -> None:
-        if self.idle.is_set():  # a double click arrives before the button is disabled
-            with self.notice.catching():
-                start()
 
     def _progress(self, done: int, total: int) -> None:
         now = time.monotonic()
@@ -85,9 +71,126 @@ class JobPanel(ipywidgets.VBox):
                 self.notice.show("info", "Cancelled. No output was left.")
             except Exception as error:
                 self.notice.show_error(error)
-            self._set_running(False)
+            set_visible(self._meter, False)
+            self._on_change()
+            self.idle.set()
 
-    def _set_running(self, running: bool) -> None:
-        set_visible(self._meter, running)
-        self.button.disabled = running
-        (self.idle.clear if running else self.idle.set)()
+    @property
+    def is_running(self) -> bool:
+        return not self.idle.is_set() and (self.job is None or self.job.status == "running")
+
+
+class JobStrip(ipywidgets.VBox):
+    """Shows each job whose own place is out of sight. An outcome stays until it has been seen there, or is dismissed.
+
+    `in_sight` gives the parts of the page that are on show.
+    """
+
+    def __init__(self, in_sight: Callable[[], list[ipywidgets.Widget]]) -> None:
+        self._in_sight = in_sight
+        self._lines: dict[JobStatus, ipywidgets.Box] = {}
+        super().__init__()
+        self.add_class("ckptlab-stack").add_class("ckptlab-jobs")
+        self.refresh()
+
+    def add(self, title: str, status: JobStatus) -> None:
+        dismiss = ipywidgets.Button(description="Dismiss")
+        dismiss.on_click(lambda _: self._dismiss(status))
+        self._lines[status] = box("job", heading(without_secrets(title)), status, dismiss)
+
+    def refresh(self) -> None:
+        with DRAWING:
+            seen = {one for part in self._in_sight() for one in descendants(part)} if self._lines else set()
+            self._lines = {one: line for one, line in self._lines.items() if one.is_running or one not in seen}
+            for status, line in self._lines.items():
+                set_visible(line.children[-1], not status.is_running)
+            self.children = [line for status, line in self._lines.items() if status not in seen]
+            set_visible(self, bool(self.children))
+
+    def _dismiss(self, status: JobStatus) -> None:
+        with DRAWING:
+            self._lines.pop(status, None)
+            self.refresh()
+
+
+class JobPanel(ipywidgets.VBox):
+    """A button that starts a job. `job` is the latest, or None. `beside` are options that share the button's row.
+
+    While `objection` gives a reason against the job, a click asks first.
+    """
+
+    def __init__(self, verb: str, start: Callable[[], None], *beside: ipywidgets.Widget, stops: bool = True) -> None:
+        self.button = ipywidgets.Button(description=verb, button_style="primary")
+        self.anyway_button = ipywidgets.Button(description=f"{verb} anyway")
+        self.objection: Callable[[], str] = str
+        self.strip: JobStrip | None = None
+        self.job: Job[Any] | None = None
+        self.started, self._stops, self._is_possible = 0.0, stops, True
+        self.status = JobStatus(self._follow, stops)
+        self.button.on_click(lambda _: self._click(start, insists=False))
+        self.anyway_button.on_click(lambda _: self._click(start, insists=True))
+        self._controls, self._question = box("row", *beside, self.button), box("row", self.anyway_button)
+        super().__init__([self._controls, self.status, self._question])
+        self.add_class("ckptlab-stack")
+        set_visible(self._question, False)
+
+    @property
+    def notice(self) -> Notice:
+        return self.status.notice
+
+    @property
+    def idle(self) -> threading.Event:
+        return self.status.idle
+
+    def start(self, activity: str, work: Callable[..., Any], outcome: Callable[[Any], Outcome] = written) -> None:
+        """`work` takes `progress` and `cancel`, and touches no widget."""
+        quiet_warnings()
+        objection, self.started = self.objection(), time.monotonic()
+
+        def doubted(result: Any) -> Outcome:
+            said: Outcome = [("warning" if kind == "success" else kind, text) for kind, text in outcome(result)]
+            return [*said, ("error", objection)]
+
+        self.let_go()
+        if self.strip is not None:
+            self.strip.add(activity, self.status)
+        self.status.run(activity, work, doubted if objection else outcome)
+        self.job = self.status.job
+
+    def offer(self, is_possible: bool) -> None:
+        """Disable the button for as long as the job is known to be impossible."""
+        self._is_possible = is_possible
+        self._follow()
+
+    def forget(self) -> None:
+        """Clear the last outcome. A job that is still running stays in view."""
+        if self.idle.is_set():
+            self.let_go()
+
+    def let_go(self) -> None:
+        """Make room for another job. The last goes on in the strip, unless its outcome has been seen."""
+        set_visible(self._question, False)
+        if self.status.job is None:
+            self.notice.clear()
+            return
+        old, self.status = self.status, JobStatus(self._follow, self._stops)
+        self.notice.pointers, old.notice.pointers = old.notice.pointers, []
+        self.children = [self._controls, self.status, self._question]
+        self._follow()
+
+    def _click(self, start: Callable[[], None], insists: bool) -> None:
+        with DRAWING:
+            if not self.idle.is_set() or self.button.disabled:  # Enter, or a double click that was on its way
+                return
+            self.let_go()
+            with self.notice.catching():
+                if not insists and (objection := self.objection()):
+                    self.notice.show("warning", objection)
+                    set_visible(self._question, True)
+                else:
+                    start()
+
+    def _follow(self) -> None:
+        self.button.disabled = self.status.is_running or not self._is_possible
+        if self.strip is not None:
+            self.strip.refresh()

@@ -13,6 +13,7 @@ from ckptlab.storage.urls import without_secrets
 from ckptlab.widgets.parts import DRAWING, set_visible
 
 Kind = Literal["busy", "info", "success", "warning", "error"]
+Pointer = Callable[[Exception, str], str]  # takes an error and its message, marks a box, and rewords the message
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ class Notice(ipywidgets.HTML):
     """Takes no room until it has something to say. `pointers` tie an error to the boxes of a form."""
 
     def __init__(self) -> None:
-        self.pointers: list[Callable[[Exception, str], str]] = []
+        self.pointers: list[Pointer] = []
         super().__init__()
         self.clear()
 

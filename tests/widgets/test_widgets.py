@@ -189,10 +189,10 @@ def test_a_needed_hint_is_asked_for_and_then_used(tmp_path):
     torch.save({"first": {"w": torch.ones(2)}, "second": {"w": torch.zeros(2)}}, tmp_path / "two.pt")
     explorer = explore(SAMPLES["hf-sharded"])
     explorer.load(tmp_path / "two.pt", {"weights_key": "third"})
-    form = explorer.header.hints
-    assert [name for name, text in form.fields.items() if visible(text)] == ["weights_key"]
+    form = explorer.header.hints.form
+    assert [name for name, text in form.fields.items() if "ckptlab-marked" in text._dom_classes] == ["weights_key"]
     form.fields["weights_key"].value = "second"
-    form.button.click()
+    explorer.header.hints.button.click()
     explorer.wait()
     assert explorer.checkpoint.tensor("w").tolist() == [0, 0]
     assert "hints={'weights_key': 'second'}" in explorer.tabs["Overview"].code.source
@@ -281,7 +281,7 @@ def test_an_impossible_degree_is_a_message_until_a_suggested_layout_is_picked():
 
 def test_merge_writes_the_chosen_dtype_and_replaces_only_when_asked(tmp_path, recwarn):
     tab = MergeTab(SAMPLES["deepspeed-3d-gpt"])
-    tab.out.value, tab.dtype.label = "merged", "bfloat16"
+    tab.out.value, tab.form.fields["dtype"].label = "merged", "bfloat16"
     outcome = run(tab.writer)
     assert "ckptlab-success" in outcome
     assert outcome.count("Assumed:") == len(tab.checkpoint.assumptions)
@@ -323,7 +323,7 @@ def test_cancel_stops_a_merge_and_leaves_no_output(tmp_path, monkeypatch):
     writer = MergeTab(SAMPLES["deepspeed-zero3"]).writer
     writer.button.click()
     assert writer.job.status == "running"
-    writer.cancel_button.click()
+    writer.status.cancel_button.click()
     writer.idle.wait()
     assert "Cancelled" in writer.notice.value
     assert not list(tmp_path.iterdir())

@@ -17,7 +17,8 @@ from ckptlab.widgets.panel import Rows
 from ckptlab.widgets.parts import box, on_enter
 from ckptlab.widgets.paths import PathField
 
-COLUMNS = ["checkpoint", "verdict", "step", "format", "bytes", "reason"]
+COLUMNS = ["checkpoint", "verdict", "step", "newest good", "format", "bytes", "reason"]
+ABOUT = "The verdicts are from headers only. Click a checkpoint to open it."
 
 
 class FolderBrowser(ipywidgets.VBox):
@@ -27,7 +28,7 @@ class FolderBrowser(ipywidgets.VBox):
         self.folder, self.notice, self.code = PathField("Look in"), Notice(), Code()
         self.buttons = {name: ipywidgets.Button(description=name) for name in ("Go", "Up", "Samples")}
         self.folders = Rows(none="No folders here.")
-        self.found = Rows("Click a checkpoint to open it.", "No checkpoint lies under this folder.")
+        self.found = Rows(ABOUT, "No checkpoint lies under this folder.")
         self.buttons["Go"].on_click(lambda _: self._go_to_typed())
         self.buttons["Up"].on_click(lambda _: self._go_up())
         self.buttons["Samples"].on_click(lambda _: self.go(str(bundled.programs().parent)))
@@ -97,7 +98,14 @@ def _listing(folder: Folder) -> tuple[Folder, pd.DataFrame]:
 
 
 def _listed(found: pd.DataFrame, top: str) -> pd.DataFrame:
-    """Indexed by path."""
-    names = [path.removeprefix(f"{top.removesuffix('/')}/") for path in found["path"]]
-    listed = found.assign(checkpoint=names).set_index("path")[COLUMNS]
-    return listed if listed["reason"].notna().any() else listed.drop(columns="reason")
+    """Return the rows of a scan with each run's newest step first, indexed by path."""
+    assumed = found["path"].map(lambda path: " ".join(f"Assumed: {one}" for one in found.attrs["assumptions"][path]))
+    reasons = found["reason"].astype("string").fillna("")
+    columns = {
+        "checkpoint": [path.removeprefix(f"{top.removesuffix('/')}/") for path in found["path"]],
+        "newest good": ["yes" * newest for newest in found["newest_good"]],
+        "reason": [" ".join(filter(None, both)) for both in zip(reasons, assumed, strict=True)],
+        "run": pd.factorize(found["run"])[0],
+    }
+    listed = found.assign(**columns)[::-1].sort_values("run", kind="stable").set_index("path")[COLUMNS]
+    return listed if any(columns["reason"]) else listed.drop(columns="reason")

@@ -1,39 +1,45 @@
-"""A form for what the files do not say."""
+"""A form for what the files do not say, and the memory of what was said of each run."""
 
-from collections.abc import Callable, Collection, Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ipywidgets
 
 from ckptlab.basics.options import options_of
 from ckptlab.core.hints import Hints
-from ckptlab.widgets.notice import Notice
-from ckptlab.widgets.parts import box, caption, on_enter, set_visible, typed
+from ckptlab.storage.urls import is_url, local_path, without_secrets
+from ckptlab.widgets.form import Form
+from ckptlab.widgets.parts import box, caption
+
+STEP_NUMBER = re.compile(r"((?:step|iter|epoch|checkpoint|ckpt)[^/\d]{0,6})\d+(?![\da-z])", re.IGNORECASE)
+ABOUT = "A hint says what the files do not. What they do record outranks it. It also serves the run's other steps."
 
 
 class HintForm(ipywidgets.VBox):
-    def __init__(self, on_submit: Callable[[dict[str, Any]], None]) -> None:
-        self._on_submit = on_submit
-        self.fields = {
-            h.name: ipywidgets.Text(description=h.name, placeholder=h.example or h.kind.wanted, tooltip=h.help)
-            for h in options_of(Hints)
-        }
-        self.button, self.notice = ipywidgets.Button(description="Use these hints", button_style="primary"), Notice()
-        self.button.on_click(lambda _: self._submit())
-        for text in self.fields.values():
-            on_enter(text, self.button)
-        about = caption("A hint says what the files do not. What they do record outranks it.")
-        fields = box("fields", *self.fields.values()).add_class("ckptlab-hints")
-        super().__init__([fields, box("row", self.button, about), self.notice])
+    def __init__(self, on_submit: Callable[[], None]) -> None:
+        self.form = Form(options_of(Hints), unset="not given")
+        self.button = ipywidgets.Button(description="Use these hints", button_style="primary")
+        self.button.on_click(lambda _: on_submit())
+        self.form.submit_with(self.button)
+        super().__init__([self.form, box("row", self.button, caption(ABOUT))])
         self.add_class("ckptlab-stack").add_class("ckptlab-card")
 
-    def show(self, hints: Mapping[str, Any], asked: Collection[str] = ()) -> None:
-        """Fill the boxes. If some hints are `asked` for, show only those and the ones already given."""
-        named = self.fields.keys() & asked
-        for name, text in self.fields.items():
-            text.value = repr(hints[name]) if name in hints else ""
-            set_visible(text, not named or name in named or name in hints)
 
-    def _submit(self) -> None:
-        with self.notice.catching():
-            self._on_submit({name: typed(text) for name, text in self.fields.items() if text.value.strip()})
+class RunHints:
+    """The hints that each run was last opened with. Another model never gets them."""
+
+    def __init__(self) -> None:
+        self._by_run: dict[str, Mapping[str, Any]] = {}
+
+    def keep(self, hints: Mapping[str, Any], *paths: str) -> None:
+        self._by_run |= dict.fromkeys(map(_run_of, paths), hints)
+
+    def of(self, path: str) -> Mapping[str, Any]:
+        return self._by_run.get(_run_of(path), {})
+
+
+def _run_of(path: str) -> str:
+    """Return the path without its step's number, which may be in its last name or in the one before."""
+    above, *last = (without_secrets(path).rstrip("/") if is_url(path) else local_path(path)).rsplit("/", 2)
+    return "/".join([above, *(STEP_NUMBER.sub(r"\1", name) for name in last)])

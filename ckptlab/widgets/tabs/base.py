@@ -11,9 +11,11 @@ from ckptlab.api.checkpoint import open as open_checkpoint
 from ckptlab.errors import CkptlabError
 from ckptlab.widgets.code import Code, StorageOptions, call, hints_of, opening
 from ckptlab.widgets.form import connect
-from ckptlab.widgets.notice import Notice
+from ckptlab.widgets.job import JobPanel, JobStrip
+from ckptlab.widgets.notice import Notice, Pointer
 from ckptlab.widgets.panel import clear_panels, wait_for
-from ckptlab.widgets.parts import DRAWING, StyleSheet, box, given, set_visible
+from ckptlab.widgets.parts import DRAWING, StyleSheet, box, descendants, given, set_visible
+from ckptlab.widgets.verdicts import Verdicts
 
 Source = str | os.PathLike[str] | Checkpoint
 
@@ -27,18 +29,31 @@ def opened(source: Source, hints: Mapping[str, Any] | None, storage_options: Sto
 class Tab(ipywidgets.VBox):
     """One view of a checkpoint. A subclass gives its widgets, starts their work in `fill`, and says it in `python`."""
 
+    writer: Any = None  # the JobPanel that writes an output, if the tab has one
+
     def __init__(self, source: Source | None = None, storage_options: StorageOptions = None) -> None:
         self.storage_options = storage_options
         self._checkpoint: Checkpoint | None = None
         self.notice, self.code = Notice(), Code()
         self.body = box("stack", *self.build(), self.code)
-        super().__init__([StyleSheet(), self.notice, self.body])
+        self.jobs = [part for part in descendants(self.body) if isinstance(part, JobPanel)]
+        strip = JobStrip(lambda: [self.body])
+        super().__init__([StyleSheet(), strip, self.notice, self.body])
         self.add_class("ckptlab").add_class("ckptlab-tab")
-        connect(self)
+        self.join(Verdicts(), strip)
         self.reset()
         if source is not None:
             self.show(opened(source, None, storage_options))
             self.wait()
+
+    def join(self, verdicts: Verdicts, strip: JobStrip, *pointers: Pointer) -> None:
+        """Share verdicts, the strip of jobs and other forms with the page that the tab is part of."""
+        self.verdicts = verdicts
+        connect(self, *pointers)
+        for job in self.jobs:
+            job.strip = strip
+        if self.writer is not None:
+            self.writer.objection = lambda: verdicts.objection(self.checkpoint)
 
     def build(self) -> list[ipywidgets.Widget]:
         raise NotImplementedError
@@ -70,6 +85,8 @@ class Tab(ipywidgets.VBox):
         self.notice.clear()
         set_visible(self.body, False)
         clear_panels(self.body)
+        for job in self.jobs:
+            job.let_go()
 
     def wait(self) -> Self:
         """Return once all that was asked for is drawn."""

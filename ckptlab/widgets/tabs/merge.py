@@ -1,77 +1,81 @@
-"""The Merge tab: write the whole model, alone or averaged with other steps."""
+"""The Merge tab: whole weights from the shards, alone or averaged with other steps."""
 
 from typing import Any
 
 import ipywidgets
 
 from ckptlab.api.averaging import average
+from ckptlab.basics.options import Option, literal, options_of, words
 from ckptlab.engine.jobs import JobResult
+from ckptlab.engine.options import JobOptions
+from ckptlab.pipeline.merge import merge_options
+from ckptlab.storage.sinks.outputs import Output
 from ckptlab.widgets.code import Name, call
+from ckptlab.widgets.form import Form
 from ckptlab.widgets.job import JobPanel
-from ckptlab.widgets.parts import box, caption, card, choice, given, tick, typed
+from ckptlab.widgets.parts import box, caption, card, field, on_enter, tick
 from ckptlab.widgets.paths import PathField, PathLines, suggested_output
-from ckptlab.widgets.tabs.base import Tab
+from ckptlab.widgets.tabs.base import Tab, opened
 
-FORMATS = {"safetensors": None, "Hugging Face": "hf", "torch.save": "torch"}
-DTYPES = {"most precise": None, "float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
-DEVICES = {"automatic": None, "CPU": "cpu", "GPU": "cuda"}
-ADAPTERS = {"leave as saved": None, "fold in": "fold", "extract": "extract"}
-SHARES = "Equal; or such as 2, 1, 1, with this checkpoint first"
+LABELS: dict[str, dict[str, Any]] = {
+    "format": {"safetensors": "safetensors", "Hugging Face": "hf", "torch.save": "torch"},
+    "dtype": {"most precise": None, "float32": "fp32", "bfloat16": "bf16", "float16": "fp16"},
+    "lora": {"leave as saved": None, "fold in": "fold", "extract": "extract"},
+    "device": {"automatic": "auto", "CPU": "cpu", "GPU": "cuda"},
+}
+WEIGHTS = Option("weights", words("N"), "The share of each step in the mean.")
+NOT_TYPED = ("executor", "storage_options")  # one is an object, and the other may hold secrets
 
 
 class MergeTab(Tab):
     def build(self) -> list[ipywidgets.Widget]:
-        self.format, self.dtype = choice("Format", FORMATS), choice("Data type", DTYPES)
-        self.device, self.lora = choice("Device", DEVICES), choice("LoRA adapters", ADAPTERS)
-        self.shard_size = ipywidgets.Text(description="Largest file", placeholder="e.g. 5GB")
-        self.keep_dtype = ipywidgets.Text(description="Do not cast", placeholder="e.g. *.gate.*, *norm*")
         self.out, self.overwrite = PathField("Folder"), tick("Replace an earlier output")
-        self.others = PathLines(description="Other steps", placeholder="A path on each line", rows=3)
-        self.weights = ipywidgets.Text(description="Their shares", placeholder=SHARES).add_class("ckptlab-grow")
-        self.writer = JobPanel("Merge", self._start, self.overwrite)
-        fields = [self.format, self.dtype, self.keep_dtype, self.device, self.shard_size, self.lora]
-        self.watch(*fields, self.out, self.overwrite, self.others, self.weights)
+        self.others = PathLines(description="Other steps", placeholder="A path on each line", rows=2)
+        self.weights = field("Their shares", "Equal; or such as 2, 1, 1, with this checkpoint first")
+        options = [*merge_options(), *options_of(JobOptions), *options_of(Output), WEIGHTS]
+        own = {"overwrite": self.overwrite, "weights": self.weights.add_class("ckptlab-grow")}
+        self.form = Form(options, without=NOT_TYPED, labels=LABELS, own=own)
+        self.writer = JobPanel("Merge", self._start, self.out, self.overwrite)
+        self.watch(*self.form.fields.values(), self.out, self.others)
+        self.form.submit_with(self.writer.button)
+        on_enter(self.out, self.writer.button)
         return [
             caption("Joins the shards into whole weights, in a new folder. The source is only read."),
-            box("fields", *fields),
-            card("Average with other steps, if you wish", self.others, box("row", self.weights)),
-            box("row", self.out),
+            self.form,
             self.writer,
+            card("Average with other steps, if you wish", self.others, box("row", self.weights)),
         ]
 
     def reset(self) -> None:
         super().reset()
-        self.overwrite.value, self.weights.value, self.lora.index = False, "", 0
-        self.keep_dtype.value = ""
+        self.form.show()
         self.others.show()
-        self.writer.forget()
 
     def fill(self) -> None:
         self.out.show(suggested_output(self.checkpoint, "merged"))
 
     def python(self) -> list[str]:
         out, options = self.out.path, self._options()
+        if "base" in options:
+            options["base"] = Name(call("ckptlab.open", options["base"], storage_options=self.storage_options))
         if not (paths := self.others.paths):
             return [call("ck.merge", out, **options)]
         steps = ", ".join(["ck", *map(self.opening_like, paths)])
         return [f"steps = [{steps}]", call("ckptlab.average", Name("steps"), out, **options)]
 
     def _options(self) -> dict[str, Any]:
-        return given(
-            weights=typed(self.weights) if self.others.paths else None,
-            dtype=self.dtype.value,
-            keep_dtype=self.keep_dtype.value.replace(",", " ").split() or None,
-            format=self.format.value,
-            device=self.device.value,
-            max_shard_size=typed(self.shard_size),
-            lora=self.lora.value,
-            overwrite=self.overwrite.value,
-        )
+        options = self.form.values
+        if (shares := options.pop("weights", None)) and self.others.paths:
+            options["weights"] = [literal(share.strip("[]()")) for share in shares]
+        return options
 
     def _start(self) -> None:
         checkpoint, out, paths, options = self.checkpoint, self.out.use(), self.others.use_all(), self._options()
+        self.form.fields["base"].use_all()
 
         def work(**job: Any) -> JobResult:
+            if "base" in options:
+                options["base"] = opened(options["base"], None, self.storage_options)
             if paths:
                 steps = [checkpoint, *(self.open_like(checkpoint, path) for path in paths)]
                 return average(steps, out, **options, **job)

@@ -4,10 +4,14 @@ import ipywidgets
 import pandas as pd
 
 from ckptlab.analysis.frames import COORDINATES
+from ckptlab.api.checkpoint import Checkpoint
+from ckptlab.basics.units import format_bytes
 from ckptlab.plots.style import UNKNOWN, rank_label
 from ckptlab.widgets.panel import Panel, Plot, Rows, clear_panels
 from ckptlab.widgets.parts import box, caption, heading, set_visible, switch
 from ckptlab.widgets.tabs.base import Tab
+
+WITH_FILES = "ck.ranks.join(ck.files.groupby('rank')['bytes'].sum().rename('file_bytes'), on='rank')"
 
 
 class RanksTab(Tab):
@@ -34,14 +38,17 @@ class RanksTab(Tab):
         checkpoint, held = self.checkpoint, self._held
 
         def ranks() -> pd.DataFrame:
-            return checkpoint.memory() if held else checkpoint.ranks
+            return checkpoint.memory() if held else _with_files(checkpoint)
 
         self.sizes.draw(lambda: checkpoint.plot.rank_sizes(held))
         self.rows.draw(ranks)
-        self.imbalance.ask(lambda _: _imbalance(ranks()), lambda words: setattr(self.balance, "value", words))
+        self.imbalance.ask(
+            lambda _: f"{'' if held else _scope(checkpoint)} {_imbalance(ranks())}",
+            lambda words: setattr(self.balance, "value", words),
+        )
 
     def python(self) -> list[str]:
-        lines = ["ck.plot.memory()", "ck.memory()"] if self._held else ["ck.plot.rank_sizes()", "ck.ranks"]
+        lines = ["ck.plot.memory()", "ck.memory()"] if self._held else ["ck.plot.rank_sizes()", WITH_FILES]
         test = ".isna()" if self.rank == UNKNOWN else f" == {self.rank}"
         frames = () if self.rank is None else ("ck.files", "ck.shards")
         return [*lines, *(f"{frame}[{frame}['rank']{test}]" for frame in frames)]
@@ -63,6 +70,15 @@ class RanksTab(Tab):
         set_visible(self.detail, True)
         self.files.draw(lambda: of_rank(checkpoint.files))
         self.pieces.draw(lambda: of_rank(checkpoint.shards))
+
+
+def _with_files(checkpoint: Checkpoint) -> pd.DataFrame:
+    return checkpoint.ranks.join(checkpoint.files.groupby("rank")["bytes"].sum().rename("file_bytes"), on="rank")
+
+
+def _scope(checkpoint: Checkpoint) -> str:
+    tensors, files = (format_bytes(int(frame["bytes"].sum())) for frame in (checkpoint.ranks, checkpoint.files))
+    return f"The bars count the bytes of tensors, <b>{tensors}</b> in all. The files take <b>{files}</b>."
 
 
 def _imbalance(ranks: pd.DataFrame) -> str:
