@@ -113,6 +113,19 @@ def test_examples_and_choices_can_be_typed(name):
         ("max_shard_size", "2kB", 2000),
         ("gpu_memory", "80e9", 80 * 10**9),
         ("gpu_memory", "80GB", 80 * 10**9),
+        ("gpu_memory", "80", 80 * 10**9),
+        ("gpu_memory", "79.6", 796 * 10**8),
+        ("gpu_memory", "80Gi", 80 * 2**30),
+        ("max_shard_size", "5", 5 * 10**9),
+        ("max_shard_size", "5B", 5),
+        ("max_shard_size", "4.1G", 41 * 10**8),
+        ("max_shard_size", "5e9", 5 * 10**9),
+        ("max_shard_size", "4,096", 4096),
+        ("gpus", "1,024", 1024),
+        ("seq_len", "8,192", 8192),
+        ("seq_len", "1e5", 100_000),
+        ("stage_bounds", "0 3 8", (0, 3, 8)),
+        ("stage_bounds", "0,100,200", (0, 100, 200)),
         ("gated", "False", False),
         ("weights_key", "0", "0"),
     ],
@@ -140,7 +153,7 @@ def test_a_bad_option_is_named_in_a_field(tmp_path):
         (ck.reshape().write, [out], "format", "gguf"),
         (ck.traffic, [], "bandwidth", (1, 2, 3)),
         (ck.memory, [], "top_k", 0),
-        (ck.layouts, [4], "gpu_memory", 80),
+        (ck.layouts, [4], "gpu_memory", -80),
     ]:
         assert refusal(call, *args, **{name: value}).option == name
     assert not out.exists()

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ckptlab.api.checkpoint import Checkpoint, merge_view, open
+from ckptlab.basics.options import literal
 from ckptlab.engine.jobs import JobResult
 from ckptlab.engine.options import JobOptions
 from ckptlab.errors import CkptlabError
@@ -19,7 +20,7 @@ from ckptlab.transforms.average import Average
 def average(
     checkpoints: Iterable[Checkpoint | PathLike],
     out: PathLike,
-    weights: Iterable[float] | None = None,
+    weights: Iterable[float] | str | None = None,
     dtype: Any = None,
     **options: Any,
 ) -> JobResult:
@@ -40,9 +41,11 @@ def average(
     return merge_view(view, out, dtype=mean.common_dtype() if dtype is None else dtype, **options)
 
 
-def _shares(weights: Iterable[float] | None, count: int) -> list[float]:
-    given = [1.0] * count if weights is None else list(weights) if isinstance(weights, Iterable) else []
-    if len(given) != count or not all(isinstance(weight, numbers.Real) and weight >= 0 for weight in given):
+def _shares(weights: Iterable[Any] | None, count: int) -> list[float]:
+    if isinstance(weights, str):
+        weights = [literal(word) for word in weights.replace(",", " ").split()]
+    given: list[Any] = [1.0] * count if weights is None else list(weights) if isinstance(weights, Iterable) else []
+    if len(given) != count or not all(isinstance(weight, numbers.Real) and float(weight) >= 0 for weight in given):
         advice = f"Give a number from 0 for each of {count} checkpoints."
         raise CkptlabError(f"The weights {weights!r} do not fit. {advice}", None, "weights")
     total = sum(map(float, given))

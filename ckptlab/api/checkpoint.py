@@ -81,6 +81,13 @@ class Checkpoint(Costs, Described):
         self.assumptions: list[str] = [assumption.text for assumption in index.assumptions]
 
     @cached_property
+    def settings(self) -> pd.DataFrame:
+        """A row per value in `metadata`, as text. The model, the step and the batch come first."""
+        from ckptlab.analysis.settings import settings
+
+        return settings(self.metadata)
+
+    @cached_property
     def tensors(self) -> pd.DataFrame:
         """A row per whole tensor and state."""
         from ckptlab.analysis import frames

@@ -14,7 +14,8 @@ def _is_amount(value: Any, least: float = math.ulp(0)) -> bool:
 
 
 def _gpu_bytes(value: Any) -> int:
-    if not _is_amount(size := parse_bytes(value) if isinstance(value, str) else value, 1000):
+    """Return a GPU's memory in bytes. A bare number under 1,000 counts gigabytes."""
+    if not _is_amount(size := parse_bytes(str(value), bare_gigabytes=True), 1000):
         raise ValueError
     return int(size or 0)
 
@@ -28,7 +29,7 @@ SPEEDS = kind(
     "json",
 )
 GPUS = kind(f"a whole number from 1 to {MAX_RANKS:,}", lambda v: is_whole(v, 1) and v <= MAX_RANKS, "number")
-GPU_BYTES = Kind("a GPU's bytes, such as 80e9 or '80GB'", _gpu_bytes, "number")
+GPU_BYTES = Kind("a GPU's memory, such as 80, '80GB' or 80e9", _gpu_bytes, "number")
 DEEPSPEED_CONFIG = Kind("a dict or a path", lambda value: value, "json")  # checked as it is loaded
 
 DEGREES = (

@@ -7,10 +7,11 @@ import contextlib
 import dataclasses
 import difflib
 import json
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from ckptlab.basics.units import is_whole, parse_bytes
+from ckptlab.basics.units import is_whole, parse_bytes, parse_number
 from ckptlab.errors import CkptlabError, HintError
 
 Widget = Literal["choice", "flag", "number", "text", "words", "json"] | None  # None for what only Python can give
@@ -29,6 +30,8 @@ class Kind(NamedTuple):
         """Return the value that typed text stands for. It is not checked yet."""
         if self.widget == "words":
             return text.replace(",", " ").split()
+        if self.widget == "number" and (number := parse_number(text)) is not None:
+            return number
         return text if self.widget == "text" else literal(text)
 
 
@@ -78,11 +81,18 @@ def check_fields(holder: object, file: object = None) -> None:
 
 
 def literal(text: str) -> Any:
-    """Read text as JSON or as a Python literal. Text that is neither stands for itself."""
-    for read in (json.loads, ast.literal_eval):
+    """Read text as JSON or as a Python literal, or as numbers with spaces between. Other text stands for itself."""
+    for read in (json.loads, ast.literal_eval, _spaced_numbers):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return read(text.strip())
     return text
+
+
+def _spaced_numbers(text: str) -> tuple[Any, ...]:
+    numbers = tuple(map(parse_number, text.split()))
+    if len(numbers) < 2 or None in numbers:
+        raise ValueError
+    return numbers
 
 
 def kind(wanted: str, accepts: Callable[[Any], object], widget: Widget = "text", **argument: Any) -> Kind:
@@ -115,11 +125,14 @@ def words(metavar: str) -> Kind:
     return Kind("a string, or a list of them", clean, "words", (), {"action": "append", "metavar": metavar})
 
 
-def _size(value: Any) -> Any:
-    return COUNT.clean(parse_bytes(value) if isinstance(value, str) else value)
+def _size(value: Any, bare_gigabytes: bool = False) -> Any:
+    if isinstance(value, str):
+        value = parse_bytes(value, bare_gigabytes=bare_gigabytes)
+    return COUNT.clean(int(value) if isinstance(value, float) and 1 <= value < math.inf else value)
 
 
 COUNT = kind("a whole number from 1", lambda value: is_whole(value, 1), "number", metavar="N")
 FLAG = kind("True or False", lambda value: value in (True, False), "flag")
 TEXT = kind("a string", lambda value: isinstance(value, str))
 SIZE = Kind("a number of bytes from 1, or a size such as '5GB'", _size, argument={"metavar": "SIZE"})
+FILE_SIZE = SIZE._replace(clean=lambda value: _size(value, bare_gigabytes=True))  # nobody types 5 to mean 5 bytes

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from ckptlab.api.options import DEGREES, RESHAPE_OPTIONS, WRITE_OPTIONS
-from ckptlab.basics.options import Option, literal
+from ckptlab.basics.options import Option
 from ckptlab.cli import commands
 from ckptlab.errors import CkptlabError
 from ckptlab.pipeline.merge import merge_options
@@ -81,7 +81,7 @@ def parser() -> Parser:
     verb = verbs.add_parser("average", parents=[opening, job], help="write the mean of several checkpoints to OUT")
     verb.add_argument("source", nargs="+", metavar="SRC", help="checkpoints of one model, in any layouts and formats")
     verb.add_argument("out", metavar="OUT", help="a new folder")
-    verb.add_argument("--weights", type=lambda w: literal(f"[{w}]"), metavar="W,W,...", help="by default equal")
+    verb.add_argument("--weights", metavar="W,W,...", help="by default equal")
     _add_options(verb, merge_options())
     verb.set_defaults(run=commands.average)
 

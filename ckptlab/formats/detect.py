@@ -12,7 +12,7 @@ from typing import Any
 from ckptlab.basics.units import plural, some
 from ckptlab.core.hints import parse_hints
 from ckptlab.core.index import CheckpointIndex, Fault, FaultsError, Pointer
-from ckptlab.errors import CkptlabError, PathNotFoundError, unless_unreadable
+from ckptlab.errors import CkptlabError, NoTensorsError, PathNotFoundError, unless_unreadable
 from ckptlab.formats import final_model, huggingface, single_file
 from ckptlab.formats.common.index_builder import CheckpointLocation, Format, IndexBuilder
 from ckptlab.formats.paddle.combined import is_program
@@ -24,6 +24,8 @@ from ckptlab.storage.sinks.handover import INCOMING, RECORD
 
 # With a pointer file, these show that a step's parent is its run.
 RUN_MARKS = ("zero_to_fp32.py", "trainer_state.json", "config.json", "configuration.json")
+SIDE_FILES = (*RUN_MARKS, "adapter_config.json", "params.json")  # saved beside tensors
+TEXT_SUFFIXES = (".json", ".yaml", ".yml", ".md", ".txt", ".py")
 MAX_DEPTH = 3  # a Trainer's output holds checkpoints, which hold DeepSpeed's tags
 SERIES_OF_STEPS = re.compile(r"(?!.*(rank|shard|part|node|-of-|[_.-][tpm]p\b)).*(step|iter|epoch|checkpoint|ckpt).*")
 NAMES_A_STEP = re.compile(r"(|[^/]*(?:step|iter|checkpoint|ckpt)[^/0-9]{0,6})([0-9]{1,30})", re.IGNORECASE)
@@ -77,7 +79,12 @@ def _from_file(folder: Folder, file: File, tag: str | None, trail: _Trail) -> tu
         # A rank's file may lie in a folder of its own.
         if home := next((one for one in (folder, folder.parent) if format.claims(one)), None):
             return _step(home, format)
-    return CheckpointLocation(folder, folder, file), _file_reader(file) or single_file.read
+    reader = _file_reader(file)
+    if not reader and file.name in SIDE_FILES:
+        return _from_folder(folder, None, trail)
+    if not reader and file.name.endswith(TEXT_SUFFIXES):
+        raise NoTensorsError(f"{file} holds no tensors. Open the file or folder that has the weights.", file)
+    return CheckpointLocation(folder, folder, file), reader or single_file.read
 
 
 def _file_reader(file: File) -> Reader | None:
@@ -102,7 +109,7 @@ def _from_folder(folder: Folder, tag: str | None, trail: _Trail) -> tuple[Checkp
         if incoming and RECORD in incoming.files and (tag not in folder.folders or tag in incoming.folders):
             trail.notes.append(f"A job was stopped while it moved its output into {folder}; {incoming} was opened.")
             folder = incoming
-        format = claimant(folder)
+        format, tag = claimant(folder), _tag_in_full(folder, tag)
         if tag not in (None, ITSELF) and (tag != folder.name or tag in folder.folders):
             folder = _child(folder, str(tag))
         elif pointer := next((folder.files[name] for name in pointers() if name in folder.files), None):
@@ -181,6 +188,17 @@ def _subfolders(folder: Folder, accepts: Callable[[Folder], bool]) -> list[str]:
     return names
 
 
+def _tag_in_full(folder: Folder, tag: str | None) -> str | None:
+    """Return the name of the one step that a bare number means, as "9" means global_step9. Leave other tags alone."""
+    if not (number := str(tag)).isdecimal() or number in folder.folders:
+        return tag
+    ending = re.compile(rf".*(?<![0-9])0*{number.lstrip('0') or 0}")
+    steps = _subfolders(folder, lambda child: bool(ending.fullmatch(child.name)) and _is_numbered_step(child))
+    if not steps and ending.fullmatch(folder.name) and NAMES_A_STEP.fullmatch(folder.name):
+        return folder.name
+    return steps[0] if len(steps) == 1 else tag
+
+
 def _child(folder: Folder, tag: str) -> Folder:
     if child := folder.folders.get(tag.rstrip("/")):
         return child
@@ -234,7 +252,7 @@ def _newest(folder: Folder, names: list[str], notes: list[str]) -> str:
 
 def _was_a_step(folder: Folder) -> bool:
     """It has what is saved beside tensors."""
-    marks = (*pointers(), *RUN_MARKS, "adapter_config.json", "params.json")
+    marks = (*pointers(), *SIDE_FILES)
     return any(name in marks or is_program(file) for name, file in folder.files.items())
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ckptlab.basics.options import SIZE, Option, checked, one_of
+from ckptlab.basics.options import FILE_SIZE, Option, checked, one_of
 from ckptlab.basics.plugins import registered
 from ckptlab.core.table import MASTER, WEIGHT
 from ckptlab.engine.jobs import JobResult
@@ -31,7 +31,7 @@ from ckptlab.view.view import View
 FORMAT = one_of("safetensors", "torch", "hf")
 LAYOUT_OPTIONS = (
     Option("format", FORMAT, "Write safetensors, a torch.save file, or a folder for `from_pretrained`.", "safetensors"),
-    Option("max_shard_size", SIZE, "Write numbered shards of this size.", label="Shard size", example="5GB"),
+    Option("max_shard_size", FILE_SIZE, "Write numbered shards of this size.", label="Shard size", example="5GB"),
 )
 
 

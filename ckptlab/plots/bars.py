@@ -11,34 +11,17 @@ from ckptlab.core.topology import AXES
 from ckptlab.errors import CkptlabError
 from ckptlab.plots import style
 
-STATE_COLOURS = {
-    "weight": style.BLUE,
-    "master": style.ORANGE,
-    "exp_avg": style.GREEN,
-    "exp_avg_sq": style.SKY,
-    "unnamed": style.GREY,
-}
-OP_COLOURS = {
-    "all_reduce": style.BLUE,
-    "all_gather": style.ORANGE,
-    "reduce_scatter": style.GREEN,
-    "reduce": style.SKY,
-    "broadcast": style.VERMILION,
-    "all_to_all": style.PURPLE,
-    "send": style.YELLOW,
-    "recv": style.GREY,
-}
+STATE_COLOURS = style.STATE_COLOURS | {"unnamed": style.GREY}
+OPS = ("all_reduce", "all_gather", "reduce_scatter", "reduce", "broadcast", "all_to_all", "send", "recv")
+OP_COLOURS = dict(zip(OPS, style.KINDS, strict=True))
 TRAFFIC_COLOURS = {
     "op": OP_COLOURS,
-    "axis": {"dp": style.BLUE, "tp": style.ORANGE, "pp": style.GREEN, "ep": style.PURPLE},
-    "what": {"gradients": style.GREEN, "weights": style.BLUE, "activations": style.ORANGE},
+    "axis": dict(zip(("dp", "tp", "pp", "ep"), style.KINDS, strict=False)),
+    "what": {f"{state}s": STATE_COLOURS[state] for state in ("gradient", "weight", "activation")},
 }
-KIND_COLOURS = {
-    "weight": style.BLUE,
-    "gradient": style.PURPLE,
-    "master": style.ORANGE,
-    "moment": style.GREEN,
-    "activation": style.SKY,
+HELD_COLOURS = {
+    kind: STATE_COLOURS["exp_avg" if kind == "moment" else kind]
+    for kind in ("weight", "gradient", "master", "moment", "activation")
 }
 MOST_SPACED_BARS = 64  # beyond this, gaps between bars show as moiré
 
@@ -81,7 +64,7 @@ def memory(memory: pd.DataFrame, gpu_memory: int | None = None) -> go.Figure:
     title, sizes = "Bytes held by each rank in training", _by_state(memory).drop(columns="offloaded")
     if not sizes.to_numpy().any():
         return style.empty_figure(title, "No rank has any tensor.")
-    figure = _stacked(sizes, KIND_COLOURS, title, "Held", _places(memory))
+    figure = _stacked(sizes, HELD_COLOURS, title, "Held", _places(memory))
     unit, on_gpu = style.unit_for(sizes.sum(axis=1).max())[0], memory["bytes"] - memory["offloaded_bytes"]
     if memory["offloaded_bytes"].any():
         figure.add_scatter(
@@ -89,7 +72,7 @@ def memory(memory: pd.DataFrame, gpu_memory: int | None = None) -> go.Figure:
             x=figure.data[0].x,
             y=(on_gpu / unit).tolist(),
             mode="lines+markers" if len(memory) <= MOST_SPACED_BARS else "lines",
-            line={"color": style.VERMILION, "shape": "hvh"},
+            line={"color": style.ALARM, "shape": "hvh"},
             marker={"size": 9, "line": {"color": style.SEAM, "width": 1}},
             hovertext=[f"On the GPU: {format_bytes(size)}" for size in on_gpu],
             hoverinfo="text",
@@ -169,10 +152,15 @@ def _as_stacks(figure: go.Figure, bars: int, measure: str) -> go.Figure:
     )
 
 
+def state_colours(states: Sequence[str]) -> dict[str, str]:
+    """Give each state the colour that it has in the bars."""
+    return {state: str(marker["color"]) for state, marker in _markers(states, STATE_COLOURS).items()}
+
+
 def _markers(parts: Sequence[str], colours: Mapping[str, str]) -> dict[str, dict[str, object]]:
     """Each part's look, in stacking order. A known part has the same colour in every figure."""
     markers: dict[str, dict[str, object]] = {part: {"color": colours[part]} for part in colours if part in parts}
-    spares = cycle(product(style.SPARE_PATTERNS, style.SPARE_COLOURS))
+    spares = cycle(product(style.SPARE_PATTERNS, style.KINDS[::-1]))
     for part, (pattern, colour) in zip([part for part in parts if part not in colours], spares, strict=False):
         markers[part] = {"color": colour, "pattern": {"shape": pattern}}
     return markers

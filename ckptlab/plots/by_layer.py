@@ -16,7 +16,7 @@ from ckptlab.plots.matrix import FADE
 
 STATISTICS = {"std": "Standard deviation", "norm": "Norm", "mean": "Mean", "min": "Minimum", "max": "Maximum"}
 STATISTICS |= {"zeros": "Zeros", "nans": "NaN", "infs": "Infinities"}
-SIGNED = [[0, style.ORANGE], [0.5, "rgba(128, 128, 128, 0.1)"], [1, style.BLUE]]
+SIGNED = [[0, style.KINDS[1]], [0.5, "rgba(128, 128, 128, 0.1)"], [1, style.AMOUNT]]
 ROW_HEIGHT, FRAME_HEIGHT = 20, 170  # pixels
 MOST_ROWS, MOST_LABELS, LONGEST_LABEL = 48, 16, 44
 LOG_FROM = 30  # the ratio of the largest value to the smallest
@@ -82,7 +82,7 @@ def _heat_map(figure: go.Figure, cells: pd.DataFrame, unit: str, mark: str) -> g
     if (blank == 0).any():
         notes.append("A grey cell is zero, or has no value.")
     if len(marked := cells[cells["marked"]]):
-        marker = {"symbol": "x", "size": 8, "color": style.VERMILION, "line": {"color": style.SEAM, "width": 0.5}}
+        marker = {"symbol": "x", "size": 8, "color": style.ALARM, "line": {"color": style.SEAM, "width": 0.5}}
         figure.add_scatter(
             x=marked["x"].tolist(), y=marked["y"].tolist(), mode="markers", marker=marker, hoverinfo="skip"
         )

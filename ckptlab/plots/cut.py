@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 from ckptlab.basics.units import format_bytes, plural
 from ckptlab.plots import style
 
-COLOURS = (style.BLUE, style.ORANGE, style.GREEN, style.SKY, style.VERMILION, style.PURPLE, style.YELLOW, style.GREY)
+COLOURS = style.KINDS
 MOST_TICKS = 6
 MOST_OUTLINED = 128  # pieces; beyond this, the outlines would hide them
 

@@ -5,10 +5,9 @@ import plotly.graph_objects as go
 
 from ckptlab.basics.units import format_bytes, plural
 from ckptlab.plots import style
+from ckptlab.plots.bars import state_colours
 
-KINDS = {"weight": "Weights", "master": "Masters", "unnamed": "Unnamed state"}
-MOMENTS = "Moments"
-NEEDED, SPARE = "Each tensor, once", "All else"
+LABELS = {"weight": "Weights", "master": "Masters", "unnamed": "Unnamed state"}
 ROW_HEIGHT = 30  # pixels
 
 
@@ -17,37 +16,37 @@ def disk(files: pd.DataFrame, tensors: pd.DataFrame) -> go.Figure:
     title, total = "Where the disk went", int(files["bytes"].sum())
     if not total:
         return style.empty_figure(title, "The files are empty.")
-    uses = {NEEDED: _payload(files, tensors), SPARE: _rest(files)}
-    uses = {group: {use: size for use, size in sizes.items() if size > 0} for group, sizes in uses.items()}
-    largest = max(size for sizes in uses.values() for size in sizes.values())
-    unit, unit_name = style.unit_for(largest)
-    figure = style.new_figure(title, f"{format_bytes(total)} in {plural(len(files), 'file')}")
-    for (group, sizes), colour in zip(uses.items(), (style.BLUE, style.ORANGE), strict=True):
-        figure.add_bar(
-            name=group,
-            orientation="h",
-            y=list(sizes),
-            x=[size / unit for size in sizes.values()],
-            text=[f"{format_bytes(size)}, {size / total:.1%}" for size in sizes.values()],
-            textposition="outside",
-            cliponaxis=False,
-            hoverinfo="y+text",
-            marker_color=colour,
-        )
+    payload = _payload(files, tensors)
+    bars = [
+        (LABELS.get(state, state), payload[state], colour) for state, colour in state_colours(list(payload)).items()
+    ]
+    bars += [(use, size, style.GREY) for use, size in _rest(files).items()]
+    uses, sizes, colours = zip(
+        *((style.literal(use), size, colour) for use, size, colour in bars if size > 0), strict=True
+    )
+    unit, unit_name = style.unit_for(max(sizes))
+    figure = style.new_figure(title, f"{format_bytes(total)} in {plural(len(files), 'file')}").add_bar(
+        orientation="h",
+        y=uses,
+        x=[size / unit for size in sizes],
+        text=[f"{format_bytes(size)}, {size / total:.1%}" for size in sizes],
+        textposition="outside",
+        cliponaxis=False,
+        hoverinfo="y+text",
+        marker_color=colours,
+    )
     return figure.update_layout(
-        barmode="overlay",
-        height=140 + ROW_HEIGHT * sum(map(len, uses.values())),
-        legend={"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
-        xaxis={"title_text": f"Size, in {unit_name}", "showgrid": True, "range": [0, 1.5 * largest / unit]},
-        yaxis={"autorange": "reversed", "showgrid": False},
+        height=140 + ROW_HEIGHT * len(uses),
+        xaxis={"title_text": f"Size, in {unit_name}", "showgrid": True, "range": [0, 1.5 * max(sizes) / unit]},
+        yaxis={"autorange": "reversed", "showgrid": False, "type": "category"},
     )
 
 
 def _payload(files: pd.DataFrame, tensors: pd.DataFrame) -> dict[str, float]:
-    """Shared out by the tensors' sizes, as views and compression can make them larger than their files."""
-    sizes = tensors["bytes"].groupby([KINDS.get(state, MOMENTS) for state in tensors["state"]]).sum()
+    """Share the payload out by the states' sizes, as views and compression can make them larger than their files."""
+    sizes = tensors.groupby("state", observed=True, sort=False)["bytes"].sum()
     scale = files["payload_bytes"].sum() / max(sizes.sum(), 1)
-    return {kind: sizes.get(kind, 0) * scale for kind in ("Weights", "Masters", MOMENTS, "Unnamed state")}
+    return {str(state): size * scale for state, size in sizes.items()}
 
 
 def _rest(files: pd.DataFrame) -> dict[str, float]:

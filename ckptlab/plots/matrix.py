@@ -12,7 +12,7 @@ from ckptlab.plots import style
 
 MOST_CELLS = 64  # along a side; more ranks are summed in groups, so that a cell stays large enough to see
 # Small values fade into the page, be it light or dark.
-FADE = [[0, "rgba(10, 132, 204, 0.15)"], [1, "rgba(10, 132, 204, 1)"]]
+FADE = [[0, "rgba(118, 96, 200, 0.15)"], [1, style.AMOUNT]]
 
 
 def transfers(transfers: pd.DataFrame) -> go.Figure:

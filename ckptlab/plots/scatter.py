@@ -9,13 +9,7 @@ from ckptlab.basics.units import format_bytes, plural
 from ckptlab.core.topology import AXES
 from ckptlab.plots import style
 
-LOOKS = {
-    "ZeRO-0": (style.BLUE, "circle"),
-    "ZeRO-1": (style.ORANGE, "square"),
-    "ZeRO-2": (style.GREEN, "diamond"),
-    "ZeRO-3": (style.VERMILION, "triangle-up"),
-    "FSDP": (style.PURPLE, "cross"),
-}
+SYMBOLS = {"ZeRO-0": "circle", "ZeRO-1": "square", "ZeRO-2": "diamond", "ZeRO-3": "triangle-up", "FSDP": "cross"}
 LOGARITHMIC_FROM = 10  # the ratio of the largest value to the least
 
 
@@ -36,7 +30,7 @@ def layouts(layouts: pd.DataFrame) -> go.Figure:
     ]
     counted = plural(len(rows), "layout") + (f", of which {fits.sum()} fit (filled)" if limit else "")
     figure = style.new_figure(title, f"{counted}; ranked first, and ringed: {names[0]}")
-    for stage, (colour, symbol) in LOOKS.items():
+    for (stage, symbol), colour in zip(SYMBOLS.items(), style.KINDS, strict=False):
         if (chosen := stages == stage).any():
             place = {"x": (traffic[chosen] / x_unit).tolist(), "y": (memory[chosen] / y_unit).tolist()}
             marker = {"color": colour, "size": 9, "symbol": [symbol + "-open" * (not fit) for fit in fits[chosen]]}

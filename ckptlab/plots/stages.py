@@ -6,7 +6,7 @@ import plotly.graph_objects as go
 from ckptlab.basics.units import format_bytes, format_count, plural
 from ckptlab.plots import style
 
-COLOURS = {"embedding": style.ORANGE, "block": style.BLUE, "other": style.GREY, "head": style.GREEN}
+COLOURS = {"embedding": style.KINDS[1], "block": style.KINDS[0], "other": style.GREY, "head": style.KINDS[2]}
 MOST_LEVEL_LABELS, MOST_LABELLED_STAGES = 8, 32
 
 

@@ -9,10 +9,20 @@ import plotly.graph_objects as go
 
 from ckptlab.basics.units import format_bytes, scale_of
 
-# Okabe and Ito's palette, which stays distinct without colour vision.
-BLUE, ORANGE, GREEN, SKY = "#0072B2", "#E69F00", "#009E73", "#56B4E9"
-VERMILION, PURPLE, YELLOW, GREY = "#D55E00", "#CC79A7", "#F0E442", "#999999"
-SPARE_COLOURS = (VERMILION, PURPLE, YELLOW)
+# From Okabe and Ito's palette. Each stands for one state of a tensor in every figure, and for nothing else.
+STATE_COLOURS = {
+    "weight": "#0072B2",
+    "master": "#E69F00",
+    "exp_avg": "#009E73",
+    "exp_avg_sq": "#56B4E9",
+    "gradient": "#CC79A7",
+    "activation": "#F0E442",
+}
+ALARM = "#D55E00"  # a limit, or a value that is not finite
+AMOUNT = "#7660C8"  # a plain quantity, as in a histogram or a heat map
+GREY = "#999999"  # overhead, and what is unknown
+# For ranks, operations and other kinds that a legend names. Most are from Paul Tol's muted palette.
+KINDS = ("#CC6677", "#DDCC77", "#882255", "#999933", "#AA4499", "#44AA99", "#8C613C", "#C5B8F0")
 SPARE_PATTERNS = ("", "/", ".", "x")
 # Greys that read on a light page and on a dark one.
 GRID, AXIS = "rgba(128, 128, 128, 0.2)", "rgba(128, 128, 128, 0.6)"
@@ -96,7 +106,7 @@ def empty_figure(title: str, reason: str) -> go.Figure:
 
 def add_limit(figure: go.Figure, limit: int, unit: int) -> go.Figure:
     """A dashed line at the GPU's memory. An unseen point keeps it in view."""
-    name, line = f"GPU limit, {format_bytes(limit)}", {"color": VERMILION, "dash": "dash", "width": 2}
+    name, line = f"GPU limit, {format_bytes(limit)}", {"color": ALARM, "dash": "dash", "width": 2}
     figure.add_hline(y=limit / unit, line=line, name=name, showlegend=True)
     unseen = {"mode": "markers", "marker": {"opacity": 0}, "showlegend": False, "hoverinfo": "skip"}
     return figure.add_scatter(x=figure.data[0].x[:1], y=[limit / unit], **unseen)

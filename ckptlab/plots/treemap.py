@@ -5,11 +5,11 @@ import plotly.graph_objects as go
 
 from ckptlab.basics.units import format_bytes, format_count, plural
 from ckptlab.plots import style
-from ckptlab.plots.bars import STATE_COLOURS
+from ckptlab.plots.bars import STATE_COLOURS, state_colours
 
 MOST_IN_LOW_PLOT = 40  # layers; with more, their labels would take half the room
 CLEAR = "rgba(0, 0, 0, 0)"
-INKS = {style.GRID: "#858585", style.BLUE: "white"}  # by the fill under the text
+INKS = {style.GRID: "#858585", STATE_COLOURS["weight"]: "white"}  # by the fill under the text
 
 
 def treemap(layers: pd.DataFrame) -> go.Figure:
@@ -18,7 +18,7 @@ def treemap(layers: pd.DataFrame) -> go.Figure:
     if layers.empty:
         return style.empty_figure(title, "There is no tensor to draw.")
     states = [name.removesuffix("_bytes") for name in layers if name.endswith("_bytes") and layers[name].any()]
-    colours = {state: STATE_COLOURS.get(state, style.PURPLE) for state in states}
+    colours = state_colours(states)
     total = int(layers["bytes"].sum())
     tiles = [("model", "", "", total, CLEAR, format_bytes(total))]
     for at, layer in enumerate(layers.to_dict("records")):

@@ -24,7 +24,7 @@ def value_histogram(bins: pd.DataFrame) -> go.Figure:
         x=(bins["left"] / 2 + bins["right"] / 2).tolist(),
         y=counts.tolist(),
         width=(bins["right"] - bins["left"]).tolist(),
-        marker={"color": style.BLUE, "line": {"color": style.SEAM, "width": 0.5}},
+        marker={"color": style.AMOUNT, "line": {"color": style.SEAM, "width": 0.5}},
         hovertext=[f"{left:.5g} to {right:.5g}<br>{count:,}" for left, right, count in bins.itertuples(index=False)],
         hoverinfo="text",
     )

@@ -1,6 +1,7 @@
 """The Python that reproduces a view. Every value goes through `repr`, so a name from a checkpoint stays text."""
 
-from collections.abc import Mapping
+import ast
+from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
@@ -36,13 +37,21 @@ def opening(checkpoint: Checkpoint, storage_options: StorageOptions) -> str:
     return f"ck = {call('ckptlab.open', checkpoint.path, **options, storage_options=storage_options)}"
 
 
+def _displayed(lines: Sequence[str]) -> list[str]:
+    """Wrap expressions in `display`, since a cell shows only its last one by itself."""
+    statements = {at: body[0] for at, line in enumerate(lines) if (body := ast.parse(line).body)}
+    unseen = [at for at in list(statements)[:-1] if isinstance(statements[at], ast.Expr)]
+    wrapped = [f"display({line})" if at in unseen else line for at, line in enumerate(lines)]
+    return ["from IPython.display import display"] * bool(unseen) + wrapped
+
+
 class Code(ipywidgets.HTML):
-    """`source` runs as it is, but for `storage_options`."""
+    """Python that draws a view when pasted into a cell. It runs as it is, but for `storage_options`."""
 
     source = ""
 
     def show(self, *lines: str) -> None:
-        self.source = "\n".join(["import ckptlab", *lines])
+        self.source = "\n".join(["import ckptlab", *_displayed(lines)])
         self.value = (
             '<div class="ckptlab-code"><div>In Python<button type="button">Copy</button></div>'
             f"<pre>{escape(self.source)}</pre></div>"

@@ -19,7 +19,7 @@ from ckptlab.widgets.tabs import TABS, Source, Tab
 from ckptlab.widgets.tabs.base import opened
 from ckptlab.widgets.verdicts import Verdicts
 
-FIRST_SAMPLE = "deepspeed-3d-gpt"  # it has tensor, pipeline and data ranks to show
+FIRST_SAMPLE = "deepspeed-zero2"  # it needs no assumption, and has every state
 
 
 class Tabs(Mapping[str, Any]):

@@ -1,6 +1,7 @@
 """Paths as the user types them. One may be a URL, whose password or signature stays in the kernel."""
 
 import os
+import re
 from typing import Any
 
 import ipywidgets
@@ -10,6 +11,7 @@ from ckptlab.errors import CkptlabError
 from ckptlab.storage.urls import without_secrets
 
 OUTPUT_FOLDER = "ckptlab-output"
+QUOTED = re.compile(r"""^(["'])(.*)\1$""")  # as a shell, a file manager or Python prints a path
 
 
 class _Paths:
@@ -27,7 +29,8 @@ class _Paths:
 
     @property
     def paths(self) -> list[str]:
-        return [self._whole.get(line, line) for line in map(str.strip, self.value.split("\n")) if line]
+        lines = (QUOTED.sub(r"\2", line.strip()) for line in self.value.split("\n"))
+        return [self._whole.get(line, line) for line in lines if line]
 
     def use_all(self) -> list[str]:
         self.show(*(paths := self.paths))

@@ -13,6 +13,7 @@ from ckptlab.report.cells import Column, columns_of
 from ckptlab.storage.urls import without_secrets
 from ckptlab.widgets.notice import explain
 from ckptlab.widgets.parts import DRAWING, Listener, static
+from ckptlab.widgets.search import matches
 
 PAGE_ROWS = 12
 LONGEST_CELL = 2000  # characters
@@ -58,7 +59,7 @@ class TableWidget(Listener):
     def _select(self, _change: object) -> None:
         with DRAWING:
             try:
-                rows = np.flatnonzero(_matches(self.frame, self.query))
+                rows = np.flatnonzero(matches(self.frame, self.query))
                 if self.sort_by in self.frame:
                     rows = rows[_order(self.frame[self.sort_by].iloc[rows], self.descending)]
             except Exception as error:
@@ -92,27 +93,6 @@ def _columns(page: pd.DataFrame) -> list[Column]:
         cells = map(without_secrets, column["cells"])
         column["cells"] = [cell[:LONGEST_CELL] + "…" * (len(cell) > LONGEST_CELL) for cell in cells]
     return columns
-
-
-def _matches(frame: pd.DataFrame, query: str) -> npt.NDArray[np.bool_]:
-    """The rows that have each word of `query` in some column of text, or as their rank."""
-    words = query.lower().split()
-    found = np.zeros((len(words), len(frame)), dtype=bool)
-    for name, values in frame.items():
-        if name == "rank":
-            for hits, word in zip(found, words, strict=True):
-                hits |= word.isdecimal() and (values == float(word)).to_numpy(bool, na_value=False)
-        elif words and _holds_text(values):
-            # Names repeat over millions of shards, so each is searched once. A missing value has the code -1.
-            codes, distinct = pd.factorize(values)
-            texts = [*(str(value).lower() for value in distinct), ""]
-            for hits, word in zip(found, words, strict=True):
-                hits |= np.array([word in text for text in texts])[codes]
-    return np.asarray(found.all(axis=0))
-
-
-def _holds_text(values: pd.Series) -> bool:
-    return pd.api.types.infer_dtype(values) in ("string", "categorical")
 
 
 def _order(values: pd.Series, descending: bool) -> npt.NDArray[np.intp]:

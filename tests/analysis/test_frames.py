@@ -34,7 +34,15 @@ def test_a_name_that_is_not_utf8_is_listed_and_reported(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "size"),
-    [("80GB", 80 * 10**9), (" 1.5 gib ", 3 * 2**29), ("7B", 7), ("4096", 4096), ("5G", None), ("iB", None), ("", None)],
+    [
+        ("80GB", 80 * 10**9),
+        (" 1.5 gib ", 3 * 2**29),
+        ("7B", 7),
+        ("4096", 4096),
+        ("5G", 5 * 10**9),
+        ("iB", None),
+        ("", None),
+    ],
 )
 def test_a_size_in_words(text, size):
     assert parse_bytes(text) == size

@@ -96,7 +96,7 @@ def test_an_assumed_figure_is_a_warning(tmp_path):
         hollow_model(tmp_path).layouts(2, micro_batch=1)
 
 
-@pytest.mark.parametrize(("gpus", "gpu_memory"), [(0, None), (2.5, None), (4, 80), (4, "a lot")])
+@pytest.mark.parametrize(("gpus", "gpu_memory"), [(0, None), (2.5, None), (4, -80), (4, "80B"), (4, "a lot")])
 def test_impossible_hardware(tmp_path, gpus, gpu_memory):
     with pytest.raises(CkptlabError, match=r"gpus=|gpu_memory="):
         hollow_model(tmp_path).layouts(gpus, gpu_memory)

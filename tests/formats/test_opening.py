@@ -11,7 +11,7 @@ from cases import assert_same, case
 from safetensors.torch import load_file, save_file
 
 import ckptlab
-from ckptlab import CkptlabError
+from ckptlab import CkptlabError, bundled
 
 RUN = case("ds-run-three-tags")
 
@@ -23,6 +23,25 @@ def test_a_tag_a_step_folder_and_a_rank_file_name_the_same_step(step):
     for ck in (RUN.open(tag=tag), *map(ckptlab.open, (RUN.path / tag, *(RUN.path / tag).iterdir()))):
         assert ck.step == step
         assert_same(ck.state_dict(), truth)
+
+
+def test_a_bare_number_is_the_tag_of_that_step(tmp_path):
+    assert RUN.open(tag="9").step == RUN.open(tag=9).step == ckptlab.open(RUN.path / "global_step9", "9").step == 9
+    with pytest.raises(ckptlab.CkptlabError, match="no tag '0'"):  # not the end of global_step10
+        RUN.open(tag="0")
+    run = RUN.copy(tmp_path)
+    (run.path / "global_step2").rename(run.path / "other_step9")
+    with pytest.raises(ckptlab.CkptlabError, match="no tag '9'"):
+        run.open(tag="9")
+
+
+def test_a_config_opens_its_folder_and_other_text_is_not_called_damaged(tmp_path):
+    folder = bundled.samples()["hf-sharded"]
+    assert ckptlab.open(folder / "config.json").path == ckptlab.open(folder).path
+    (tmp_path / "tokenizer.json").write_text("{}")
+    with pytest.raises(ckptlab.CkptlabError, match="holds no tensors") as raised:
+        ckptlab.open(tmp_path / "tokenizer.json")
+    assert not isinstance(raised.value, ckptlab.errors.DamagedError)
 
 
 def test_without_latest_the_highest_step_is_opened_and_that_is_said(tmp_path):

@@ -35,7 +35,9 @@ def saved(folder, *states):
     return paths
 
 
-@pytest.mark.parametrize(("weights", "shares"), [(None, [1 / 3] * 3), ([1, 2, 5], [1 / 8, 2 / 8, 5 / 8])])
+@pytest.mark.parametrize(
+    ("weights", "shares"), [(None, [1 / 3] * 3), ([1, 2, 5], [1 / 8, 2 / 8, 5 / 8]), ("2 1 1", [1 / 2, 1 / 4, 1 / 4])]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_three_steps_give_the_weighted_mean_of_their_truths(tmp_path, weights, shares, dtype):
     want = {name: value.to(dtype) for name, value in mean(TRUTHS, shares).items()}

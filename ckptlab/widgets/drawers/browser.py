@@ -64,7 +64,14 @@ class FolderBrowser(ipywidgets.VBox):
 
     def _go_up(self) -> None:
         find = self._find
-        self._visit(lambda: _above(find()))
+
+        def above() -> Folder:
+            try:
+                return _above(find())
+            except PathNotFoundError as error:  # a mistyped folder
+                return locate(os.path.dirname(str(error.file).rstrip("/")) or os.curdir, self._storage_options)[0]
+
+        self._visit(above)
 
     def _visit(self, find: Callable[[], Folder]) -> None:
         """`find` runs on a thread, as a remote store may be slow to answer."""

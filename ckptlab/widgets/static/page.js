@@ -19,12 +19,46 @@ function sendText({ key, target }) {
   }
 }
 
+// After a click or Enter, keeps the nearest thing that it changed in view, until the user does something else.
+const ASKING = ".jupyter-button, .ckptlab-pickable, .ckptlab-clickable, input[type=text]";
+let watcher;
+
+function followResult({ type, key, target }) {
+  watcher?.disconnect();
+  const control = target.closest?.(ASKING);
+  const section = control?.closest(".ckptlab-tab, .ckptlab-header");
+  if (!section || (type === "keydown" ? key !== "Enter" : type === "wheel" || control.matches("input"))) return;
+  const top = (node) => node.getBoundingClientRect().top - section.getBoundingClientRect().top;
+  const origin = top(control);
+  const distance = (node) => Math.max(top(node) - origin, origin - top(node) - node.offsetHeight, 0);
+  const results = new Set();
+  const reveal = () => {
+    const shown = [...results].filter((node) => node.offsetHeight).sort((a, b) => distance(a) - distance(b));
+    shown[0]?.scrollIntoView({ block: "nearest" });
+  };
+  const sizes = new ResizeObserver(reveal);
+  const changes = new MutationObserver((records) => {
+    for (const { target, addedNodes } of records) {
+      const isNotice = addedNodes[0]?.matches?.(".ckptlab-notice:not(.ckptlab-busy)");
+      const result = isNotice ? target.closest(".widget-html") : target.matches(".ckptlab-stale") && target;
+      if (!result) continue;
+      results.add(result);
+      sizes.observe(result);
+    }
+  });
+  changes.observe(section, { subtree: true, childList: true, attributeFilter: ["class"] });
+  watcher = { disconnect: () => [sizes, changes].forEach((one) => one.disconnect()) };
+}
+
 function render({ el }) {
   el.style.display = "none";
   const removal = new AbortController();
   document.addEventListener("focusin", keepKeys, { signal: removal.signal });
   document.addEventListener("click", copyCode, { signal: removal.signal });
   document.addEventListener("keydown", sendText, { signal: removal.signal, capture: true });
+  for (const type of ["pointerdown", "keydown", "wheel"]) {
+    document.addEventListener(type, followResult, { signal: removal.signal, capture: true, passive: true });
+  }
   return () => removal.abort();
 }
 

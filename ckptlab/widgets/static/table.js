@@ -2,6 +2,7 @@
 
 const TYPING_PAUSE_MS = 120;
 const FEW_ROWS = 4; // these need no search box
+const SEARCH_HELP = "Rows with every word. For one column: rank=17, name:mlp, bytes>1MB";
 const MARKED_COLUMNS = ["severity", "verdict"];
 
 function element(tag, properties = {}, ...children) {
@@ -19,7 +20,7 @@ function render({ model, el }) {
   const view = () => ({ columns: [], ...model.get("view") }); // empty until the first page comes
 
   let typing;
-  const search = element("input", { type: "search", placeholder: "Search", ariaLabel: "Search the table" });
+  const search = element("input", { type: "search", placeholder: "Search, or column=value", ariaLabel: "Search the table", title: SEARCH_HELP });
   search.oninput = () => {
     clearTimeout(typing);
     typing = setTimeout(() => change({ query: search.value }), TYPING_PAUSE_MS);
@@ -51,6 +52,7 @@ function render({ model, el }) {
     const text = column.cells[row];
     const td = element("td", { className: alignment(column), textContent: text, title: column.exact[row] || text });
     td.dataset.column = column.name;
+    if (column.name === "file") td.replaceChildren(element("bdi", {}, text)); // cut at its start: see the style sheet
     if (MARKED_COLUMNS.includes(column.name)) td.dataset.mark = text;
     return td;
   };

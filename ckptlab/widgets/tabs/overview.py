@@ -1,7 +1,5 @@
 """The Overview tab: the model, the disk, and what the run saved about itself."""
 
-from collections.abc import Iterator, Mapping
-
 import ipywidgets
 import pandas as pd
 
@@ -13,7 +11,7 @@ from ckptlab.widgets.parts import box, switch
 from ckptlab.widgets.tabs.base import Tab
 
 ATTRIBUTES = {
-    "Saved settings": "metadata",
+    "Saved settings": "settings",
     "Optimizer groups": "optimizer_groups",
     "Layers": "layers",
     "Files": "files",
@@ -42,15 +40,5 @@ class OverviewTab(Tab):
 
 
 def _frame(checkpoint: Checkpoint, attribute: str) -> pd.DataFrame:
-    if attribute == "metadata":
-        return pd.DataFrame(_settings(checkpoint.metadata), columns=["setting", "value"])
     frame = getattr(checkpoint, attribute)
     return frame.assign(names=frame["names"].map(some)) if attribute == "optimizer_groups" else frame
-
-
-def _settings(values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping) and value:
-            yield from _settings(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", str(value)

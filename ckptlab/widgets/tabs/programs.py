@@ -6,9 +6,10 @@ import ipywidgets
 
 from ckptlab import bundled
 from ckptlab.api.programs import Programs, open_programs
+from ckptlab.basics.options import COUNT
 from ckptlab.widgets.code import call
 from ckptlab.widgets.panel import Panel, Plot, Rows, clear_panels
-from ckptlab.widgets.parts import box, field, given, on_enter, switch, typed
+from ckptlab.widgets.parts import box, field, given, on_enter, switch
 from ckptlab.widgets.paths import PathField
 from ckptlab.widgets.tabs.base import Tab
 
@@ -43,10 +44,10 @@ class ProgramsView(ipywidgets.VBox):
         return [f"programs = {self._opening}", *plots, f"programs.{FRAMES[self.which.value]}"]
 
     def _counts(self) -> dict[str, Any]:
-        return given(**{name: typed(text) for name, text in self.counts.items()})
+        return given(**{name: _count(text) for name, text in self.counts.items()})
 
     def _open(self) -> None:
-        folder, options = self.folder.use(), given(tp=typed(self.tp), storage_options=self._tab.storage_options)
+        folder, options = self.folder.use(), given(tp=_count(self.tp), storage_options=self._tab.storage_options)
         self.programs, self._opening = None, call("ckptlab.open_programs", folder, **options)
         clear_panels(self.view)
         self.view.ask(lambda _: open_programs(folder, **options), self._show, f"Reading {folder}")
@@ -62,3 +63,7 @@ class ProgramsView(ipywidgets.VBox):
         self.volume.draw(lambda: programs.plot.traffic(**counts))
         self.sizes.draw(programs.plot.message_sizes)
         self.rows.draw(getattr(programs, frame[:-2]) if frame.endswith("()") else lambda: getattr(programs, frame))
+
+
+def _count(text: ipywidgets.Text) -> Any:
+    return COUNT.parse(text.value) if text.value.strip() else None
