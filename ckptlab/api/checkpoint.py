@@ -148,7 +148,8 @@ class Checkpoint(Costs, Described):
         """A row per finding, the gravest first. `deep` also reads every byte; the rest is as for `merge`."""
         from ckptlab.analysis import frames
 
-        return frames.findings(checks.findings(self._index, deep, JobOptions("cpu", progress, cancel, executor)))
+        options, changed = JobOptions("cpu", progress, cancel, executor), checks.changed_since_opening(self._index)
+        return frames.findings(list(changed) or checks.findings(self._index, deep, options))
 
     @property
     def summary(self) -> dict[str, str]:

@@ -63,6 +63,13 @@ def read_at(folder: Folder, file: File | None, tag: str | None, hints: Mapping[s
     return run_reader(reader, builder, trail.pointer)
 
 
+def run_folder(path: PathLike) -> Folder | None:
+    """Return the folder that the checkpoint at `path` counts as its own, without opening it. A lone file has none."""
+    folder, file = locate(path)
+    place, _ = _from_file(folder, file, None, _Trail()) if file else _from_folder(folder, None, _Trail())
+    return None if place.file else place.run
+
+
 def _step(folder: Folder, format: Format) -> tuple[CheckpointLocation, Reader]:
     in_run = format.pointers and any(
         name in (*pointers(), *RUN_MARKS) or name.endswith("trainer_state.pth") for name in folder.siblings

@@ -1,9 +1,9 @@
 """The user's copy of the explorer's notebook, which is run before the page opens so that it comes up live."""
 
+import contextlib
 import hashlib
 import json
 import os
-import tempfile
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,9 @@ from nbformat.sign import NotebookNotary
 
 from ckptlab import bundled
 from ckptlab.errors import CkptlabError
+from ckptlab.formats.detect import run_folder
 from ckptlab.launch.remote import URL_VARIABLE
+from ckptlab.storage.sinks.protected import Protected
 from ckptlab.storage.urls import is_url, without_secrets
 
 STEM = "ckptlab-explore"
@@ -22,12 +24,13 @@ RUN_SECONDS = 300
 
 
 def choose_folder(source: str | None) -> Path:
-    """The working folder, unless it is read-only or inside the checkpoint."""
-    for folder in (Path.cwd(), Path.home()):
-        in_source = source and not is_url(source) and folder.resolve().is_relative_to(Path(source).resolve())
-        if os.access(folder, os.W_OK) and not in_source:
-            return folder
-    return Path(tempfile.mkdtemp(prefix="ckptlab-"))
+    """Return the working folder, unless it is read-only or inside the checkpoint or its run."""
+    folders = []
+    if source is not None and not is_url(source):
+        folders.append(source)
+        with contextlib.suppress(CkptlabError):  # the explorer will say what is wrong with it
+            folders.append(str(run_folder(source) or source))
+    return Path(Protected(tuple(folders)).folder_outside())
 
 
 def write_copy(folder: Path, source: str | None) -> Path:

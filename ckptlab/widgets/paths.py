@@ -61,4 +61,4 @@ def suggested_output(checkpoint: Checkpoint, kind: str) -> str:
     *_, run, name = without_secrets(checkpoint.path).split("/")
     if run and checkpoint.step is not None and name.endswith(str(checkpoint.step)):
         name = f"{run}-{name}"  # global_step500 does not tell one run from another
-    return os.path.join(os.getcwd(), OUTPUT_FOLDER, f"{name.replace('.', '-')}-{kind}")
+    return os.path.join(checkpoint._index.protected.folder_outside(), OUTPUT_FOLDER, f"{name.replace('.', '-')}-{kind}")

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -66,6 +67,14 @@ def test_the_notebook_is_not_put_inside_the_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     assert choose_folder(None) == step
     assert choose_folder(str(step.parent)) == tmp_path
+
+
+def test_the_notebook_is_not_put_inside_the_run_of_a_step(tmp_path, monkeypatch):
+    run = shutil.copytree(bundled.samples()["deepspeed-zero2"], tmp_path / "run")
+    monkeypatch.chdir(run)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert choose_folder(str(run / "global_step3")) == tmp_path
+    assert choose_folder(str(next(run.rglob("*_model_states.pt")))) == tmp_path
 
 
 def test_a_missing_path_is_refused_before_anything_is_written(tmp_path, monkeypatch):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from ckptlab.analysis.checks.deep import deep_findings
-from ckptlab.analysis.checks.headers import header_findings, require_sound, with_all_faults
+from ckptlab.analysis.checks.headers import changed_since_opening, header_findings, require_sound, with_all_faults
 from ckptlab.basics.findings import Finding
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.engine.options import JobOptions
 
-__all__ = ["findings", "require_sound", "with_all_faults"]
+__all__ = ["changed_since_opening", "findings", "require_sound", "with_all_faults"]
 
 
 def findings(index: CheckpointIndex, deep: bool, options: JobOptions) -> list[Finding]:

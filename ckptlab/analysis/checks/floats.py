@@ -30,7 +30,7 @@ def looks_wrong(data: Bytes, dtype: str, never_negative: bool) -> bool:
 def census(data: Bytes, dtype: str) -> NDArray[np.int64]:
     """The counts of NaN, of infinities and of finite values below zero."""
     layout = LAYOUTS[dtype]
-    bits, first_nan = _bits(data, layout), min(layout.first_special + 1, layout.sign - 1)
+    bits, first_nan = _bits(data, layout), _first_nan(layout)
     magnitude = bits & (layout.sign - 1)
     special, nan = magnitude >= layout.first_special, np.count_nonzero(magnitude >= first_nan)
     return np.array([nan, np.count_nonzero(special) - nan, np.count_nonzero((bits > layout.sign) & ~special)])
@@ -49,11 +49,24 @@ def narrowed(data: Bytes, dtype: str, target: str) -> Bytes:
     result += bits
     result += 0x7FFF
     result >>= 16
+    result[np.isnan(bits.view(np.float32))] = 0x7FC0  # rounding would carry a NaN into a zero or an infinity
     return result.astype(np.uint16).view(np.uint8)
 
 
 def far_apart(ours: Bytes, theirs: Bytes, dtype: str) -> NDArray[np.bool_]:
-    """Where two floats are not even neighbours, so that no way of rounding explains it."""
+    """Where two floats are not even neighbours, so that no way of rounding explains it. Two NaNs are alike."""
     layout = LAYOUTS[dtype]
     a, b = _bits(ours, layout), _bits(theirs, layout)
-    return (np.maximum(a, b) - np.minimum(a, b) > 1) & ((a | b) & (layout.sign - 1) > 1)
+    return (
+        (np.maximum(a, b) - np.minimum(a, b) > 1) & ((a | b) & (layout.sign - 1) > 1) & ~both_nan(ours, theirs, dtype)
+    )
+
+
+def both_nan(ours: Bytes, theirs: Bytes, dtype: str) -> NDArray[np.bool_]:
+    layout = LAYOUTS[dtype]
+    a, b = (_bits(data, layout) & (layout.sign - 1) for data in (ours, theirs))
+    return np.asarray(np.minimum(a, b) >= _first_nan(layout))
+
+
+def _first_nan(layout: DType) -> int:
+    return min(layout.first_special + 1, layout.sign - 1)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import plural, some
 from ckptlab.core.index import CheckpointIndex, Fault, FaultsError
 from ckptlab.core.overlap import whole_tensors
-from ckptlab.errors import DamagedError
+from ckptlab.errors import DamagedError, StoreError
 from ckptlab.formats import registry
 from ckptlab.storage.containers import sniffing
 from ckptlab.storage.files import File
@@ -25,12 +26,24 @@ from ckptlab.view.reads import ReadPlan
 FEWEST_PROBED = 8  # fewer elements could be flipped bits, which is for the deep check to say
 
 
+class Sample(NamedTuple):
+    """What a few elements of a master show, beside the same ones of its weight."""
+
+    master: Piece
+    unlike: list[File]  # the weight's files, if it is not the master rounded
+    has_nan: bool  # in both
+
+
 def as_error(fault: Fault) -> Finding:
     return Finding("error", fault.code, fault.message, fault.name, fault.rank, fault.file)
 
 
 def header_findings(index: CheckpointIndex) -> Iterator[Finding]:
-    yield from map(as_error, with_all_faults(index).faults)
+    samples = [] if index.is_rescued else list(_samples(index))
+    yield from map(as_error, with_all_faults(index, samples).faults)
+    if diverged := [sample.master for sample in samples if sample.has_nan]:
+        message = f"{diverged[0].file} has NaN in {diverged[0]}, and so has its weight. The run diverged."
+        yield diverged[0].finding("error", "not-finite", f"{message} Use an earlier save.")
     yield from _unread_files(index)
     if (pointer := index.pointer) and pointer.stale:
         message = f"{pointer.file} names a folder that has been renamed, so a resume will not find it. Correct it."
@@ -41,11 +54,11 @@ def header_findings(index: CheckpointIndex) -> Iterator[Finding]:
         yield Finding("info", "unused-tensors" if names else "unused-file", text, file=str(file))
 
 
-def with_all_faults(index: CheckpointIndex) -> CheckpointIndex:
+def with_all_faults(index: CheckpointIndex, samples: Iterable[Sample] | None = None) -> CheckpointIndex:
     """With the faults that only the finished table shows."""
     if index.is_rescued:
         return index
-    return replace(index, faults=[*index.faults, *_mixed_saves(index), *_cover(index)])
+    return replace(index, faults=[*index.faults, *_mixed_saves(index, samples), *_cover(index)])
 
 
 def require_sound(index: CheckpointIndex) -> None:
@@ -78,9 +91,10 @@ def _cover(index: CheckpointIndex) -> Iterator[Fault]:
         yield Fault("gap", f"{message} Restore the files named, or rescue the rest.", name=names[0])
 
 
-def _mixed_saves(index: CheckpointIndex) -> Iterator[Fault]:
+def _mixed_saves(index: CheckpointIndex, samples: Iterable[Sample] | None) -> Iterator[Fault]:
     """Of two files whose weights and masters are unlike, the stranger is the one that is unlike more files."""
-    pairs = list(dict.fromkeys(_unlike_files(index)))
+    samples = _samples(index) if samples is None else samples
+    pairs = list(dict.fromkeys((sample.master.file, file) for sample in samples for file in sample.unlike))
     quarrels = Counter(file for pair in pairs for file in pair)
     blamed: dict[File, list[str]] = {}
     for one, other in (*pairs, *(pair[::-1] for pair in pairs)):
@@ -96,20 +110,24 @@ def _mixed_saves(index: CheckpointIndex) -> Iterator[Fault]:
             yield Fault("foreign-file", message, str(file), ranks[file])
 
 
-def _unlike_files(index: CheckpointIndex) -> Iterator[tuple[File, File]]:
+def _samples(index: CheckpointIndex) -> Iterator[Sample]:
     for master, weight in _probes(index):
         count = min(PROBE_ELEMENTS, master.span[1] - master.span[0])
         ours, theirs = master.region_of(weight).span(0, count), master.own().span(0, count)
         holders = {copy.record.file for copy in ours.copies} - {master.file}
         with contextlib.suppress(DamagedError):  # the deep check says what is wrong there
-            if count >= FEWEST_PROBED and holders and _are_unlike(ours, theirs):
-                yield from ((master.file, file) for file in sorted(holders, key=str))
+            if count >= FEWEST_PROBED and holders:
+                are_unlike, has_nan = _compared(ours, theirs)
+                yield Sample(master, sorted(holders, key=str) if are_unlike else [], has_nan)
 
 
-def _are_unlike(weight: ReadPlan, master: ReadPlan) -> bool:
+def _compared(weight: ReadPlan, master: ReadPlan) -> tuple[bool, bool]:
+    """Return whether they are unlike, and whether they have a NaN in the same place."""
     ours, theirs = weight.read(), master.read()
-    far = floats.far_apart(ours, floats.narrowed(theirs, master.dtype, weight.dtype), weight.dtype).mean() > 0.5
-    return bool(far) and not is_fp8_rounding(numbers(theirs, master.dtype), numbers(ours, weight.dtype))
+    rounded = floats.narrowed(theirs, master.dtype, weight.dtype)
+    far = floats.far_apart(ours, rounded, weight.dtype).mean() > 0.5
+    are_unlike = bool(far) and not is_fp8_rounding(numbers(theirs, master.dtype), numbers(ours, weight.dtype))
+    return are_unlike, bool(floats.both_nan(ours, rounded, weight.dtype).any())
 
 
 def _probes(index: CheckpointIndex) -> Iterator[tuple[Piece, int]]:
@@ -121,6 +139,22 @@ def _probes(index: CheckpointIndex) -> Iterator[tuple[Piece, int]]:
             key = Piece(index, row).file, Piece(index, int(table.bounds[weight])).file
             best[key] = max(best.get(key, (0, 0, 0)), (int(table.stop[row] - table.start[row]), row, weight))
     return ((Piece(index, row), weight) for _, row, weight in best.values())
+
+
+def changed_since_opening(index: CheckpointIndex) -> Iterator[Finding]:
+    """Say if what was read when the checkpoint was opened no longer holds. A store is asked about one file only."""
+    files, changed = list(dict.fromkeys(record.file for record in index.records)), []
+    for file in files if index.store is None else files[:1]:
+        try:
+            file.require_unchanged()
+        except (DamagedError, StoreError) as error:
+            if isinstance(error, StoreError) and not file.is_local:
+                raise
+            changed.append(file)
+    if changed:
+        names = some([file.name for file in changed])
+        message = f"{index.path} has lost or changed {names} since it was opened. Open it again."
+        yield Finding("error", "changed-file", message, file=str(changed[0]))
 
 
 def _unread_files(index: CheckpointIndex) -> Iterator[Finding]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -23,6 +25,15 @@ class Protected:
     def union(cls, sources: Iterable[Protected]) -> Protected:
         sources = list(sources)
         return cls(sum((one.folders for one in sources), ()), sum((one.files for one in sources), ()))
+
+    def folder_outside(self) -> str:
+        """Return the working folder; or, if that is read-only or inside a source, the home folder or a new one."""
+        for folder in (os.getcwd(), os.path.expanduser("~")):
+            with contextlib.suppress(CkptlabError):
+                Protected(self.folders).guard(os.path.join(folder, "ckptlab-output"))
+                if os.access(folder, os.W_OK):
+                    return folder
+        return tempfile.mkdtemp(prefix="ckptlab-")
 
     def guard(self, *outs: str) -> None:
         """Refuse to write or remove any of these files and folders if a source would change."""
