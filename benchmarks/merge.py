@@ -64,6 +64,8 @@ def run(row: Row, args: argparse.Namespace, scratch: Path) -> None:
         "cp of the output": (["cp", "-r", "--reflink=never", ours, spare], spare),
         "ckptlab, synced": ([*merge, spare], spare),
     }
+    if args.against:  # run from that folder, Python imports its package
+        contenders["the other checkout"] = (["env", "-C", args.against, *merge, "--no-sync", spare], spare)
     if row.peer == "dcp_to_torch_save":
         contenders["ckptlab, with the moments"] = ([sys.executable, "-c", WITH_MOMENTS, source, spare], spare)
     if row.peer and not args.no_peers:
@@ -79,6 +81,7 @@ def main() -> None:
     parser.add_argument("--size", default="300m", help="of every row but 3b")
     parser.add_argument("--hollow", action="store_true", help="sources are sparse files, which take no disk")
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="also race another version of ckptlab")
     args = parser.parse_args()
     if unknown := set(args.rows) - set(ROWS):
         parser.error(f"there is no row {unknown.pop()}")

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 from cases import case
-from ckptlab.layout import placement, zero
+from ckptlab.sharding import plan as placement
+from ckptlab.sharding import zero
 
 import ckptlab
 from ckptlab import CkptlabError
