@@ -28,7 +28,7 @@ SIDE_FILES = (*RUN_MARKS, "adapter_config.json", "params.json")  # saved beside 
 TEXT_SUFFIXES = (".json", ".yaml", ".yml", ".md", ".txt", ".py")
 MAX_DEPTH = 3  # a Trainer's output holds checkpoints, which hold DeepSpeed's tags
 SERIES_OF_STEPS = re.compile(r"(?!.*(rank|shard|part|node|-of-|[_.-][tpm]p\b)).*(step|iter|epoch|checkpoint|ckpt).*")
-NAMES_A_STEP = re.compile(r"(|[^/]*(?:step|iter|checkpoint|ckpt)[^/0-9]{0,6})([0-9]{1,30})", re.IGNORECASE)
+NAMES_A_STEP = re.compile(r"(|[^/]*(?:steps?|iter(?:ation)?s?|checkpoint|ckpt)[-_=. ]?)([0-9]{1,30})", re.IGNORECASE)
 ITSELF = "."  # the tag that means the folder's own files, not one of the steps in it
 
 

@@ -6,6 +6,7 @@ import contextlib
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ from ckptlab.storage.folders import PathLike
 Config = Mapping[str, Any] | PathLike | None
 MAX_CONFIG_BYTES = 64 * 2**20  # a config that lists every quantised module of the largest models has a few MB
 SIZES = {"vocab", "hidden", "ffn", "layers", "heads", "kv_heads", "head_dim", "position_rows"}
+TEXT_KEY = re.compile(r".*(name|path|version|revision|type|token|template|modules|layers_pattern)")  # "7" stays text
+LITERAL = re.compile(r"\s*(true|false|[-+.,0-9e \[\]]+)\s*", re.IGNORECASE)
 ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
 # Values of the right type, for keys that a saved config may lack.
 EXAMPLES: dict[str, Any] = {
@@ -69,16 +72,21 @@ def typed(option: str, given: Mapping[str, Any], saved: Mapping[str, Any]) -> di
 
 
 def _typed(option: str, key: str, value: Any, example: Any) -> Any:
-    if isinstance(value, str) and (value.strip().lower() in ("true", "false") or isinstance(example, int | float)):
+    if isinstance(value, str) and not isinstance(example, str) and not TEXT_KEY.fullmatch(key):
         with contextlib.suppress(ValueError):
-            value = json.loads(value.lower())
+            value = json.loads(re.sub(r"^\.", "0.", value.strip().lower())) if LITERAL.fullmatch(value) else value
+    if isinstance(value, list) and key.endswith("_id"):
+        value = [_typed(option, key, one, 1) for one in value]
     if isinstance(value, dict):
         of_numbers = key in ("alpha_pattern", "rank_pattern")
         value = typed(option, value, dict.fromkeys(value, 1) if of_numbers else _as_dict(example))
     if isinstance(example, bool):
         fits, wanted = value in (True, False), "True or False"
-    elif isinstance(example, int | float) or isinstance(value, float):  # a token id may be a list of them
-        fits, wanted = isinstance(value, list) or (type(value) in (int, float) and math.isfinite(value)), "a number"
+    elif isinstance(example, int | float) or isinstance(value, float):  # some sizes are lists, by layer
+        fits, wanted = (
+            (isinstance(value, list) and key not in EXAMPLES) or (type(value) in (int, float) and math.isfinite(value)),
+            "a number",
+        )
     else:
         fits, wanted = isinstance(value, dict) or not isinstance(example, dict), "a dict"
     if not fits and value is not None:

@@ -13,6 +13,8 @@ CODE_DTYPES = re.compile(r"float8_.*|u?int(8|16|32)")
 # bitsandbytes saves its scales under the weight's own name, and may store the 4-bit codes in a float's dtype.
 BITSANDBYTES = re.compile(r"(.*)\.weight\.(absmax|quant_map|quant_state\..*)")
 SCALE = re.compile(r".*[._]scale_inv|.*\.(weight|input|output|[qkv]|kv)(_global)?_scale(_2|_ub)?")
+DECODES = re.compile(r".*(scales?|zeros?|zero_point|shift|codebooks|amax)(_\w+)?")  # where it lies beside codes
+ROUTER = re.compile(r"(.*\.(?:mlp|ffn|\w*moe|feed_forward)\.)(router\.)?gate\.(weight|bias)")
 ROUTER_BIAS = re.compile(r"(.*\.|)(e_score_correction_bias|expert_bias)")
 
 # transformers' model types that keep parameters in fp32 and may have no such bias to show it, by the training dtype.
@@ -33,6 +35,14 @@ def fp32_names(names: Iterable[str]) -> set[str]:
     return {match[0] for match in biases} | {f"{match[1]}weight" for match in biases if match[1].endswith("gate.")}
 
 
+def router_names(index: CheckpointIndex) -> set[str]:
+    """Return `fp32_names`, and the other parts of the routers of a model that has such names or is DeepSeek's."""
+    names, model_type = index.table.by_name, saved_config(index).get("model_type")
+    found = fp32_names(names)
+    is_kept = any("e_score" in name for name in found) or re.fullmatch(KEEP_FP32["bfloat16"], str(model_type))
+    return found | {name for name in names if (is_kept or name.endswith(".ffn.gate.bias")) and ROUTER.fullmatch(name)}
+
+
 def quantised_names(index: CheckpointIndex) -> set[str]:
     """Return the names of the codes of quantised weights, and of the scales and tables that decode them."""
     infos, modules, method = index.table.tensors, set[str](), saved_config(index).get("quantization_config")
@@ -41,7 +51,16 @@ def quantised_names(index: CheckpointIndex) -> set[str]:
         is_packed = CODE_DTYPES.fullmatch(info.dtype) or (packs_columns and info.shape[1:] == (1,))
         if match := (is_packed and CODES.fullmatch(info.name)) or BITSANDBYTES.fullmatch(info.name):
             modules.add(match[1])
-    return {info.name for info in infos if _module(info.name) in modules or SCALE.fullmatch(info.name)}
+    coded = {_module(info.name) for info in infos if CODE_DTYPES.fullmatch(info.dtype)} - {None}
+    return {
+        name
+        for name in index.table.by_name
+        if SCALE.fullmatch(name)
+        or (
+            (coded or modules)
+            and ((module := _module(name)) in modules or (module in coded and DECODES.fullmatch(name)))
+        )
+    }
 
 
 def _module(name: str) -> str | None:

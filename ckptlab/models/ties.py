@@ -22,10 +22,15 @@ TIES = (
     Tie(".*", r"(model\.|)shared\.weight", (r"\1encoder.embed_tokens.weight", r"\1decoder.embed_tokens.weight")),
     Tie("Whisper" + GENERATES, r"model\.decoder\.embed_tokens\.weight", ("proj_out.weight",)),
     Tie("(?!Whisper).*" + GENERATES, r"(model\.)?((decoder\.)?embed_tokens|shared)\.weight", ("lm_head.weight",)),
-    Tie(".*" + GENERATES, r"(transformer\.(wte|word_embeddings)|backbone\.embeddings)\.weight", ("lm_head.weight",)),
+    Tie(
+        ".*" + GENERATES,
+        r"(transformer\.(wte|w|tokens_embed|word_embeddings)|backbone\.embeddings)\.weight",
+        ("lm_head.weight",),
+    ),
     Tie(".*" + GENERATES, r"model\.language_model\.embed_tokens\.weight", ("lm_head.weight",)),
     Tie(".*" + GENERATES, r"(language_model\.)model\.embed_tokens\.weight", (r"\1lm_head.weight",)),
     Tie(".*" + GENERATES, r"gpt_neox\.embed_in\.weight", ("embed_out.weight",)),
+    Tie("ModernBert.*LM", r"model\.embeddings\.tok_embeddings\.weight", ("decoder.weight",)),
     Tie(".*ForMaskedLM", r"bert\.embeddings\.word_embeddings\.weight", ("cls.predictions.decoder.weight",)),
     Tie(".*ForMaskedLM", r"cls\.predictions\.bias", ("cls.predictions.decoder.bias",)),
     Tie(".*ForMaskedLM", r"roberta\.embeddings\.word_embeddings\.weight", ("lm_head.decoder.weight",)),
@@ -47,7 +52,7 @@ def family_of(config: Mapping[str, Any]) -> Family | None:
 
 def has_head(config: Mapping[str, Any]) -> bool:
     """Return whether the config is that of a model which predicts tokens."""
-    return bool(re.fullmatch(f".*({GENERATES}|ForMaskedLM)", architecture_of(config)))
+    return bool(re.fullmatch(f".*({GENERATES}|ForMaskedLM|ForPreTraining|DoubleHeadsModel)", architecture_of(config)))
 
 
 def ties_embeddings(config: Mapping[str, Any]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ckptlab.basics.options import Kind, Option, words
-from ckptlab.models.precision import fp32_names, quantised_names
+from ckptlab.models.precision import quantised_names, router_names
 from ckptlab.storage.dtypes import SHORT_NAMES, TRAINING_FLOATS, itemsize
 from ckptlab.transforms import Options, Transform, matching
 from ckptlab.view.expressions import cast
@@ -18,7 +18,7 @@ def cast_floats(view: View, options: Options) -> View:
     if dtype is None:
         return view
     for source in view.sources:
-        kept |= quantised_names(source) | (fp32_names(source.table.by_name) if itemsize(dtype) < 4 else set())
+        kept |= quantised_names(source) | (router_names(source) if itemsize(dtype) < 4 else set())
     spared = {tensor for name, _, tensor in view.items() if name in kept or tensor.name in kept} if kept else set()
     return view.changed(lambda _, one: one if one in spared or one.dtype not in TRAINING_FLOATS else cast(one, dtype))
 

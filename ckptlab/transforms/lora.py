@@ -55,22 +55,28 @@ def _folded(view: View, adapter: Adapter, base: View | None) -> View:
             cause = f"{view.path} holds {module} quantized, as {weight.dtype}"
             raise UnsupportedError(f"{cause}. Give the unquantized model as base.", view.path, "base")
         weights[f"{module}.weight"] = _with_update(view.path, adapter, module, weights)
-    config = {"tie_word_embeddings": False} if _unties(view, before, weights) else {}
+    config = {"tie_word_embeddings": False} if _unties(view, adapter, before, weights) else {}
     return replace(view.with_weights(weights, weights.__getitem__), config={**view.config, **config})
 
 
-def _unties(view: View, before: Weights, after: Weights) -> bool:
+def _unties(view: View, adapter: Adapter, before: Weights, after: Weights) -> bool:
     """Return whether the fold parts the head from the embedding: an adapter on one does not act on the other."""
     config = saved_config(view.index)
-    vocabularies = [name for name, one in after.items() if len(one.shape) == 2 and is_vocabulary(name)]
+    embeddings = {f"{module}.weight" for module, factors in adapter.factors.items() if factors.of_embedding}
+    tables = [
+        name for name in (*embeddings, *adapter.replacements) if after[name].shape[:1] == (view.index.model.vocab_size,)
+    ]
+    vocabularies = [
+        name for name, one in after.items() if len(one.shape) == 2 and (name in tables or is_vocabulary(name))
+    ]
     changed = [name for name in vocabularies if after[name] != before.get(name)]
-    if changed and len(vocabularies) == 1 and ties_embeddings(config) and has_head(config):
+    parted = len(set(after.values())) > len(set(before.values()))
+    if changed and not parted and len(vocabularies) == 1 and ties_embeddings(config) and has_head(config):
         raise UnsupportedError(
             f"The adapter changes {changed[0]!r}, and {view.path} ties a head to it whose name is not known. "
             f"Open the base with the hint ties={{'lm_head.weight': {changed[0]!r}}}, with the head's own name.",
             *(view.path, "ties"),
         )
-    parted = len(set(after.values())) > len(set(before.values()))
     return parted or (bool(changed) and len({after[name] for name in vocabularies}) > 1)
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 from cases import case
-from ckptlab.sharding import plan as placement
-from ckptlab.sharding import zero
 
 import ckptlab
 from ckptlab import CkptlabError
 from ckptlab.formats.deepspeed import optimizer_writer
+from ckptlab.sharding import plan as placement
+from ckptlab.sharding import zero
 from ckptlab.storage.containers import sniffing
 from ckptlab.storage.folders import locate
 

@@ -229,3 +229,11 @@ def test_a_huge_config_is_refused_unread(merged, tmp_path):
         file.truncate(2**40)
     with pytest.raises(CkptlabError, match=r"huge\.json.*larger than"):
         merged(HUB.open(), format="hf", config=tmp_path / "huge.json")
+
+
+def test_numbers_typed_as_text_are_numbers_under_any_key(merged):
+    given = {"eos_token_id": ["1", "2"], "pad_token_id": "0", "rms_norm_eps": ".00001", "name": "7", "act": "e"}
+    meant = given | {"eos_token_id": [1, 2], "pad_token_id": 0, "rms_norm_eps": 1e-5}
+    assert config_in(merged(MEGATRON.open(), format="hf", config=given)).items() >= meant.items()
+    with pytest.raises(CkptlabError, match="Give a number"):
+        merged(MEGATRON.open(), format="hf", config={"rope_theta": [1]})

@@ -35,9 +35,13 @@ def saved(folder, dtypes, seed=0, **config):
         {"x.weight_packed": INT, "x.weight_scale": torch.float16},
         {"x.weight": torch.int8, "x.SCB": torch.float32},
         {"x.weight": torch.float16, "x.weight.absmax": torch.float32, "x.weight.nested_absmax": torch.float32},
+        {"x.experts.down_proj": FP8, "x.experts.down_proj_activation_scale": torch.float32},
+        {"x.weight._data": FP8, "x.weight._scale": torch.float32},
+        {"x.W_q": torch.uint8, "x.scale": torch.float16, "x.zero": torch.float16},
+        dict.fromkeys(["0.mlp.gate.weight", "0.mlp.moe_statics.e_score_correction_bias"], torch.float32),
         dict.fromkeys(["x.gate.weight", "x.gate.e_score_correction_bias", "x.router.expert_bias"], torch.float32),
     ],
-    ids=["fp8", "fp8 experts", "gptq", "packed", "int8", "nf4 in fp16", "routers"],
+    ids=["fp8", "fp8 experts", "gptq", "packed", "int8", "nf4 in fp16", "static", "quanto", "hqq", "ernie", "routers"],
 )
 def test_a_cast_leaves_quantised_weights_and_router_biases_alone(tmp_path, parts):
     plain = dict.fromkeys(["x.bias", "x.lora_A.weight", "norm.weight", "logit_scale"], torch.float32)

@@ -110,7 +110,9 @@ def adapter_at(folder, tensors):
         ("model.embed_tokens", "lm_head", {}, False),
         ("model.embed_tokens", "lm_head", {"tie_word_embeddings": True}, True),
         ("language_model.model.embed_tokens", "language_model.lm_head", {"text_config": {"vocab_size": 4}}, False),
+        ("transformer.tokens_embed", "lm_head", {"vocab_size": 4}, False),
         ("odd.embed_tokens", None, {}, False),
+        ("odd.table", None, {"vocab_size": 4}, False),
     ],
 )
 def test_an_adapter_on_a_tied_embedding_leaves_the_head(tmp_path, embedding, head, config, saves_head):
