@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckptlab.analysis import checks
 from ckptlab.analysis.checks.headers import as_error
+from ckptlab.analysis.checks.resuming import can_resume
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.progress import Progress
 from ckptlab.core.index import CheckpointIndex, FaultsError
@@ -33,12 +34,20 @@ def check(
 ) -> pd.DataFrame:
     """A row per finding, the gravest first. Damage is a finding; a path that means no one checkpoint is an error.
 
-    `deep` also reads every byte. The rest is as for `ckptlab.open` and `Checkpoint.merge`.
+    The frame's `attrs` have `can_resume`, and the reason as `resume`. `deep` also reads every byte. The rest is as for
+    `ckptlab.open` and `Checkpoint.merge`.
     """
+    options = JobOptions("cpu", progress, cancel, executor)
+    return as_frame(*examine(lambda: detect.read(path, tag, hints, storage_options), deep, options))
+
+
+def as_frame(index: CheckpointIndex | None, found: list[Finding]) -> pd.DataFrame:
+    """Return the findings as rows, with the answer to whether the step can resume."""
     from ckptlab.analysis import frames
 
-    options = JobOptions("cpu", progress, cancel, executor)
-    return frames.findings(examine(lambda: detect.read(path, tag, hints, storage_options), deep, options)[1])
+    frame, resume = frames.findings(found), can_resume(index, found)
+    frame.attrs = {"can_resume": resume.possible, "resume": resume.reason}
+    return frame
 
 
 def examine(

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckptlab.analysis import checks
+from ckptlab.api.checking import as_frame
 from ckptlab.api.costs import CostPlots, Costs
 from ckptlab.api.options import LAYOUTS_OPTIONS, STEP_SETTINGS
 from ckptlab.basics.display import Described, Description
@@ -146,10 +147,8 @@ class Checkpoint(Costs, Described):
         executor: Any = None,
     ) -> pd.DataFrame:
         """A row per finding, the gravest first. `deep` also reads every byte; the rest is as for `merge`."""
-        from ckptlab.analysis import frames
-
         options, changed = JobOptions("cpu", progress, cancel, executor), checks.changed_since_opening(self._index)
-        return frames.findings(list(changed) or checks.findings(self._index, deep, options))
+        return as_frame(self._index, list(changed) or checks.findings(self._index, deep, options))
 
     @property
     def summary(self) -> dict[str, str]:

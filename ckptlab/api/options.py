@@ -21,7 +21,7 @@ def _gpu_bytes(value: Any) -> int:
 
 
 BOUNDS = kind("rising layer numbers", lambda v: is_list(v, lambda n: is_whole(n, 0)), "json", metavar="0,N,...")
-FORMATS = ("deepspeed", "universal", "dcp", "megatron", "megatron-legacy", "megatron-dist")
+FORMATS = ("deepspeed", "universal", "dcp", "trainer-fsdp", "megatron", "megatron-legacy", "megatron-dist")
 FORMAT = TEXT._replace(widget="choice", choices=FORMATS)  # which of them serve depends on the source
 SPEEDS = kind(
     "bytes a second, or a pair: (inside, across)",

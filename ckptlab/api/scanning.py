@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import threading
@@ -11,14 +12,24 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from ckptlab.analysis.checks.resuming import Contents, can_resume, lacks_beside
 from ckptlab.api.checking import examine
 from ckptlab.basics.findings import SEVERITIES
 from ckptlab.basics.progress import Progress
+from ckptlab.basics.units import some
 from ckptlab.core.hints import parse_hints
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.topology import AXES
 from ckptlab.engine.options import JobOptions
-from ckptlab.errors import CancelledError, CkptlabError, HintError, NoTensorsError, StoreError, UnsupportedError
+from ckptlab.errors import (
+    CancelledError,
+    CkptlabError,
+    HintError,
+    NoTensorsError,
+    StoreError,
+    UnsupportedError,
+    unless_unreadable,
+)
 from ckptlab.formats import detect, registry
 from ckptlab.storage.containers.sniffing import TENSOR_SUFFIXES
 from ckptlab.storage.files import File
@@ -28,7 +39,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 NUMBERS = ("step", *AXES, "zero_stage", "bytes")
-COLUMNS = ("path", "run", "format", *NUMBERS, "verdict", "newest_good", "reason")
+COLUMNS = ("path", "run", "format", *NUMBERS, "verdict", "newest_good", "reason", "can_resume")
 STEP_NAME = re.compile(r"(?:.*(?:step|iter|epoch|checkpoint|ckpt)\D{0,6})?([0-9]{1,18})\D*", re.IGNORECASE)
 Row = dict[str, Any]
 
@@ -51,12 +62,33 @@ def scan(
     scanner = _Scanner(hints, deep, JobOptions("cpu", progress, cancel, executor))
     rows = [scanner.row(top, file)[0]] if file else list(scanner.rows(top))
     rows.sort(key=lambda row: (natural_key(row["run"]), _age(row), natural_key(row["path"])))
-    newest = {row["run"]: row for row in rows if row["verdict"] in ("good", "warning")}
-    for row in rows:
-        row["newest_good"] = newest.get(row["run"]) is row
-    frame = pd.DataFrame(rows, columns=list(COLUMNS)).astype(dict.fromkeys(NUMBERS, "Int64") | {"newest_good": "bool"})
+    for _, run in itertools.groupby(rows, key=lambda row: row["run"]):
+        _compare(steps := list(run))
+        _mark_newest_good(steps)
+    kinds = dict.fromkeys(NUMBERS, "Int64") | {"newest_good": "bool", "can_resume": "boolean"}
+    frame = pd.DataFrame(rows, columns=list(COLUMNS)).astype(kinds)
     frame.attrs["assumptions"] = {row["path"]: row.get("assumptions", []) for row in rows}
     return frame
+
+
+def _compare(steps: list[Row]) -> None:
+    """Note what each step lacks that the earlier ones of its numbered series have."""
+    series: dict[str, list[Contents]] = {}
+    for row in (row for row in steps if "contents" in row):
+        earlier = series.setdefault(re.sub("[0-9]+", "", row["path"]), [])
+        lacking, is_needed = lacks_beside(row["contents"], earlier)
+        earlier.append(row["contents"])
+        if lacking:
+            row |= {"is_flawed": True, "can_resume": row["can_resume"] and not is_needed}
+            row.setdefault("reason", f"{row['path']} lacks {some(lacking)}, which earlier steps have.")
+
+
+def _mark_newest_good(steps: list[Row]) -> None:
+    """Prefer a step that can resume, and then one with no file cut or lost. `steps` are the oldest first."""
+    sound = [row for row in steps if row["verdict"] in ("good", "warning") and not row["is_ruled_out"]]
+    newest = max(reversed(sound), key=lambda row: (row["can_resume"], not row["is_flawed"]), default=None)
+    for row in steps:
+        row["newest_good"] = row is newest
 
 
 class _Scanner:
@@ -92,16 +124,27 @@ class _Scanner:
             if index is None:
                 return [row], [child for child in children if STEP_NAME.fullmatch(child.name)]
             own = list(map(str, index.sources))
-            return [row], [child for child in children if not any(path.startswith(f"{child}/") for path in own)]
+            others = [child for child in children if not any(path.startswith(f"{child}/") for path in own)]
+            if any(STEP_NAME.fullmatch(child.name) for child in others):
+                self._note_if_stale(row, folder)
+            return [row], others
         files = [file for name, file in folder.files.items() if name.endswith(TENSOR_SUFFIXES)]
         if not (files or children) and STEP_NAME.fullmatch(folder.name) and not folder.name[0].isdigit():
             reason = f"{folder} is named like a step, but holds no checkpoint. Its save may not have ended."
-            return [_place(str(folder)) | {"bytes": _size(folder.walk()), "verdict": "error", "reason": reason}], []
+            facts = {"bytes": _size(folder.walk()), "verdict": "error", "can_resume": False, "reason": reason}
+            return [_place(str(folder)) | facts], []
         rows = []
         for file in files:
             with contextlib.suppress(NoTensorsError):
                 rows.append(self.row(folder, file)[0])
         return rows, children
+
+    def _note_if_stale(self, row: Row, folder: Folder) -> None:
+        """Rule out a model in a run's own folder if opening that folder gives a later step."""
+        with unless_unreadable():
+            if (opened := detect.read_at(folder, None, None, self._hints).path) != row["path"]:
+                row["is_ruled_out"] = True
+                row.setdefault("reason", f"The model in {folder} itself is of an earlier step than {opened}.")
 
     def row(self, folder: Folder, file: File | None) -> tuple[Row, CheckpointIndex | None]:
         path = str(file or folder)
@@ -120,9 +163,13 @@ class _Scanner:
             if worst and worst.severity != "info"
             else {"verdict": "good"}
         )
+        codes = {finding.code for finding in found}
+        row |= {"is_ruled_out": "cannot-resume" in codes, "is_flawed": "damaged-side-file" in codes}
+        row["can_resume"] = can_resume(index, found).possible
         if index:
             row |= {"format": index.format, "step": index.step, **asdict(index.topology)}
             row["assumptions"] = [assumption.text for assumption in index.assumptions]
+            row["contents"] = Contents.of(index)
         if index and not file:
             row["bytes"] = _size(entry.file for entry in index.files if folder.relative(entry.file))
         return row, index

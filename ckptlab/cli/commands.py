@@ -70,7 +70,7 @@ def check(args: argparse.Namespace) -> int:
     found = checking.check(args.source, args.deep, tag=args.tag, **_opening(args), **_running(args))
     path = without_secrets(args.source)
     text = findings_text(path, found, args.deep)
-    show(args, text, {"findings": found} if args.json else {}, True, path=path, deep=args.deep)
+    show(args, text, {"findings": found} if args.json else {}, True, path=path, deep=args.deep, **found.attrs)
     return FOUND_FAULT if "error" in set(found["severity"]) else 0
 
 

@@ -61,7 +61,8 @@ def show(args: argparse.Namespace, subject: object, tables: Mapping[str, Any], i
 def findings_text(path: str, findings: Any, deep: bool) -> str:
     counts = [plural(int((findings["severity"] == severity).sum()), severity) for severity in ("error", "warning")]
     lines = [
-        f"{path}: {' and '.join(counts)}, " + ("from every byte" if deep else "from headers; --deep reads the rest")
+        f"{path}: {' and '.join(counts)}, " + ("from every byte" if deep else "from headers; --deep reads the rest"),
+        findings.attrs["resume"],
     ]
     for (severity, code), messages in findings.groupby(["severity", "code"], sort=False)["message"]:
         lines += ["", f"{severity}: {code}", *(f"  {message}" for message in messages[:MOST_OF_A_CODE])]
@@ -73,8 +74,9 @@ def findings_text(path: str, findings: Any, deep: bool) -> str:
 def scan_text(folder: str, rows: Any) -> str:
     lines = [printable(f"{folder}: {plural(len(rows), 'checkpoint')}")]
     for run, steps in rows.groupby("run", sort=False):
-        shown = steps.drop(columns=["run", "reason"]).dropna(axis=1, how="all")
+        shown = steps.drop(columns=["run", "reason", "can_resume", "newest_good"]).dropna(axis=1, how="all")
         shown["path"] = [path.removeprefix(f"{run.partition('/*/')[0]}/") for path in steps["path"]]
+        shown["can_resume"] = steps["can_resume"].map({True: "yes", False: "no"})
         shown["newest_good"] = ["*" * newest for newest in steps["newest_good"]]
         lines += ["", printable(run), _table(shown, None), *(f"  {printable(why)}" for why in steps["reason"].dropna())]
     return "\n".join(lines)

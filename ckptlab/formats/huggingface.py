@@ -63,7 +63,8 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
     if file_of_optimizer := builder.folder.files.get("optimizer.pt"):
         saved = builder.load(file_of_optimizer, "optimizer", 0)
         if is_optimizer(saved):
-            groups = place_optimizer(builder, "optimizer", saved, owners, ordered=ordered)
+            kind = metadata.get("config", {}).get("model_type")
+            groups = place_optimizer(builder, "optimizer", saved, owners, ordered=ordered, model_type=kind)
         else:
             builder.place_unnamed("optimizer", saved)
     elif "scheduler" in metadata:  # the Trainer saves both or neither

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.errors import UnsupportedError
+from ckptlab.formats.dcp import trainer_writer
 from ckptlab.formats.dcp import writer as dcp
 from ckptlab.formats.deepspeed import native_writer, universal_writer
 from ckptlab.formats.megatron import write_dist, write_legacy
@@ -13,6 +14,7 @@ WRITERS: dict[str, Writer] = {
     "deepspeed": native_writer.WRITER,
     "universal": universal_writer.WRITER,
     "dcp": dcp.WRITER,
+    "trainer-fsdp": trainer_writer.WRITER,
     "megatron-legacy": write_legacy.WRITER,
     "megatron-dist": write_dist.WRITER,
 }

@@ -71,6 +71,8 @@ class Family:
     requires: Mapping[str, Any] = field(default_factory=dict)  # settings that config.json has no key for
     biases: Mapping[str, bool | str] = field(default_factory=dict)  # by role; or the key of config.json that says
     expresses: tuple[str, ...] = ()  # a trainer's arguments that it accounts for, though most families do not
+    parameter_order: str = ""  # the words of its Hugging Face names, in the order of a module's children
+    ordered_alike: tuple[str, ...] = ()  # other model types that have this order
 
     @functools.cached_property
     def patterns(self) -> dict[str, dict[str, tuple[Module, str]]]:
@@ -168,6 +170,18 @@ def _modules(entries: Mapping[str, Any], used: Iterable[str] | None) -> Iterator
         roles = keys.pop("concat", None) or [keys.pop("role")]
         if kept := tuple(role for role in roles if role and (used is None or role in used)):
             yield Module(template, kept, len(roles) > 1, **keys)
+
+
+def in_parameter_order(names: Iterable[str], model_type: object) -> list[str] | None:
+    """Sort a Hugging Face model's names as its `parameters()` gives them. Return None if no family knows them all."""
+    known = (one for one in families() if model_type == one.model_type or model_type in one.ordered_alike)
+    if (family := max(known, key=lambda one: model_type == one.model_type, default=None)) is None:
+        return None
+    words = [*KINDS, *family.parameter_order.split()]
+    try:
+        return sorted(names, key=lambda name: [int(w) if w.isdecimal() else words.index(w) for w in name.split(".")])
+    except ValueError:
+        return None
 
 
 def best_fit(names: Iterable[str], namings: Iterable[str]) -> tuple[Family, str] | None:

@@ -28,7 +28,6 @@ UNRECORDED = {
     "paddle-fleet-*": "ep",  # the files' names have the other degrees
     "paddle-static-*": "tp pp ep",  # dp is a hint
 }
-NAMELESS = {"hf-trainer"}  # its optimizer is keyed by position, and safetensors loses the parameters' order
 
 
 def test_weights_are_the_live_models(case):
@@ -40,8 +39,6 @@ def test_moments_are_the_live_optimizers(case):
     rows = ck.tensors[ck.tensors["state"].isin(["exp_avg", "exp_avg_sq", "unnamed"])]
     held = {raw(ck.tensor(row.name, row.state)).numpy().tobytes() for row in rows.itertuples()}
     assert held == {raw(want).numpy().tobytes() for want in moments.values()}  # as sets, since ties repeat some
-    if case.name in NAMELESS:
-        return
     assert "unnamed" not in set(rows["state"])
     assert [key for key, want in moments.items() if not identical(ck.tensor(*key), want)] == []
 

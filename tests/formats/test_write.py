@@ -151,7 +151,7 @@ def test_stages_that_the_source_does_not_reveal_are_refused(tmp_path):
         (LLAMA, {"tp": 3}, None, "attention heads"),
         (LLAMA, {}, "gguf", "'dcp' or 'universal'"),
         (case("hf-trainer"), {}, None, "'dcp' or 'universal'"),
-        (case("hf-trainer"), {"zero_stage": 2}, "deepspeed", "optimizer_groups"),
+        (LLAMA, {}, "trainer-fsdp", "not a step of the Trainer"),
         (case("modelscope-plug-tp2-dp2"), {"zero_stage": 3}, None, "in no group"),
     ],
 )

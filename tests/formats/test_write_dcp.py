@@ -151,7 +151,9 @@ def test_a_tie_is_stored_once_and_read_back_as_a_tie(tmp_path):
 
 
 def test_unnamed_state_stays_unnamed_with_a_warning(tmp_path):
-    source = case("hf-trainer").open(hints=None)
+    copy = case("hf-trainer").copy(tmp_path)
+    copy.file("config.json").unlink()  # which alone names the family, and so the optimizer's order
+    source = copy.open(hints=None)
     with pytest.warns(CkptlabWarning, match="A resume will not use"):
         written = ckptlab.open(write(source, tmp_path / "out", dp=2))
     assert source.state_dict("unnamed")

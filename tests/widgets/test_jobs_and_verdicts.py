@@ -125,6 +125,7 @@ def test_browse_lists_the_newest_first_marks_the_newest_good_and_keeps_assumptio
     rows = explorer.header.browser.found.table.frame
     assert rows["checkpoint"].tolist() == ["global_step11", "global_step10", "global_step9"]
     assert rows["newest good"].tolist() == ["", "yes", ""]
+    assert rows["can resume"].tolist() == ["no", "yes", "yes"]
     assert "Assumed: " in rows["reason"].iloc[1]
 
 

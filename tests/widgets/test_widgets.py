@@ -312,7 +312,7 @@ def test_steps_are_averaged_and_compared(tmp_path):
 def test_only_the_deep_check_finds_a_nan():
     save_file({"w": torch.tensor([1, torch.nan])}, "model.safetensors")
     tab = HealthTab("model.safetensors")
-    assert visible(tab.findings.none)
+    assert visible(tab.findings.none) and "no optimizer state" in tab.findings.resume.value
     assert "1 error" in run(tab.checker)
     assert cells(tab.wait().findings.table, "name")[0] == "w"
 

@@ -15,6 +15,7 @@ from ckptlab.core.table import MASTER
 from ckptlab.errors import HintError
 from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.state_dicts import Tensors, unwrapper
+from ckptlab.models.family import in_parameter_order
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
@@ -103,14 +104,15 @@ def find_order(
     weights: Tensors,
     *,
     ordered: bool = True,
+    model_type: object = None,
     stale: Collection[str] = (),
     later: Collection[str] = (),
 ) -> Order | None:
     """The names in each group, or None if nothing shows them.
 
     `weights` are this rank's parameters, with buffers too if the files don't mark them, and without aliases.
-    `ordered` says that they are in the model's order. This rank's masters of `stale` names need not round to them.
-    The groups of the `later` names follow all others.
+    `ordered` says that they are in the model's order; if not, the family of `model_type` may know it. This rank's
+    masters of `stale` names need not round to them. The groups of the `later` names follow all others.
     """
     floats = {name: weight for name, weight in weights.items() if weight.dtype in TRAINING_FLOATS}
     if optimizer.recorded is not None:
@@ -125,7 +127,11 @@ def find_order(
     if hinted is None:
         if has_masters and any(optimizer.slots):
             note_unnamed(builder, [weight.dtype for weight in floats.values()])
-        return _by_convention(builder, optimizer, floats, later) if ordered and not has_masters else None
+        names = list(floats) if ordered else in_parameter_order(floats, model_type)
+        if has_masters or names is None:
+            return None
+        usual = "the state dict's order" if ordered else f"the order of {model_type}'s parameters"
+        return _by_convention(builder, optimizer, {name: floats[name] for name in names}, later, usual)
     if not _fits(optimizer, hinted, floats):
         cause = f"{builder}: the hint 'optimizer_groups' does not fit the saved optimizer, whose groups have"
         advice = f"{[*map(len, optimizer.slots)]} entries. List each group's names in the optimizer's order."
@@ -141,11 +147,11 @@ def named_states(optimizer: OptimizerState, order: Order, weights: Tensors) -> I
 
 
 def place_optimizer(
-    builder: IndexBuilder, key: str, state_dict: Any, weights: Tensors, *, ordered: bool
+    builder: IndexBuilder, key: str, state_dict: Any, weights: Tensors, *, ordered: bool, model_type: object = None
 ) -> list[Group]:
     """Place the optimizer of a model that is not cut, under its parameters' names if they can be found."""
     optimizer = OptimizerState.parse(state_dict)
-    order = find_order(builder, optimizer, weights, ordered=ordered)
+    order = find_order(builder, optimizer, weights, ordered=ordered, model_type=model_type)
     if order is None:
         builder.place_unnamed(f"{key}.state", state_dict["state"])
         return optimizer.groups(None)
@@ -243,12 +249,13 @@ def _matching(master: StoredTensor, free: Mapping[str, Any], weights: Tensors, f
 
 
 def _by_convention(
-    builder: IndexBuilder, optimizer: OptimizerState, weights: Tensors, later: Collection[str]
+    builder: IndexBuilder, optimizer: OptimizerState, weights: Tensors, later: Collection[str], usual: str
 ) -> Order | None:
-    names, usual = list(weights), "the state dict's order"
+    """Fit the positions to `weights`, whose order `usual` describes."""
+    names = list(weights)
     if sum(map(bool, optimizer.slots)) > 1:
         names.sort(key=lambda name: (name in later, len(weights[name].shape) < 2))
-        usual = "the matrices in the state dict's order, then the vectors"
+        usual = f"the matrices in {usual}, then the vectors"
     slots = [slot for group in optimizer.slots for slot in group]
     # Buffers and frozen weights take no position. The fit is the only one if it is the same from either end.
     forward, backward = _embed(slots, names, weights), _embed(slots[::-1], names[::-1], weights)

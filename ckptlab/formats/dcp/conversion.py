@@ -30,17 +30,22 @@ SIDE_FILE = re.compile(r"((adapter_|generation_)?config|trainer_state|params)\.j
 
 
 def converted(index: CheckpointIndex) -> DcpOutput:
-    table, groups = index.table, _groups(index)
-    items = [_item(("model", name), tensor) for name, tensor in table.select().items()]
-    for number, group in enumerate(groups):
-        items += _states(index, group)
-        items += _flattened(("optimizer", "param_groups", number), _settings(table, group))
-    items += _unnamed(table)
+    model, optimizer, findings = model_and_optimizer(index)
+    items = [*model, *optimizer, *_unnamed(index.table)]
     for key, value in _run_state(index).items():
         items += _flattened((key,), value)
     files = {entry.file.name: entry.file for entry in reversed(index.files) if SIDE_FILE.fullmatch(entry.file.name)}
-    findings = [*_optimizer_findings(index, groups), *_left_out(index, {name.split(".")[0] for name in files})]
-    return DcpOutput({"": items}, files, findings)
+    return DcpOutput({"": items}, files, [*findings, *_left_out(index, {name.split(".")[0] for name in files})])
+
+
+def model_and_optimizer(index: CheckpointIndex) -> tuple[list[Item], list[Item], list[Finding]]:
+    """Return the items under the keys `model` and `optimizer`, and what their conversion assumes or loses."""
+    groups, optimizer = _groups(index), list[Item]()
+    model = [_item(("model", name), tensor) for name, tensor in index.table.select().items()]
+    for number, group in enumerate(groups):
+        optimizer += _states(index, group)
+        optimizer += _flattened(("optimizer", "param_groups", number), _settings(index.table, group))
+    return model, optimizer, [*_optimizer_findings(index, groups), *_precision_findings(index)]
 
 
 def _item(path: Path, content: Any) -> Item:
@@ -137,12 +142,15 @@ def _optimizer_findings(index: CheckpointIndex, groups: list[Group]) -> Iterator
         yield Finding("warning", "unnamed-unused", f"{message} The hint 'optimizer_groups' names optimizer state.")
 
 
-def _left_out(index: CheckpointIndex, side_files: set[str]) -> Iterator[Finding]:
+def _precision_findings(index: CheckpointIndex) -> Iterator[Finding]:
     if any(states.keys() >= {WEIGHT, MASTER} for states in index.table.by_name.values()):
         message = "The masters are written as the weights, as FSDP keeps them; their rounded copies are left out."
         yield Finding("info", "masters-as-weights", message)
     if index.training.dtype == "float16" and index.training.groups:
         yield Finding("warning", "loss-scale", "The loss scale is left out, so a new scaler starts from its own.")
+
+
+def _left_out(index: CheckpointIndex, side_files: set[str]) -> Iterator[Finding]:
     carried = {*_run_state(index), *side_files, *STEP_KEYS}
     if keys := [key for key, value in index.metadata.items() if key not in carried and value not in (None, {}, [])]:
         message = f"DCP has no place for the source's other saved values ({some(keys, 8)}), which are left out."

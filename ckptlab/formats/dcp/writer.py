@@ -28,7 +28,10 @@ def problems(view: View, plan: ShardingPlan) -> list[Finding]:
 
 
 def files(view: View, plan: ShardingPlan) -> Iterator[OutputFile]:
-    contents = _contents(view.index, plan)
+    return laid_out(view, plan, _contents(view.index, plan))
+
+
+def laid_out(view: View, plan: ShardingPlan, contents: DcpOutput) -> Iterator[OutputFile]:
     yield from (copy_of(name, file) for name, file in contents.side_files.items())
     for folder, items in contents.folders.items():
         paths = {item.key: item.path for item in items if item.path}

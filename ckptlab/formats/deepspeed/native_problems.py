@@ -52,6 +52,11 @@ def problems(view: View, plan: ShardingPlan) -> Iterator[Finding]:
             yield _error("autotp", f"AutoTP chooses its own shards at tp={plan.grid.tp}. Keep tp, or {UNIVERSAL}.")
     elif plan.grid.ep > 1:
         yield _error("experts", "DeepSpeed's expert files are written only from its own. Use ep=1, or format='dcp'.")
+    if not source and any(entry.label == "scaler.pt" for entry in index.files):
+        message = (
+            "The run's fp16 loss scale is not converted: the output has a fixed scale of 1, which DeepSpeed adopts."
+        )
+        yield Finding("warning", "loss-scale", f"{message} Resume in bf16, or set the scaler after loading.")
 
 
 def _stage_problems(target: DeepSpeedTarget) -> Iterator[Finding]:

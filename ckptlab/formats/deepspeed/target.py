@@ -9,6 +9,7 @@ from typing import Any
 
 from ckptlab.core.table import MASTER, WEIGHT
 from ckptlab.engine.segments import OutputFile
+from ckptlab.formats.common.side_files import trainer_files
 from ckptlab.formats.common.state_dicts import EXTRA_STATE
 from ckptlab.formats.deepspeed import fp32_modules
 from ckptlab.formats.deepspeed.experts import GROUP_NAME
@@ -202,7 +203,9 @@ class DeepSpeedTarget:
         return config
 
     def side_files(self, tag: DeepSpeedTag) -> Iterator[OutputFile]:
-        return self.source.side_files(self.index, self.plan, tag) if self.source else iter(())
+        return (
+            self.source.side_files(self.index, self.plan, tag) if self.source else trainer_files(self.index, self.plan)
+        )
 
 
 def refilled(template: Any, tensor_of: Callable[[str], Any], path: str = "") -> Any:

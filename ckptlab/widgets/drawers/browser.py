@@ -17,7 +17,7 @@ from ckptlab.widgets.panel import Rows
 from ckptlab.widgets.parts import box, on_enter
 from ckptlab.widgets.paths import PathField
 
-COLUMNS = ["checkpoint", "verdict", "step", "newest good", "format", "bytes", "reason"]
+COLUMNS = ["checkpoint", "verdict", "step", "newest good", "can resume", "format", "bytes", "reason"]
 ABOUT = "The verdicts are from headers only. Click a checkpoint to open it."
 
 
@@ -111,6 +111,7 @@ def _listed(found: pd.DataFrame, top: str) -> pd.DataFrame:
     columns = {
         "checkpoint": [path.removeprefix(f"{top.removesuffix('/')}/") for path in found["path"]],
         "newest good": ["yes" * newest for newest in found["newest_good"]],
+        "can resume": found["can_resume"].map({True: "yes", False: "no"}).astype("string"),
         "reason": [" ".join(filter(None, both)) for both in zip(reasons, assumed, strict=True)],
         "run": pd.factorize(found["run"])[0],
     }

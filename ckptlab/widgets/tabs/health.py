@@ -25,9 +25,22 @@ BEST_WEIGHTS = "most precise weights"
 STATE = Option("state", TEXT, "The state to compare.")
 
 
+class Findings(Rows):
+    """A check's rows, under its answer to whether the step can resume."""
+
+    def __init__(self) -> None:
+        super().__init__("The gravest first.")
+        self.resume = caption("")
+        self.body.children = (self.resume, *self.body.children)
+
+    def show(self, frame: pd.DataFrame) -> None:
+        self.resume.value = escape(frame.attrs["resume"])
+        super().show(frame)
+
+
 class HealthTab(Tab):
     def build(self) -> list[ipywidgets.Widget]:
-        self.findings = Rows("The gravest first.")
+        self.findings = Findings()
         self.checker = JobPanel("Deep check", self._check, caption(ABOUT_DEEP))
         self.other = PathField("Other checkpoint", placeholder="Another step, a reshape or a merge of this model")
         self.state = choice("State", {BEST_WEIGHTS: None})

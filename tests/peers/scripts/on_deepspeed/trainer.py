@@ -1,10 +1,10 @@
-"""Train a tiny model in bf16 under the real Trainer and DeepSpeed, on global batches that do not depend on dp."""
+"""Train a tiny model under the real Trainer, with DeepSpeed, FSDP2 or neither. Its batches do not depend on dp."""
 
 import accelerate
 import torch
 import torch.distributed as dist
 import transformers
-from transformers import DeepseekV3ForCausalLM, LlamaForCausalLM, MixtralForCausalLM, Trainer
+from transformers import DeepseekV3ForCausalLM, LlamaForCausalLM, MixtralForCausalLM, Qwen3ForCausalLM, Trainer
 
 GLOBAL_BATCH, STEPS, SAVED_STEP = 12, 7, 3
 SIZES = {
@@ -13,6 +13,7 @@ SIZES = {
 }  # fmt: skip
 MODELS = {
     "llama": (LlamaForCausalLM, {}),
+    "tied qwen3": (Qwen3ForCausalLM, {"head_dim": 8, "tie_word_embeddings": True}),
     "mixtral": (MixtralForCausalLM, {"num_local_experts": 3, "num_experts_per_tok": 2}),
     "deepseek_v3": (DeepseekV3ForCausalLM, {
         "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 0,
@@ -50,22 +51,53 @@ def pass_for_a_gpu_job():
     transformers.training_args.is_torch_bf16_gpu_available = lambda: True
 
 
-def train(family, stage, save=None, resume=None, frozen=None, zero=(), config=()):
-    """Return the loss of each step that this run took.
+def under_deepspeed(stage, bf16, zero, config):
+    pass_for_a_gpu_job()
+    settings = {
+        "train_micro_batch_size_per_gpu": "auto",
+        "gradient_clipping": "auto",
+        "bf16": {"enabled": bf16},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5} | dict(zero),
+    }
+    return {"bf16": bf16, "deepspeed": settings | dict(config)}
+
+
+def under_fsdp():
+    """Return the arguments for FSDP2, and patch Accelerate, which drops the plugin where there is no GPU."""
+    state = accelerate.state.AcceleratorState
+    initialise = state.__init__
+
+    def with_plugin(self, *arguments, fsdp_plugin=None, **options):
+        initialise(self, *arguments, fsdp_plugin=fsdp_plugin, **options)
+        if fsdp_plugin:
+            self.fsdp_plugin, self.distributed_type = fsdp_plugin, accelerate.DistributedType.FSDP
+
+    state.__init__ = with_plugin
+    return {"use_cpu": True, "fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
+
+
+def parameter_names(model_types):
+    """Return the names of each model type's parameters, in transformers' order, with every optional bias."""
+    sizes = {"num_hidden_layers": 11, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}
+    configs = {kind: transformers.AutoConfig.for_model(kind, **sizes) for kind in model_types}
+    with torch.device("meta"):
+        models = {kind: transformers.AutoModelForCausalLM.from_config(config) for kind, config in configs.items()}
+    return {kind: [name for name, _ in model.named_parameters()] for kind, model in models.items()}
+
+
+def train(family, stage, save=None, resume=None, frozen=None, zero=(), config=(), bf16=True):
+    """Return the loss of each step that this run took. `stage` is ZeRO's, or "fsdp" or "ddp", which run in fp32.
 
     The folder `save` gets checkpoint-3. Parameters with `frozen` in their name are frozen, and yet given to the
     optimizer. `config` is added to DeepSpeed's config, and `zero` to its `zero_optimization`.
     """
-    pass_for_a_gpu_job()
+    if isinstance(stage, int):
+        backend = under_deepspeed(stage, bf16, zero, config)
+    else:
+        backend = under_fsdp() if stage == "fsdp" else {"use_cpu": True}
     torch.manual_seed(1 + bool(resume))  # a resumed run must owe nothing to its initial weights
     kind, sizes = MODELS[family]
     model = kind(kind.config_class(**SIZES | sizes, initializer_range=0.1))
-    settings = {
-        "train_micro_batch_size_per_gpu": "auto",
-        "gradient_clipping": "auto",
-        "bf16": {"enabled": True},
-        "zero_optimization": {"stage": stage, "reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5} | dict(zero),
-    }
     arguments = transformers.TrainingArguments(
         save or ".",
         max_steps=STEPS,
@@ -75,11 +107,10 @@ def train(family, stage, save=None, resume=None, frozen=None, zero=(), config=()
         weight_decay=0.1,
         optim="adamw_torch",
         per_device_train_batch_size=GLOBAL_BATCH // dist.get_world_size(),
-        bf16=True,
-        deepspeed=settings | dict(config),
         report_to=[],
         disable_tqdm=True,
         dataloader_pin_memory=False,
+        **backend,
     )
     tokens = (torch.arange(GLOBAL_BATCH * STEPS)[:, None] + 5 * torch.arange(16)) % SIZES["vocab_size"]
     rows, recorder = [{"input_ids": row, "labels": row} for row in tokens], Recorder(bool(save))
