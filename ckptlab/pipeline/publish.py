@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -27,8 +28,10 @@ def publish(
     check: Callable[[Folder], None] | None = None,
 ) -> JobResult:
     """Fill the files from `view`, and move them into place if `check` does not raise."""
+    warn = functools.cache(lambda text: warnings.warn(text, CkptlabWarning, stacklevel=2))  # the folder is seen twice
+    find_stale = functools.partial(stale_files, warn=warn)
     result = run_job(
-        JobSpec(what, files, view.files, assumptions, check, seals_among(files), stale_files), sink, options
+        JobSpec(what, files, view.files, assumptions, check, seals_among(files), find_stale), sink, options
     )
     # A buffer may well hold an infinity, as an attention mask does.
     if non_finite := [name for name in result.non_finite if name not in view.index.training.buffers]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -93,6 +93,17 @@ class Folder:
         yield from self.files.values()
         for folder in self.folders.values() if depth else ():
             yield from folder.walk(depth - 1, listed_only=listed_only)
+
+    def without(self, paths: Collection[str]) -> Folder:
+        """Return this folder as it would be listed once these files, and the folders that they empty, are gone."""
+        rest, folders = Folder(self.store, self.paths), dict(self.folders)
+        for name in folders.keys() & {path.partition("/")[0] for path in paths}:
+            child = folders[name].without({path.partition("/")[2] for path in paths if path.startswith(f"{name}/")})
+            folders[name], child.parent = child, rest
+            if not any(child._listing):
+                del folders[name]
+        rest._listing = {name: file for name, file in self.files.items() if name not in paths}, folders
+        return rest
 
     def relative(self, file: File) -> str | None:
         inside = (path.rstrip("/") + "/" for path in self.paths)

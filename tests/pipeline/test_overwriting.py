@@ -8,13 +8,17 @@ import random
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 from cases import case, contents, fingerprint
+from safetensors.torch import load_file, save_file
 
 import ckptlab
-from ckptlab import CkptlabError
+from ckptlab import CkptlabError, CkptlabWarning
 from ckptlab.storage.remote.store import Store
 from ckptlab.storage.sinks import lease
 from ckptlab.storage.sinks.handover import INCOMING
@@ -23,6 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::ckptlab.CkptlabWarning")
 
 ZERO, HUB, LORA = case("ds-zero3-buffers-dp3"), case("hf-sharded-safetensors"), case("hf-peft-lora")
 MEGATRON, SCOPE = case("megatron-dist-tp2-pp2-tied-distopt"), case("modelscope-plug-tp2-dp2")
+FLAT = case("dcp-titan-tied")
 QUICK = {"progress": False, "sync": False}
 
 
@@ -45,11 +50,28 @@ def fill(folder, names):
             (folder / name).write_text(f"the only copy of {name}")
 
 
+def copy(folder):
+    return lambda out: shutil.copytree(folder, out)
+
+
+def saved_again(path):
+    torch.save({"trained": torch.ones(2)}, path)
+
+
 def paths_in(folder):
     return {path.relative_to(folder) for path in folder.rglob("*")}
 
 
+ZERO_LORA, SETTINGS = case("ds-zero3-lora-dp3"), {"lora_alpha": 8, "use_rslora": False}
+EXTRACT, FOLD = (merge(ZERO_LORA, lora=mode, adapter_config=SETTINGS) for mode in ("extract", "fold"))
 EARLIER_AND_LATER = {
+    "deepspeed-universal": (write(), write(format="universal")),
+    "universal-dcp": (write(format="universal"), write(format="dcp")),
+    "dcp-merged": (write(format="dcp"), merge()),
+    "megatron-deepspeed": (write(MEGATRON), write()),
+    "extract-fold": (EXTRACT, FOLD),
+    "fold-extract": (FOLD, EXTRACT),
+    "shards-extract": (merge(max_shard_size=9000), EXTRACT),
     "shards": (merge(max_shard_size=2000), merge(max_shard_size=9000)),
     "container": (merge(max_shard_size=2000), merge(format="torch")),
     "hf": (merge(HUB, format="hf"), merge(HUB, format="hf", max_shard_size=9000)),
@@ -63,6 +85,7 @@ EARLIER_AND_LATER = {
     "report": (report(), report(dp=2)),
 }
 MINE = ["notes.txt", ".git/HEAD", "metadata.json", "data.csv", "model.safetensors.bak", "best/model.safetensors"]
+MINE += ["model.bin", "pytorch_model.safetensors"]
 
 
 @pytest.mark.parametrize("kind", EARLIER_AND_LATER)
@@ -72,6 +95,8 @@ def test_an_earlier_output_is_replaced_and_the_rest_stays(tmp_path, kind):
     for folder in (out, fresh):
         fill(folder, [*MINE, *(f"{path.name}/notes.txt" for path in fresh.iterdir() if path.is_dir())])
     later(out, overwrite=True)
+    for script in (path for path in out.glob("zero_to_*.py") if not (fresh / path.name).exists()):
+        script.unlink()  # a copy of the source's, so nothing shows who put it there
     assert (paths_in(out), contents(out)) == (paths_in(fresh), contents(fresh))
     assert sorted(os.listdir(tmp_path)) == ["fresh", "out"]
 
@@ -108,12 +133,22 @@ def test_no_job_changes_a_file_that_it_does_not_replace(tmp_path, seed):
 @pytest.mark.parametrize(
     ("earlier", "later", "named"),
     [
-        (write(), merge(), "latest"),
-        (lambda out: (write()(out) / "latest").unlink(), merge(), "global_step"),
-        (write(), write(format="universal"), "latest"),
-        (write(format="dcp"), merge(), "distcp"),
-        (merge(LORA, lora="extract"), merge(), "adapter_config.json"),
-        (merge(), merge(LORA, lora="extract"), "model.safetensors"),
+        (copy(ZERO.path), merge(), "latest"),
+        (lambda out: (copy(ZERO.path)(out) / "latest").unlink(), merge(), "global_step"),
+        (copy(ZERO.path), write(format="universal"), "latest"),
+        (copy(FLAT.open().path), merge(), "distcp"),
+        (copy(MEGATRON.path), write(), "latest_checkpointed"),
+        (copy(LORA.open().path), merge(), "adapter_config.json"),
+        (copy(HUB.open().path), merge(LORA, lora="extract"), "model-00001"),
+        (lambda out: copy(case("ds-run-three-tags").path / "global_step9")(write()(out) / "step9"), merge(), "step9"),
+        (lambda out: shutil.copytree(next(write()(out).glob("g*")), out / "again"), merge(), "again"),
+        (lambda out: saved_again(next(write()(out).rglob("*optim_states.pt"))), merge(), "latest"),
+        (
+            lambda out: save_file(load_file(path := merge()(out) / "model.safetensors"), path, {"format": "pt"}),
+            EXTRACT,
+            "model.safetensors",
+        ),
+        (lambda out: fill(merge()(out), ["adapter_config.json"]), write(format="dcp"), "adapter_config.json"),
         (lambda out: shutil.copytree(case("hf-trainer").open().path, out), merge(), "optimizer.pt"),
         (lambda out: shutil.copytree(case("paddle-inference").path, out), merge(), "Paddle"),
     ],
@@ -125,6 +160,57 @@ def test_what_would_be_read_with_the_output_is_refused_before_starting(tmp_path,
     with pytest.raises(CkptlabError, match=f"holds .*{named}.*would be read"):
         later(tmp_path / "out", overwrite=True)
     assert fingerprint(tmp_path) == before
+
+
+def test_our_own_output_gives_way_to_another_format_in_a_store(memory, tmp_path):
+    for job in (write(MEGATRON), write(MEGATRON, "dcp"), merge()):
+        job(memory.url + "/out", overwrite=True)
+    assert memory.contents("out") == contents(merge()(tmp_path / "fresh"))
+
+
+def test_flat_dcp_and_the_trainers_never_share_a_folder(tmp_path):
+    copy(FLAT.open().path)(tmp_path / "step" / "pytorch_model_fsdp_0")
+    flat, trainers = write(format="dcp"), write(SimpleNamespace(open=lambda: ckptlab.open(tmp_path / "step")))
+    for number, job in enumerate((flat, trainers, flat)):
+        assert contents(job(tmp_path / "out", overwrite=True)) == contents(job(tmp_path / str(number)))
+    with pytest.raises(CkptlabError, match=r"holds \.metadata"):
+        trainers(copy(FLAT.open().path)(tmp_path / "saved"), overwrite=True)
+    with pytest.raises(CkptlabError, match="holds pytorch_model_fsdp_0"):
+        flat(tmp_path / "step", overwrite=True)
+
+
+def exporting(folder, companions):
+    shutil.copytree(HUB.open().path, folder, ignore=shutil.ignore_patterns("generation_config.json", "token*"))
+    for name in companions:
+        (folder / name).write_text(f'{{"of": "{folder.name}"}}')
+    return lambda out, **more: ckptlab.open(folder).merge(out, format="hf", **QUICK, **more).path
+
+
+TOKENIZER = ["chat_template.jinja", "generation_config.json", "tokenizer.json"]
+
+
+def test_a_new_tokenizer_replaces_the_whole_of_the_earlier_models(tmp_path):
+    out, later = exporting(tmp_path / "a", TOKENIZER)(tmp_path / "out"), exporting(tmp_path / "b", ["vocab.json"])
+    assert contents(later(out, overwrite=True)) == contents(later(tmp_path / "fresh"))
+
+
+def test_a_tokenizer_of_no_earlier_model_is_neither_removed_nor_mixed_in(tmp_path):
+    fill(out := tmp_path / "out", TOKENIZER)
+    with pytest.raises(CkptlabError, match=f"holds {', '.join(TOKENIZER)}, which would be read"):
+        exporting(tmp_path / "b", ["vocab.json"])(out, overwrite=True)
+    assert sorted(os.listdir(out)) == TOKENIZER
+
+
+def test_a_tokenizer_stays_for_a_job_without_one_and_is_named_if_it_was_another_models(tmp_path):
+    fill(out := tmp_path / "out", TOKENIZER)
+    mine, job = contents(out), exporting(tmp_path / "b", [])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", CkptlabWarning)
+        job(out, overwrite=True)
+        assert not caught
+        job(out, overwrite=True)
+    assert [f"keeps {', '.join(TOKENIZER)}," in str(one.message) for one in caught] == [True]
+    assert mine.items() <= contents(out).items()
 
 
 def test_other_steps_stay_in_a_store(store, tmp_path):
@@ -288,7 +374,9 @@ def test_an_output_that_an_earlier_version_moved_aside_is_put_back(tmp_path):
 def mounted(folder, mounts, *words):
     """Run the command line where each folder of `mounts` is also at its value. No other process sees the mounts."""
     unshare = ["unshare", "--mount", "--map-root-user", "--propagation", "private"]
-    binds = "".join(f"mkdir -p {to} && mount --no-mtab --bind {place} {to} && " for place, to in mounts.items())
+    binds = "".join(
+        f"(test -e {to} || mkdir -p {to}) && mount -n --bind {place} {to} && " for place, to in mounts.items()
+    )
     if not shutil.which("unshare") or subprocess.run([*unshare, "sh", "-c", f"{binds}true"], cwd=folder).returncode:
         pytest.skip("a private mount namespace is not allowed here")
     command = [*unshare, "sh", "-c", f'{binds}exec "$@"', "sh", sys.executable, "-m", "ckptlab", *words, "--overwrite"]
@@ -313,3 +401,13 @@ def test_an_output_may_be_a_mount_point_but_not_span_two(tmp_path):
     step = f"global_step{ZERO.open().step}"
     assert "a mount of its own" in mounted(tmp_path, {f"volume/{step}": f"out/{step}"}, *words).stderr
     assert contents(tmp_path / "volume") == contents(fresh)
+
+
+@pytest.mark.parametrize("name", ["config.json", "pytorch_model.bin"])
+def test_a_mounted_file_is_refused_before_anything_is_removed(tmp_path, name):
+    out = merge(HUB, format="hf")(tmp_path / "my out \\é")
+    for folder in (tmp_path, out):
+        fill(folder, [name])
+    before, words = contents(out), ["merge", str(HUB.path), out.name, "--format", "hf"]
+    assert f"{name} is a mount of its own" in mounted(tmp_path, {name: f"'{out.name}/{name}'"}, *words).stderr
+    assert contents(out) == before

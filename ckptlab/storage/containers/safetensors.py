@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import struct
@@ -46,6 +47,13 @@ def load(file: File) -> TensorDict:
     if data_start + end != file.size:
         raise DamagedError(f"{file} has {file.size - data_start - end:,} stray bytes at its end. Copy it again.", file)
     return tensors
+
+
+def is_ours(file: File) -> bool:
+    """Say whether a file has our header, in an order that the library never writes: it sorts each dtype by name."""
+    tensors = [(name, tensor.dtype, tensor.shape) for name, tensor in load(file).items() if tensor.record.nbytes]
+    ours = header(tensors, {"format": "pt"})
+    return any(a[1] == b[1] and a[0] > b[0] for a, b in itertools.pairwise(tensors)) and file.head(len(ours)) == ours
 
 
 def _tensor(file: File, name: str, entry: Mapping[str, Any], data_start: int) -> StoredTensor:

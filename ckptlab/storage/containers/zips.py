@@ -7,6 +7,8 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ckptlab.storage.files import File
+
 LOCAL = struct.Struct("<4s5H3I2H")
 CENTRAL = struct.Struct("<4s6H3I5H2I")
 END64 = struct.Struct("<4sQ2H2I4Q")
@@ -54,6 +56,11 @@ def lay_out(members: Sequence[tuple[str, int]]) -> tuple[list[Member], bytes]:
         + END.pack(b"PK\x05\x06", 0, 0, *[min(count, 0xFFFF)] * 2, len(directory), min(position, 0xFFFFFFFF), 0)
     )
     return laid, directory + ending
+
+
+def is_ours(file: File) -> bool:
+    """Say whether a file starts as `lay_out` starts it. There torch writes another version, flags and date."""
+    return file.head(LOCAL_CRC_AT) == lay_out([("", 0)])[0][0].header[:LOCAL_CRC_AT]
 
 
 def _multiply(a: int, b: int) -> int:

@@ -17,6 +17,7 @@ from ckptlab.storage.folders import Folder
 Bytes = NDArray[np.uint8]
 Receipts = Mapping[str, Sequence[str]]  # for each file, those of its ranges in order
 Call = Callable[[], None]
+RunCalls = Callable[[Sequence[Call]], object]
 # From an output's names and the folder as it stands, to the other files there that must go. It may refuse the folder.
 FindStale = Callable[[Collection[str], Folder], Sequence[str]]
 WORKSPACE = ".ckptlab-partial"  # where an output is built, inside its own folder
@@ -32,9 +33,6 @@ class OutputLayout(NamedTuple):
     @property
     def names(self) -> list[str]:
         return [*self.sizes, *self.links]
-
-    def stale_in(self, folder: Folder) -> Sequence[str]:
-        return self.find_stale(self.names, folder) if self.find_stale else []
 
 
 class Range(ABC):
@@ -78,12 +76,10 @@ class Sink(Protocol):
     While it is `claimed`: `admit` a layout, `begin` unless it `is_begun` by a killed job, fill, `assemble`, `commit`.
     """
 
+    out: Path | str
     journal: Log
     syncs: bool  # whether written bytes can be lost until `flush`, and should not be
     is_seekable: bool  # whether it has `put` and `link`
-
-    @property
-    def out(self) -> Path | str: ...
 
     def place(self, name: str) -> Path | str:
         """Where a file of the output will be."""
@@ -100,6 +96,7 @@ class Sink(Protocol):
 
     def least_bytes(self, size: int) -> int:
         """Of every range but the last, in a file of `size` bytes."""
+        return 0
 
     def target(self, name: str) -> TargetFile: ...
 
@@ -108,16 +105,21 @@ class Sink(Protocol):
 
     def link(self, name: str, to: str) -> bool:
         """Make `name` a hard link if the file system has them; otherwise an empty file, to be filled."""
+        raise TypeError("only a sink that can seek has links")
 
     def put(self, name: str, offset: int, data: bytes) -> None:
         """Change a few bytes that have been written."""
+        raise TypeError("only a sink that can seek changes its bytes")
 
     def outlives_its_job(self, receipt: str) -> bool:
         """Whether the range with this receipt is still there though it was never flushed."""
+        return True
 
-    def flush(self, names: Iterable[str] | None = None) -> None: ...
+    def flush(self, names: Iterable[str] | None = None) -> None:
+        """Wait until these files, or all, are safe; unless the sink does not sync."""
+        return
 
-    def assemble(self, receipts: Receipts, on_workers: Callable[[Sequence[Call]], None]) -> Folder:
+    def assemble(self, receipts: Receipts, on_workers: RunCalls) -> Folder:
         """Return the whole output, with the layout's sizes, not yet published. `on_workers` runs calls that move it."""
 
     def commit(self) -> None: ...

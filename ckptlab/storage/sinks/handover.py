@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckptlab.errors import CkptlabError
-from ckptlab.storage.sinks.base import require_inside
+from ckptlab.storage.folders import Folder
+from ckptlab.storage.sinks.base import OutputLayout, require_inside
 
 INCOMING, RECORD = "ckptlab-incoming", ".ckptlab-handover.json"
 
@@ -23,6 +24,11 @@ class Handover(NamedTuple):
     stale: Sequence[str]  # the files of an earlier output that no new file replaces
     files: Sequence[str]
     seals: Sequence[str]  # the other new files, which go first and come last, in this order
+
+    @classmethod
+    def planned(cls, layout: OutputLayout, out: Folder) -> Handover:
+        stale = layout.find_stale(layout.names, out) if layout.find_stale else []
+        return cls(stale, [name for name in layout.names if name not in layout.seals], layout.seals)
 
     def encoded(self) -> bytes:
         return json.dumps(self._asdict()).encode()

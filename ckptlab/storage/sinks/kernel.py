@@ -32,6 +32,13 @@ def boot_id() -> str:
         return secrets.token_hex(8)
 
 
+def mount_points() -> set[Path]:
+    """List what is mounted, on Linux. Nothing else shows a bind mount, which keeps its device's number."""
+    table = Path("/proc/self/mountinfo")
+    places = (line.split(b" ")[4] for line in (table.read_bytes().splitlines() if table.exists() else ()))
+    return {Path(os.fsdecode(place.decode("unicode_escape").encode("latin-1"))) for place in places}
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

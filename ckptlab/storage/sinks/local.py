@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import errno
 import functools
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,6 +19,8 @@ from ckptlab.storage.sinks.base import (
     Log,
     OutputLayout,
     Receipts,
+    RunCalls,
+    Sink,
     already_exists,
     require_inside,
     require_size,
@@ -34,7 +35,8 @@ from ckptlab.storage.urls import local_path
 NO_CONTENT = (WORKSPACE, "lost+found")  # a new volume has the latter
 
 
-class LocalSink:
+class LocalSink(Sink):
+    out: Path
     is_seekable = True
 
     def __init__(
@@ -88,22 +90,25 @@ class LocalSink:
 
     def _plan_handover(self) -> Handover:
         """Refuse now whatever would stop the handover halfway, or carry it out of the folder."""
-        layout, out = self._layout, self.out
-        stale = layout.stale_in(Folder(None, [str(out)]))
-        paths = [out / name for name in (*layout.names, *stale)]
+        out, handover = self.out, Handover.planned(self._layout, Folder(None, [str(self.out)]))
+        paths = [out / name for names in handover for name in names]
         inner = {folder for path in paths for folder in path.parents[: -len(out.parts)]}
         folders = sorted(filter(os.path.lexists, inner))
+        mounts, device = kernel.mount_points(), self._workspace.path.stat().st_dev
         for folder in folders:
             if folder.is_symlink() or not folder.is_dir():
                 raise unlike(folder, "link" if folder.is_symlink() else "file")
-            if not os.access(folder, os.W_OK) or _is_on_another_mount(folder, self._workspace.path):
+            if not os.access(folder, os.W_OK) or folder in mounts or folder.stat().st_dev != device:
                 raise CkptlabError(f"{folder} is read-only or a mount of its own. Choose another place.", folder)
-        if taken := next((path for path in paths if path.is_dir()), None):
-            raise unlike(taken, "folder")
+        for path in paths:
+            if path.is_dir():
+                raise unlike(path, "folder")
+            if path in mounts:
+                raise CkptlabError(f"{path} is a mount of its own. Mount its folder instead, or write elsewhere.", path)
         # A link, of either kind, is only a name: replacing it changes nothing that it leads to.
         sole = (path for path in paths if path.exists() and not path.is_symlink() and path.stat().st_nlink == 1)
         self._protect.guard(*map(str, (out, *folders, *sole)))
-        return Handover(stale, [name for name in layout.names if name not in layout.seals], layout.seals)
+        return handover
 
     def is_begun(self) -> bool:
         paths = {self._staging / name: size for name, size in self._layout.sizes.items()}
@@ -121,9 +126,6 @@ class LocalSink:
             (self._staging / name).parent.mkdir(parents=True, exist_ok=True)
             with open(self._staging / name, "xb") as file:
                 kernel.reserve(file.fileno(), size)
-
-    def least_bytes(self, size: int) -> int:
-        return 0
 
     def target(self, name: str) -> LocalFile:
         return LocalFile(str(self._staging / name), str(self.out), self._machine, self.syncs)
@@ -149,13 +151,12 @@ class LocalSink:
         return receipt == self._machine
 
     def flush(self, names: Iterable[str] | None = None) -> None:
-        """Wait until these files, or all, are on the disk; unless the sink does not sync."""
         if self.syncs:
             with writing_errors(self.out):
                 for path in (*self._staging.rglob("*"), self._staging) if names is None else names:
                     kernel.sync(self._staging / path)
 
-    def assemble(self, receipts: Receipts, on_workers: Callable[[Sequence[Call]], None]) -> Folder:
+    def assemble(self, receipts: Receipts, on_workers: RunCalls) -> Folder:
         for name, size in self._layout.sizes.items():
             require_size(self.place(name), (self._staging / name).stat().st_size, size)
         return Folder(None, [str(self._staging)])
@@ -175,16 +176,6 @@ class LocalSink:
         os.replace(new, to)
         if self.syncs:
             kernel.sync(to.parent)
-
-
-def _is_on_another_mount(folder: Path, workspace: Path) -> bool:
-    """A bind mount keeps its device's number. But Linux refuses a move across mounts before it looks for the file."""
-    try:
-        os.rename(workspace / "no-such-file", folder / "no-such-file")
-    except OSError as error:
-        if error.errno == errno.EXDEV:
-            return True
-    return folder.stat().st_dev != workspace.stat().st_dev
 
 
 def _require_writable(staging: Path, out: Path) -> None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
@@ -27,6 +27,8 @@ from ckptlab.storage.sinks.base import (
     OutputLayout,
     Range,
     Receipts,
+    RunCalls,
+    Sink,
     already_exists,
     require_inside,
     require_size,
@@ -72,7 +74,7 @@ class Upload(NamedTuple):
             part.receipt = self.store.put_part(self.path, self.id, number, part.data.data)
 
 
-class ObjectSink:
+class ObjectSink(Sink):
     is_seekable = syncs = False
 
     def __init__(self, store: Store, protect: Protected, *, overwrite: bool = False) -> None:
@@ -164,8 +166,7 @@ class ObjectSink:
         for kind, files, below in (("file", there, layout.names), ("folder", layout.names, there)):
             if both := {str(folder) for name in below for folder in PurePosixPath(name).parents}.intersection(files):
                 raise unlike(self.place(min(both)), kind)
-        stale = layout.stale_in(Folder(self._store, [self._root]))
-        return Handover(stale, [name for name in layout.names if name not in layout.seals], layout.seals)
+        return Handover.planned(layout, Folder(self._store, [self._root]))
 
     def is_begun(self) -> bool:
         uploads = self._uploads
@@ -196,19 +197,7 @@ class ObjectSink:
     def witness(self) -> Call:
         return functools.partial(_require_same_store, self._store, self._lease.path, self._lease.token, self.out)
 
-    def link(self, name: str, to: str) -> bool:
-        raise TypeError("an object store has no links")
-
-    def put(self, name: str, offset: int, data: bytes) -> None:
-        raise TypeError("an object cannot be changed")
-
-    def outlives_its_job(self, receipt: str) -> bool:
-        return True
-
-    def flush(self, names: Iterable[str] | None = None) -> None:
-        """A part is safe once the store has taken it."""
-
-    def assemble(self, receipts: Receipts, on_workers: Callable[[Sequence[Call]], None]) -> Folder:
+    def assemble(self, receipts: Receipts, on_workers: RunCalls) -> Folder:
         self._lease.require()
         seals = self._layout.seals
         rest = [name for name in self._uploads if name not in seals]
@@ -219,30 +208,22 @@ class ObjectSink:
                 at_once(lambda call: call(), calls)
             else:
                 on_workers(calls)
-            at_once(lambda name: self._require_size(self._uploads[name].path, self._layout.sizes[name]), names)
+            at_once(lambda name: require_stored(self._store, self._uploads[name].path, self._layout.sizes[name]), names)
         folders = dict.fromkeys(self._root if self._is_in_place(name) else self._aside for name in self._uploads)
         return Folder(self._store, sorted(folders), folders)
 
     def _is_in_place(self, name: str) -> bool:
         return self._uploads[name].path == self._path(name)
 
-    def _size(self, path: str) -> int | None:
-        with contextlib.suppress(PathNotFoundError):
-            return entry.size if (entry := self._store.stat(path)) else None
-        return None
-
-    def _require_size(self, path: str, size: int) -> None:
-        require_size(self._store.name(path), self._size(path), size)
-
     def _copy_in(self, name: str, folder: str) -> None:
         self._store.copy(f"{folder}/{name}", self._path(name))
-        self._require_size(self._path(name), self._size(f"{folder}/{name}") or 0)
+        require_stored(self._store, self._path(name), _size(self._store, f"{folder}/{name}") or 0)
 
     def commit(self) -> None:
         self._lease.require()
         if self._earlier:
             self._store.put(self._handover, record := self._plan_handover().encoded())
-            self._require_size(self._handover, len(record))
+            require_stored(self._store, self._handover, len(record))
             self._finish_handover()
         else:
             for seal in (name for name in self._layout.seals if not self._is_in_place(name)):
@@ -266,6 +247,16 @@ class ObjectSink:
             self._store.remove([self._handover])
         except CkptlabError as error:
             raise unfinished(self.out, error) from None
+
+
+def _size(store: Store, path: str) -> int | None:
+    with contextlib.suppress(PathNotFoundError):
+        return entry.size if (entry := store.stat(path)) else None
+    return None
+
+
+def require_stored(store: Store, path: str, size: int) -> None:
+    require_size(store.name(path), _size(store, path), size)
 
 
 def _require_same_store(store: Store, lease: str, token: bytes, out: str) -> None:

@@ -15,9 +15,9 @@ from ckptlab.errors import CkptlabError
 from ckptlab.storage.folders import PathLike
 from ckptlab.storage.remote.drivers import store_at
 from ckptlab.storage.remote.store import Store
-from ckptlab.storage.sinks.base import FindStale, OutputLayout, Sink, already_exists, require_size, unlike
+from ckptlab.storage.sinks.base import FindStale, OutputLayout, Sink, already_exists, unlike
 from ckptlab.storage.sinks.local import LocalSink
-from ckptlab.storage.sinks.objects import LEAST_PART_BYTES, ObjectSink
+from ckptlab.storage.sinks.objects import LEAST_PART_BYTES, ObjectSink, require_stored
 from ckptlab.storage.sinks.protected import Protected
 from ckptlab.storage.urls import is_url, protocol_of, without_secrets
 
@@ -83,8 +83,7 @@ class Output:
 
             size = sum(map(held.write, _parts(content)))
             store.stream(store.path, chunks)
-        stored = store.stat(store.path)
-        require_size(out, stored.size if stored else None, size)
+        require_stored(store, store.path, size)
         return out
 
     def write_folder(self, files: Mapping[str, Content], protect: Protected, find_stale: FindStale) -> Path | str:
@@ -97,10 +96,6 @@ def _same_driver(a: str, b: str) -> bool:
 
 
 def _write(sink: Sink, files: Mapping[str, Content], find_stale: FindStale | None = None) -> Path | str:
-    def here(calls: Iterable[Any]) -> None:
-        for call in calls:
-            call()
-
     sizes = dict.fromkeys(files, 0)  # they grow as the files are made
     receipts: dict[str, list[str]] = {name: [] for name in files}
     with sink.claimed():
@@ -113,7 +108,7 @@ def _write(sink: Sink, files: Mapping[str, Content], find_stale: FindStale | Non
                 sizes[name] += len(data)
                 receipts[name].append(part.receipt)
         sink.flush()
-        sink.assemble(receipts, here)
+        sink.assemble(receipts, lambda calls: [call() for call in calls])
         sink.commit()
     return sink.out
 
