@@ -118,7 +118,7 @@ def test_sub_groups_must_follow_from_the_saved_config(tmp_path, size, expected):
 
 def test_round_robin_order_starts_where_bf16_optimizer_ends(tmp_path):
     ck = case("ds3d-bloom-tp2-pp2-dp2-drift").open()
-    run = ck._index.origin.job  # its files pickle Megatron's classes, so torch cannot edit them
+    run = ck._index.framework_state.job  # its files pickle Megatron's classes, so torch cannot edit them
     for config in (run.config, *(part.engine["ds_config"] for part in run.parts)):
         config["zero_optimization"]["round_robin_gradients"] = True
     zero0, zero1 = (ck.reshape(zero_stage=n).write(tmp_path / str(n), progress=False).path for n in (0, 1))
