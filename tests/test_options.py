@@ -21,7 +21,6 @@ from ckptlab.cli.arguments import parser
 from ckptlab.cli.commands import JOB_OPTIONS
 from ckptlab.core.hints import Hints
 from ckptlab.errors import HintError
-from ckptlab.formats.writers import WRITERS
 from ckptlab.pipeline.merge import merge_options
 from ckptlab.storage.dtypes import DTYPES, TRAINING_FLOATS
 
@@ -31,7 +30,7 @@ TABLES = {
     "merge": merge_options(),
     "job": JOB_OPTIONS,
     "hints": options_of(Hints),
-    "reshape": [*options.RESHAPE_OPTIONS, *options.WRITE_OPTIONS],
+    "reshape": [*options.RESHAPE_OPTIONS, *options.WRITE_OPTIONS[1:]],
     "traffic": [*options.STEP_SETTINGS, *options.TRAFFIC_OPTIONS],
     "layouts": options.LAYOUTS_OPTIONS,
 }
@@ -86,10 +85,6 @@ def test_a_signature_has_the_declared_names_and_defaults(function, declared, may
         if one.name not in ("self", "out", "path") and one.kind is not one.VAR_KEYWORD
     }
     assert found == {one.name: one.default for one in (*declared, *(one for one in may_lack if one.name in found))}
-
-
-def test_every_writer_is_a_choice():
-    assert set(options.FORMATS) - {"megatron"} == WRITERS.keys()
 
 
 def test_average_has_the_flags_of_merge():

@@ -16,16 +16,20 @@ from ckptlab.analysis.problems import problems
 from ckptlab.analysis.traffic import pipeline, step_of
 from ckptlab.analysis.training import ModelSizes, TrainingSetup
 from ckptlab.analysis.workload import Workload
+from ckptlab.basics.findings import Finding
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.table import UNNAMED
 from ckptlab.core.topology import AXES, Grid, Topology
+from ckptlab.formats.writers import FOR_ANY_SOURCE, WRITERS, own_format
 from ckptlab.models.experts import has_experts
 from ckptlab.sharding.plan import ShardingPlan, target_states
 from ckptlab.sharding.planning import plan_for
+from ckptlab.view.view import View
 
 DEGREES = [*AXES, "zero_stage"]
 COSTS = ["accumulation", "memory_bytes", "traffic_bytes", "bubble", "reshape_bytes"]
 USUAL_NODE, TOLERABLE_BUBBLE = 8, 0.2
+BY_NAME = {"deepspeed": "universal", "megatron-legacy": "megatron-dist"}  # a framework's format for any degrees
 USUAL_FIGURES = {"micro_batch": 1, "seq_len": 2048}
 
 
@@ -56,17 +60,17 @@ class Advisor:
             elif illegal:
                 rows.append(row | {"reason": reason})
         dtypes: dict[str, Any] = dict.fromkeys(DEGREES, "int64") | dict.fromkeys(COSTS, "Int64" if illegal else "int64")
-        dtypes |= {"zero_stage": "Int64", "bubble": "float64", "reason": TEXT}
+        dtypes |= {"zero_stage": "Int64", "bubble": "float64", "format": TEXT, "reason": TEXT}
         frame = frame_of(([row.get(column) for column in dtypes] for row in rows), dtypes)
         if limit is not None:
             frame.insert(len(frame.columns) - 1, "fits", frame["memory_bytes"] <= limit)
-        frame = _ranked(frame, limit, self._workload.gpus_per_node or USUAL_NODE)
+        frame = _ranked(frame, limit, self._workload.gpus_per_node or USUAL_NODE, own_format(self._index))
         frame.attrs = {"notes": list(notes), "gpu_memory": limit}
         return frame if illegal else frame.drop(columns="reason")
 
     def _candidates(self, gpus: int) -> Iterator[Topology]:
         divisors = [degree for degree in range(1, gpus + 1) if not gpus % degree]
-        stages = [None] * (self._index.training.framework == "fsdp" and not self._workload.what_if) + [0, 1, 2, 3]
+        stages = [None] * (self._index.training.framework == "fsdp" and self._workload.stage is None) + [0, 1, 2, 3]
         for tp, pp in itertools.product(divisors, divisors):
             if not gpus % (tp * pp):
                 dp = gpus // (tp * pp)
@@ -98,7 +102,8 @@ class Advisor:
         steps = (self._workload.accumulation or 1) * plan.grid.tp * plan.grid.pp  # the same global batch
         run = TrainingSetup(self._model, plan, replace(self._workload, accumulation=steps))
         step = step_of(run)
-        notes |= dict.fromkeys([*step.notes, *memory.notes(run)])
+        caveats = set(run.caveats())  # of this row alone
+        notes |= dict.fromkeys(note for note in (*step.notes, *memory.notes(run)) if note not in caveats)
         if plan.grid.tp > 1 and not self._index.model.heads:
             notes["The number of heads is not saved, so some tp may cut through one. Give the hint 'heads'."] = None
         return {
@@ -107,7 +112,16 @@ class Advisor:
             "traffic_bytes": max(sum(call.wire_bytes for call in calls) for _, calls in step.calls),
             "bubble": pipeline.bubble(run),
             "reshape_bytes": self._reshape_bytes(plan),
+            "format": self._format(plan),
         }
+
+    def _format(self, plan: ShardingPlan) -> str | None:
+        """Return the format nearest to the source's in which the layout can be written and resumed."""
+        own, view = own_format(self._index), View.of(self._index)
+        for name in dict.fromkeys((own, BY_NAME.get(own), *FOR_ANY_SOURCE)):
+            if name in WRITERS and not any(map(_bars_a_resume, WRITERS[name].problems(view, plan))):
+                return name
+        return None
 
     def _reshape_bytes(self, plan: ShardingPlan) -> int:
         """Each element of each state that the new checkpoint would have, once."""
@@ -122,10 +136,16 @@ class Advisor:
         return self._written[key]
 
 
-def _ranked(frame: pd.DataFrame, limit: int | None, node: int) -> pd.DataFrame:
+def _bars_a_resume(finding: Finding) -> bool:
+    return finding.severity == "error" or finding.code == "experts-by-name"
+
+
+def _ranked(frame: pd.DataFrame, limit: int | None, node: int, own: str) -> pd.DataFrame:
     keys = {
         "illegal": frame["reason"].notna(),
         "excess": (frame["memory_bytes"] - (math.inf if limit is None else limit)).clip(lower=0),
+        "unwritten": frame["format"].isna(),
+        "converted": ~frame["format"].isin([own]),
         "spans nodes": frame["tp"] > node,
         "bubble": frame["bubble"].clip(lower=TOLERABLE_BUBBLE),
         "traffic": frame["traffic_bytes"],

@@ -40,7 +40,7 @@ def memory(run: TrainingSetup) -> pd.DataFrame:
     frame.columns = pd.Index(["rank", *COORDINATES, *RankMemory._fields])
     frame.insert(len(frame.columns) - 1, "bytes", sizes[:, :-1].sum(1))
     frame = frame.drop(columns=[] if _has_tokens(run) else ["activation_bytes"]).sort_values("rank", ignore_index=True)
-    frame.attrs["notes"] = [*run.workload.notes, *notes(run)]
+    frame.attrs["notes"] = [*run.workload.notes, *run.caveats(), *notes(run)]
     return frame
 
 

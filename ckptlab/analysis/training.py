@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ckptlab.analysis.workload import Workload
+from ckptlab.analysis.zero_config.settings import SETTINGS
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.regions import Ints, Shape
 from ckptlab.core.table import MASTER, UNNAMED, WEIGHT
@@ -24,6 +25,7 @@ from ckptlab.sharding.planning import blocks_of, whole_shapes
 from ckptlab.storage.dtypes import SHORT_NAMES, TRAINING_FLOATS, itemsize
 
 Style = Literal["deepspeed", "megatron", "paddle", "fsdp", "ddp"]
+DEEPSPEED_MIN_CAPACITY = 4  # tokens for each expert
 
 
 class MissingFigureError(CkptlabError):
@@ -101,13 +103,14 @@ class TrainingSetup:
     model: ModelSizes
     plan: ShardingPlan
     workload: Workload
+    at_capacity: bool = False  # every expert gets all the tokens that it can take, not an even share
 
     @cached_property
     def style(self) -> Style:
         framework, stage = self.model.index.training.framework, self.plan.zero_stage
         if stage is None:
             return "fsdp"
-        if self.workload.what_if or framework == "deepspeed":
+        if self.workload.stage is not None or framework == "deepspeed":
             return "deepspeed"
         if framework == "paddle" and stage < 3:
             return "paddle"
@@ -143,7 +146,8 @@ class TrainingSetup:
         if self.style == "megatron":
             in_fp32 = self.workload.config.get("accumulate_allreduce_grads_in_fp32", self.workload.dtype == "bfloat16")
             return 4 if in_fp32 else self.size
-        return 4 if self.bf16_optimizer else itemsize(self._accumulates_in or self.workload.dtype)
+        named = self._accumulates_in if self.style == "deepspeed" else None
+        return 4 if self.bf16_optimizer else itemsize(named or self.workload.dtype)
 
     def shards(self, copies: int) -> int:
         """Among how many of `copies` data ranks a tensor is sharded. HSDP and MiCS repeat a smaller group."""
@@ -168,6 +172,25 @@ class TrainingSetup:
                 total += one.numel
         return names
 
+    def caveats(self) -> Iterator[str]:
+        """Say where the figures are another framework's, and which ZeRO settings change nothing here."""
+        framework, zero, dp = self.model.index.training.framework, self.workload.zero, self.plan.grid.dp
+        given = [one for one in SETTINGS if set(one.spellings) & set(self.workload.zero_changes)]
+        if self.style != "deepspeed":
+            if names := " or ".join(one.name for one in given):
+                yield f"This run is not DeepSpeed's, so it does not use {names}. Choose ZeRO stage 3 to try it."
+            return
+        if framework not in (None, "deepspeed"):
+            yield f"These are DeepSpeed's figures at ZeRO stage {self.stage}, not those of the source's framework."
+        if names := " or ".join(one.name for one in given if self.stage not in one.stages and zero.get(one.name)):
+            yield f"ZeRO stage {self.stage} does not use {names}."
+        for name in ("zero_hpz_partition_size", "mics_shard_size") if self.stage == 3 else ():
+            if zero[name] > 1 and dp % zero[name]:
+                yield f"{name}={zero[name]} does not divide the {dp:,} data ranks, so it is left out."
+        node = self.workload.gpus_per_node and max(self.workload.gpus_per_node // self.plan.grid.tp, 1)
+        if self.stage == 3 and zero["zero_quantized_gradients"] and node and (dp <= node or dp % node):
+            yield "Gradients are quantized only across several whole nodes, so these are not."
+
     def need(self, *names: str) -> list[int]:
         if missing := [name for name in names if getattr(self.workload, name) is None]:
             asked = ", ".join(f"{name}=..." for name in missing)
@@ -178,6 +201,15 @@ class TrainingSetup:
         """The tokens of a micro-batch, and the micro-batches of a step."""
         micro_batch, seq_len, steps = self.need("micro_batch", "seq_len", "accumulation")
         return micro_batch * seq_len, steps
+
+    def routed(self, experts: int) -> int:
+        """Return the visits of a rank's tokens to a layer of that many experts, in one micro-batch."""
+        micro_batch, seq_len, top_k = self.need("micro_batch", "seq_len", "top_k")
+        tokens = micro_batch * seq_len // (self.plan.grid.tp if self.workload.sequence_parallel else 1)
+        factor = self.workload.capacity_factor
+        capacity = tokens if factor is None else min(math.ceil(tokens * top_k / experts * factor), tokens)
+        full = experts * max(capacity, DEEPSPEED_MIN_CAPACITY if self.style == "deepspeed" else 0)
+        return full if self.at_capacity else min(tokens * top_k, full)
 
     @cached_property
     def parts(self) -> list[RankGroup]:

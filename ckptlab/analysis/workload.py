@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -36,14 +37,15 @@ class Workload:
     dtype: str  # that the model computes in
     config: Mapping[str, Any]  # the framework's
     zero: Mapping[str, Any]
-    what_if: bool = False
+    zero_changes: tuple[str, ...] = ()  # the ZeRO settings that the what-if config names
     casts: bool = False  # the what-if config names a dtype
-    stage: int | None = None  # that the what-if config names
+    stage: int | None = None  # that the what-if config names, which makes the run DeepSpeed's
     micro_batch: int | None = None
     seq_len: int | None = None
     accumulation: int | None = None
     interleave: int | None = None
     top_k: int | None = None
+    capacity_factor: float | None = None
     gpus_per_node: int | None = None
     sequence_parallel: bool = False
     recompute: bool = False
@@ -67,6 +69,10 @@ def workload_of(index: CheckpointIndex, config: Any = None, **given: Any) -> Wor
     sources = [merged, *(one for one in index.metadata.values() if isinstance(one, Mapping))]
     saved: dict[str, Any] = {name: first_whole(sources, keys, 1) for name, keys in COUNTS.items()}
     saved |= {name: any(one.get(key) for one in sources for key in keys) for name, keys in SWITCHES.items()}
+    factors = (one.get("moe_expert_capacity_factor") for one in sources)
+    saved["capacity_factor"] = next(
+        (one for one in factors if isinstance(one, int | float) and 0 < one < math.inf), None
+    )
     saved |= _batch_sizes(index, sources, saved["micro_batch"], saved["accumulation"])
     saved |= {name: one for name, one in given.items() if one is not None}
     zero, notes = _zero(index, merged, changes)
@@ -76,7 +82,7 @@ def workload_of(index: CheckpointIndex, config: Any = None, **given: Any) -> Wor
         dtype=dtype,
         config=merged,
         zero=zero,
-        what_if=config is not None,
+        zero_changes=tuple(_section(changes, ZERO)),
         casts=dtype != _saved_dtype(index),
         stage=zero["stage"] if names_stage else None,
         notes=notes,

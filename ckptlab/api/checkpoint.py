@@ -251,14 +251,16 @@ class Checkpoint(Costs, Described):
         zero_stage: int | None = None,
         *,
         stage_bounds: Sequence[int] | None = None,
+        format: str | None = None,
     ) -> Plan:
         """Preview another layout, which the plan can then write. A degree left out stays as it is.
 
-        `stage_bounds` has the layer number at which each pipeline stage starts, and then the end.
+        `stage_bounds` has the layer number at which each pipeline stage starts, and then the end. With a `format`, the
+        sizes and problems are those of writing it; without one, those of the layout alone.
         """
         from ckptlab.api.plan import Plan
 
-        return Plan(self._index, Topology(tp, pp, dp, ep, zero_stage), stage_bounds)
+        return Plan(self._index, Topology(tp, pp, dp, ep, zero_stage), stage_bounds, format)
 
     def layouts(
         self, gpus: int, gpu_memory: float | str | None = None, *, illegal: bool = False, **settings: Any

@@ -44,7 +44,7 @@ class Costs:
         What is not given is as the run saved it. A figure that is needed and unknown is an error; or with `partial`,
         a note. `paper` adds the published figure, and `bandwidth`, in bytes a second, a lower bound on seconds.
         The `settings` are `config` (DeepSpeed's, as a dict or a path), `gpus_per_node`, `sequence_parallel`,
-        `interleave`, `recompute` and `top_k`.
+        `interleave`, `recompute`, `top_k` and `capacity_factor`.
         """
         from ckptlab.analysis import traffic
 
@@ -100,7 +100,7 @@ class Costs:
             topology = replace(topology, zero_stage=workload.stage)
         if topology.dp is None:
             notes.append("The files do not say how many data ranks trained. Name a layout: ck.reshape(dp=...).")
-        if topology.zero_stage is None and (workload.what_if or index.training.framework != "fsdp"):
+        if topology.zero_stage is None and index.training.framework != "fsdp":
             topology = replace(topology, zero_stage=0)
             if (topology.dp or 1) > 1:
                 notes.append("No ZeRO stage is saved, so this is plain data parallelism. Name one with ck.reshape.")

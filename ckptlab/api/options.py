@@ -7,6 +7,7 @@ from typing import Any
 from ckptlab.basics.options import COUNT, FLAG, TEXT, Kind, Option, is_list, kind, one_of
 from ckptlab.basics.units import is_whole, parse_bytes
 from ckptlab.core.topology import MAX_RANKS
+from ckptlab.formats.writers import WRITERS
 
 
 def _is_amount(value: Any, least: float = math.ulp(0)) -> bool:
@@ -21,13 +22,13 @@ def _gpu_bytes(value: Any) -> int:
 
 
 BOUNDS = kind("rising layer numbers", lambda v: is_list(v, lambda n: is_whole(n, 0)), "json", metavar="0,N,...")
-FORMATS = ("deepspeed", "universal", "dcp", "trainer-fsdp", "megatron", "megatron-legacy", "megatron-dist")
-FORMAT = TEXT._replace(widget="choice", choices=FORMATS)  # which of them serve depends on the source
+FORMATS = (*WRITERS, "megatron")  # which of them serve depends on the source
 SPEEDS = kind(
     "bytes a second, or a pair: (inside, across)",
     lambda value: _is_amount(value) or (is_list(value, _is_amount) and len(value) in (1, 2)),
     "json",
 )
+FACTOR = kind("a number above 0", _is_amount, "number")
 GPUS = kind(f"a whole number from 1 to {MAX_RANKS:,}", lambda v: is_whole(v, 1) and v <= MAX_RANKS, "number")
 GPU_BYTES = Kind("a GPU's memory, such as 80, '80GB' or 80e9", _gpu_bytes, "number")
 DEEPSPEED_CONFIG = Kind("a dict or a path", lambda value: value, "json")  # checked as it is loaded
@@ -39,12 +40,16 @@ DEGREES = (
     Option("ep", COUNT, "The expert-parallel degree.", label="ep"),
     Option("zero_stage", one_of(0, 1, 2, 3), "The ZeRO stage.", label="ZeRO stage"),
 )
+FORMAT = Option(
+    "format", TEXT._replace(widget="choice", choices=FORMATS), "The format to write. By default it is the source's."
+)
 RESHAPE_OPTIONS = (
     *DEGREES,
     Option("stage_bounds", BOUNDS, "The layer at which each stage starts, and the end.", example="0, 3, 8", rare=True),
+    FORMAT,
 )
 WRITE_OPTIONS = (
-    Option("format", FORMAT, "The format to write. By default it is the source's."),
+    FORMAT,
     Option("dry_run", FLAG, "Write nothing, and list the files and the format's problems.", False),
     Option("verify", FLAG, "Compare every byte of the output with the source.", False),
 )
@@ -55,7 +60,8 @@ STEP_SETTINGS = (
     Option("sequence_parallel", FLAG, "Whether tensor ranks share the sequence.", rare=True),
     Option("recompute", FLAG, "Whether backward repeats each block's forward.", rare=True),
     Option("interleave", COUNT, "The chunks of a pipeline stage.", rare=True),
-    Option("top_k", COUNT, "The experts that a token visits.", rare=True),
+    Option("top_k", COUNT, "The experts that a token visits.", label="Experts per token", rare=True),
+    Option("capacity_factor", FACTOR, "The most tokens that an expert takes, as a multiple of its share.", rare=True),
     Option("gpus_per_node", COUNT, "The size of a node. Consecutive ranks fill one.", label="GPUs per node"),
     Option("config", DEEPSPEED_CONFIG, "A DeepSpeed config, as a dict or a path, laid over the saved one.", rare=True),
 )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckptlab.analysis.problems import problems
 from ckptlab.api.costs import CostPlots, Costs
-from ckptlab.api.options import RESHAPE_OPTIONS, WRITE_OPTIONS
+from ckptlab.api.options import FORMAT, RESHAPE_OPTIONS, WRITE_OPTIONS
 from ckptlab.api.writing import DryRun, Writing
 from ckptlab.basics.display import Described, Description
 from ckptlab.basics.limits import MAX_PIECES
@@ -26,8 +26,9 @@ from ckptlab.engine.jobs import JobResult
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.tensors import LazyTensors
 from ckptlab.errors import CkptlabError
+from ckptlab.formats.writers import writer_for
 from ckptlab.models.layers import layers_of
-from ckptlab.sharding.plan import place
+from ckptlab.sharding.plan import place, place_shares
 from ckptlab.sharding.planning import plan_for
 from ckptlab.storage.folders import PathLike
 from ckptlab.storage.sinks.outputs import Output
@@ -55,19 +56,34 @@ def _target(index: CheckpointIndex, wanted: Topology, stage_bounds: Sequence[int
 class Plan(Costs, Described):
     """What each rank of another layout would own. Made by `Checkpoint.reshape`; only `write` touches the disk."""
 
-    def __init__(self, index: CheckpointIndex, wanted: Topology, stage_bounds: Sequence[int] | None = None) -> None:
+    def __init__(
+        self,
+        index: CheckpointIndex,
+        wanted: Topology,
+        stage_bounds: Sequence[int] | None = None,
+        format: str | None = None,
+    ) -> None:
         self._index, self._stage_bounds = index, stage_bounds
+        checked([FORMAT], {"format": format}, index.path)
+        self.format = None if format is None else writer_for(index, format)[0]
         self.source_topology = index.topology
         self.topology = _target(index, wanted, stage_bounds)
         self._grid = Grid.of(self.topology)
         self._plan = plan_for(index, self.topology, stage_bounds)
 
     @cached_property
+    def _writing(self) -> Writing:
+        return Writing(self._index, self._plan, self.format)
+
+    @cached_property
     def _placed(self) -> tuple[Table, Ints]:
-        grid, cut_by_dp = self._grid, self._plan.partition in ("tensors", "rows")
+        shares = self._writing.writer.shares if self.format and not self._writing.errors else None
+        grid, cut_by_dp = self._grid, bool(shares) or self._plan.partition in ("tensors", "rows")
         if (pieces := len(self._index.table.tensors) * grid.tp * (grid.dp if cut_by_dp else 1)) > MAX_PIECES:
             cause = f"at {self.topology} would have {pieces:,} pieces, and a preview holds {MAX_PIECES:,}"
             raise CkptlabError(f"{self._index.path} {cause}. Choose a smaller tp or dp.", self._index.path, "tp", "dp")
+        if shares:
+            return place_shares(self._index.table, shares(View.of(self._index), self._plan))
         return place(self._index.table, self._plan)
 
     @cached_property
@@ -109,10 +125,10 @@ class Plan(Costs, Described):
 
     @cached_property
     def problems(self) -> pd.DataFrame:
-        """A row per finding, the gravest first."""
+        """A row per finding, the gravest first. With a format, `write` refuses if and only if one is an error."""
         from ckptlab.analysis import frames
 
-        return frames.findings(problems(self._index, self._plan))
+        return frames.findings(self._writing.findings if self.format else problems(self._index, self._plan))
 
     def state_dict(
         self, rank: int, state: str | None = None, *, partitioned: bool = False
@@ -155,14 +171,14 @@ class Plan(Costs, Described):
         executor: Any = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> JobResult | DryRun:
-        """Write this layout, with all that a resume needs, to the new folder `out`; by default in the source's format.
+        """Write this layout, with all that a resume needs, to the new folder `out`.
 
-        The output is opened and checked before it is moved into place; `verify` also compares every byte with the
-        source. `dry_run` writes nothing, and gives the files, their size and the format's problems. The rest is as
-        for `Checkpoint.merge`.
+        `format` is by default the plan's, or else the source's. The output is opened and checked before it is moved
+        into place; `verify` also compares every byte with the source. `dry_run` writes nothing, and gives the files,
+        their size and the format's problems. The rest is as for `Checkpoint.merge`.
         """
         checked(WRITE_OPTIONS, {"format": format, "dry_run": dry_run, "verify": verify}, self._index.path)
-        writing = Writing(self._index, self._plan, format)
+        writing = Writing(self._index, self._plan, self.format if format is None else format)
         if dry_run:
             return writing.dry_run()
         sink = Output(out or "", overwrite, sync, storage_options, self._index.store).sink(self._index.protected)
@@ -187,7 +203,7 @@ class Plan(Costs, Described):
     def _description(self) -> Description:
         facts = {
             "From": str(self.source_topology),
-            "To": f"{self.topology}, on {self._grid.world:,} ranks",
+            "To": f"{self.topology}, on {self._grid.world:,} ranks" + f", as {self.format}" * bool(self.format),
             "Largest rank": format_bytes(self.ranks["bytes"].max()),
         }
         notes = [f"{row.severity}: {row.message}" for row in self.problems.itertuples()]

@@ -16,6 +16,7 @@ from ckptlab.core.index import CheckpointIndex, FaultsError
 from ckptlab.engine import executors
 from ckptlab.engine.jobs import JobResult
 from ckptlab.engine.options import JobOptions
+from ckptlab.engine.segments import OutputFile
 from ckptlab.errors import CkptlabError, CkptlabWarning
 from ckptlab.formats.writers import writer_for
 from ckptlab.pipeline.publish import publish
@@ -52,15 +53,19 @@ class DryRun(Described):
 class Writing:
     def __init__(self, index: CheckpointIndex, plan: ShardingPlan, format: str | None) -> None:
         self._view, self._plan = View.of(index), plan
-        self._format, writer = writer_for(index, format)
+        self._format, self.writer = writer_for(index, format)
         self._faults = with_all_faults(index).faults
-        self._findings = [*map(as_error, self._faults), *problems(index, plan)]
-        if not self._errors():
-            self._findings += writer.problems(self._view, plan)
-        self._files = [] if self._errors() else list(writer.files(self._view, plan))
+        self.findings = [*map(as_error, self._faults), *problems(index, plan)]
+        if not self.errors:
+            self.findings += self.writer.problems(self._view, plan)
 
-    def _errors(self) -> list[str]:
-        return [finding.message for finding in self._findings if finding.severity == "error"]
+    @property
+    def errors(self) -> list[str]:
+        return [finding.message for finding in self.findings if finding.severity == "error"]
+
+    @property
+    def _files(self) -> list[OutputFile]:
+        return [] if self.errors else list(self.writer.files(self._view, self._plan))
 
     def dry_run(self) -> DryRun:
         import pandas as pd
@@ -72,15 +77,15 @@ class Writing:
         total = int(files["bytes"].sum())
         threads = executors.threads(self._view.index.store is not None)
         memory = min(total, threads * current_limits().task_bytes) * BUFFERS_PER_TASK
-        return DryRun(self._format, files, total, memory, frames.findings(self._findings))
+        return DryRun(self._format, files, total, memory, frames.findings(self.findings))
 
     def run(self, sink: Sink, options: JobOptions, deep: bool) -> JobResult:
         if self._faults:
             raise FaultsError(self._faults)
-        if errors := self._errors():
+        if errors := self.errors:
             more = f" ({plural(len(errors) - 1, 'more error')}; dry_run=True lists all.)" * (len(errors) > 1)
             raise CkptlabError(f"Cannot write {self._view.path} as {self._format}: {errors[0]}{more}", self._view.path)
-        cautions = [finding.message for finding in self._findings if finding.severity == "warning"]
+        cautions = [finding.message for finding in self.findings if finding.severity == "warning"]
         for text in cautions:
             warnings.warn(text, CkptlabWarning, stacklevel=3)
         check = partial(verify, self._view, self._plan, self._format, deep, options)

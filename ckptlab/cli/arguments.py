@@ -87,7 +87,7 @@ def parser() -> Parser:
 
     verb = verbs.add_parser("reshape", parents=[source, job], help="preview another layout, or write it to OUT")
     verb.add_argument("out", nargs="?", metavar="OUT", help="a new folder; without it, a preview")
-    _add_options(verb, (*RESHAPE_OPTIONS, *WRITE_OPTIONS))
+    _add_options(verb, {one.name: one for one in (*RESHAPE_OPTIONS, *WRITE_OPTIONS)}.values())
     verb.set_defaults(run=commands.reshape)
 
     verb = verbs.add_parser(

@@ -14,6 +14,7 @@ from ckptlab.basics.units import plural
 from ckptlab.cli.printing import findings_text, scan_text, show
 from ckptlab.engine.options import JobOptions
 from ckptlab.errors import CkptlabError
+from ckptlab.formats.writers import WRITERS, own_format
 from ckptlab.pipeline.merge import merge_options
 from ckptlab.storage.sinks.outputs import Output
 from ckptlab.storage.urls import without_secrets
@@ -103,7 +104,11 @@ def average(args: argparse.Namespace) -> int:
 
 
 def reshape(args: argparse.Namespace) -> int:
-    plan = _open(args).reshape(**_values(args, RESHAPE_OPTIONS))
+    ck = _open(args)
+    own = own_format(ck._index)  # so that the preview is of what the same line writes, given OUT
+    options = _values(args, RESHAPE_OPTIONS)
+    options["format"] = args.format or (own if own in WRITERS else None)
+    plan = ck.reshape(**options)
     if args.out and not args.dry_run:
         result = plan.write(args.out, **_job_options(args, WRITE_OPTIONS))
         show(args, result, {}, True, **vars(result))

@@ -14,7 +14,7 @@ from ckptlab.basics.findings import Finding
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.regions import Shape, dense_strides
 from ckptlab.engine.segments import LazySegments, OutputFile, Segment, size_of
-from ckptlab.sharding.plan import ShardingPlan
+from ckptlab.sharding.plan import ShardingPlan, Share
 from ckptlab.storage.containers import zips
 from ckptlab.storage.containers.pickling import PersistentId, call, dumps
 from ckptlab.storage.containers.unpickling import stand_in_class
@@ -42,6 +42,8 @@ class Writer(NamedTuple):
     files: Callable[[View, ShardingPlan], Iterable[OutputFile]]
     # For a framework that loads by position: what is out of place in the last argument, the output read back.
     misplaced: Callable[[View, ShardingPlan, CheckpointIndex], str | None] = lambda *_: None
+    # For the preview of a format whose ranks do not save what they hold: who saves what.
+    shares: Callable[[View, ShardingPlan], Iterable[Share]] | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,9 +22,14 @@ OWN_WRITER = {"modelscope": "deepspeed", "deepspeed-universal": "universal"}  # 
 FOR_ANY_SOURCE = ("dcp", "universal")
 
 
+def own_format(index: CheckpointIndex) -> str:
+    """Return the name of the source's format among the writers, which may have none for it."""
+    return OWN_WRITER.get(index.format, index.format)
+
+
 def writer_for(index: CheckpointIndex, format: str | None) -> tuple[str, Writer]:
     """None is the source's own format; a family's name, such as "megatron", is the source's kind of it."""
-    own = OWN_WRITER.get(index.format, index.format)
+    own = own_format(index)
     name = own if format is None or (format not in WRITERS and own.startswith(f"{format}-")) else format
     if name in WRITERS:
         return name, WRITERS[name]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -139,6 +139,29 @@ def place(source: Table, plan: ShardingPlan) -> tuple[Table, Ints]:
                     if len(others := _repeaters(plan, info, ranks)):
                         builder.add(info, shard, rank=others, role=Role.COPY if name in plan.buffers else Role.REPLICA)
     _place_unnamed(source, plan, builder, origins)
+    return _built(source, builder, origins)
+
+
+class Share(NamedTuple):
+    """A box of a tensor that a format saves once, and the ranks that share its rows."""
+
+    info: TensorInfo
+    origin: str  # the source's state that it is made from
+    box: Shard
+    ranks: Sequence[int]
+
+
+def place_shares(source: Table, shares: Iterable[Share]) -> tuple[Table, Ints]:
+    """Do as `place`, for a format that does not save what each rank holds."""
+    builder, origins = TableBuilder(), dict[tuple[str, str], int]()
+    for info, origin, box, ranks in shares:
+        origins[info.name, info.state] = source.by_name[info.name][origin]
+        rows = row_partitions(box.shape, len(ranks))
+        builder.add(replace(info, shape=box.whole), box, rank=np.array(ranks), span=(rows.start, rows.stop))
+    return _built(source, builder, origins)
+
+
+def _built(source: Table, builder: TableBuilder, origins: Mapping[tuple[str, str], int]) -> tuple[Table, Ints]:
     for alias, owner in source.ties.items():
         builder.tie(alias, owner)
     table = builder.build()

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 
+import megatron_traffic
 import pytest
 from cases import CASES, case
 from hollow import PARAMETERS, hollow_model
@@ -52,6 +53,62 @@ def test_payloads_equal_the_recorded_ones_to_the_byte(source):
 def test_the_saved_settings_alone_give_the_recorded_payloads(name):
     payloads = sample(name).traffic().groupby(["op", "rank"])["payload_bytes"].sum()
     assert {op: sizes.tolist() for op, sizes in payloads.groupby("op")} == SAMPLE_PAYLOADS[name]
+
+
+def megatron_step(name):
+    """Return the predicted frame of a recorded run, and the payloads that Megatron's ranks had, by rank and op."""
+    run, real = megatron_traffic.RUNS[name], Counter()
+    for rank, op, _, dtype, size, count in megatron_traffic.recorded()[name]:
+        if size > SCALAR_BYTES and dtype != "int64":  # nor are the counts of each expert's tokens
+            real[rank, op] += size * count
+    return case(run.case).open().reshape(**run.layout).traffic(**megatron_traffic.STEP, **run.ours), real
+
+
+@pytest.mark.parametrize("name", [name for name in megatron_traffic.RUNS if name != "ep"])
+def test_megatrons_payloads_equal_the_recorded_ones_to_the_byte(name):
+    frame, real = megatron_step(name)
+    if "capacity_bytes" in frame:  # these runs padded to capacity
+        frame["payload_bytes"] = frame["payload_bytes"] * frame["capacity_bytes"] / frame["wire_bytes"]
+    assert frame.groupby(["rank", "op"])["payload_bytes"].sum().to_dict() == real
+
+
+def test_a_real_router_sends_the_even_case_on_average_and_no_rank_passes_the_bound():
+    frame, real = megatron_step("ep")
+    routed = [real.pop((rank, "all_to_all")) for rank in range(4)]
+    experts = frame[frame["axis"] == "ep"].groupby("rank")[["payload_bytes", "capacity_bytes"]].sum()
+    assert frame[frame["axis"] != "ep"].groupby(["rank", "op"])["payload_bytes"].sum().to_dict() == real
+    assert sum(routed) == experts["payload_bytes"].sum()
+    assert experts["payload_bytes"].max() < max(routed) <= 2 * experts["capacity_bytes"].min()  # half stays at home
+    assert "At full capacity" in frame.attrs["notes"][-1]
+
+
+@pytest.mark.parametrize("name", ["megatron-dist", "dcp-fsdp2", "paddle-sharding"])
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_zero_setting_leaves_another_frameworks_figures_alone_and_says_so(name, quantized):
+    ck, config = sample(name), zero(zero_quantized_weights=quantized)
+    for estimate in (ck.traffic, ck.memory):
+        assert (frame := estimate(**STEP, config=config)).equals(estimate(**STEP))
+        assert "does not use zero_quantized_weights" in " ".join(frame.attrs["notes"])
+
+
+@pytest.mark.parametrize(
+    ("stage", "dp", "setting", "note"),
+    [
+        (3, 1024, {"zero_hpz_partition_size": 6}, "=6 does not divide the 1,024 data ranks"),
+        (2, 16, {"zero_hpz_partition_size": 8}, "stage 2 does not use zero_hpz_partition_size"),
+        (3, 8, {"zero_quantized_gradients": True}, "only across several whole nodes"),
+    ],
+)
+def test_a_setting_that_changes_nothing_says_so(stage, dp, setting, note):
+    plan = sample("deepspeed-zero3").reshape(dp=dp, zero_stage=stage)
+    plain, changed = (plan.traffic(gpus_per_node=8, config=config) for config in (None, zero(**setting)))
+    assert changed.equals(plain)
+    assert [note in " ".join(frame.attrs["notes"]) for frame in (plain, changed)] == [False, True]
+
+
+def test_a_stage_that_megatron_lacks_gives_deepspeeds_figures_and_says_so():
+    frame = sample("megatron-dist").reshape(pp=1, dp=2, zero_stage=3).traffic(**STEP)
+    assert "DeepSpeed's figures" in " ".join(frame.attrs["notes"])
 
 
 def test_stage_2_reduces_in_every_micro_step_and_a_ring_sends_it_twice():

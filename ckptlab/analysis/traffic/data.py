@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ckptlab.analysis.traffic import zero
@@ -10,6 +11,7 @@ from ckptlab.analysis.traffic.collectives import Collective, Ring
 from ckptlab.analysis.training import LocalTensor, RankGroup, TrainingSetup, padded
 
 DDP_BUCKET_BYTES = 25 * 2**20
+MEGATRON_ALIGNMENT, MEGATRON_BUCKET_ALIGNMENT = 64, 128  # elements, of a parameter's start and a bucket's end
 PADDLE_ALIGNMENT_BYTES = 256
 
 
@@ -53,9 +55,16 @@ def _megatron(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[Colle
     if not run.stage:
         yield Collective(ring, "all_reduce", "gradients", 1, elements * run.gradient_size)
         return
-    flat = padded(elements, math.lcm(ring.size, 128))
+    buckets = Counter[bool]()  # an embedding that both ends of a pipeline hold has one of its own
+    for one in part.trained:
+        buckets[run.plan.grid.pp > 1 and one.name in run.plan.shared] += padded(one.numel, MEGATRON_ALIGNMENT)
+    flat = sum(padded(size, math.lcm(ring.size, MEGATRON_BUCKET_ALIGNMENT)) for size in buckets.values())
+    # Experts have an optimizer of their own, and each of the two then gathers all the weights.
+    twice = not run.workload.config.get("overlap_param_gather") and any(
+        run.plan.stages[name] == part.stage for name in run.plan.experts
+    )
     yield Collective(ring, "reduce_scatter", "gradients", 1, flat * run.gradient_size, elements * run.size)
-    yield Collective(ring, "all_gather", "weights", 1, flat * run.size, elements * run.size)
+    yield Collective(ring, "all_gather", "weights", 1 + twice, (1 + twice) * flat * run.size, elements * run.size)
 
 
 def _paddle(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[Collective]:

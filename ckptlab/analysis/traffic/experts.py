@@ -9,13 +9,14 @@ from ckptlab.analysis.training import RankGroup, TrainingSetup
 
 
 def collectives(run: TrainingSetup, part: RankGroup) -> Iterator[Collective]:
-    grid = run.plan.grid
-    layers = {one.layer: grid.dp // one.copies for one in part.held if one.name in run.plan.experts}
+    grid, experts = run.plan.grid, run.plan.experts
+    layers = {one.layer: (grid.dp // one.copies, experts[one.name].count) for one in part.held if one.name in experts}
     if not layers:
         return
-    micro_batch, seq_len, steps, top_k = run.need("micro_batch", "seq_len", "accumulation", "top_k")
-    size = micro_batch * seq_len * top_k * run.model.hidden * run.size
-    size //= grid.tp if run.workload.sequence_parallel else 1
+    *_, steps, _ = run.need("micro_batch", "seq_len", "accumulation", "top_k")  # so that one error names them all
     passes = 3 if run.workload.recompute else 2
-    for ranks in layers.values():
-        yield Collective(Ring("ep", grid.tp, ranks), "all_to_all", "tokens", 1, size).times(2 * passes * steps)
+    for ranks, count in layers.values():
+        ring, size = Ring("ep", grid.tp, ranks), run.routed(count) * run.size
+        yield Collective(ring, "all_to_all", "tokens", 1, size * run.model.hidden).times(2 * passes * steps)
+        if run.style == "megatron":  # a token's probability goes to its expert with it, and does not come back
+            yield Collective(ring, "all_to_all", "router's probabilities", 1, size, paper=0).times(passes * steps)

@@ -36,7 +36,12 @@ def step_of(run: TrainingSetup, partial: bool = False) -> StepTraffic:
         path, most = run.model.index.path, max(missing.values(), key=lambda error: len(error.options))
         needs = f"{path} has {' and '.join(missing)} traffic that cannot be worked out."
         raise CkptlabError(f"{needs} {most}; or partial=True for the rest.", path, *most.options)
-    return StepTraffic(run, calls, [*gaps, *run.workload.notes, *_notes(run)])
+    return StepTraffic(run, calls, [*gaps, *run.workload.notes, *_notes(run), *run.caveats()])
+
+
+def at_capacity(step: StepTraffic) -> StepTraffic:
+    """Return the same calls, as they would be with every expert full."""
+    return step_of(replace(step.run, at_capacity=True), partial=True)
 
 
 def _calls(run: TrainingSetup, part: RankGroup, missing: dict[str, CkptlabError]) -> list[Collective]:
@@ -60,8 +65,8 @@ def _notes(run: TrainingSetup) -> Iterator[str]:
             "This assumes FSDP2 on each block and on the root, computing in the saved dtype and reducing in every "
             "micro-batch. The files say none of that."
         )
-    if grid.ep > 1:
-        yield "Tokens are taken to spread evenly over the experts. Padding to a capacity sends more."
+    if grid.ep > 1 and config.get("moe_token_dispatcher_type", "alltoall") != "alltoall":
+        yield f"This is the all-to-all way to the experts. The run used {config['moe_token_dispatcher_type']!r}."
     if grid.tp > 1 and not any(cut.axis is not None for cut in run.plan.cuts.values()):
         yield "Nothing says how the tensors are cut, so the tensor axis is left out. Give the hint 'split_axis'."
     if any(is_stack_of_experts(name, shape) for name, shape in run.plan.shapes.items()):
@@ -69,5 +74,5 @@ def _notes(run: TrainingSetup) -> Iterator[str]:
     for key in ("context_parallel_size", "sequence_parallel_size"):
         if isinstance(config.get(key), int) and config[key] > 1:
             yield f"{key}={config[key]} is not modelled."
-    if run.stage == 3 and run.workload.zero["mics_hierarchical_params_gather"]:
+    if run.style == "deepspeed" and run.stage == 3 and run.workload.zero["mics_hierarchical_params_gather"]:
         yield "MiCS's hierarchical gather is shown as one ring."

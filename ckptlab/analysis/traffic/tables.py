@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from ckptlab.analysis.frames import TEXT, frame_of
 from ckptlab.analysis.traffic.collectives import Collective
-from ckptlab.analysis.traffic.step import StepTraffic
+from ckptlab.analysis.traffic.step import StepTraffic, at_capacity
+from ckptlab.basics.units import format_bytes
 from ckptlab.core.regions import Ints
 from ckptlab.errors import CkptlabError
 
@@ -19,9 +20,11 @@ COLUMNS |= dict.fromkeys(("calls", "payload_bytes", "wire_bytes", "paper_bytes")
 
 
 def by_rank(step: StepTraffic, paper: bool = False, bandwidth: Any = None) -> pd.DataFrame:
-    shown = [(ranks, call) for ranks, calls in step.calls for call in calls if paper or call.payload_bytes]
+    shown = _shown(step, paper)
     rows = [(c.ring.axis, c.op, c.what, c.calls, c.payload_bytes, c.wire_bytes, c.paper_bytes) for _, c in shown]
     frame = frame_of(rows, COLUMNS)
+    if has_experts := any(call.ring.axis == "ep" for _, call in shown):
+        frame["capacity_bytes"] = [call.wire_bytes for _, call in _shown(at_capacity(step), paper)]
     frame = frame.loc[frame.index.repeat([len(ranks) for ranks, _ in shown])]
     frame.insert(0, "rank", step.run.rank_numbers[_joined([ranks for ranks, _ in shown])])
     if per_node := step.run.workload.gpus_per_node:
@@ -32,8 +35,23 @@ def by_rank(step: StepTraffic, paper: bool = False, bandwidth: Any = None) -> pd
     if bandwidth is not None:
         frame["seconds"] = _seconds(frame, bandwidth)
     frame = frame.drop(columns=[] if paper else ["paper_bytes"]).sort_values("rank", kind="stable", ignore_index=True)
-    frame.attrs["notes"] = step.notes
+    frame.attrs["notes"] = [*step.notes, *([_on_experts(frame, step)] if has_experts else [])]
     return frame
+
+
+def _shown(step: StepTraffic, paper: bool) -> list[tuple[Ints, Collective]]:
+    return [(ranks, call) for ranks, calls in step.calls for call in calls if paper or call.payload_bytes]
+
+
+def _on_experts(frame: pd.DataFrame, step: StepTraffic) -> str:
+    by_rank = frame[frame["axis"] == "ep"].groupby("rank")[["wire_bytes", "capacity_bytes"]].sum()
+    even, full = map(format_bytes, by_rank.max())
+    factor = step.run.workload.capacity_factor
+    capacity = "every token, as no capacity factor is known" if factor is None else f"{factor:g} times its share"
+    return (
+        f"With tokens spread evenly, a rank sends {even} to and from experts. "
+        f"At full capacity it sends {full}: each expert then takes {capacity}."
+    )
 
 
 def by_pair(step: StepTraffic) -> pd.DataFrame:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 
 from ckptlab.analysis.traffic.collectives import Collective, Ring
 from ckptlab.analysis.training import LocalTensor, RankGroup, TrainingSetup, padded
 from ckptlab.core.shards import REPLICATED
 
+AGAIN = "activations, again"
 LOSS_CALLS, LOSS_SIZE = 3, 4  # the largest logit, the target's and the sum, in fp32
 
 
@@ -33,29 +35,35 @@ def _summed(run: TrainingSetup, ring: Ring, phase: str, calls: int, size: int) -
     yield Collective(ring, "reduce_scatter", what[phase], calls, size)
     yield Collective(ring, "all_gather", what["backward" if phase == "forward" else "forward"], calls, size)
     if phase == "backward":  # only a slice of the input was kept, and the weight's gradient needs all of it
-        yield Collective(ring, "all_gather", "activations, again", calls, size, paper=0)
+        yield Collective(ring, "all_gather", AGAIN, calls, size, paper=0)
 
 
 def _blocks(run: TrainingSetup, part: RankGroup, ring: Ring, tokens: int) -> Iterator[Collective]:
-    model, calls, widths = run.model, {"forward": 0, "backward": 0}, {"forward": 0.0, "backward": 0.0}
+    model, calls, elements = run.model, Counter[tuple[str, bool]](), Counter[tuple[str, bool]]()
     for one in part.parameters:
         if len(one.shape) == 2 and one.name not in (model.embedding, model.head):
             if (axis := _axis(run, one.name)) is None:
                 continue
-            phase = "backward" if axis == model.convention.output_axis else "forward"
-            calls[phase] += 1
-            widths[phase] += one.shape[1 - axis] * _share_of_tokens(run, one)
-    sizes = {phase: round(width * tokens * run.size) for phase, width in widths.items()}
-    for phase in calls:
-        yield from _summed(run, ring, phase, calls[phase], sizes[phase])
-    if run.workload.recompute:
-        again = (call for phase in calls for call in _summed(run, ring, phase, calls[phase], sizes[phase]))
-        yield from (call._replace(what="activations, again") for call in again if call.what == "activations")
+            phase, is_expert = (
+                "backward" if axis == model.convention.output_axis else "forward",
+                one.name in model.experts,
+            )
+            # In Megatron a token's probability goes with it, as one more number.
+            width = one.shape[1 - axis] + (is_expert and phase == "forward" and run.style == "megatron")
+            calls[phase, is_expert] += 1
+            elements[phase, is_expert] += round(width * (_tokens_of_expert(run, one) if is_expert else tokens))
+    for (phase, is_expert), count in calls.items():
+        for call in _summed(run, ring, phase, count, elements[phase, is_expert] * run.size):
+            if not (is_expert and call.what == AGAIN):  # an expert keeps the whole of its input
+                yield call
+            if run.workload.recompute and call.what == "activations":
+                yield call._replace(what=AGAIN)
 
 
-def _share_of_tokens(run: TrainingSetup, one: LocalTensor) -> float:
-    expert = run.model.experts.get(one.name)
-    return 1 if expert is None else run.need("top_k")[0] * (run.plan.grid.dp // one.copies) / expert.count
+def _tokens_of_expert(run: TrainingSetup, one: LocalTensor) -> float:
+    """Return the tokens that one expert gets in a micro-batch, from all the ranks that send to it."""
+    grid, count = run.plan.grid, run.model.experts[one.name].count
+    return run.routed(count) / count * (grid.dp // one.copies) * (grid.tp if run.workload.sequence_parallel else 1)
 
 
 def _ends(run: TrainingSetup, part: RankGroup, ring: Ring, tokens: int) -> Iterator[Collective]:
@@ -83,8 +91,10 @@ def _replicated(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[Col
     """What keeps the copies of norms and biases equal, once in a step."""
     if not (run.workload.sequence_parallel or run.style == "paddle"):
         return
-    vectors = [one.numel for one in part.trained if len(one.shape) == 1 and _axis(run, one.name) is None]
-    if run.workload.sequence_parallel:
-        yield Collective(ring, "all_reduce", "norms' gradients", 1, sum(vectors) * run.gradient_size, paper=0)
+    uncut = [one for one in part.trained if _axis(run, one.name) is None]
+    vectors = [one.numel for one in uncut if len(one.shape) == 1]
+    if run.workload.sequence_parallel:  # a block's router, too, sees only a slice of the sequence
+        sliced = sum(one.numel for one in uncut if len(one.shape) == 1 or one.layer in run.model.blocks)
+        yield Collective(ring, "all_reduce", "norms' gradients", 1, sliced * run.gradient_size, paper=0)
     if run.style == "paddle":
         yield Collective(ring, "broadcast", "norms and biases", len(vectors), sum(vectors) * run.size, paper=0)

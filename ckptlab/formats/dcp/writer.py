@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ckptlab.basics.findings import Finding
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.shards import Shard, with_axis
-from ckptlab.core.table import UNNAMED, TensorInfo
+from ckptlab.core.table import MASTER, UNNAMED, WEIGHT, TensorInfo
 from ckptlab.engine.segments import OutputFile
 from ckptlab.formats.dcp.conversion import converted
 from ckptlab.formats.dcp.files import NewAlias, NewBlob, NewChunk, dcp_files
 from ckptlab.formats.dcp.framework_state import DcpOutput, DcpState, Item
 from ckptlab.formats.output import NewTensor, Writer, copy_of
-from ckptlab.sharding.plan import ShardingPlan
+from ckptlab.sharding.plan import ShardingPlan, Share
 from ckptlab.view.expressions import sharded
 from ckptlab.view.view import View
 
@@ -49,27 +50,35 @@ def _stored(view: View, plan: ShardingPlan, items: Sequence[Item]) -> Iterator[N
             yield NewAlias(key, first_keys[content])
         else:
             info = view.index.table.tensors[content]
-            for box, rank in _boxes(plan, info):
+            for box, rank in (chunk for shared in _boxes(plan, info) for chunk in _rows(*shared)):
                 tensor = NewTensor.of(sharded(view.tensor(info.name, info.state), box))
                 yield NewChunk(key, box.whole, box.blocks[0].offset, tensor, rank)
 
 
-def _boxes(plan: ShardingPlan, info: TensorInfo) -> Iterator[tuple[Shard, int]]:
-    """Boxes that cover a tensor once, each with the rank that writes it."""
+def shares(view: View, plan: ShardingPlan) -> Iterator[Share]:
+    items = (item for folder in _contents(view.index, plan).folders.values() for item in folder)
+    for position in dict.fromkeys(content for _, _, content in items if isinstance(content, int)):
+        info = view.index.table.tensors[position]
+        is_weight = info.state == MASTER and not isinstance(view.index.framework_state, DcpState)  # as `converted`
+        saved = replace(info, state=WEIGHT) if is_weight else info
+        yield from (Share(saved, info.state, *shared) for shared in _boxes(plan, info))
+
+
+def _boxes(plan: ShardingPlan, info: TensorInfo) -> Iterator[tuple[Shard, Sequence[int]]]:
+    """Yield boxes that cover a tensor once, each with the ranks that share its rows."""
     if info.state == UNNAMED:
-        yield from _rows(Shard.entire(info.shape), range(plan.grid.world))
+        yield Shard.entire(info.shape), range(plan.grid.world)
         return
     whole, shards = Shard.entire(plan.shapes[info.name]), plan.shards[info.name]
     holders = plan.data_ranks(info.name)[: 1 if info.name in plan.buffers else None]
     stage = plan.stages[info.name]
     ranks = [[plan.grid.rank(tp_rank, stage, dp_rank) for dp_rank in holders] for tp_rank in range(len(shards))]
     if shards[0].numel == whole.numel:
-        yield from _rows(whole, ranks[0])
+        yield whole, ranks[0]
     elif all(len(one.blocks) == 1 and one.numel for one in shards) and sum(one.numel for one in shards) == whole.numel:
-        for shard, own in zip(shards, ranks, strict=True):
-            yield from _rows(shard, own)
+        yield from zip(shards, ranks, strict=True)
     else:  # a fused weight's shard is several boxes, which no DTensor is
-        yield from _rows(whole, [rank for own in ranks for rank in own])
+        yield whole, [rank for own in ranks for rank in own]
 
 
 def _rows(box: Shard, ranks: Sequence[int]) -> Iterator[tuple[Shard, int]]:
@@ -85,4 +94,4 @@ def _rows(box: Shard, ranks: Sequence[int]) -> Iterator[tuple[Shard, int]]:
         yield Shard.box(box.whole, with_axis(corner, 0, corner[0] + start), size), rank
 
 
-WRITER = Writer(problems, files)
+WRITER = Writer(problems, files, shares=shares)

@@ -36,6 +36,8 @@ def _claims(folder: Folder) -> bool:
 
 
 def read(builder: IndexBuilder) -> CheckpointIndex:
+    for _, file in builder.folder.matching(names.MODEL_STATES):
+        builder.note(file, "metadata", 0)  # stage 3 loads a copy of its own, under another name
     job = read_job(builder, complete=False)
     job.metadata |= builder.side_files()
     trained = {name: shape for part in job.parts for group in part.param_shapes for name, shape in group.items()}

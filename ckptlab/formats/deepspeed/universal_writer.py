@@ -17,7 +17,7 @@ from ckptlab.formats.deepspeed.target import DeepSpeedTarget
 from ckptlab.formats.deepspeed.universal import MASTER_FILE, OPTIMIZER, OURS, PARAMETERS, VERSION
 from ckptlab.formats.output import NewTensor, Writer, torch_save
 from ckptlab.models.splits import convention_of, is_vocabulary
-from ckptlab.sharding.plan import ShardingPlan
+from ckptlab.sharding.plan import ShardingPlan, Share
 from ckptlab.storage.containers.pickling import instance
 from ckptlab.storage.containers.unpickling import Size
 from ckptlab.view.expressions import sharded
@@ -80,6 +80,19 @@ def files(view: View, plan: ShardingPlan) -> Iterator[OutputFile]:
     yield OutputFile("latest_universal", [tag.encode()])
 
 
+def shares(view: View, plan: ShardingPlan) -> Iterator[Share]:
+    """Yield each tensor whole, as the first rank's. A weight stands in for its master, or is left out beside it."""
+    table, target = view.index.table, DeepSpeedTarget(view, plan)
+    convention = convention_of(plan.shapes, view.index.model)
+    for info in table.tensors:
+        if info.state != WEIGHT or MASTER not in table.by_name[info.name]:
+            saved, shape = info, info.shape
+            if info.name in plan.trained:
+                saved = replace(info, state=MASTER) if info.state == WEIGHT else info
+                _, shape = _notes(target, info.name, is_vocabulary(info.name, convention))
+            yield Share(saved, info.state, Shard.entire(shape), [0])
+
+
 def _notes(target: DeepSpeedTarget, name: str, vocabulary: bool) -> tuple[dict[str, Any], tuple[int, ...]]:
     """How the loader is to cut a tensor, and its shape without the padding that the loader adds again."""
     table, model = target.index.table, target.index.model
@@ -139,4 +152,4 @@ def _model_states(target: DeepSpeedTarget, shapes: dict[str, tuple[int, ...]]) -
     }
 
 
-WRITER = Writer(problems, files)
+WRITER = Writer(problems, files, shares=shares)

@@ -17,7 +17,7 @@ from ckptlab.formats.megatron.framework_state import Slot
 from ckptlab.formats.megatron.slots import slots_of
 from ckptlab.formats.megatron.target import MegatronTarget
 from ckptlab.formats.output import NewTensor, Writer, torch_save
-from ckptlab.sharding.plan import ShardingPlan
+from ckptlab.sharding.plan import ShardingPlan, Share, target_states
 from ckptlab.view.view import View
 
 BACKENDS = {
@@ -45,16 +45,27 @@ def files(view: View, plan: ShardingPlan) -> Iterator[OutputFile]:
     yield from target.side_files()
 
 
+def shares(view: View, plan: ShardingPlan) -> Iterator[Share]:
+    for name, whole in plan.shapes.items():
+        for info, origin in target_states(view.index.table, plan, name, True):
+            yield from (Share(info, origin, Shard.box(whole, *box), [rank]) for box, rank in _boxes(plan, name))
+
+
+def _boxes(plan: ShardingPlan, name: str) -> list[tuple[tuple[Shape, Shape], int]]:
+    """Return the offset and size of each block of each tensor rank, with the first rank that holds it."""
+    holders, place = reversed(list(enumerate(plan.shards[name]))), (plan.stages[name], plan.data_ranks(name)[0])
+    boxes = {
+        (one.offset, one.size): plan.grid.rank(tp_rank, *place) for tp_rank, held in holders for one in held.blocks
+    }
+    return sorted(boxes.items())
+
+
 def _chunks(target: MegatronTarget, name: str, slot: Slot) -> Iterator[NewChunk]:
-    """One for each block of each tensor rank, in the file of the first rank that holds it."""
-    plan, whole = target.plan, target.plan.shapes[name]
-    holders = reversed(list(enumerate(plan.shards[name])))
-    boxes = {(block.offset, block.size): tp_rank for tp_rank, shard in holders for block in shard.blocks}
+    whole = target.plan.shapes[name]
     for state in target.states[name]:
-        for (offset, size), tp_rank in sorted(boxes.items()):
+        for (offset, size), rank in _boxes(target.plan, name):
             values = target.values(name, state, Shard.box(whole, offset, size))
             tensor = NewTensor(values.dtype, (1,) * len(slot.at) + size, values)
-            rank = plan.grid.rank(tp_rank, plan.stages[name], plan.data_ranks(name)[0])
             yield NewChunk(_prefix(target, state) + slot.key, slot.counts + whole, slot.at + offset, tensor, rank)
 
 
@@ -101,4 +112,4 @@ def problems(view: View, plan: ShardingPlan) -> Iterator[Finding]:
     return validation.problems(MegatronTarget(view, plan, sharded=True))
 
 
-WRITER = Writer(problems, files)
+WRITER = Writer(problems, files, shares=shares)

@@ -44,7 +44,7 @@ class Shape:
     bf16: bool = False
 
 
-def transformer_config(shape, tp, pp):
+def transformer_config(shape, tp, pp, **settings):
     same = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups", "kv_channels")
     same += ("normalization", "add_bias_linear", "add_qkv_bias", "qk_layernorm", "moe_layer_freq", "bf16")
     dtype = torch.bfloat16 if shape.bf16 else torch.float32
@@ -63,15 +63,16 @@ def transformer_config(shape, tp, pp):
         attention_dropout=0.0,
         batch_p2p_comm=False,
         finalize_model_grads_func=finalize_model_grads,
+        **settings,
     )
 
 
-def build(shape, tp=1, pp=1):
-    """Return this rank's part of the model, with Megatron's initial weights."""
-    mpu.initialize_model_parallel(tp, pp)
+def build(shape, tp=1, pp=1, ep=1, **settings):
+    """Return this rank's part of the model, with Megatron's initial weights. `settings` go to its config."""
+    mpu.initialize_model_parallel(tp, pp, expert_model_parallel_size=ep)
     torch.manual_seed(4321)  # no run of the corpus started from it
     tensor_parallel.model_parallel_cuda_manual_seed(4321)
-    config = transformer_config(shape, tp, pp)
+    config = transformer_config(shape, tp, pp, expert_model_parallel_size=ep, **settings)
     if shape.num_experts:
         layers = get_gpt_decoder_block_spec(config, False, normalization=shape.normalization)
     else:
@@ -92,18 +93,23 @@ def build(shape, tp=1, pp=1):
     return model
 
 
-def for_training(model):
-    """Return the model wrapped for bf16 and data parallelism, and its distributed optimizer."""
-    ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+def for_training(model, distributed=True):
+    """Return the model wrapped for bf16 and data parallelism, and its optimizer, distributed or not."""
+    ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=distributed)
     wrapped = DistributedDataParallel(model.config, ddp, Float16Module(model.config, model))
     adam = OptimizerConfig(
-        lr=0.01, min_lr=0.001, clip_grad=0.0, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True
+        lr=0.01,
+        min_lr=0.001,
+        clip_grad=0.0,
+        bf16=True,
+        params_dtype=torch.bfloat16,
+        use_distributed_optimizer=distributed,
     )
     return wrapped, get_megatron_optimizer(adam, [wrapped])
 
 
-def loss(wrapped, tokens, backward=False):
-    """Pass a global batch through the pipeline schedule, and return its mean loss on every rank."""
+def passes(wrapped, tokens, backward=False):
+    """Pass a global batch through the pipeline schedule, and return the last stage's report on each micro-batch."""
 
     def forward(batches, model):
         batch = next(batches)
@@ -111,7 +117,7 @@ def loss(wrapped, tokens, backward=False):
         return losses, lambda losses: (losses.float().mean(), {"loss": losses.mean().item()})
 
     with torch.set_grad_enabled(backward):
-        reports = get_forward_backward_func()(
+        return get_forward_backward_func()(
             forward_step_func=forward,
             data_iterator=[iter(tokens.split(MICRO_BATCH))],
             model=[wrapped],
@@ -120,5 +126,10 @@ def loss(wrapped, tokens, backward=False):
             micro_batch_size=MICRO_BATCH,
             forward_only=not backward,
         )
+
+
+def loss(wrapped, tokens, backward=False):
+    """Return the mean loss of a global batch, on every rank."""
+    reports = passes(wrapped, tokens, backward)
     last_stage = next(filter(None, gather([report["loss"] for report in reports])))
     return sum(last_stage) / len(last_stage)
