@@ -231,6 +231,57 @@ def test_a_wrong_path_a_damaged_checkpoint_and_the_folder_browser(app, tmp_path)
     expect(shown(app, ".ckptlab-facts").first).to_contain_text("ZeRO-3")
 
 
+@pytest.fixture
+def laptop(app):
+    size = app.page.viewport_size
+    app.page.set_viewport_size({"width": 1366, "height": 768})
+    yield
+    app.page.set_viewport_size(size)
+
+
+def test_on_a_laptop_typing_is_understood_and_results_are_in_view(app, visit, laptop, tmp_path):
+    visit("deepspeed-zero2")
+    enter(app, "Path", f'"{SAMPLES["hf-sharded"] / "config.json"}"')
+    expect(shown(app, ".ckptlab-tab .ckptlab-code")).to_contain_text("hf-sharded')")
+    run = visit("deepspeed-zero3")
+    show_tab(app, "Tensors", "ck.tensors")
+    button(app, "Shards").click()
+    expect(column(app, "rank").first).to_be_visible()
+    app.get_by_role("searchbox").fill("exp_avg 1")
+    count = len(run.shards.query("state == 'exp_avg' and rank == 1"))
+    expect(shown(app, ".ckptlab-rows")).to_contain_text(f"of {count} (filtered")
+    column(app, "name").first.click()
+    expect(plot(app, "is cut").locator(".ckptlab-chart")).to_be_in_viewport(ratio=0.95)
+    button(app, "Whole tensors").click()
+
+    show_tab(app, "Merge", "ck.merge(")
+    app.get_by_role("textbox", name="Folder", exact=True).fill(f"'{tmp_path / 'out'}'")
+    enter(app, "Shard size", 5)
+    expect(shown(app, ".ckptlab-tab .ckptlab-success")).to_be_in_viewport(ratio=0.95)
+    assert [file.name for file in (tmp_path / "out").glob("*.safetensors")] == ["model.safetensors"]
+
+    next((tmp_path / "deepspeed-zero3").rglob("*pp_rank_1_*optim_states.pt")).unlink()
+    enter(app, "Path", tmp_path / "deepspeed-zero3")
+    message, file = (column(app, name).first.bounding_box()["width"] for name in ("message", "file"))
+    assert message > 2 * file
+
+
+def test_the_python_of_a_tab_draws_it_in_a_cell(app, visit):
+    visit("deepspeed-zero2")
+    show_tab(app, "Overview", "ck.plot.treemap()")
+    button(app, "Saved settings").click()
+    expect(code := shown(app, ".ckptlab-code pre")).to_contain_text("ck.settings")
+    source, page = code.inner_text(), app.page
+    page.locator(".jp-Notebook-footer").click()
+    cell = page.locator(".jp-CodeCell").last
+    cell.locator(".cm-content").fill(source)
+    page.keyboard.press("Control+Enter")
+    expect(cell.locator(".treemap .slice").first).to_be_attached()
+    expect(cell.locator(".ytick", has_text="Masters")).to_be_attached()
+    expect(cell.locator("table.dataframe")).to_contain_text("config.architectures")
+    page.keyboard.type("dd")  # deletes the cell
+
+
 def test_plots_follow_the_theme(app, visit):
     visit("deepspeed-zero2")
     show_tab(app, "Overview", "ck.plot.treemap()")

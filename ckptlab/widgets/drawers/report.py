@@ -68,7 +68,7 @@ class ReportForm(ipywidgets.VBox):
     def _show_code(self) -> None:
         if self._checkpoint is not None:
             line = call("ck.report", self._path, **given(overwrite=self.overwrite.value))
-            self.code.show(opening(self._checkpoint, self._storage_options), line)
+            self.code.show(opening(self._checkpoint, self._storage_options), "ck", f"# {line}")
 
     def _start(self) -> None:
         if (checkpoint := self._checkpoint) is not None:
