@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from ckptlab.analysis.checks.resuming import Contents, can_resume, lacks_beside
+from ckptlab.analysis.checks.resuming import TRAINER_FILE, Contents, can_resume, lacks_beside
 from ckptlab.api.checking import examine
 from ckptlab.basics.findings import SEVERITIES
 from ckptlab.basics.progress import Progress
@@ -31,6 +31,7 @@ from ckptlab.errors import (
     unless_unreadable,
 )
 from ckptlab.formats import detect, registry
+from ckptlab.formats.common.accounting import may_hold_weights
 from ckptlab.storage.containers.sniffing import TENSOR_SUFFIXES
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder, PathLike, locate, natural_key
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 NUMBERS = ("step", *AXES, "zero_stage", "bytes")
 COLUMNS = ("path", "run", "format", *NUMBERS, "verdict", "newest_good", "reason", "can_resume")
 STEP_NAME = re.compile(r"(?:.*(?:step|iter|epoch|checkpoint|ckpt)\D{0,6})?([0-9]{1,18})\D*", re.IGNORECASE)
+BESIDE_WEIGHTS = re.compile(r"optimizer(_0|\.pt|\.bin)|additional_chat_templates")  # in a step of the Trainer
 Row = dict[str, Any]
 
 
@@ -117,8 +119,10 @@ class _Scanner:
     def _visit(self, folder: Folder) -> tuple[list[Row], list[Folder]]:
         """The checkpoints here, and the subfolders that are no part of one."""
         children = [child for name, child in folder.folders.items() if not name.startswith(".")]
+        is_step = bool(STEP_NAME.fullmatch(folder.name)) and not folder.name[0].isdigit()
+        has_parts = not all(BESIDE_WEIGHTS.fullmatch(child.name) for child in children)
         if folder.files.keys() & registry.pointers():
-            return [], children
+            return [self.row(folder, None)[0]] if is_step and not has_parts else [], children
         if registry.claimant(folder):
             row, index = self.row(folder, None)
             if index is None:
@@ -128,9 +132,9 @@ class _Scanner:
             if any(STEP_NAME.fullmatch(child.name) for child in others):
                 self._note_if_stale(row, folder)
             return [row], others
-        files = [file for name, file in folder.files.items() if name.endswith(TENSOR_SUFFIXES)]
-        if not (files or children) and STEP_NAME.fullmatch(folder.name) and not folder.name[0].isdigit():
-            reason = f"{folder} is named like a step, but holds no checkpoint. Its save may not have ended."
+        files = _weight_files(folder)
+        if is_step and not (files or has_parts):
+            reason = f"{folder} is named like a step, but holds no weights. Its save may not have ended."
             facts = {"bytes": _size(folder.walk()), "verdict": "error", "can_resume": False, "reason": reason}
             return [_place(str(folder)) | facts], []
         rows = []
@@ -173,6 +177,15 @@ class _Scanner:
         if index and not file:
             row["bytes"] = _size(entry.file for entry in index.files if folder.relative(entry.file))
         return row, index
+
+
+def _weight_files(folder: Folder) -> list[File]:
+    """Return the files that may each be a checkpoint. The Trainer's own state is none."""
+    if any(map(TRAINER_FILE.fullmatch, folder.files)):
+        return [
+            one for name, one in folder.files.items() if not BESIDE_WEIGHTS.fullmatch(name) and may_hold_weights(one)
+        ]
+    return [file for name, file in folder.files.items() if name.endswith(TENSOR_SUFFIXES)]
 
 
 def _size(files: Iterator[File]) -> int:

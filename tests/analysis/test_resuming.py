@@ -48,6 +48,24 @@ def test_a_step_that_lacks_a_file_of_the_earlier_ones_is_passed_over(steps, tmp_
     assert f"lacks {name}" in ckptlab.scan(tmp_path).loc[1, "reason"].replace("'", "")
 
 
+def test_a_step_that_lost_its_weights_is_one_row(steps, tmp_path):
+    (steps[1] / "model.safetensors").unlink()
+    assert recommended(tmp_path) == [[True, True], [False, False]]
+
+
+@pytest.mark.parametrize("lost", ["latest", "the end of latest", "global_step3"])
+def test_under_deepspeed_the_trainer_needs_latest_and_its_tag(tmp_path, lost):
+    plan = case("hf-trainer").open().reshape(zero_stage=2)
+    with pytest.warns(ckptlab.CkptlabWarning, match="has no names"):
+        newer = series(plan.write(tmp_path / "step", "deepspeed", progress=False).path, tmp_path / "run")[1]
+    assert recommended(tmp_path / "run") == [[True, False], [True, True]]
+    if lost == "the end of latest":
+        (newer / "latest").write_text("global_")
+    else:
+        (newer / lost).rename(tmp_path / "gone")
+    assert recommended(tmp_path / "run") == [[True, True], [False, False]]
+
+
 def test_a_cut_random_state_stops_a_resume(steps, tmp_path):
     (steps[1] / "rng_state.pth").write_bytes((steps[0] / "rng_state.pth").read_bytes()[:99])
     assert recommended(tmp_path) == [[True, True], [False, False]]

@@ -155,7 +155,9 @@ def test_two_runs_in_one_folder_are_for_the_user_to_choose(tmp_path):
         ckptlab.open(tmp_path)
 
 
-@pytest.mark.parametrize("text", ["global_step11", "", "../elsewhere", "best_epoch_2", "ckpt_ep2", "../other/global_step2"])
+@pytest.mark.parametrize(
+    "text", ["global_step11", "", "../elsewhere", "best_epoch_2", "ckpt_ep2", "../other/global_step2"]
+)
 def test_a_latest_that_names_nothing_lists_the_steps(tmp_path, text):
     run = RUN.copy(tmp_path)
     (run.path / "latest").write_text(text)

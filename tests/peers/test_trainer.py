@@ -29,6 +29,17 @@ def test_another_backend_resumes_at_the_unbroken_runs_losses(peer, tmp_path, nam
         assert peer(TRAIN, model, backend, resume=out, ranks=dp, bf16=bf16)[0] == same, out
 
 
+def test_deepspeeds_own_scheduler_needs_no_file(peer, tmp_path):
+    config = {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": "auto", "warmup_max_lr": 2e-2}}}
+    config |= {"optimizer": {"type": "AdamW", "params": {"lr": 2e-2, "torch_adam": True}}}
+    peer(TRAIN, "llama", 2, save=tmp_path, config=config)
+    step = tmp_path / "checkpoint-3"
+    assert not (step / "scheduler.pt").exists() and ckptlab.check(step).attrs["can_resume"]
+    assert "cannot-resume" in set(
+        ckptlab.open(step).reshape().write(format="trainer-fsdp", dry_run=True).problems["code"]
+    )
+
+
 def test_each_family_has_the_parameter_order_of_transformers(peer):
     types = sorted({kind for one in families() if one.parameter_order for kind in (one.model_type, *one.ordered_alike)})
     (real,) = peer("on_deepspeed.trainer.parameter_names", types)

@@ -12,9 +12,11 @@ from typing import NamedTuple
 
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import some
-from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.index import CheckpointIndex, FileEntry
 from ckptlab.core.table import UNNAMED, WEIGHT
+from ckptlab.errors import unless_unreadable
 from ckptlab.storage.containers.unpickling import fields
+from ckptlab.storage.files import File
 
 OPTIMIZER = "optimizer state"
 OPTIMIZER_FILE = re.compile(r"optimizer.*\.(pt|pth|bin|distcp|pdopt|safetensors)")
@@ -22,7 +24,7 @@ TRAINER_STEP = re.compile(r".*/(tmp-)?checkpoint-[0-9]+(/global_step[^/]*)?")
 TRAINER_FILE = re.compile(r"trainer_state\.json|training_args\.bin|rng_state.*")
 # What saves write, unlike the notes and results that people leave in a step. The model's files are not read to resume.
 STATE_FILE = re.compile(r".*(optim|sched|rng|random_state|scaler|trainer_state|data_?loader|sampler|extra_state).*")
-MODEL_FILE = re.compile(r"(tokenizer.*|(\w+_)?config)\.json|tokenizer\.model|model.*\.safetensors")
+MODEL_FILE = re.compile(r"tokenizer.*|(\w+_)?config\.json|chat_template.*|training_args\.bin|model.*\.safetensors")
 
 
 class Resume(NamedTuple):
@@ -39,7 +41,8 @@ class Contents(NamedTuple):
 
     @classmethod
     def of(cls, index: CheckpointIndex) -> Contents:
-        saved = (name for name in _names(index) if STATE_FILE.fullmatch(name) or MODEL_FILE.fullmatch(name))
+        names = (entry.file.name for entry in _entries(index))
+        saved = (name for name in names if STATE_FILE.fullmatch(name) or MODEL_FILE.fullmatch(name))
         files = Counter(re.sub("[0-9]+", "*", name) for name in saved)
         return cls(_has_optimizer(index), (index.format, index.topology), files)
 
@@ -78,19 +81,19 @@ def lacks_beside(step: Contents, earlier: Sequence[Contents]) -> tuple[list[str]
     return lacking, any(map(STATE_FILE.fullmatch, lacking))
 
 
-def _names(index: CheckpointIndex) -> list[str]:
-    """Return the names of the step's files. For DeepSpeed, those beside its tag count too."""
-    return [entry.file.name for entry in index.files]
+def _entries(index: CheckpointIndex) -> Sequence[FileEntry]:
+    """Return the step's files. Those beside a DeepSpeed tag count, and those beside a lone file do not."""
+    return [entry for entry in index.files if str(entry.file) == index.path] or index.files
 
 
 def _has_optimizer(index: CheckpointIndex) -> bool:
-    in_files = any(entry.role == "optimizer" or OPTIMIZER_FILE.fullmatch(entry.label) for entry in index.files)
+    in_files = any(entry.role == "optimizer" or OPTIMIZER_FILE.fullmatch(entry.label) for entry in _entries(index))
     return bool(in_files or index.training.groups or set(index.table.states) - {WEIGHT, UNNAMED})
 
 
 def _lacks_for_trainer(index: CheckpointIndex) -> Iterator[str]:
     """Yield what is missing from a step of Hugging Face's Trainer. A final model is no step."""
-    names, has_optimizer = _names(index), _has_optimizer(index)
+    names, has_optimizer = {entry.file.name: entry.file for entry in _entries(index)}, _has_optimizer(index)
     stems = {name.partition(".")[0] for name in names}
     # Accelerate alone names its FSDP folders the same, and saves `random_states` with them.
     under_fsdp = any(entry.label.startswith("pytorch_model_fsdp") for entry in index.files)
@@ -106,5 +109,13 @@ def _lacks_for_trainer(index: CheckpointIndex) -> Iterator[str]:
         yield "scheduler.pt"
     if "trainer_state.json" not in names:
         yield "trainer_state.json"
-    if index.format == "deepspeed" and "latest" not in names:
-        yield "latest"
+    if index.format == "deepspeed" and not _is_named_by(index, names.get("latest")):
+        yield "a `latest` that names it"
+
+
+def _is_named_by(index: CheckpointIndex, pointer: File | None) -> bool:
+    with unless_unreadable():
+        return bool(
+            pointer and posixpath.basename(pointer.text().strip().rstrip("/")) == posixpath.basename(index.path)
+        )
+    return False
