@@ -139,7 +139,7 @@ class Plan(Costs, Described):
         """
         if not is_whole(rank, 0) or rank >= self._grid.world:
             raise CkptlabError(f"{self.topology} has no rank {rank!r}. Give 0 to {self._grid.world - 1}.")
-        whole, plan, owner = View.of(self._index).in_state(state), self._plan, self._index.table.owner
+        whole, plan, owner = View.of(self._index, self._grid.tp).in_state(state), self._plan, self._index.table.owner
         tp_rank, stage, dp_rank, _ = self._grid.coordinates()[rank].tolist()
         spreads = plan.spreads(tp_rank, stage) if partitioned else {}
 

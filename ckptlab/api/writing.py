@@ -54,6 +54,8 @@ class Writing:
     def __init__(self, index: CheckpointIndex, plan: ShardingPlan, format: str | None) -> None:
         self._view, self._plan = View.of(index), plan
         self._format, self.writer = writer_for(index, format)
+        if self._format == "deepspeed":  # the others hold each weight once
+            self._view = View.of(index, plan.grid.tp)
         self._faults = with_all_faults(index).faults
         self.findings = [*map(as_error, self._faults), *problems(index, plan)]
         if not self.errors:

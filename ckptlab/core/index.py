@@ -141,6 +141,7 @@ class CheckpointIndex:
     pointer: Pointer | None = None
     unused: Sequence[Unused] = ()
     losses: Sequence[LostTensor] = ()  # with those that the table cannot list, as only their names are known
+    summed: frozenset[str] = frozenset()  # each tensor rank holds an addend of these weights; the first is primary
     no_rescue: str | None = None  # why, given its faults, even the tensors that look whole cannot be trusted
     is_rescued: bool = False  # the table has only whole tensors, in spite of the faults
     found_whole: set[int] = field(default_factory=set, init=False, repr=False)  # the tensors whose cover is checked

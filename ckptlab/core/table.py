@@ -16,6 +16,7 @@ from ckptlab.core.regions import Ints, Regions, Shape, inner_sizes, padded
 from ckptlab.core.topology import AXES, UNKNOWN
 
 WEIGHT, MASTER, UNNAMED = "weight", "master", "unnamed"
+REMAINDER = "master_remainder"  # the 16 bits of an fp32 master that its bf16 weight lacks
 NO_RANK = -1  # the files do not say who wrote it
 Rows = NDArray[Any] | slice
 

@@ -14,6 +14,7 @@ import torch
 
 from ckptlab.engine.compute import Compute
 from ckptlab.errors import CkptlabError
+from ckptlab.storage.dtypes import DTYPES
 from ckptlab.view.expressions import Cast, Expression, Map
 from ckptlab.view.reads import ReadPlan
 
@@ -70,9 +71,9 @@ class DeviceStream:
         def value(node: Expression, is_last: bool = False) -> torch.Tensor:
             if isinstance(node, ReadPlan):
                 node.fill((host := next(rooms)[: node.nbytes]).numpy())
-                return self.upload(host.view(getattr(torch, node.dtype)).view(node.shape))
+                return self.upload(host.view(_computed_as(node.dtype)).view(node.shape))
             if not node.inputs:  # a part that lies wholly in padding
-                return torch.zeros(node.shape, dtype=getattr(torch, node.dtype), device=self._device)
+                return torch.zeros(node.shape, dtype=_computed_as(node.dtype), device=self._device)
             made = value(node.inputs[0]) if isinstance(node, Cast) else node.apply(*map(value, node.inputs))
             return self._cast(next(casts), node, made) if is_last or isinstance(node, Cast) else made
 
@@ -80,7 +81,7 @@ class DeviceStream:
         return values[0] if compute.function is None else compute.function(*values)
 
     def _cast(self, role: int, node: Expression, values: torch.Tensor) -> torch.Tensor:
-        if (wanted := getattr(torch, node.dtype)) == values.dtype:
+        if (wanted := _computed_as(node.dtype)) == values.dtype:
             return values
         nbytes = values.numel() * wanted.itemsize
         if role not in self._casts or len(self._casts[role]) < nbytes:
@@ -96,6 +97,11 @@ class DeviceStream:
                 size, dtype=torch.uint8, device="cpu", pin_memory=self._device.type == "cuda"
             )
         return self._buffers[role][:nbytes]
+
+
+def _computed_as(dtype: str) -> torch.dtype:
+    """Return the dtype in which a device holds such elements. torch has no arithmetic on packed floats."""
+    return torch.uint8 if DTYPES[dtype].packed > 1 else getattr(torch, dtype)
 
 
 def _require_no_overflow(name: str, values: torch.Tensor, result: torch.Tensor) -> None:

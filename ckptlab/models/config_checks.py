@@ -3,46 +3,132 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ckptlab.basics.settings import first_whole
+from ckptlab.basics.units import plural, some
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.regions import Shape
 from ckptlab.errors import CkptlabError
+from ckptlab.models.adapters import has_adapters
 from ckptlab.models.config import saved_config, size_keys
 from ckptlab.models.family import DERIVED, NUMBER, Family, Place
 from ckptlab.models.recognition import lacking, no_place
-from ckptlab.models.splits import is_vocabulary
+from ckptlab.models.splits import convention_of, is_vocabulary
 from ckptlab.models.ties import architecture_of, family_of, ties_embeddings
+from ckptlab.storage.dtypes import TRAINING_FLOATS
 from ckptlab.view.view import View
 
 OPTIONAL_PREFIX = re.compile(r"^(model|transformer)\.")  # from_pretrained takes names with this or without
+MANY_LAYERS = 1000  # listing the names of many more takes long
 
 
 def require_fit(view: View, given: Mapping[str, Any]) -> None:
     """Refuse a model whose tensors contradict `view.config`. `given` has the keys of it that came from the user."""
-    config, family = view.config, family_of(view.config)
-    is_plain = not any(config.get(key) for key in ("auto_map", "quantization_config", "add_cross_attention"))
-    if family and is_plain and architecture_of(config) in ("", family.architecture):
+    if names := ungathered_names(view):
+        cause = f"{view.path} has only an empty or flattened part of {some(names)}, which no loader takes"
+        raise CkptlabError(f"{cause}. Export the sharded checkpoint of this step.", view.path)
+    if (described := _described(view.config)) is None:
+        _require_given_sizes(view, given)
+        return
+    family, sizes = described
+    places, stray, missing = _places(view, family, sizes["layers"])
+    if stray:
+        raise no_place(view.path, stray, family.architecture)
+    if missing:
+        raise lacking(view.path, missing, family.architecture)
+    for name, shape, found in _misshapen(view, family, places, sizes):
+        raise CkptlabError(
+            f"The config makes {name!r} of shape {shape}, but {view.path} has {found}. Give config the true "
+            "sizes, or use trim_vocab for padding.",
+            *(view.path, "config", "trim_vocab"),
+        )
+
+
+def ungathered_names(view: View) -> list[str]:
+    """Return the weights that have shape [0], and the matrices that are flat, as a sharded model's are on one rank."""
+    convention, found = convention_of(view.states, view.index.model), []
+    for name in view.states:
+        if not name.endswith(("weight", "_flat_param")) or view.state_of(name) is None:
+            continue
+        if len((tensor := view.tensor(name)).shape) == 1 and tensor.dtype in TRAINING_FLOATS:
+            rule = convention.rule(name)
+            if not tensor.numel or name.endswith("_flat_param") or (rule and rule.style != "replicated"):
+                found.append(name)
+    return found
+
+
+def contradiction(index: CheckpointIndex) -> str | None:
+    """Say how a checkpoint's weights contradict the config.json beside them. A head of the user's own does not."""
+    view = replace(View.of(index).in_state(None), config=saved_config(index))
+    if not _is_plain(view.config) or has_adapters(view.states):
+        return None
+    if (described := _described(view.config)) is None:
+        return _contradicted_size(view)
+    family, sizes = described
+    if sizes["layers"] > max(len(view.states), MANY_LAYERS):
+        return f"it has far fewer than {sizes['layers']:,} layers"
+    places, stray, missing = _places(view, family, sizes["layers"])
+    for name, shape, found in _misshapen(view, family, places, sizes):
+        return f"{name!r} has shape {found}, not {shape}"
+    if not places:  # the names are another program's
+        return None
+    if missing:
+        return f"it lacks {some(missing)}"
+    known = {NUMBER.sub("#", name) for name in places}
+    beyond = [name for name in stray if NUMBER.sub("#", name) in known]
+    is_explained = view.config.get("num_nextn_predict_layers")  # such layers follow the model's own
+    return (
+        f"it has more than {plural(sizes['layers'], 'layer')} ({some(beyond, 1)})"
+        if beyond and not is_explained
+        else None
+    )
+
+
+def _contradicted_size(view: View) -> str | None:
+    """Hold a model that no family describes to its width and vocabulary. The vocabulary may be padded."""
+    hidden, vocabulary = (first_whole([view.config], [key], 1) for key in ("hidden_size", "vocab_size"))
+    shapes = {name: view.tensor(name).shape for name in view.states}
+    tables = {name: shape for name, shape in shapes.items() if len(shape) == 2 and is_vocabulary(name)}
+    if tables and hidden and not any(hidden in shape for shape in shapes.values()):
+        return f"no tensor has the hidden_size of {hidden}"
+    if tables and vocabulary and max(map(max, tables.values())) < vocabulary:
+        name = next(iter(tables))
+        return f"{name!r} has shape {tables[name]}, too small for the vocab_size of {vocabulary}"
+    return None
+
+
+def _is_plain(config: Mapping[str, Any]) -> bool:
+    return not any(config.get(key) for key in ("auto_map", "quantization_config", "add_cross_attention"))
+
+
+def _described(config: Mapping[str, Any]) -> tuple[Family, dict[str, int]] | None:
+    """Return the family that gives every tensor of a model with this config, and the config's sizes."""
+    if (family := family_of(config)) and _is_plain(config) and architecture_of(config) in ("", family.architecture):
         sizes = {setting: size for key, setting in family.config.items() if (size := first_whole([config], [key], 1))}
-        if "layers" in sizes:
-            return _require_shapes(view, family, _places(view, family, sizes["layers"]), sizes)
-    return _require_given_sizes(view, given)
+        return (family, sizes) if "layers" in sizes else None
+    return None
 
 
-def _places(view: View, family: Family, layers: int) -> dict[str, Place]:
-    """Return the place of each name. A stray tensor would be dropped in loading, and a missing one filled at random."""
+def _places(view: View, family: Family, layers: int) -> tuple[dict[str, Place], list[str], list[str]]:
+    """Return the place of each name, the names that loading would drop, and those that it would fill at random."""
     expected = {OPTIONAL_PREFIX.sub("", place.name): place for place in family.places(view.config, layers)}
     held = {OPTIONAL_PREFIX.sub("", name): name for name in view.states if not DERIVED.fullmatch(name)}
-    if stray := [name for key, name in held.items() if key not in expected]:
-        raise no_place(view.path, stray, family.architecture)
     needs_head = architecture_of(view.config) and not ties_embeddings(view.config)
     absent = (place for key, place in expected.items() if key not in held)
-    if missing := [place.name for place in absent if needs_head or "head" not in place.module.roles]:
-        raise lacking(view.path, missing, family.architecture)
-    return {name: expected[key] for key, name in held.items()}
+    return (
+        {name: expected[key] for key, name in held.items() if key in expected},
+        [name for key, name in held.items() if key not in expected],
+        [place.name for place in absent if needs_head or "head" not in place.module.roles],
+    )
 
 
-def _require_shapes(view: View, family: Family, places: Mapping[str, Place], sizes: dict[str, int]) -> None:
+def _misshapen(
+    view: View, family: Family, places: Mapping[str, Place], sizes: dict[str, int]
+) -> Iterator[tuple[str, Shape, Shape]]:
+    """Yield each name whose shape is not the config's, with the config's shape and its own."""
     if not sizes.keys() >= {"hidden", "heads", "vocab"}:
         return
     hidden, heads = sizes["hidden"], sizes["heads"]
@@ -51,11 +137,7 @@ def _require_shapes(view: View, family: Family, places: Mapping[str, Place], siz
     for name, place in places.items():
         is_sized = all(axis in sizes for role in place.module.roles for axis in family.roles[role].axes.split())
         if is_sized and (found := view.tensor(name).shape) != (shape := family.shape(place, sizes)):
-            raise CkptlabError(
-                f"The config makes {name!r} of shape {shape}, but {view.path} has {found}. Give config the true "
-                "sizes, or use trim_vocab for padding.",
-                *(view.path, "config", "trim_vocab"),
-            )
+            yield name, shape, found
 
 
 def _require_given_sizes(view: View, given: Mapping[str, Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -13,6 +14,12 @@ FUSED_NORMS = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
     "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
 }
+NEOX_ROW_BIAS = re.compile(r"(sequential\.)?[0-9]+\.(attention\.dense|mlp\.(dense_4h_to_h|linear2|w2))\.bias")
+
+
+def idle_value(name: str) -> float | None:
+    """Return what a bound of a quantisation observer's range holds until it sees data. None for any other tensor."""
+    return {"min_val": math.inf, "max_val": -math.inf}.get(name.rpartition(".")[2].removesuffix("s"))
 
 
 def unfused_norm_name(name: str) -> str:
@@ -76,7 +83,8 @@ CONVENTIONS = (
             Rule("query|key_value|linear_q|linear_kv|mlp.w1|mlp.w3", "column"),
             Rule("dense_h_to_4h", "column", "maybe_gated", "dense_4h_to_h"),
             Rule("linear_fc1", "column", "maybe_gated", "linear_fc2"),
-            Rule("(self_|inter_)?attention.dense|linear_proj|dense_4h_to_h|linear_fc2|mlp.w2", "row"),
+            Rule("mlp.linear1", "column", "maybe_gated", "linear2"),
+            Rule("(self_|inter_)?attention.dense|linear_proj|dense_4h_to_h|linear_fc2|mlp.(w2|linear2)", "row"),
         ),
         qkv_layout="per_head",
         cuts_loss=True,

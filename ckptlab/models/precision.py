@@ -9,7 +9,7 @@ from ckptlab.core.index import CheckpointIndex
 from ckptlab.models.config import saved_config
 
 CODES = re.compile(r"(.*)\.(weight|qweight|weight_packed)")
-CODE_DTYPES = re.compile(r"float8_.*|u?int(8|16|32)")
+CODE_DTYPES = re.compile(r"float[48]_.*|u?int(8|16|32)")
 # bitsandbytes saves its scales under the weight's own name, and may store the 4-bit codes in a float's dtype.
 BITSANDBYTES = re.compile(r"(.*)\.weight\.(absmax|quant_map|quant_state\..*)")
 SCALE = re.compile(r".*[._]scale_inv|.*\.(weight|input|output|[qkv]|kv)(_global)?_scale(_2|_ub)?")

@@ -61,12 +61,16 @@ def verify(view: View, plan: ShardingPlan, format: str, deep: bool, options: Job
         if deep and comparable:
             common = Shard.entire(tuple(map(min, info.shape, found.shape)))
             inputs = sharded(view.tensor(info.name, info.state), common), sharded(stored(written, theirs), common)
-            pairs.append((info, Scan(np.array_equal, inputs, raw=True)))
+            pairs.append((info, Scan(np.array_equal, inputs, raw=True) if inputs[0].is_copy else Scan(_equal, inputs)))
     quiet = replace(options, progress=deep and options.progress is True)  # a function has been told that all is done
     chunks = run_scans("Verifying", [scan for _, scan in pairs], [*view.files, *written.sources], quiet)
     if differing := [chunk.scan for chunk in chunks if not chunk.result]:
         info = pairs[differing[0]][0]
         raise fail(f"the {info.state} of {info.name!r} differs from the source's. Check the disk, and try again.")
+
+
+def _equal(ours: Any, theirs: Any) -> Any:
+    return ours.isclose(theirs, rtol=0, atol=0, equal_nan=True).all()
 
 
 def _hints(index: CheckpointIndex, plan: ShardingPlan, format: str) -> dict[str, Any]:

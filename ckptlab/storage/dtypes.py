@@ -12,6 +12,7 @@ class DType(NamedTuple):
     paddle: int | None = None  # its number in Paddle's programs
     mantissa: int = 0  # the stored bits of a float whose values we can check
     short: str | None = None  # only for what models train in
+    packed: int = 1  # the values in one element, side by side on the last axis
 
     @property
     def sign(self) -> int:
@@ -38,6 +39,7 @@ DTYPES = {
     "float8_e4m3fnuz": DType(1, "F8_E4M3FNUZ"),
     "float8_e5m2fnuz": DType(1, "F8_E5M2FNUZ"),
     "float8_e8m0fnu": DType(1, "F8_E8M0"),
+    "float4_e2m1fn_x2": DType(1, "F4", packed=2),
     "complex64": DType(8, "C64", "ComplexFloatStorage", 23),
     "complex128": DType(16, None, "ComplexDoubleStorage", 24),
     "int64": DType(8, "I64", "LongStorage", 3),

@@ -17,10 +17,10 @@ FP8_ERROR, FP8_UNDERFLOW = 2**-4 + 2**-7, 2**-10  # e4m3's rounding and then bf1
 
 
 def numbers(data: NDArray[Any], dtype: str) -> NDArray[Any]:
-    """Read bytes in the nearest dtype that numpy has. 8-bit floats come as their bits."""
+    """Read bytes in the nearest dtype that numpy has. Floats of 8 bits or fewer come as their bits."""
     if dtype == "bfloat16":
         return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return data.view(np.uint8 if dtype.startswith("float8") else dtype)
+    return data.view(np.uint8 if dtype.startswith(("float8", "float4")) else dtype)
 
 
 def values(tensor: StoredTensor) -> NDArray[Any]:

@@ -11,7 +11,8 @@ from ckptlab.core.index import Assumption, CheckpointIndex
 from ckptlab.core.table import MASTER, WEIGHT, state_order
 from ckptlab.errors import UnknownNameError
 from ckptlab.storage.files import File
-from ckptlab.view.expressions import Expression, stored
+from ckptlab.view import derived
+from ckptlab.view.expressions import Expression
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,10 +27,11 @@ class View:
     config: Mapping[str, Any] = field(default_factory=dict)  # what its config must say, whatever the saved one does
 
     @classmethod
-    def of(cls, index: CheckpointIndex) -> View:
-        """Return the view of a checkpoint as it is stored."""
-        names = index.table.by_name
-        return cls(index, (index,), names, lambda name, state: stored(index, names[name][state]), (*index.assumptions,))
+    def of(cls, index: CheckpointIndex, ranks: int = 1) -> View:
+        """Return the view of a checkpoint's model. Of a weight that tensor ranks sum, it has one of `ranks` shares."""
+        return cls(
+            index, (index,), derived.states_of(index), derived.expressions_of(index, ranks), (*index.assumptions,)
+        )
 
     @property
     def path(self) -> str:

@@ -3,6 +3,8 @@
 import json
 import pickle
 import shutil
+import sys
+import types
 
 import pytest
 import torch
@@ -273,3 +275,29 @@ def test_llama_3_with_more_ranks_than_key_heads(tmp_path):
     ck = ckptlab.open(tmp_path)
     assert_same(ck.state_dict(), whole)
     assert ck.assumptions == []
+
+
+@pytest.mark.parametrize(("module", "is_read"), [("torchao.float8.fsdp_utils", True), ("elsewhere", False)])
+def test_torchaos_training_wrapper_is_read_as_its_tensor(tmp_path, monkeypatch, module, is_read):
+    """The class has the shape of torchao's, and torch pickles it."""
+
+    class Wrapper(torch.Tensor):
+        def __new__(cls, inner):
+            made = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+            made._tensor, made._precomputed_scale = inner, torch.tensor(2.0)
+            return made
+
+        @classmethod
+        def __torch_dispatch__(cls, function, types, args, kwargs=None):
+            return cls(function(args[0]._tensor, *args[1:], **(kwargs or {})))
+
+    Wrapper.__module__, Wrapper.__qualname__ = module, "Wrapper"
+    for name in (module, module.partition(".")[0]):
+        monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(Wrapper=Wrapper))
+    weight = torch.randn(4, 3)
+    torch.save({"w": Wrapper(weight)}, tmp_path / "model.pt")
+    if is_read:
+        assert torch.equal(ckptlab.open(tmp_path).tensor("w"), weight)
+    else:
+        with pytest.raises(ckptlab.CkptlabError, match="kind of tensor that is not read"):
+            ckptlab.open(tmp_path)

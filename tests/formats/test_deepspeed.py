@@ -1,5 +1,9 @@
 """DeepSpeed's traps: what the files do not say, and how that is shown."""
 
+import collections
+import pickle
+import types
+
 import pytest
 import torch
 from cases import assert_same, case, identical
@@ -143,3 +147,48 @@ def test_swapped_optimizer_files_show_by_the_names_in_their_zips(name, tmp_path)
 def test_swapped_optimizer_files_with_nameless_zips_show_by_their_slices(tmp_path):
     case("ds-0.9-zero2-bf16-dp3").open().reshape(dp=4).write(tmp_path / "out", progress=False)
     assert_swap_is_seen(tmp_path / "out")
+
+
+def as_early_release(name, folder, listing):
+    """Edit a save as up to 0.5, where the optimizer files have the names, as `listing` gives them."""
+    copy = case(name).copy(folder)
+    loader = types.SimpleNamespace(__name__="pickle", Unpickler=WithoutDeepSpeed)
+    for path in sorted(copy.path.rglob("*_states.pt"), key=lambda path: "optim" in path.name):
+        saved = torch.load(path, weights_only=False, pickle_module=loader) | {"ds_version": "0.5.2"}
+        if "module" in saved:
+            shapes = saved.pop("param_shapes")
+        else:
+            saved["optimizer_state_dict"].pop("param_slice_mappings", None)
+            saved["param_shapes"] = listing(shapes)
+        torch.save(saved, path)
+    return copy.path
+
+
+class WithoutDeepSpeed(pickle.Unpickler):
+    def find_class(self, module, name):
+        if not module.startswith("deepspeed"):
+            return super().find_class(module, name)
+        return int if name == "ZeroStageEnum" else collections.UserDict if name != "fragment_address" else Address
+
+
+class Address:
+    pass
+
+
+def one_list(groups):
+    return {name: shape for group in groups for name, shape in group.items()}
+
+
+@pytest.mark.parametrize("listing", [list, one_list])
+@pytest.mark.parametrize("name", ["ds-0.9-zero2-bf16-dp3", "ds-0.16-zero3-bf16-dp4"])
+def test_early_releases_name_the_parameters_in_the_optimizer_files(tmp_path, name, listing):
+    ck = ckptlab.open(as_early_release(name, tmp_path, listing))
+    assert_same(ck.state_dict(), case(name).weights())
+    assert all(identical(ck.tensor(*key), want) for key, want in case(name).moments().items())
+
+
+@pytest.mark.parametrize("listing", [lambda groups: None, lambda groups: dict(reversed(one_list(groups).items()))])
+def test_early_masters_that_cannot_be_named_leave_the_weights(tmp_path, listing):
+    ck = ckptlab.open(as_early_release(name := "ds-0.9-zero2-bf16-dp3", tmp_path, listing))
+    assert set(ck.tensors["state"]) == {"weight", "unnamed"}
+    assert_same(ck.state_dict(), {key: value.bfloat16() for key, value in case(name).weights().items()})

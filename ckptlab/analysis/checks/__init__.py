@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ckptlab.analysis.checks.deep import deep_findings
 from ckptlab.analysis.checks.headers import changed_since_opening, header_findings, require_sound, with_all_faults
+from ckptlab.analysis.checks.loadable import model_findings, tokenizer_findings
 from ckptlab.analysis.checks.resuming import resume_findings
 from ckptlab.basics.findings import Finding
 from ckptlab.core.index import CheckpointIndex
@@ -14,5 +15,6 @@ __all__ = ["changed_since_opening", "findings", "require_sound", "with_all_fault
 
 def findings(index: CheckpointIndex, deep: bool, options: JobOptions) -> list[Finding]:
     """Those of one code stand together."""
-    found = [*header_findings(index), *resume_findings(index), *(deep_findings(index, options) if deep else ())]
+    found = [*header_findings(index), *model_findings(index), *tokenizer_findings(index, deep), *resume_findings(index)]
+    found += deep_findings(index, options) if deep else []
     return sorted(dict.fromkeys(found), key=lambda finding: finding.code)

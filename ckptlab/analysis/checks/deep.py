@@ -13,11 +13,13 @@ from ckptlab.analysis.checks.pieces import Piece, masters_of_weights
 from ckptlab.analysis.checks.steps import WHAT, CheckStep, Runner
 from ckptlab.analysis.checks.sweep import Sweep, files_to_sweep, is_never_negative
 from ckptlab.basics.findings import Finding
+from ckptlab.basics.limits import current_limits
 from ckptlab.basics.progress import reporting
 from ckptlab.basics.units import plural, some
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.table import WEIGHT, Role
 from ckptlab.engine.options import JobOptions
+from ckptlab.models.conventions import idle_value
 from ckptlab.storage.probes import is_fp8_rounding, numbers
 from ckptlab.view.reads import ReadPlan
 
@@ -48,7 +50,7 @@ def _wrong_values(index: CheckpointIndex, runner: Runner, records: Sequence[int]
             first, before = totals.get((piece.tensor, piece.file), (piece, 0))
             totals[piece.tensor, piece.file] = first, before + found
     for piece, (nan, infinite, negative) in totals.values():
-        if nan or infinite:
+        if nan or (infinite and not _is_idle_observer(piece)):
             is_mask = not nan and piece.info.state == WEIGHT and piece.info.name in index.training.buffers
             held = " and ".join(f"{n:,} {word}" for n, word in ((nan, "NaN"), (infinite, "infinite")) if n)
             advice = "That is right for a mask." if is_mask else f"The run diverged, or the file is damaged. {EARLIER}"
@@ -57,6 +59,14 @@ def _wrong_values(index: CheckpointIndex, runner: Runner, records: Sequence[int]
         if negative:
             message = f"{piece.file} has {plural(negative, 'negative value')} in {piece}, which is a mean of squares."
             yield piece.finding("error", "negative-moment", f"{message} The next step would give NaN. {EARLIER}")
+
+
+def _is_idle_observer(piece: Piece) -> bool:
+    """Tell an empty range from one that has diverged, whose infinities have the other sign."""
+    if (idle := idle_value(piece.info.name)) is None or piece.info.nbytes > current_limits().slice_bytes:
+        return False
+    values = numbers(piece.own().read(), piece.info.dtype)
+    return bool((values[~np.isfinite(values)] == idle).all())
 
 
 def _census(reads: Sequence[ReadPlan], data: floats.Bytes) -> Any:

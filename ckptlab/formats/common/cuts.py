@@ -43,13 +43,29 @@ class Cutter:
         """Each name's shard on every tensor rank. Leaves the cuts and the assumptions with the reading."""
         shards = {name: self._join(name, shapes) for name, shapes in self._shapes.items()}
         self._builder.shards |= shards
+        self._require_hints_used()
         self._state_assumptions()
         return shards
+
+    def _require_hints_used(self) -> None:
+        """Refuse a hint about fused tensors if it fits no name, and may be meant for one that we do not know."""
+        hints, cuts = self._builder.hints, self._builder.cuts
+        rules = {name: self._convention.rule(name) for name, cut in cuts.items() if cut.axis is not None}
+        unknown = [name for name, rule in rules.items() if rule is None and len(cuts[name].blocks) == 1]
+        fused = {rule.fused for rule in rules.values() if rule}
+        unused = {
+            "gated": hints.gated and not fused & {"maybe_gated", "pair"},
+            "qkv_layout": hints.qkv_layout == "blocks" and "qkv" not in fused,
+        }
+        if unknown and (hint := next(filter(unused.get, unused), None)):
+            cause = f"The hint {hint!r} fits no name of {self._builder}: nothing says which of {some(unknown)} is fused"
+            advice = "Without it, shards are joined as they are, which leaves a fused tensor's parts interleaved."
+            raise HintError(f"{cause}. {advice}", self._builder, hint)
 
     def _join(self, name: str, shapes: Sequence[Shape]) -> list[Shard]:
         if len(shapes) == 1:
             return [Shard.entire(shapes[0])]
-        recorded = self._recorded(name)
+        recorded = REPLICATED if name in self._builder.summed else self._recorded(name)
         if isinstance(recorded, list):
             if [shard.shape for shard in recorded] != list(shapes):
                 advice = "Are they of one save?"
@@ -63,7 +79,7 @@ class Cutter:
             found, hints = some([str(shape) for shape in shapes]), ("split_axis", "qkv_layout", "heads", "kv_heads")
             cause = f"{self._builder}: the shards of {name!r} have shapes {found}, which cannot be {how}"
             raise HintError(f"{cause}. Check the hints {', '.join(map(repr, hints))}.", self._builder, *hints)
-        if cut.axis is None and (difference := self._difference(name)):
+        if cut.axis is None and name not in self._builder.summed and (difference := self._difference(name)):
             self._drift[name] = difference
         return cut.join(shapes)
 

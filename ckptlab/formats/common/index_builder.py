@@ -72,6 +72,7 @@ class IndexBuilder:
         self.table = TableBuilder()
         self.cuts: dict[str, ShardSpec] = {}
         self.shards: dict[str, list[Shard]] = {}
+        self.summed: frozenset[str] = frozenset()
         self.faults: list[Fault] = []
         self.no_rescue: str | None = None
         self.losses: list[LostTensor] = []
@@ -240,6 +241,7 @@ class IndexBuilder:
             faults=self.faults,
             unused=unused,
             losses=self.losses,
+            summed=self.summed,
             no_rescue=self.no_rescue,
             hints=self.hints,
             framework_state=framework_state,

@@ -60,7 +60,8 @@ class Assembly:
             self.shared.add(name)
             return Role.REPLICA if is_vocabulary(name, self._convention) else Role.COPY
         cut = self.builder.cuts.get(name)
-        return Role.REPLICA if tp_rank and cut and cut.axis is None else Role.PRIMARY
+        repeated = Role.COPY if name in self.builder.summed else Role.REPLICA
+        return repeated if tp_rank and cut and cut.axis is None else Role.PRIMARY
 
     def place_weights(self) -> None:
         writers = experts.writers(self.job, self.weights.shards) if self.job.grid.ep > 1 else {}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.engine.segments import OutputFile
 from ckptlab.formats.common.side_files import carried_side_files
-from ckptlab.formats.deepspeed import fp32_modules, staging
+from ckptlab.formats.deepspeed import fp32_modules, neox, staging
 from ckptlab.formats.deepspeed.job import DeepSpeedJob, sub_group_size, zero_section
 from ckptlab.formats.deepspeed.staging import Groups
 from ckptlab.formats.deepspeed.weights import Weights
@@ -72,7 +72,8 @@ class DeepSpeedState(FrameworkState):
         return self.weights.fp32 if from_stage3 else frozenset()
 
     def side_files(self, index: CheckpointIndex, plan: ShardingPlan, tag: DeepSpeedTag) -> Iterator[OutputFile]:
-        return carried_side_files(index, plan, self.run)
+        yield from carried_side_files(index, plan, self.run)
+        yield from neox.carried_settings(self.folder, tag.name, plan.grid)
 
     def adapt(self, index: CheckpointIndex, plan: ShardingPlan) -> ShardingPlan:
         if fp32 := self.kept_in_fp32(index):

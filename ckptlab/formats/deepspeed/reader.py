@@ -15,7 +15,7 @@ from ckptlab.formats.common.cuts import Cutter
 from ckptlab.formats.common.index_builder import Format, IndexBuilder
 from ckptlab.formats.common.settings import model_facts
 from ckptlab.formats.common.side_files import read_side_files
-from ckptlab.formats.deepspeed import names, pipeline
+from ckptlab.formats.deepspeed import early, names, neox, pipeline
 from ckptlab.formats.deepspeed.assembly import Assembly
 from ckptlab.formats.deepspeed.experts import read_experts
 from ckptlab.formats.deepspeed.foreign_files import note_strangers, note_swapped
@@ -47,11 +47,15 @@ def read(
     read_optimizers(builder, job)
     note_strangers(builder, job)
     job.metadata |= read_side_files(builder) | dict(metadata or {})
+    job.metadata |= neox.read_settings(builder)
+    doubtful = early.name_buffers(job)
     experts = read_experts(builder, job)
     if all(part.engine.get("module") is None for part in job.parts):
         weights = _read_pipeline(builder, job)
     else:
         weights = read_modules(builder, job, [name for group in flat_names(job.parts[0]) for name in group], experts)
+    early.drop_unproved(builder, job, doubtful, weights)
+    builder.summed = neox.summed_biases(builder, job.metadata.get(neox.SETTINGS, {}), weights.shards, job.grid.tp)
     groups = [list(flat_groups(builder, job, part, _flat_shapes(part, weights))) for part in job.parts]
     assembly = assemble(builder, job, weights, groups)
     for part, flat in zip(job.parts, groups, strict=True):
@@ -70,8 +74,9 @@ def read(
 
 
 def _facts_of(builder: IndexBuilder, job: DeepSpeedJob) -> ModelFacts:
-    sources = ("universal_checkpoint_info", "checkpoint_info", "args", "config")
-    return model_facts(builder.hints, *map(job.metadata.get, sources))
+    sources = ("universal_checkpoint_info", "checkpoint_info", "args", "config", neox.SETTINGS)
+    facts = model_facts(builder.hints, *map(job.metadata.get, sources))
+    return neox.with_qkv_layout(builder, job.metadata.get(neox.SETTINGS, {}), facts, job.grid.tp)
 
 
 def assemble(

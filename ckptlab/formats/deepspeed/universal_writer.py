@@ -31,6 +31,11 @@ def problems(view: View, plan: ShardingPlan) -> Iterator[Finding]:
     for name in map(target.engine_name, plan.trained):
         if name in ("", ".", "..", OPTIMIZER) or {"/", "\0"} & set(name) or len(name.encode()) > MAX_NAME_BYTES:
             yield Finding("error", "name", f"{name!r} cannot be the name of a folder. Use format='dcp'.", name)
+    if index.summed:
+        message = (
+            "The biases that tensor ranks add up are written as their sums, which GPT-NeoX loads right only at tp=1."
+        )
+        yield Finding("warning", "summed", f"{message} For more ranks, use format='deepspeed'.")
     if not target.has_optimizer:
         yield Finding("warning", "weights-only", "There is no named optimizer state: load with load_module_only=True.")
     if UNNAMED in index.table.states:

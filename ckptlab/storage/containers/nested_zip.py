@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptlab.errors import DamagedError
+from ckptlab.errors import DamagedError, UnsupportedError
 from ckptlab.storage.containers.torch_save import load_zip
+from ckptlab.storage.containers.unpickling import global_name
 from ckptlab.storage.dtypes import itemsize
 from ckptlab.storage.files import File, Handle
 from ckptlab.storage.records import Record
@@ -61,6 +62,9 @@ class NestedZipRecord(Record):
 
     def _open(self, handle: Handle) -> _View:
         tensor = load_zip(handle, self.start, self.length)
+        if global_name(tensor) == "torch._utils._rebuild_wrapper_subclass":
+            cause = f"{self.file} holds a tensor of the class {global_name(tensor.args[0])}, which is not read"
+            raise UnsupportedError(f"{cause}. Load it with its library, and save plain tensors.", self.file)
         if not isinstance(tensor, StoredTensor) or (tensor.dtype, tensor.shape) != (self.dtype, self.shape):
             found = repr(tensor) if isinstance(tensor, StoredTensor) else "no plain tensor"
             raise DamagedError(

@@ -58,10 +58,14 @@ def is_ours(file: File) -> bool:
 
 def _tensor(file: File, name: str, entry: Mapping[str, Any], data_start: int) -> StoredTensor:
     dtype = DTYPE_OF_CODE.get(entry["dtype"])
-    if dtype is None:
-        raise UnsupportedError(f"{file} holds {name!r} as {entry['dtype']}, which is not read. Use safetensors itself.")
-    nbytes = math.prod(map(int, entry["shape"])) * itemsize(dtype)
-    return StoredTensor(Record(file, data_start + entry["data_offsets"][0], nbytes), dtype, entry["shape"])
+    shape, packed = list(entry["shape"]), DTYPES[dtype].packed if dtype else 1
+    if dtype is None or math.prod(shape[-1:]) % packed:
+        found = f"{file} holds {name!r} as {entry['dtype']} of shape {shape}"
+        raise UnsupportedError(f"{found}, which torch has no tensor for. Use safetensors itself.", file)
+    if packed > 1:  # the header counts values, and torch counts bytes
+        shape[-1] //= packed
+    nbytes = math.prod(map(int, shape)) * itemsize(dtype)
+    return StoredTensor(Record(file, data_start + entry["data_offsets"][0], nbytes), dtype, shape)
 
 
 def header(
@@ -71,11 +75,12 @@ def header(
     entries: dict[str, Any] = {METADATA: dict(metadata)}
     end = 0
     for name, dtype, shape in tensors:
-        code = DTYPES[dtype].safetensors
-        if code is None or name == METADATA:
+        code, packed = DTYPES[dtype].safetensors, DTYPES[dtype].packed
+        if code is None or name == METADATA or (packed > 1 and not shape):
             raise UnsupportedError(f"safetensors cannot hold {name!r} ({dtype}). Read it with tensor() instead.")
         start, end = end, end + math.prod(shape) * itemsize(dtype)
-        entries[name] = {"dtype": code, "shape": list(shape), "data_offsets": [start, end]}
+        values = [*shape[:-1], *(size * packed for size in shape[-1:])]
+        entries[name] = {"dtype": code, "shape": values, "data_offsets": [start, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-(LENGTH.size + len(text)) % alignment)
     return LENGTH.pack(len(text)) + text

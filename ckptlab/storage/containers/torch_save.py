@@ -21,7 +21,7 @@ from ckptlab.storage.containers.unpickling import (
     unpickle_bytes,
 )
 from ckptlab.storage.containers.zips import END, END64, LOCATOR, LOCATOR_MAGIC
-from ckptlab.storage.dtypes import DTYPES, itemsize
+from ckptlab.storage.dtypes import DTYPES, TRAINING_FLOATS, itemsize
 from ckptlab.storage.files import File, Handle
 from ckptlab.storage.records import ZIP_MAGIC, NegatedRecord, Record, ZipRecord
 from ckptlab.storage.tensors import StoredTensor
@@ -186,7 +186,23 @@ def _with_attributes(tensor: Any, state: Any) -> Any:
 
 
 def _from_type(function: Callable[..., Any], kind: Any, args: tuple[Any, ...], state: Any) -> Any:
-    return _with_attributes(function(*args), state)
+    made = _with_attributes(function(*args), state)
+    return _training_weight(made) or made
+
+
+def _training_weight(wrapper: Any) -> StoredTensor | None:
+    """Return the tensor in one of torchao's training wrappers, which change how a weight is used but not its values.
+
+    Its quantised tensors hold codes of another dtype or shape, and so stay wrapped.
+    """
+    if global_name(wrapper) != "torch._utils._rebuild_wrapper_subclass":
+        return None
+    kind, dtype, shape = wrapper.args[:3]
+    inner = fields(wrapper).get("_tensor") or fields(wrapper).get("_data")
+    if not (isinstance(inner, StoredTensor) and (global_name(kind) or "").startswith("torchao.")):
+        return None
+    is_same = (f"torch.{inner.dtype}", inner.shape) == (global_name(dtype), tuple(shape))
+    return inner if is_same and inner.dtype in TRAINING_FLOATS else None
 
 
 TENSOR_GLOBALS: Globals = {
