@@ -51,7 +51,7 @@ RESHAPE_OPTIONS = (
 WRITE_OPTIONS = (
     FORMAT,
     Option("dry_run", FLAG, "Write nothing, and list the files and the format's problems.", False),
-    Option("verify", FLAG, "Compare every byte of the output with the source.", False),
+    Option("verify", FLAG, "Compare every byte of the output with the source.", False, label="Compare every byte"),
 )
 STEP_SETTINGS = (
     Option("micro_batch", COUNT, "The sequences in a micro-batch.", label="Micro-batch"),
@@ -67,7 +67,9 @@ STEP_SETTINGS = (
 )
 TRAFFIC_OPTIONS = (
     Option("paper", FLAG, "Add the published figure.", False, rare=True),
-    Option("bandwidth", SPEEDS, "Add a lower bound on seconds, at this many bytes a second.", example="25e9"),
+    Option(
+        "bandwidth", SPEEDS, "Add a lower bound on seconds, at this many bytes a second.", example="25e9", rare=True
+    ),
     Option("partial", FLAG, "Leave out an axis that needs an unknown figure, and note it.", False, rare=True),
 )
 GPU_MEMORY = Option("gpu_memory", GPU_BYTES, "A GPU's bytes, or a size such as `80GB`.", label="GPU memory")

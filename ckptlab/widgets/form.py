@@ -71,6 +71,17 @@ class Form(ipywidgets.VBox):
         self.unmark()
         self._unfold(values)
 
+    def say_saved(self, values: Mapping[str, Any]) -> None:
+        """Show in each of these boxes, while it is left alone, the value that the checkpoint saved."""
+        for name, value in values.items():
+            widget, shown = self.fields[name], ("off", "on")[value] if isinstance(value, bool) else value
+            words = "not saved" if value is None else f"as saved: {shown}"
+            if isinstance(widget, ipywidgets.Dropdown):
+                widget.options = [(words, None), *widget.options[1:]]
+                widget.index = 0
+            else:
+                widget.placeholder = words
+
     def on_change(self, action: Callable[[], object]) -> None:
         """A text changes on Enter, or on leaving its box."""
         for widget in self.fields.values():

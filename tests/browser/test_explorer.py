@@ -151,7 +151,7 @@ def test_reshape(app, visit, lab):
     app.locator(".widget-slider", has_text="Data parallel").get_by_role("slider").press("ArrowRight")
     expect_bars(plot(app, "before and after"), 5)
     button(app, "Write").click()
-    out = lab.folder / "ckptlab-output" / "deepspeed-zero3-global_step3-reshaped"
+    out = lab.folder / "ckptlab-output" / "deepspeed-zero3-global_step3-dp5-zero3"
     expect(shown(app, ".ckptlab-success")).to_contain_text(str(out))
     assert ckptlab.open(out).topology.dp == 5
     enter(app, "GPUs", 7)

@@ -246,12 +246,12 @@ def test_a_rank_shows_its_own_pieces_and_files():
 
 def test_traffic_follows_its_settings_and_opens_programs():
     tab = TrafficTab(SAMPLES["deepspeed-zero3"])
-    tab.dp.value, tab.stage.value, tab.counts["accumulation"].value = "8", 2, "3"
+    tab.form.show({"dp": 8, "zero_stage": 2, "accumulation": 3})
     expected = tab.checkpoint.reshape(dp=8, zero_stage=2).traffic(accumulation=3, partial=True)
     assert tab.wait().rows.table.frame.equals(expected)
     assert reproduced(tab).equals(expected)
-    tab.counts["seq_len"].value = "long"
-    assert "seq_len" in messages(tab.wait())
+    tab.form.fields["seq_len"].value = "long"
+    assert "Sequence length" in messages(tab.wait())
     assert not visible(tab.volume)
     tab.which.value = "Paddle programs"
     tab.programs.button.click()
@@ -261,7 +261,7 @@ def test_traffic_follows_its_settings_and_opens_programs():
 def test_a_slider_redraws_the_preview_and_the_plan_is_written():
     explorer = explore(SAMPLES["deepspeed-zero3"])
     tab = explorer.select("Reshape")
-    tab.sliders["dp"].value, tab.out.value = 6, "six"
+    tab.form.fields["dp"].value, tab.out.value = "6", "six"
     assert traces(tab.wait().sizes)[-1]["x"] == list("012345")
     assert explorer.plan.topology.dp == 6
     assert "ckptlab-success" in run(tab.writer)
@@ -270,7 +270,7 @@ def test_a_slider_redraws_the_preview_and_the_plan_is_written():
 
 def test_an_impossible_degree_is_a_message_until_a_suggested_layout_is_picked():
     tab = ReshapeTab(SAMPLES["deepspeed-3d-gpt"])
-    tab.sliders["pp"].value = 32
+    tab.form.fields["pp"].value = "32"
     assert 'role="alert"' in messages(tab.wait())
     tab.advisor.gpus.value = "10"
     tab.advisor.button.click()

@@ -1,141 +1,192 @@
-"""The Reshape tab: sliders for the degrees, a preview of the layout that they give, and writing it."""
+"""The Reshape tab: the degrees and the format, a preview of what they give, and writing it."""
 
+import re
 from html import escape
 from typing import Any
 
 import ipywidgets
 import pandas as pd
 
+from ckptlab.api.options import RESHAPE_OPTIONS, WRITE_OPTIONS
 from ckptlab.api.plan import Plan
-from ckptlab.formats.writers import WRITERS
+from ckptlab.basics.options import options_of
+from ckptlab.core.topology import AXES
+from ckptlab.engine.jobs import JobResult
+from ckptlab.engine.options import JobOptions
+from ckptlab.errors import CkptlabError
+from ckptlab.formats.writers import FOR_ANY_SOURCE, WRITERS, own_format
+from ckptlab.storage.sinks.outputs import Output
 from ckptlab.widgets.code import call
-from ckptlab.widgets.job import JobPanel, Outcome
+from ckptlab.widgets.degree import Degree
+from ckptlab.widgets.form import Form
+from ckptlab.widgets.job import JobPanel, Outcome, written
 from ckptlab.widgets.notice import Notice
-from ckptlab.widgets.panel import Panel, Plot, Rows, clear_panels
-from ckptlab.widgets.parts import box, caption, card, choice, given, set_visible, switch, tick
+from ckptlab.widgets.panel import Panel, Plot, Rows
+from ckptlab.widgets.parts import box, caption, card, on_enter, switch, tick
 from ckptlab.widgets.paths import PathField, suggested_output
 from ckptlab.widgets.tabs.advisor import AdvisorPanel
 from ckptlab.widgets.tabs.base import Tab
 
-# By the keyword of `reshape`: the slider's label and its stops. The saved degree is always a stop too.
-SLIDERS = {
+# By the keyword of `reshape`: the label, and the slider's stops.
+DEGREES = {
     "tp": ("Tensor parallel", (1, 2, 3, 4, 6, 8, 16)),
     "pp": ("Pipeline parallel", (*range(1, 9), 10, 12, 16, 20, 24, 32)),
     "dp": ("Data parallel", (*range(1, 9), 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048)),
     "ep": ("Expert parallel", (1, 2, 4, 8, 16, 32, 64)),
     "zero_stage": ("ZeRO stage", (0, 1, 2, 3)),
 }
-UNSET = "unset"
+OF_THE_PLAN = [one.name for one in RESHAPE_OPTIONS]
+NO_BOX = ("dry_run", "executor", "storage_options")  # the first is under Files; the last may hold secrets
+OPTION_NAME = re.compile(r"\w+(?==)|\w+_\w+")
 MOST_PROBLEMS = 5
-DETAILS = {"Advisor": "", "New ranks": "plan.ranks", "Stages": "plan.plot.layers()", "All problems": "plan.problems"}
+DETAILS = {
+    "New ranks": "plan.ranks",
+    "Stages": "plan.plot.layers()",
+    "Files": "plan.write(dry_run=True).files",
+    "All problems": "plan.problems",
+}
 
 
 class ReshapeTab(Tab):
-    """`plan` is the one on show, or None."""
+    """`plan` is the one on show, or None. It is the one that Write writes."""
 
     def build(self) -> list[ipywidgets.Widget]:
-        self.sliders: dict[str, ipywidgets.SelectionSlider] = {}
-        self.controls, self.heading, self.problems = box("sliders"), caption(""), Notice()
-        self.sizes, self.transfers = Plot(), Plot()
-        self.preview = Panel(self.heading, self.problems, box("pair", self.sizes, self.transfers))
-        self.which, self.rows, self.stages = switch(*DETAILS), Rows(none="There is no problem."), Plot()
+        self._is_adopting = False
+        self.degrees = {keyword: Degree(*control) for keyword, control in DEGREES.items()}
+        self.out, self.overwrite = PathField("Folder"), tick("Replace an earlier output")
+        own = {keyword: degree.text for keyword, degree in self.degrees.items()} | {"overwrite": self.overwrite}
+        options = [*RESHAPE_OPTIONS, *WRITE_OPTIONS, *options_of(JobOptions), *options_of(Output)]
+        self.form = Form(options, without=NO_BOX, labels={"format": {name: name for name in WRITERS}}, own=own)
+        self.heading, self.problems = caption(""), Notice()
+        self.preview, self.sizes, self.transfers = Panel(self.heading, self.problems), Plot(), Plot()
+        self.writer = JobPanel("Write", self._write, self.out, self.overwrite)
         self.advisor = AdvisorPanel(self, self._adopt)
-        self.out = PathField("Folder")
-        self.format = choice("Format", {"as the source": None} | {name: name for name in WRITERS})
-        self.verify, self.overwrite = tick("Compare every byte afterwards"), tick("Replace an earlier output")
-        self.writer = JobPanel("Write", self._write, self.verify, self.overwrite)
+        self.which, self.rows, self.stages = switch(*DETAILS), Rows(none="There are none."), Plot()
+        self.watch(*(self.form.fields[name] for name in OF_THE_PLAN), then=self._replan)
+        self.watch(*(one for name, one in self.form.fields.items() if name not in OF_THE_PLAN), self.out)
         self.watch(self.which, then=self._show_details)
-        self.watch(self.out, self.format, self.verify, self.overwrite)
-        details = box("stack", self.which, self.advisor, self.rows, self.stages)
-        writing = card("Write this layout", box("row", self.format, self.out), self.writer)
-        return [self.controls, self.preview, details, writing]
+        on_enter(self.out, self.writer.button)
+        return [
+            box("degrees", *self.degrees.values()),
+            self.form,
+            self.preview,
+            self.writer,
+            box("pair", self.sizes, self.transfers),
+            card("Memory in training, and other layouts", self.advisor),
+            box("stack", self.which, self.rows, self.stages),
+        ]
 
     def reset(self) -> None:
         super().reset()
         self.plan: Plan | None = None
-        self.overwrite.value, self.format.index = False, 0
-        self.writer.forget()
+        self._suggested = ""
+        self.form.show()
+        self.out.show()
+        self.advisor.reset()
 
     def fill(self) -> None:
-        checkpoint = self.checkpoint
-        self._set_sliders({keyword: getattr(checkpoint.topology, keyword) for keyword in SLIDERS})
-        self.advisor.start_at(int(checkpoint.ranks["rank"].count()) or 1)
-        self.out.show(suggested_output(checkpoint, "reshaped"))
+        own = own_format(self.checkpoint._index)
+        self.advisor.fill()
+        self._show_layout(vars(self.checkpoint.topology) | {"format": own if own in WRITERS else FOR_ANY_SOURCE[0]})
 
     def python(self) -> list[str]:
-        shown = [DETAILS[self.which.value]] if self.which.index else self.advisor.python()
-        lines = ["plan.problems", "plan.plot.before_after()", "plan.plot.transfers()", *shown]
+        lines = ["plan.problems", "plan.plot.before_after()", "plan.plot.transfers()", *self.advisor.python()]
+        shown = dict.fromkeys([*lines, DETAILS[self.which.value]])
         writing = call("plan.write", self.out.path, **self._options())
-        return [f"plan = {call('ck.reshape', **self._degrees())}", *dict.fromkeys(lines), f"# {writing}"]
+        return [f"plan = {call('ck.reshape', **self._layout())}", *shown, f"# {writing}"]
 
-    def _degrees(self) -> dict[str, Any]:
-        return {keyword: slider.value for keyword, slider in self.sliders.items() if slider.value != UNSET}
+    def _layout(self) -> dict[str, Any]:
+        values = self.form.values
+        return {name: values[name] for name in OF_THE_PLAN if name in values}
 
     def _options(self) -> dict[str, Any]:
-        return given(format=self.format.value, verify=self.verify.value, overwrite=self.overwrite.value)
+        return {name: value for name, value in self.form.values.items() if name not in OF_THE_PLAN}
 
-    def _adopt(self, layout: pd.Series) -> None:
-        self._set_sliders({keyword: None if pd.isna(layout[keyword]) else int(layout[keyword]) for keyword in SLIDERS})
+    def _adopt(self, row: pd.Series) -> None:
+        degrees = {keyword: None if pd.isna(row[keyword]) else int(row[keyword]) for keyword in DEGREES}
+        self._show_layout(degrees | {"format": self._layout()["format"] if pd.isna(row["format"]) else row["format"]})
 
-    def _set_sliders(self, degrees: dict[str, int | None]) -> None:
-        """New ones, because a slider that is already drawn keeps its old range when its stops change."""
-        old, self.sliders = self.sliders, {keyword: self._slider(keyword, degrees[keyword]) for keyword in SLIDERS}
-        self.controls.children = list(self.sliders.values())
-        for slider in old.values():
-            slider.close()
-        self.watch(*self.sliders.values(), then=self._replan)
+    def _show_layout(self, layout: dict[str, Any]) -> None:
+        """Fill in all the boxes, and then plan once."""
+        self._is_adopting = True
+        try:
+            self.form.show(self._options() | layout)
+        finally:
+            self._is_adopting = False
         self._replan()
 
-    def _slider(self, keyword: str, degree: int | None) -> ipywidgets.SelectionSlider:
-        label, stops = SLIDERS[keyword]
-        saved = getattr(self.checkpoint.topology, keyword)
-        # Unknown is not 1: until such a slider moves, the plan is asked for no degree on its axis.
-        options = [UNSET] * (None in (saved, degree)) + sorted(
-            stop for stop in {*stops, saved, degree} if stop is not None
-        )
-        value = UNSET if degree is None else degree
-        return ipywidgets.SelectionSlider(description=label, options=options, value=value, continuous_update=False)
-
     def _replan(self) -> None:
-        checkpoint, degrees = self.checkpoint, self._degrees()
+        if self._is_adopting:
+            return
+        checkpoint, layout = self.checkpoint, self._layout()
 
         def planned(_: object) -> tuple[Plan, pd.DataFrame]:
-            plan = checkpoint.reshape(**degrees)
+            plan = checkpoint.reshape(**layout)
             return plan, plan.problems
 
+        def hide_plots(_: Exception) -> None:
+            for plot in (self.sizes, self.transfers, self.advisor.held):
+                plot.clear()
+
         self.plan = None
+        self.writer.offer(False)
+        self.writer.forget()
         self.sizes.expire()
         self.transfers.expire()
+        self.advisor.show_memory(None)
         self._show_details()
-        self.preview.ask(planned, self._show_plan, "Planning…", failed=lambda _: clear_panels(self.preview.body))
+        self.preview.ask(planned, lambda answer: self.act(self._show_plan, *answer), "Planning…", hide_plots)
 
-    def _show_plan(self, answer: tuple[Plan, pd.DataFrame]) -> None:
-        plan, problems = answer
-        self.plan = plan
-        before, after = escape(str(plan.source_topology)), escape(str(plan.topology))
-        self.heading.value = f"From <b>{before}</b> to <b>{after}</b>. This is a preview: nothing is written."
-        self.problems.show_all(_messages(problems[problems["code"] != "assumption"]))
+    def _show_plan(self, plan: Plan, problems: pd.DataFrame) -> None:
+        self.plan, is_sound = plan, "error" not in set(problems["severity"])
+        before, after = escape(str(plan.source_topology)), escape(f"{plan.topology}, as {plan.format}")
+        verdict = "This is a preview: nothing is written yet." if is_sound else "It cannot be written."
+        self.heading.value = f"From <b>{before}</b> to <b>{after}</b>. {verdict}"
+        self.problems.show_all(self._messages(problems[problems["code"] != "assumption"]))
+        self.writer.offer(is_sound)
+        if self.out.path == self._suggested:  # else the folder is the user's own
+            self._suggested = suggested_output(self.checkpoint, self._name_of(plan))
+            self.out.show(self._suggested)
         self.sizes.draw(plan.plot.before_after)
         self.transfers.draw(plan.plot.transfers)
+        self.advisor.show_memory(plan)
         self._show_details()
+
+    def _name_of(self, plan: Plan) -> str:
+        """Return such as `tp2-dp4-zero1`, with the format if it is not the source's."""
+        topology, bounds = plan.topology, self._layout().get("stage_bounds")
+        words = [f"{axis}{degree}" for axis in AXES if (degree := getattr(topology, axis)) > 1 or axis == "dp"]
+        words += [f"zero{topology.zero_stage}"] * (topology.zero_stage is not None)
+        words += ["stages" + "_".join(map(str, bounds))] if bounds else []
+        return "-".join(words + [str(plan.format)] * (plan.format != own_format(self.checkpoint._index)))
+
+    def _messages(self, problems: pd.DataFrame) -> Outcome:
+        """Return the gravest problems, in the words of the boxes, and mark the boxes that the first error names."""
+        messages, more = Outcome(), len(problems) - MOST_PROBLEMS
+        for row in problems.head(MOST_PROBLEMS)[::-1].itertuples():  # each call takes away the marks of the last
+            named = OPTION_NAME.findall(row.message) if row.severity == "error" else []
+            error = CkptlabError(row.message, None, *dict.fromkeys(named))
+            messages.insert(0, (row.severity, self.form.point_out(error, row.message)))
+        return messages + [("info", f"And {more:,} more, under All problems.")] * (more > 0)
 
     def _show_details(self) -> None:
         plan, which = self.plan, self.which.value
-        set_visible(self.advisor, which == "Advisor")
         self.rows.clear()
         self.stages.clear()
         if plan is not None and which == "Stages":
             self.stages.draw(plan.plot.layers)
-        elif plan is not None and which != "Advisor":
+        elif plan is not None and which == "Files":
+            self.rows.draw(lambda: plan.write(dry_run=True).files)
+        elif plan is not None:
             self.rows.draw(lambda: plan.ranks if which == "New ranks" else plan.problems)
 
     def _write(self) -> None:
-        """From the sliders as they stand, since the preview may lag behind them."""
-        checkpoint, degrees, out, options = self.checkpoint, self._degrees(), self.out.use(), self._options()
-        self.writer.start(f"Writing {out}", lambda **job: checkpoint.reshape(**degrees).write(out, **options, **job))
+        plan, out, options = self.plan, self.out.use(), self._options()
+        assert plan is not None  # the button is offered only with one
+        layout = f"{plan.topology}, as {plan.format}"
 
+        def outcome(result: JobResult) -> Outcome:
+            (kind, text), *rest = written(result)
+            return [(kind, f"{layout}: {text}"), *rest]
 
-def _messages(problems: pd.DataFrame) -> Outcome:
-    messages = [(row.severity, row.message) for row in problems.head(MOST_PROBLEMS).itertuples()]
-    more = len(problems) - len(messages)
-    return messages + [("info", f"And {more:,} more, under All problems.")] * bool(more)
+        self.writer.start(f"Writing {layout}, to {out}", lambda **job: plan.write(out, **options, **job), outcome)
