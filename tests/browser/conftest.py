@@ -11,8 +11,15 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+from driving import enter, shown
 from playwright.sync_api import expect, sync_playwright
 
+import ckptlab
+from ckptlab import bundled
+
+SAMPLES = bundled.samples()
+# On a loaded machine anywidget's 2 s timer fires. The explorer recovers, but anywidget logs a page error.
+PATIENT_TIMERS = "{ const old = AbortSignal.timeout; AbortSignal.timeout = (ms) => old.call(AbortSignal, ms * 60) }"
 PATIENCE_MS = 60_000  # only a failing test waits this long
 QUIET = "--disable-background-networking --disable-component-update --disable-sync --no-first-run --disable-quic"
 PRIVATE_FOLDERS = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
@@ -93,3 +100,33 @@ def start_lab(tmp_path_factory):
                 process.send_signal(signal.SIGTERM)
 
     return start
+
+
+@pytest.fixture(scope="module")
+def lab(start_lab):
+    with start_lab(SAMPLES["deepspeed-zero3-lora"]) as lab:
+        yield lab
+
+
+@pytest.fixture(scope="module")
+def app(lab, lasting_page):
+    lasting_page.add_init_script(PATIENT_TIMERS)
+    lasting_page.goto(lab.url)
+    app = lasting_page.locator(".ckptlab-explorer")
+    expect(app.locator(".treemap .slice").first).to_be_visible()  # with no keystroke
+    expect(app.locator(".ckptlab-code:visible")).to_contain_text("deepspeed-zero3-lora")
+    return app
+
+
+@pytest.fixture
+def visit(app, tmp_path):
+    """Opens a copy, so that its path in the page proves that the page has caught up."""
+
+    def visit(source):
+        path = shutil.copytree(SAMPLES[source], tmp_path / source) if source in SAMPLES else source
+        enter(app, "Path", path)
+        expect(shown(app, ".ckptlab-tab .ckptlab-code")).to_contain_text(str(path))
+        expect(shown(app, ".ckptlab-header dd[data-mark]")).to_be_visible()
+        return ckptlab.open(path)
+
+    return visit

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import pytest
 import torch
+from driving import button, column, enter, expect_bars, plot, show_tab, shown
 from playwright.sync_api import expect
 from safetensors.torch import load_file, save_file
 
@@ -18,75 +19,6 @@ import ckptlab
 from ckptlab import bundled
 
 SAMPLES = bundled.samples()
-# On a loaded machine anywidget's 2 s timer fires. The explorer recovers, but anywidget logs a page error.
-PATIENT_TIMERS = "{ const old = AbortSignal.timeout; AbortSignal.timeout = (ms) => old.call(AbortSignal, ms * 60) }"
-
-
-@pytest.fixture(scope="module")
-def lab(start_lab):
-    with start_lab(SAMPLES["deepspeed-zero3-lora"]) as lab:
-        yield lab
-
-
-@pytest.fixture(scope="module")
-def app(lab, lasting_page):
-    lasting_page.add_init_script(PATIENT_TIMERS)
-    lasting_page.goto(lab.url)
-    app = lasting_page.locator(".ckptlab-explorer")
-    expect(app.locator(".treemap .slice").first).to_be_visible()  # with no keystroke
-    expect(app.locator(".ckptlab-code:visible")).to_contain_text("deepspeed-zero3-lora")
-    return app
-
-
-def shown(app, selector):
-    return app.locator(f"{selector}:visible")
-
-
-def button(app, name):
-    return app.get_by_role("button", name=name, exact=True)
-
-
-def column(app, name):
-    return shown(app, f'td[data-column="{name}"]')
-
-
-def plot(app, title):
-    return shown(app, ".ckptlab-plot").filter(has=app.page.locator(".ckptlab-heading", has_text=title))
-
-
-def enter(app, label, text):
-    field = app.get_by_role("textbox", name=label, exact=True)
-    field.fill(str(text))
-    field.press("Enter")
-
-
-def show_tab(app, title, line):
-    """`line` is part of the tab's Python."""
-    app.get_by_role("tab", name=title).click()
-    expect(shown(app, ".ckptlab-tab .ckptlab-code")).to_contain_text(line)
-    expect(shown(app, ".ckptlab-stale")).to_have_count(0)
-
-
-@pytest.fixture
-def visit(app, tmp_path):
-    """Opens a copy, so that its path in the page proves that the page has caught up."""
-
-    def visit(source):
-        path = shutil.copytree(SAMPLES[source], tmp_path / source) if source in SAMPLES else source
-        enter(app, "Path", path)
-        expect(shown(app, ".ckptlab-tab .ckptlab-code")).to_contain_text(str(path))
-        expect(shown(app, ".ckptlab-header dd[data-mark]")).to_be_visible()
-        return ckptlab.open(path)
-
-    return visit
-
-
-def expect_bars(chart, count):
-    """Of the last series. They must have a height: a blank chart has its elements too."""
-    bars = chart.locator(".bars").last.locator(".point path")
-    expect(bars).to_have_count(count)
-    expect(bars.first).to_be_visible()
-    return bars
 
 
 def test_overview(app, visit):
