@@ -33,6 +33,7 @@ _MODULE_OF = {
     "scan": "api.scanning",
     "zero_config": "api.zero",
 }
+_SUBMODULES = ("bundled", "plots")
 
 __version__ = "0.1.0"
 __all__ = [
@@ -53,10 +54,12 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"ckptlab.{name}")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'ckptlab' has no attribute {name!r}")
     return getattr(importlib.import_module(f"ckptlab.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, *_SUBMODULES, "__version__"]

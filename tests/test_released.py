@@ -7,6 +7,8 @@ import argparse
 import hashlib
 import inspect
 import json
+import subprocess
+import sys
 import tempfile
 import warnings
 from pathlib import Path
@@ -95,6 +97,11 @@ def test_jobs_write_the_bytes_that_they_did(name, tmp_path):
 @pytest.mark.filterwarnings("ignore::ckptlab.CkptlabWarning")
 def test_nothing_public_is_gone(tmp_path):
     assert set((RECORDS / "public.txt").read_text().splitlines()) - set(public_surface(tmp_path)) == set()
+
+
+def test_the_documented_modules_need_no_import_of_their_own():
+    script = "import ckptlab; print(ckptlab.bundled.samples.__name__, ckptlab.plots.diff_by_layer.__name__)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "samples diff_by_layer\n"
 
 
 def test_no_hint_is_gone():

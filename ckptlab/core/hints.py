@@ -39,7 +39,7 @@ class Hints:
     weights_key: str | None = option(TEXT, "The key of a single file that holds the weights.", example="ema")
 
     def axis_of(self, name: str) -> int | None:
-        """By `split_axis`, whose keys are names or glob patterns. None: replicated."""
+        """Return the axis that `split_axis` gives a name, itself or by a glob pattern. None means replicated."""
         axes = self.split_axis or {}
         if name in axes:
             return axes[name]

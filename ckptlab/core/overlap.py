@@ -20,14 +20,14 @@ class Overlap(NamedTuple):
 
 
 def ranges(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
-    """Every number of every range, and the range that each came from."""
+    """Return every number of every range, and the range that each came from."""
     lengths = np.maximum(stops - starts, 0)
     which = np.repeat(np.arange(len(starts)), lengths)
     return np.arange(len(which)) + np.repeat(starts - np.cumsum(lengths) + lengths, lengths), which
 
 
 def _starting_inside(low: Ints, high: Ints, other_low: Ints, inclusive: bool) -> tuple[Ints, Ints]:
-    """The pairs of an interval and another that starts inside it."""
+    """Pair each interval with the others that start inside it."""
     order = np.argsort(other_low, kind="stable")
     starts = other_low[order]
     found, which = ranges(starts.searchsorted(low, "left" if inclusive else "right"), starts.searchsorted(high))
@@ -61,7 +61,7 @@ def _overlap(source: Table, rows: Ints, base: Ints, target: Table, target_rows: 
 
 
 def overlaps(source: Table, target: Table, origins: Ints) -> Iterator[Overlap]:
-    """Where each piece of `target` meets the primaries of `source`, in batches.
+    """Yield, in batches, where each piece of `target` meets the primaries of `source`.
 
     `origins[t]` is the source tensor that target tensor t is made from. Their shapes may differ by padding.
     """
@@ -78,7 +78,7 @@ def overlaps(source: Table, target: Table, origins: Ints) -> Iterator[Overlap]:
 
 
 def whole_tensors(table: Table) -> Iterator[int]:
-    """Those with no `coverage_fault`, found for many at a time."""
+    """Find the tensors that have no `coverage_fault`, many at a time."""
     numels = table.shapes.prod(1)
     bases, tensors = np.cumsum(numels) - numels, np.arange(len(numels))
     for batch in np.split(tensors, np.flatnonzero(np.diff(table.bounds[1:] // BATCH_PIECES)) + 1):

@@ -25,12 +25,12 @@ def dense_strides(size: Sequence[int]) -> Shape:
 
 
 def padded(rows: Sequence[Sequence[int]], axes: int, fill: int) -> Ints:
-    """Shapes or offsets of any length as one array. Trailing axes of size 1 leave row-major order as it is."""
+    """Stack shapes or offsets of any length in one array. Trailing axes of size 1 do not change row-major order."""
     return np.array([(*row, *[fill] * (axes - len(row))) for row in rows], np.int64).reshape(len(rows), axes)
 
 
 def inner_sizes(size: Ints) -> Ints:
-    """`dense_strides` of each row."""
+    """Return the `dense_strides` of each row."""
     inner = np.ones_like(size)
     inner[:, :-1] = np.cumprod(size[:, :0:-1], axis=1)[:, ::-1]
     return inner
@@ -61,7 +61,7 @@ class Regions:
         return Regions(offset, size, start, stop)
 
     def count_before(self, position: Ints, offset: Ints, size: Ints) -> Ints:
-        """How many elements of the box (`offset`, `size`) come before flat `position` of this region's box."""
+        """Count the elements of the box (`offset`, `size`) that come before flat `position` of this region's box."""
         if (size == self.size).all() and (offset == self.offset).all():  # as for ZeRO's partitions
             return np.minimum(position, size.prod(1))
         own_inner, inner = np.maximum(inner_sizes(self.size), 1), inner_sizes(size)
@@ -74,13 +74,13 @@ class Regions:
         return count
 
     def hull(self, whole: Ints) -> tuple[Ints, Ints]:
-        """The smallest flat range of the whole tensor that holds each region, which must not be empty."""
+        """Return the smallest flat range of the whole tensor that holds each region. No region may be empty."""
         origin = np.zeros_like(whole)
         return self.count_before(self.start, origin, whole), self.count_before(self.stop - 1, origin, whole) + 1
 
 
 def boxes_of_range(size: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
-    """A flat range of a box as boxes (corner, size), in order: at most two for each axis."""
+    """Cut a flat range of a box into boxes (corner, size), in order. There are at most two for each axis."""
     if start >= stop:
         return
     if not size:

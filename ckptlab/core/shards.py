@@ -38,7 +38,7 @@ class Shard:
         return math.prod(self.shape)
 
     def span_in(self, block: Block, start: Column, stop: Column) -> tuple[Column, Column]:
-        """Flat ranges of the shard as flat ranges of one of its blocks."""
+        """Convert flat ranges of the shard into flat ranges of one of its blocks."""
         if block.size == self.shape:
             return start, stop
         local = Regions.one((), self.shape, 0, 0, len(self.shape))
@@ -52,7 +52,7 @@ def with_axis(shape: Sequence[int], axis: int, value: int) -> Shape:
 
 
 def even_widths(total: int, parts: int) -> list[int]:
-    """The first parts take the remainder."""
+    """Divide `total` as evenly as can be. The first parts take the remainder."""
     return [total // parts + (part < total % parts) for part in range(parts)]
 
 
@@ -75,13 +75,13 @@ class ShardSpec:
         return not any(shape[self.axis] * block % (sum(self.blocks) * degree) for block in self.blocks)
 
     def split(self, whole: Shape, degree: int) -> list[Shard]:
-        """Each rank's shard of a whole tensor; as even as can be, where it does not fit."""
+        """Return each rank's shard of a whole tensor. Where the cut does not fit, they are as even as can be."""
         if self.axis is None:
             return [Shard.entire(whole)] * degree
         return _shards_of_widths(whole, self.axis, [even_widths(n, degree) for n in self._widths(whole[self.axis])])
 
     def join(self, shapes: Sequence[Shape]) -> list[Shard]:
-        """Where shards of these shapes, which the cut must fit, lie in their whole tensor."""
+        """Say where shards of these shapes lie in their whole tensor. The cut must fit them."""
         if self.axis is None:
             return [Shard.entire(shape) for shape in shapes]
         by_rank = [self._widths(shape[self.axis]) for shape in shapes]
@@ -96,7 +96,7 @@ REPLICATED = ShardSpec()
 
 
 def _shards_of_widths(shape: Shape, axis: int, widths: Sequence[Sequence[int]]) -> list[Shard]:
-    """`widths[b][r]` is rank r's share of block b along `axis`. `shape` gives the other axes."""
+    """Make each rank's shard. `widths[b][r]` is rank r's share of block b along `axis`, and `shape` has the rest."""
     origin, ranks = (0,) * len(shape), range(len(widths[0]))
     blocks: list[list[Block]] = [[] for _ in ranks]
     position, local = 0, [0 for _ in ranks]
@@ -110,7 +110,7 @@ def _shards_of_widths(shape: Shape, axis: int, widths: Sequence[Sequence[int]]) 
 
 
 def cut_of(shards: Sequence[Shard]) -> ShardSpec:
-    """The cut that is most like these shards, for dealing their tensor out to another number of ranks."""
+    """Return the cut that is most like these shards, so that their tensor can be cut for another number of ranks."""
     whole, sizes = shards[0].whole, [[block.size for block in shard.blocks] for shard in shards]
     axis = next((a for a in range(len(whole)) if any(size[a] < whole[a] for one in sizes for size in one)), None)
     if axis is None:

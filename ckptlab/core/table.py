@@ -120,11 +120,11 @@ class Table:
         return sorted({info.state for info in self.tensors}, key=state_order)
 
     def owner(self, name: str) -> str:
-        """The name that holds the pieces of `name`: itself, unless it is an alias."""
+        """Return the name that holds the pieces of `name`. That is `name` itself, unless it is an alias."""
         return self.ties.get(name, name)
 
     def pick(self, name: str, state: str | None) -> int | None:
-        """No state means the most precise copy of the weight."""
+        """Return the number of a name's tensor. No state means the most precise copy of the weight."""
         states = self.by_name[name]
         return states.get(MASTER, states.get(WEIGHT)) if state is None else states.get(state)
 
@@ -140,7 +140,7 @@ class Table:
         return Regions(self.boxes.offset[box], self.boxes.size[box], self.start[rows], self.stop[rows])
 
     def hull(self, rows: Ints) -> tuple[Ints, Ints]:
-        """The smallest flat range of its tensor that holds each piece."""
+        """Return, for each piece, the smallest flat range of its tensor that holds it."""
         base = self._contiguous_base[self.box[rows]]
         low, high = base + self.start[rows], base + self.stop[rows]
         if len(strided := np.flatnonzero(base < 0)):
@@ -156,14 +156,14 @@ class Table:
 
 
 def sum_by(keys: NDArray[Any], values: NDArray[Any], length: int) -> Ints:
-    """Exact sums of `values` for each key from 0 to `length`."""
+    """Sum `values` exactly, for each key from 0 to `length`."""
     sums = np.zeros(length, np.int64)
     np.add.at(sums, keys, values)
     return sums
 
 
 def stage_of_tensors(table: Table, coordinates: Ints) -> Ints:
-    """The first pipeline stage that holds a primary piece of each tensor."""
+    """Return the first pipeline stage that holds a primary piece of each tensor."""
     none, primary = np.iinfo(np.int64).max, table.role == Role.PRIMARY
     stage_of_rank = np.append(coordinates[:, AXES.index("pp")], UNKNOWN)  # NO_RANK picks the last
     stages = np.full(len(table.tensors), none)

@@ -39,7 +39,7 @@ class TableBuilder:
         self._names |= dict.fromkeys(names)
 
     def tie(self, alias: str, owner: str) -> None:
-        """`alias` is another name of `owner`, in every state. Any pieces of its own become replicas."""
+        """Make `alias` another name of `owner`, in every state. Any pieces of its own become replicas."""
         if self.owner(owner) != alias:
             self._ties[alias] = owner
 
@@ -118,7 +118,7 @@ class TableBuilder:
         return Table(tensors, {a: o for a, o in ties.items() if o in owners}, boxes, **_columns(chunks))
 
     def _homes(self, ties: dict[str, str]) -> dict[TensorInfo, TensorInfo]:
-        """The tensor that each declared one is listed as: itself, or its owner's."""
+        """Return the tensor that each declared one is listed as, which for an alias is its owner's."""
         homes = {}
         for info in self._tensors.values():
             owner = ties.get(info.name, info.name)

@@ -52,7 +52,7 @@ class Grid:
         return self.rank(tp_rank, pp_rank) + np.arange(self.dp) * self.tp
 
     def coordinates(self) -> Ints:
-        """A row per rank, a column for each of `AXES`."""
+        """Return each rank's coordinates, with a column for each of `AXES`."""
         pp_rank, dp_rank, tp_rank = np.unravel_index(np.arange(self.world), (self.pp, self.dp, self.tp))
         return np.stack([tp_rank, pp_rank, dp_rank, dp_rank % self.ep], axis=1)
 

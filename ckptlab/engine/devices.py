@@ -81,7 +81,7 @@ class Device:
         return Choice(reason="there is no GPU")
 
     def run(self, compute: Compute) -> Iterator[tuple[Compute, torch.Tensor]]:
-        """Its parts in order, each with its result on the host, which holds until the next is asked for."""
+        """Yield the parts of a computation in order, each with a result that lasts until the next is asked for."""
         self.start()
         cpu_limit = self._limits.slice_bytes if compute.function else self._limits.output_slice_bytes
         name, stream_limit = self._name_here(), self._gpu_slice
@@ -102,7 +102,7 @@ class Device:
         return self._local.streams[name]
 
     def _attempt(self, name: str, part: Compute, limit: int) -> torch.Tensor | None:
-        """None if it must be tried again, smaller or on the CPU."""
+        """Run a part. Return None if it must be tried again, smaller or on the CPU."""
         try:
             result = self._stream_on(name).run(part)
         except RuntimeError as error:
@@ -123,7 +123,7 @@ class Device:
                 self._fall_back(f"{name} ran out of memory")
 
     def _prove(self, name: str, part: Compute, result: torch.Tensor) -> bool:
-        """Nothing from a GPU is used until one of its results has matched the CPU's."""
+        """Compare a GPU's result with the CPU's. Nothing from a GPU is used until one has matched."""
         with self._lock:
             if name in self.choice.names and _streams().agrees_with_cpu(part, result):
                 self._proved.add(name)

@@ -21,7 +21,7 @@ QUIET_SECONDS = 30  # the longest that a stopped job waits for a cluster's runni
 
 
 def threads(remote: bool = False) -> int:
-    """Those that wait for a network need no core of their own."""
+    """Return how many threads to use. Those that wait for a network need no core of their own."""
     return MAX_THREADS if remote else min(MAX_THREADS, max(2, os.cpu_count() or 1))
 
 
@@ -39,11 +39,11 @@ class Workers:
             yield pool
 
     def on_each(self, call: Callable[[], R]) -> dict[str, R]:
-        """What the call gives on each worker, by the worker's name."""
+        """Run the call on each worker, and return the results by the workers' names."""
         return {}
 
     def wait_until_quiet(self, is_busy: Callable[[], bool]) -> None:
-        """For the tasks that still run though their futures were cancelled."""
+        """Wait for the tasks that still run though their futures were cancelled."""
 
 
 class _Lent(Workers):
@@ -58,7 +58,7 @@ class _Lent(Workers):
         yield self._executor
 
     def on_each(self, call: Callable[[], R]) -> dict[str, R]:
-        """No executor promises that each worker takes one. A worker that is missed fails at its first task."""
+        """Submit a call for each worker. One that happens to get none fails at its first task instead."""
         futures = [self._executor.submit(call) for _ in range(self.count)]
         return {"of the executor": next(filter(None, results := [f.result() for f in futures]), results[0])}
 
@@ -71,7 +71,11 @@ class _Cluster(_Lent):
         self._client = client
 
     def on_each(self, call: Callable[[], R]) -> dict[str, R]:
-        return self._client.run(_call, call)
+        """Pass over a worker whose connection is lost, since Dask gives its tasks to the others."""
+        results = self._client.run(_call, call, on_error="return")
+        for error in (one for one in results.values() if isinstance(one, Exception) and not isinstance(one, OSError)):
+            raise error
+        return {worker: result for worker, result in results.items() if not isinstance(result, OSError)}
 
     def wait_until_quiet(self, is_busy: Callable[[], bool]) -> None:
         deadline = time.monotonic() + QUIET_SECONDS

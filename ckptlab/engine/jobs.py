@@ -96,7 +96,7 @@ class JobRunner:
     """A job's account of what is done. Only the job's own thread touches it."""
 
     def __init__(self, spec: JobSpec, sink: Sink, scheduler: Scheduler, options: JobOptions) -> None:
-        """Makes the files, or takes up a killed job's."""
+        """Make the output's files, or take up those of a killed job."""
         self._spec, self._sink, self._scheduler, self._options = spec, sink, scheduler, options
         self._done = self.resumed = self._tasks = 0
         self._checksums: dict[tuple[str, Checksum], int] = defaultdict(int)
@@ -156,7 +156,7 @@ class JobRunner:
                 self._poll()
 
     def assemble(self) -> Folder:
-        """Only if no source has changed since it was read."""
+        """Finish the output's files, unless a source has changed since it was read."""
         at_once(File.require_unchanged, self._scheduler.read)
         self._poll()
         receipts = {name: [parts[number] for number in sorted(parts)] for name, parts in self._receipts.items()}
@@ -168,7 +168,7 @@ class JobRunner:
                 self._poll()
 
     def flush(self) -> None:
-        """A sync cannot be interrupted, so it runs aside while this thread listens."""
+        """Sync the output. That cannot be interrupted, so another thread does it while this one listens."""
         for sync in filter(None, (self._syncing, aside(self._sink.flush))):
             while not wait([sync], POLL_SECONDS).done:
                 self._poll()
@@ -182,7 +182,7 @@ class JobRunner:
         self.resumed += self._count(task, done)
 
     def _count(self, task: Task, done: Done) -> int:
-        """Returns its progress in bytes. A task that runs twice makes half each time."""
+        """Note a finished task, and return its progress in bytes. A task that runs twice makes half each time."""
         self._poll()
         nbytes = task.nbytes // 2 if task.is_withheld else task.nbytes - task.nbytes // 2 * bool(task.crcs)
         self._done, self._tasks = self._done + nbytes, self._tasks + 1
@@ -198,7 +198,7 @@ class JobRunner:
         return nbytes
 
     def _keep_syncing(self) -> None:
-        """The disk works while the tasks do, and what has reached it survives a restart of the machine."""
+        """Sync finished files while the tasks go on, so that they survive a restart of the machine."""
         if self._syncing and self._syncing.done():
             self._syncing.result()
             self._journal.note_synced(self._syncing_tasks)

@@ -68,7 +68,7 @@ class Journal:
         self._kept: list[dict[str, Any]] | None = []  # None once the replay is over
 
     def _records(self) -> Iterator[dict[str, Any]]:
-        """Up to the first line that is torn or damaged."""
+        """Yield the records, up to the first line that is torn or damaged."""
         lines = self._sink.journal.read().splitlines(keepends=True)
         with contextlib.suppress(ValueError):
             for line in lines:
@@ -78,7 +78,7 @@ class Journal:
                 yield record
 
     def replay(self, pending: Iterator[Task], skip: Callable[[Task, Done], None]) -> Iterator[Task]:
-        """Calls `skip` for each task that a killed job did, with its result. Returns the tasks that are left."""
+        """Call `skip` with each task that a killed job did, and its result. Return the tasks that are left."""
         if self._kept is None:
             return pending
         for task in pending:
@@ -93,7 +93,7 @@ class Journal:
         return pending
 
     def forget_the_rest(self) -> None:
-        """Before any of its bytes is written over."""
+        """Drop the entries that were not replayed. This must come before their bytes are written over."""
         kept, self._kept = self._kept or [], None
         synced = [{"synced": min(self._synced, len(kept))}] if kept else []
         self._sink.journal.replace(b"".join(map(_line, (self._header, *kept, *synced))))

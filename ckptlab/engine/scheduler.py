@@ -35,7 +35,7 @@ W = TypeVar("W", bound=Work)
 
 
 def batches(items: Iterable[S], limit: int, least: int = 0) -> Iterator[tuple[S, ...]]:
-    """Each has at most `limit` bytes, unless it needs more to reach `least`. It is given once the next item is seen."""
+    """Group items into batches of at most `limit` bytes, or more where a batch needs that to reach `least`."""
     batch, held = list[S](), 0
     for item in items:
         if batch and held >= least and held + item.nbytes > limit:
@@ -102,7 +102,7 @@ class Scheduler:
         return Choice(tuple(names), "; ".join(dict.fromkeys(choice.reason for choice in made)))
 
     def require_access(self, witness: Callable[[], None] | None = None) -> None:
-        """Each worker tries its device, files from all over the source, and the output's `witness`."""
+        """Have each worker try its device, files from all over the source, and the output's `witness`."""
         tried = self._sources[:: len(self._sources) // MOST_FILES_TRIED + 1]
         with self._errors():
             objections = self._workers.on_each(_Sealed(partial(self._context.objection, tried, witness)))
@@ -112,7 +112,7 @@ class Scheduler:
                 raise CkptlabError(f"The worker {worker} {objection}. {advice}")
 
     def results(self, pending: Iterable[W]) -> Generator[list[tuple[W, Any]], None, None]:
-        """Yields the tasks that have finished, in order, with their results; ten times a second at least.
+        """Yield the tasks that have finished, in order and with their results, at least ten times a second.
 
         Once it is closed no task runs, so the output may go.
         """

@@ -79,7 +79,7 @@ class LazyTensors(Mapping[str, "torch.Tensor"]):
 
 
 def _bounding_box(index: Any, shape: Shape) -> tuple[Shape, Shape, tuple[Any, ...]]:
-    """The box that holds `index`, and the index within that box."""
+    """Return the box that holds `index`, and the index within that box."""
     parts = list(index) if isinstance(index, tuple) else [index]
     at = next((at for at, part in enumerate(parts) if part is Ellipsis), len(parts))
     parts[at : at + 1] = [slice(None)] * (len(shape) - len(parts) + (at < len(parts)))

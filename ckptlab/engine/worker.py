@@ -65,7 +65,7 @@ class WorkerContext:
         return Outcome(results, self.device.choice)
 
     def close(self) -> bool:
-        """No further task starts. Returns whether one is still running."""
+        """Let no further task start, and return whether one is still running."""
         self.is_closed = True
         return bool(self._running)
 

@@ -17,7 +17,7 @@ class Expert(NamedTuple):
     count: int  # type: ignore[assignment]  # of its layer
 
     def rank(self, ep: int) -> int:
-        """Each expert rank holds a run of experts."""
+        """Return the expert rank that holds it. Each rank holds a run of consecutive experts."""
         return self.number * min(ep, self.count) // self.count
 
 

@@ -27,7 +27,7 @@ class Layers:
 
 
 def _place(name: str) -> tuple[int, str, int]:
-    """A name's section of the model, the path that tells its layer from others there, and its block number."""
+    """Return a name's section of the model, the path of its layer within that section, and its block number."""
     block = BLOCK_NAME.match(name)
     if not (block and block[1]):  # a pipeline numbers its embedding and head too
         if EMBEDDING_NAME.search(name):

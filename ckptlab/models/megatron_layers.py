@@ -27,7 +27,7 @@ INTERLEAVED = {
 
 
 def defined_cut(name: str, shapes: Mapping[str, Shape], gated: bool | None = None) -> ShardSpec | None:
-    """None for a module that is not Megatron's. `shapes` are all whole, or all of one rank; `gated` is the hint."""
+    """Return how Megatron cuts `name`, or None if it is not Megatron's. `shapes` are all whole, or all one rank's."""
     if COPIED.fullmatch(name):
         return REPLICATED
     match = PARAMETER.fullmatch(name)
@@ -42,7 +42,7 @@ def defined_cut(name: str, shapes: Mapping[str, Shape], gated: bool | None = Non
 
 
 def is_gated(name: str, shapes: Mapping[str, Shape]) -> bool | None:
-    """Of an MLP's first projection: it has twice the outputs that the second takes in. None for other tensors."""
+    """Say whether an MLP's first projection has twice the outputs that the second takes in. None for other tensors."""
     partner = shapes.get(_partner(name) or "", ())
     return shapes[name][:1] == (2 * partner[1],) if len(partner) == 2 else None
 

@@ -1,4 +1,4 @@
-"""Dealing a model's tensors out to the ranks of a layout. The result is a table of pieces with no bytes behind it."""
+"""Sharding plans, which deal a model's tensors out to ranks. The result is a table of pieces with no bytes."""
 
 from __future__ import annotations
 
@@ -67,16 +67,16 @@ class ShardingPlan:
         return staged and (dp_rank is None or dp_rank in self.data_ranks(name))
 
     def data_ranks(self, name: str) -> range:
-        """Those that hold `name`: all of them, unless it is an expert's."""
+        """Return the data ranks that hold `name`. That is all of them, unless it is an expert's."""
         expert, ep = self.experts.get(name), self.grid.ep
         return range(self.grid.dp) if expert is None else range(expert.rank(ep), self.grid.dp, min(ep, expert.count))
 
     def parts(self) -> Iterator[tuple[int, int]]:
-        """Each (tensor rank, stage)."""
+        """Yield each pair of a tensor rank and a pipeline stage."""
         return ((tp_rank, stage) for stage in range(self.grid.pp) for tp_rank in range(self.grid.tp))
 
     def local_groups(self, tp_rank: int, stage: int, dp_rank: int = 0) -> list[dict[str, int]]:
-        """The elements of each trained name that a rank computes with, by group."""
+        """Return, for each optimizer group, how many elements of each name a rank computes with."""
         groups = self.groups if self.stage_groups is None else self.stage_groups[stage]
         held = [[name for name in group if self.holds(stage, name, dp_rank)] for group in groups]
         if self.round_robin:
@@ -84,11 +84,11 @@ class ShardingPlan:
         return [{name: self.shards[name][tp_rank].numel for name in names} for names in held]
 
     def gaps(self, group: Mapping[str, int]) -> list[int]:
-        """After each parameter but the last."""
+        """Return the padding that follows each parameter of a flat group. The last has none."""
         return [-numel % self.alignment for numel in group.values()][:-1] + [0] * bool(group)
 
     def spreads(self, tp_rank: int, stage: int) -> dict[str, FlatPartition]:
-        """How each name that is partitioned is shared among its `data_ranks`."""
+        """Say how each partitioned name is shared among its `data_ranks`."""
         spreads: dict[str, FlatPartition] = {}
         for dp_rank in range(min(self.grid.ep, self.grid.dp) if self.partition != "none" else 0):
             whole = self.buffers if self.zero_stage or self.partition == "rows" else ()
@@ -118,7 +118,7 @@ class FrameworkState:
 
 
 def place(source: Table, plan: ShardingPlan) -> tuple[Table, Ints]:
-    """What each rank would save; and for each tensor of that table, the tensor of `source` that it is made from."""
+    """Return the table of what each rank would save, and the tensor of `source` that each of its tensors comes from."""
     builder, origins = TableBuilder(), dict[tuple[str, str], int]()
     builder.order(plan.shapes)
     states = {name: target_states(source, plan, name, name in plan.trained) for name in plan.shapes}
@@ -169,7 +169,7 @@ def _built(source: Table, builder: TableBuilder, origins: Mapping[tuple[str, str
 
 
 def _repeaters(plan: ShardingPlan, info: TensorInfo, ranks: Ints) -> Ints:
-    """The data ranks after the first that save a tensor which is not partitioned."""
+    """Return the data ranks, after the first, that also save a tensor which is not partitioned."""
     if plan.zero_stage == 3:
         return ranks[1:]
     repeats = plan.expert_ranks_repeat in ("all", "weights" if info.state == WEIGHT else "optimizer")
@@ -202,7 +202,7 @@ def target_states(source: Table, plan: ShardingPlan, name: str, trained: bool) -
 def _place_unnamed(
     source: Table, plan: ShardingPlan, builder: TableBuilder, origins: dict[tuple[str, str], int]
 ) -> None:
-    """State that has no parameter has no place either. It is spread evenly, so that the sizes add up."""
+    """Spread the state that belongs to no known parameter evenly over the ranks, so that the sizes add up."""
     ranks = np.flatnonzero((plan.partition != "none") | (plan.grid.coordinates()[:, 2] == 0))
     for index, info in enumerate(source.tensors):
         if info.state == UNNAMED:

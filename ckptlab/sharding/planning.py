@@ -1,4 +1,4 @@
-"""How a checkpoint's model would lie on a given topology: its cuts, its stages and its groups."""
+"""Making the sharding plan of a checkpoint's model for a topology: its cuts, its stages and its groups."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def plan_for(
     stage_bounds: Sequence[int] | None = None,
     cuts: Mapping[str, ShardSpec] | None = None,
 ) -> ShardingPlan:
-    """The general rules, and then the habits of the source's framework. `cuts` from another plan save time."""
+    """Make a plan by the general rules and the habits of the source's framework. Another plan's `cuts` save time."""
     grid, training, shapes = Grid.of(topology), index.training, whole_shapes(index)
     padded, dtype = _padded_vocabularies(index, shapes, grid.tp), training.dtype or "float32"
     tied = {owner for owner in index.table.ties.values() if layers_of(index.table).of[owner] == EMBEDDING}
@@ -53,7 +53,7 @@ def plan_for(
 
 
 def whole_shapes(index: CheckpointIndex) -> dict[str, Shape]:
-    """Of the model's own tensors, without aliases."""
+    """Return the shape of each of the model's own tensors, without aliases."""
     return {info.name: info.shape for info in index.table.tensors if info.state != UNNAMED}
 
 
@@ -80,13 +80,13 @@ def _cuts(index: CheckpointIndex, shapes: Mapping[str, Shape]) -> dict[str, Shar
 
 
 def vocabularies(index: CheckpointIndex, shapes: Mapping[str, Shape]) -> list[str]:
-    """The names whose first axis is the vocabulary, with its padding if it has any."""
+    """Return the names whose first axis is the vocabulary, with its padding if it has any."""
     size, convention = index.model.vocab_size, convention_of(shapes, index.model)
     return [name for name, shape in shapes.items() if size and shape >= (size,) and is_vocabulary(name, convention)]
 
 
 def _padded_vocabularies(index: CheckpointIndex, shapes: Mapping[str, Shape], tp: int) -> dict[str, Shape]:
-    """Megatron pads the vocabulary to a multiple that depends on tp."""
+    """Return the shapes that change because Megatron pads the vocabulary to a multiple that depends on tp."""
     size, multiple = index.model.vocab_size, index.model.vocab_multiple
     if not (size and multiple) or tp == (index.topology.tp or 1):
         return {}
@@ -95,7 +95,7 @@ def _padded_vocabularies(index: CheckpointIndex, shapes: Mapping[str, Shape], tp
 
 
 def blocks_of(index: CheckpointIndex, shapes: Mapping[str, Shape]) -> list[str]:
-    """The layers that a pipeline deals out. A numbered layer with no matrix, such as a final norm, is not one."""
+    """Return the layers that a pipeline deals out. A numbered layer with no matrix, as a final norm, is not one."""
     heavy = {layers_of(index.table).of[name] for name, shape in shapes.items() if len(shape) > 1}
     return [label for label in layers_of(index.table).blocks if label in heavy]
 
@@ -103,7 +103,7 @@ def blocks_of(index: CheckpointIndex, shapes: Mapping[str, Shape]) -> list[str]:
 def _stages(
     index: CheckpointIndex, shapes: Mapping[str, Shape], pp: int, bounds: Sequence[int] | None
 ) -> dict[str, int]:
-    """By the bounds; or as saved, if pp stays; or with blocks dealt evenly. Other layers go with the one before."""
+    """Give each name a stage: by the bounds, as saved if pp stays, or evenly. Small layers follow the one before."""
     layers = layers_of(index.table)
     if bounds is None:
         blocks = blocks_of(index, shapes)
@@ -122,7 +122,7 @@ def _stages(
 
 
 def _within_bounds(index: CheckpointIndex, pp: int, bounds: Sequence[int]) -> dict[str, int]:
-    """Bounds count a layer by its number; where a model has several stacks of blocks, by its place."""
+    """Return each block's stage. Bounds count blocks by number, or by position if there are several stacks."""
     blocks = layers_of(index.table).blocks
     numbers = [int(label) for label in blocks] if all(map(str.isdecimal, blocks)) else list(range(len(blocks)))
     needed = numbers[0] if numbers else 0, max(numbers, default=-1) + 1
@@ -135,7 +135,7 @@ def _within_bounds(index: CheckpointIndex, pp: int, bounds: Sequence[int]) -> di
 
 
 def _groups(index: CheckpointIndex, shapes: Mapping[str, Shape]) -> list[list[str]]:
-    """The optimizer's groups. If nothing names them, one group of what has optimizer state, or of every parameter."""
+    """Return the optimizer's groups. If nothing names them, one group has all that is trained."""
     table = index.table
     owners = ([table.ties.get(name, name) for name in group.names] for group in index.training.groups)
     groups = [[name for name in dict.fromkeys(group) if name in shapes] for group in owners]

@@ -24,7 +24,7 @@ class FlatPartition(NamedTuple):
     position: Ints  # of each fragment in its partition
 
     def span_of(self, part: int) -> tuple[int, int]:
-        """The elements that one partition holds; perhaps none."""
+        """Return the range of elements that one partition holds, which may be empty."""
         at = part - int(self.part[0]) if len(self.part) else -1  # a parameter's partitions are consecutive
         return (int(self.start[at]), int(self.stop[at])) if 0 <= at < len(self.part) else (0, 0)
 
@@ -36,7 +36,7 @@ class Partitions(NamedTuple):
 
 
 def round_robin(items: Sequence[T], parts: int) -> list[T]:
-    """The flat order under `round_robin_gradients`: 0, N, 2N, ..., 1, N + 1, ..."""
+    """Put names in the flat order of `round_robin_gradients`: 0, N, 2N, ..., 1, N + 1, ..."""
     return [item for part in range(parts) for item in items[part::parts]]
 
 
@@ -78,7 +78,7 @@ def flat_partitions(numels: Sequence[int], parts: int, gaps: Sequence[int] | Non
 
 
 def per_parameter_partitions(numels: Sequence[int], parts: int) -> Partitions:
-    """Stage 3: each parameter is padded and cut on its own, and a partition joins its fragments."""
+    """Partition as stage 3 does. Each parameter is padded and cut on its own, and a partition joins its fragments."""
     if sum(min(numel, parts) for numel in set(numels)) > MAX_PIECES:
         raise UnsupportedError(f"{parts:,} partitions would make over {MAX_PIECES:,} pieces. Use fewer ranks.")
     fragments: dict[int, tuple[Ints, Ints, Ints]] = {}  # a model has few distinct sizes

@@ -34,7 +34,7 @@ def is_never_negative(info: TensorInfo) -> bool:
 
 
 @dataclass(eq=False)
-class Stored:
+class StoredRun:
     """A run of bytes, and what has been seen of it."""
 
     record: Record
@@ -99,12 +99,12 @@ class Sweep:
                 kinds.setdefault(number, set()).add(kind)
         return kinds
 
-    def _contents(self, file: File, numbers: list[int]) -> list[Stored]:
-        contents: dict[Record, Stored] = {}
+    def _contents(self, file: File, numbers: list[int]) -> list[StoredRun]:
+        contents: dict[Record, StoredRun] = {}
         with file.open() as handle:
             try:
                 for member, zipped in zip_records(handle):
-                    contents[zipped] = Stored(zipped, member)
+                    contents[zipped] = StoredRun(zipped, member)
             except DamagedError as error:
                 self._runner.damaged(file, error)
             for number in numbers:
@@ -112,12 +112,12 @@ class Sweep:
                 self._runner.poll()
                 try:
                     record = record.inner(handle) if isinstance(record, NestedZipRecord) else record
-                    contents.setdefault(record, Stored(record)).numbers.append(number)
+                    contents.setdefault(record, StoredRun(record)).numbers.append(number)
                 except DamagedError as error:
                     self._runner.damaged(file, error)
         return sorted(contents.values(), key=lambda stored: stored.record.start)
 
-    def _bad_checksum(self, stored: Stored) -> Finding:
+    def _bad_checksum(self, stored: StoredRun) -> Finding:
         table, entry = self._index.table, self._entries[stored.record.file]
         rows = np.flatnonzero(np.isin(table.record, stored.numbers)).tolist()
         held = list(dict.fromkeys(str(Piece(self._index, row)) for row in rows))
