@@ -26,6 +26,7 @@ UNEXPRESSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("activation_func_clamp_value", "activation_func_tanh_clamp_scale"), ()),
     **dict.fromkeys(("rotary_percent", "rotary_seq_len_interpolation_factor"), (1,)),
     "num_experts": ([1],),
+    **dict.fromkeys(("activation_func", "rope_bands"), ()),  # what a YAML config has and no argument can say
     "softmax_type": ("vanilla",),
 }
 # BigScience saved an enum, which is read as its number.

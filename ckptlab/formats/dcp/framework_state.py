@@ -12,19 +12,22 @@ from ckptlab.basics.units import some
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.engine.segments import Segment
 from ckptlab.formats.dcp.contents import first_piece
+from ckptlab.formats.dcp.megatron_fsdp import whole_key
 from ckptlab.formats.dcp.metadata import MEMBER, Metadata, Path, is_dcp
 from ckptlab.formats.output import NewTensor
 from ckptlab.sharding.plan import FrameworkState
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.records import Record
+from ckptlab.view.expressions import narrow
 from ckptlab.view.reads import ReadPlan
+from ckptlab.view.view import View
 
 RANK_RNG = re.compile(r"(rng_state|random_states)(_[0-9]+)?\.(pth|pkl)")  # the Trainer's and accelerate's
 
 
 class Item(NamedTuple):
-    """One key of the output: a tensor of the source's table, a 0-dim tensor, or a torch.save."""
+    """One key of the output: a tensor of the source's table, a tensor in one chunk, or a torch.save."""
 
     key: str
     path: Path | None
@@ -64,7 +67,12 @@ class DcpState(FrameworkState):
     def _items(self, index: CheckpointIndex, metadata: Metadata) -> Iterator[Item]:
         for key in dict.fromkeys((*metadata.paths, *metadata.tensors, *metadata.blobs)):
             path = metadata.paths.get(key)
-            if key in self.places:
+            whole, half = whole_key(key)
+            if half is not None and whole in self.places:
+                tensor = View.of(index).tensor(*self.places[whole])
+                rows = tensor.shape[0] // 2
+                yield Item(key, path, NewTensor.of(narrow(tensor, 0, half * rows, rows)))
+            elif key in self.places:
                 name, state = self.places[key]
                 yield Item(key, path, index.table.by_name[name][state])
             elif blob := metadata.blobs.get(key):

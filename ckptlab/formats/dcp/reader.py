@@ -17,6 +17,7 @@ from ckptlab.formats.common.settings import STEP_KEYS, model_facts
 from ckptlab.formats.common.side_files import read_side_files
 from ckptlab.formats.common.state_dicts import EXTRA_STATE, storage_ties
 from ckptlab.formats.dcp import contents as saved
+from ckptlab.formats.dcp import megatron_fsdp
 from ckptlab.formats.dcp.degrees import Degrees, infer_degrees
 from ckptlab.formats.dcp.framework_state import DcpState
 from ckptlab.formats.dcp.metadata import MEMBER, Blob, Metadata, TensorEntry, is_dcp, read_metadata
@@ -37,7 +38,7 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
         metadata.paths |= part.paths
         metadata.files = metadata.files or part.files
         metadata.ranks = max(metadata.ranks, part.ranks)
-    index, places = read_chunks(builder, "dcp", metadata)
+    index, places = read_chunks(builder, "dcp", megatron_fsdp.joined(metadata))
     return replace(index, framework_state=DcpState(builder.folder, parts, places))
 
 
@@ -153,7 +154,7 @@ def finish(
         coordinates=degrees.coordinates,
         step=first_whole([metadata, *map(metadata.get, RUN_KEYS)], STEP_KEYS) if step is None else step,
         metadata=metadata,
-        model=model_facts(builder.hints, metadata.get("config")),
+        model=model_facts(builder.hints, metadata.get("config"), metadata.get("args")),
         training=Training(
             framework="fsdp" if is_fsdp else None,
             config=config,

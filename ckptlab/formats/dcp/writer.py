@@ -43,7 +43,7 @@ def _stored(view: View, plan: ShardingPlan, items: Sequence[Item]) -> Iterator[N
     first_keys: dict[int, str] = {}
     for key, _, content in items:
         if isinstance(content, NewTensor):
-            yield NewChunk(key, (), (), content)
+            yield NewChunk(key, content.shape, (0,) * len(content.shape), content)
         elif isinstance(content, list):
             yield NewBlob(key, content)
         elif first_keys.setdefault(content, key) != key:

@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 
 from ckptlab.basics.units import some
 from ckptlab.core.shards import Shard
-from ckptlab.core.table import MASTER, Role, TensorInfo
+from ckptlab.core.table import MASTER, REMAINDER, Role, TensorInfo
 from ckptlab.formats.common.index_builder import IndexBuilder
+from ckptlab.models.experts import expert_number
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
 from ckptlab.storage.probes import PROBE_ELEMENTS, is_rounding, probe, rounded, was_fp8
@@ -45,6 +46,7 @@ class Stretch(NamedTuple):
 
 Buffer = dict[str, list[Stretch]]  # by state; the stretches are in order and leave no gap
 Found = tuple[LocalParameter, Buffer, int]  # with its start in the buffer
+Ranks = Sequence[tuple[Sequence[LocalParameter], Sequence[Buffer]]]
 
 
 class Roles:
@@ -74,13 +76,68 @@ def gathered_buffers(saved: Any, rank: int) -> list[Buffer]:
     ]
 
 
-def place_buffers(
-    builder: IndexBuilder, ranks: Sequence[tuple[Sequence[LocalParameter], Sequence[Buffer]]]
-) -> set[str] | None:
+def place_buffers(builder: IndexBuilder, ranks: Ranks, experts_apart: bool) -> set[str] | None:
     """Place each rank's buffers, given what it holds in their likeliest order, and return the names placed.
 
-    Unless every element is accounted for, nothing is placed and the answer is None.
+    Unless every element is accounted for, nothing is placed and the answer is None. Experts that are spread over
+    ranks lie apart, in buffers of their own.
     """
+    masters = [buffer[MASTER][0].tensor for _, buffers in ranks for buffer in buffers if buffer.get(MASTER)]
+    found = _by_order(builder, ranks, experts_apart) if are_remainders(masters) else _by_value(builder, ranks)
+    roles = Roles()
+    for one, buffer, start in found or ():
+        for state, stretches in buffer.items():
+            _place(builder, one, state, stretches, start, roles.take(one.name, state, one.shard))
+    return {one.name for one, _, _ in found or ()} or None
+
+
+def are_remainders(masters: Sequence[StoredTensor]) -> bool:
+    """Tell whether these are the precision-aware optimizer's 16-bit integers. Gathering widens them to floats."""
+    if not masters or masters[0].dtype != "float32":
+        return {master.dtype for master in masters} == {"int16"}
+    sizes = np.abs(probe(max(masters, key=lambda master: master.numel)))
+    return bool((sizes == sizes.round()).all() and 2**8 < sizes.max(initial=0) <= 2**15)
+
+
+def assume_remainder_order(builder: IndexBuilder) -> None:
+    builder.assume(
+        "The masters are saved as remainders, which cannot be matched with their weights by value. They and the "
+        "moments are taken in Megatron's order, which their sizes fit. The state 'weight' does not rest on this."
+    )
+
+
+def _by_order(builder: IndexBuilder, ranks: Ranks, experts_apart: bool) -> list[Found] | None:
+    found: list[Found] = []
+    for held, buffers in ranks:
+        every = [one for one in held if one.weight.dtype == "bfloat16"]
+        dense, experts = ([one for one in every if (expert_number(one.name) is None) == kind] for kind in (True, False))
+        renamed = [{REMAINDER if state == MASTER else state: v for state, v in buffer.items()} for buffer in buffers]
+        orders = (dense + experts, dense, experts) if experts_apart else (every,)
+        fits = (_in_turn(order, renamed) for order in orders)
+        if (places := next(filter(None, fits), None)) is None:
+            return None
+        found += places
+    assume_remainder_order(builder)
+    return found
+
+
+def _in_turn(order: Sequence[LocalParameter], buffers: Sequence[Buffer]) -> list[Found] | None:
+    """Lay the parameters into the buffers one after another. Return None unless they fill each exactly."""
+    found, left = list[Found](), list(order)[::-1]
+    for buffer in buffers:
+        if len(lengths := {last.start + last.tensor.numel for *_, last in buffer.values()}) != 1:
+            return None
+        length, start, end = lengths.pop(), 0, 0
+        while left and start < length:
+            found.append((one := left.pop(), buffer, start))
+            end = start + one.shard.numel
+            start = end + -end % ALIGNMENT
+        if length not in (start, end):
+            return None
+    return None if left else found
+
+
+def _by_value(builder: IndexBuilder, ranks: Ranks) -> list[Found] | None:
     found: list[Found] = []
     doubtful: list[str] = []
     head_of = cache(probe)
@@ -98,11 +155,7 @@ def place_buffers(
         builder.assume(
             f"Some weights begin alike ({some(doubtful, 2)}), so their unnamed masters are taken in Megatron's order."
         )
-    roles = Roles()
-    for one, buffer, start in found:
-        for state, stretches in buffer.items():
-            _place(builder, one, state, stretches, start, roles.take(one.name, state, one.shard))
-    return {one.name for one, _, _ in found} or None
+    return found
 
 
 def _walk(buffer: Buffer, free: dict[LocalParameter, bytes]) -> list[Found] | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ckptlab.core.index import Group
 from ckptlab.core.shards import REPLICATED
-from ckptlab.core.table import MASTER, UNNAMED
+from ckptlab.core.table import MASTER, REMAINDER, UNNAMED
 from ckptlab.errors import DamagedError
 from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.positional import note_unnamed
@@ -20,6 +20,8 @@ from ckptlab.formats.megatron.buckets import (
     Buffer,
     LocalParameter,
     Stretch,
+    are_remainders,
+    assume_remainder_order,
     gathered_buffers,
     place_buffers,
     state_name,
@@ -112,9 +114,14 @@ def _place_named(
             states |= {(name, state_name(match[1])): whole for name, whole in wholes.items()}
             del others[key]
     masters = {name: whole for (name, state), whole in states.items() if state == MASTER}
-    if any(whole.dtype not in TRAINING_FLOATS for whole in masters.values()):  # only the bits that the weights lack
-        return None
-    if verify and not all(_begin_alike(whole, weights[name]) for name, whole in masters.items()):
+    firsts = [first for whole in masters.values() if (first := whole.corner((0,) * len(whole.shape)))]
+    if are_remainders(firsts) and all(weights[name].dtype == "bfloat16" for name in masters):
+        states = {(name, REMAINDER if state == MASTER else state): whole for (name, state), whole in states.items()}
+        if verify and firsts[0].dtype != "int16":
+            assume_remainder_order(builder)
+    elif any(whole.dtype not in TRAINING_FLOATS for whole in masters.values()) or (
+        verify and not all(_begin_alike(whole, weights[name]) for name, whole in masters.items())
+    ):
         return None
     for (name, state), whole in states.items():
         whole.place(builder, name, state)
@@ -146,7 +153,8 @@ def _place_buckets(
     buffers += [gathered_buffers(gathered[key], stored.blobs[key].rank) for key in sorted(gathered, key=natural_key)]
     if not job.placed or not all(one and MASTER in one[0] for one in buffers):
         return None
-    return place_buffers(builder, [(list(_held(builder, job, weights, b[0][MASTER][0].rank)), b) for b in buffers])
+    ranks = [(list(_held(builder, job, weights, b[0][MASTER][0].rank)), b) for b in buffers]
+    return place_buffers(builder, ranks, job.grid.ep > 1)
 
 
 def _stretches(entry: TensorEntry) -> list[Stretch] | None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.regions import Shape
+from ckptlab.formats.megatron.recipes import Recipe
 from ckptlab.sharding.plan import FrameworkState, ShardingPlan
 
 Loader = Callable[[], Any]  # torch_dist keeps each object in a zip of its own, which only a writer opens
@@ -30,6 +31,7 @@ class MegatronState(FrameworkState):
     generators_by_data_rank: bool  # as this job's torch_dist keys would have them
     slots: Mapping[str, Slot] = field(default_factory=dict)  # by name, if the source is torch_dist
     other_keys: Sequence[str] = ()  # of torch_dist, for what is none of the above
+    recipe: Recipe = field(default_factory=lambda: Recipe({}))
 
     def adapt(self, index: CheckpointIndex, plan: ShardingPlan) -> ShardingPlan:
         if plan.zero_stage not in (0, 1):

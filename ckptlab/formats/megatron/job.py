@@ -39,7 +39,9 @@ def saved_state(top: Any) -> dict[str, Any]:
 def chained(saved: Any) -> list[Mapping[Any, Any]]:
     """The dict of each optimizer of a chain: experts have one of their own."""
     if isinstance(saved, list):
-        return [fields(one) for one in saved]
+        if len(saved) != 1:
+            return [fields(one) for one in saved]
+        saved = saved[0]  # NeMo lists its one chain
     numbered = [fields(one) for key, one in fields(saved).items() if isinstance(key, int)]
     return numbered or [fields(saved)] * bool(fields(saved))
 
@@ -101,7 +103,7 @@ class MegatronJob:
         self, builder: IndexBuilder, format: str, groups: Sequence[Group], source: FrameworkState
     ) -> CheckpointIndex:
         in_name = re.fullmatch("iter_([0-9]{1,18})", builder.folder.name)
-        step = first_whole([self.metadata], ["iteration"])
+        step = first_whole([self.metadata], ["iteration", "global_step"])
         return builder.finish(
             format,
             topology=self.topology,

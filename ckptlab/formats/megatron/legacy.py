@@ -176,7 +176,7 @@ def _place_flat(builder: IndexBuilder, job: MegatronJob, parts: Sequence[Megatro
         elif not part.ep_rank or any(expert_number(name) is not None for name in part.weights):
             builder.missing(f"{part.folder}/{names.FLAT_FILE}", part.rank)
     ranks = [(list(_held(part, shards)), gathered_buffers(one, part.rank)) for part, one in saved if part.chunks]
-    if placed := place_buffers(builder, ranks):
+    if placed := place_buffers(builder, ranks, job.grid.ep > 1):
         return placed
     for part, one in saved:
         builder.place_unnamed(f"{part.folder}.distrib_optim", one, part.rank)

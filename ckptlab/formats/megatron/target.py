@@ -10,12 +10,13 @@ from typing import Any
 
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.shards import Shard
-from ckptlab.core.table import WEIGHT
+from ckptlab.core.table import MASTER, REMAINDER, WEIGHT
 from ckptlab.core.topology import Grid
 from ckptlab.engine.segments import OutputFile
 from ckptlab.formats.megatron import names
 from ckptlab.formats.megatron.framework_state import Loader, MegatronState
 from ckptlab.formats.megatron.job import CHUNK_KEY
+from ckptlab.formats.megatron.recipes import WEIGHTS
 from ckptlab.formats.megatron.stages import stage_args
 from ckptlab.formats.output import copy_of
 from ckptlab.sharding.plan import ShardingPlan, target_states
@@ -58,7 +59,10 @@ class MegatronTarget:
         """For each name and state, the source's state that it is made from, and the dtype to save it in."""
         table, plan = self.index.table, self.plan
         found = {name: target_states(table, plan, name, True) for name in plan.shapes}
-        return {name: {info.state: (state, info.dtype) for info, state in one} for name, one in found.items()}
+        states = {name: {info.state: (state, info.dtype) for info, state in one} for name, one in found.items()}
+        for held in (held for held in states.values() if REMAINDER in held):  # it is saved in the master's place
+            held[MASTER] = held.pop(REMAINDER)
+        return states
 
     @cached_property
     def trained(self) -> dict[str, list[str]]:
@@ -88,6 +92,8 @@ class MegatronTarget:
     @property
     def folder(self) -> str:
         step = self.index.step
+        if context := self.source.recipe.context:  # NeMo finds a step by its name
+            return f"{context.parent.name}/{WEIGHTS}"
         return names.RELEASE if step is None or self._is_release else names.step_folder(str(step))
 
     @property
@@ -132,5 +138,8 @@ class MegatronTarget:
         for file in (entry.file for entry in self.index.files if entry.file.name == TRAIN_STATE):
             yield copy_of(f"{self.folder}/{TRAIN_STATE}", file)
             yield copy_of(f"latest_{TRAIN_STATE}", file)  # the source's own may be of a later step
+        yield from self.source.recipe.files(self.folder, self._new_args)
+        if self.source.recipe.context:
+            return
         tracked = self.folder if self.folder == names.RELEASE else str(self.index.step)
         yield OutputFile(names.TRACKER, [tracked.encode()])

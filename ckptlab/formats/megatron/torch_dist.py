@@ -21,6 +21,7 @@ from ckptlab.formats.megatron import names
 from ckptlab.formats.megatron.dist_optimizer import load_object, place_optimizer, saved_optimizers, unlisted
 from ckptlab.formats.megatron.framework_state import Loader, MegatronState, Slot
 from ckptlab.formats.megatron.job import MegatronJob, recorded_degrees, saved_state
+from ckptlab.formats.megatron.recipes import read_recipe
 from ckptlab.formats.megatron.stacked import Whole, as_stored, unstacked, weight_keys
 from ckptlab.models.megatron_layers import defined_cut
 from ckptlab.storage.containers.unpickling import fields
@@ -41,7 +42,10 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
     common = _common_state(builder, stored)
     if not common:
         builder.no_rescue = "the names of its tensors depend on args that are lost"
-    job = _job(builder, saved_state(common), stored)
+    metadata, recipe = saved_state(common), read_recipe(builder)
+    if recipe.args and not metadata.get("args"):
+        metadata["args"] = recipe.args
+    job = _job(builder, metadata, stored)
     keys = weight_keys(stored)
     if key := next(filter(IN_PARTS.fullmatch, keys), None):
         raise UnsupportedError(
@@ -54,7 +58,7 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
     _place_weights(builder, job, weights)
     source = _framework_state(job, stored, common, saved_optimizers(builder, stored, common))
     groups = place_optimizer(builder, job, stored, source.optimizers, weights)
-    return job.finish(builder, "megatron-dist", groups, source)
+    return job.finish(builder, "megatron-dist", groups, replace(source, recipe=recipe))
 
 
 def _framework_state(
@@ -115,7 +119,8 @@ def _job(builder: IndexBuilder, metadata: dict[str, Any], stored: Metadata) -> M
         if (tp, pp) != (topology.tp, topology.pp):
             topology = Topology(tp, pp, int(match[3]) if match[3] else None, None, topology.zero_stage)
     topology = replace(topology, dp=topology.dp or builder.hints.dp)
-    if any(".distributed.dp_group_idx_" in key for key in stored.tensors):
+    is_distributed = any("param_state_sharding_type" in one for one in metadata.get("optimizer", ()))
+    if is_distributed or any(".distributed.dp_group_idx_" in key for key in stored.tensors):
         topology = replace(topology, zero_stage=1)
     grid = Grid.of(topology)
     if topology.dp is None:

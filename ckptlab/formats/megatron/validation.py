@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import some
-from ckptlab.core.table import MASTER, UNNAMED
+from ckptlab.core.table import MASTER, REMAINDER, UNNAMED
 from ckptlab.formats.megatron import names, new_optimizer, stages
 from ckptlab.formats.megatron.buckets import ALIGNMENT
 from ckptlab.formats.megatron.framework_state import MegatronState
@@ -37,7 +37,7 @@ def _source(target: MegatronTarget) -> Iterator[tuple[str, str]]:
         yield "not-megatron", f"The source's names, such as {first!r}, are not Megatron-Core's. {ANY_SOURCE}"
     elif (stage or 0) > 1:
         yield "zero-stage", f"Megatron has no ZeRO stage {stage}. Choose 0, or 1 for its distributed optimizer."
-    elif not target.args and target.sharded != bool(index.framework_state.slots):
+    elif not index.framework_state.top.get("args") and target.sharded != bool(index.framework_state.slots):
         message = "The source has no args, which say how its tensors are named in the other format."
         yield "no-args", f"{message} Give format={index.format!r}."
 
@@ -66,6 +66,10 @@ def _optimizer(target: MegatronTarget) -> Iterator[tuple[str, str]]:
         yield "unnamed-state", f"{message} Give the hint 'optimizer_groups', or merge the weights alone."
         return
     if not target.trained:
+        return
+    if REMAINDER in target.index.table.states and not (target.sharded and target.distributed):
+        message = "The masters are remainders, which only the precision-aware optimizer loads."
+        yield "remainders", f"{message} Give format='megatron-dist' and zero_stage=1."
         return
     kinds = {frozenset(states) for states in target.trained.values()}
     unmastered = [
@@ -109,7 +113,6 @@ def _notes(target: MegatronTarget) -> Iterator[Finding]:
         message = "The random-number state does not fit the new ranks, and is left out. Resume with --no-load-rng."
         yield Finding("warning", "rng", message)
     left = [*source.other_keys, *(key for key in OF_OLD_RANKS if key in source.top)]
-    left += [entry.file.name for entry in index.files if entry.file.name == "run_config.yaml"]
     if left:
         yield Finding("info", "left-out", f"What belongs to the old ranks is left out: {some(left, 3)}.")
     if not target.sharded and plan.grid.tp != index.topology.tp and not index.model.vocab_size:

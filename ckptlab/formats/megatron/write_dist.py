@@ -96,6 +96,8 @@ def _common(target: MegatronTarget) -> dict[str, Any]:
     if target.trained:
         chain = [_optimizer(target, groups) for groups in new_optimizer.chain(target)]
         common["optimizer"] = chain[0] if len(chain) == 1 else dict(enumerate(chain))
+        if target.source.recipe.context:
+            common["optimizer"] = [common["optimizer"]]
     return common
 
 
