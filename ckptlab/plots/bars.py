@@ -23,6 +23,7 @@ HELD_COLOURS = {
     kind: STATE_COLOURS["exp_avg" if kind == "moment" else kind]
     for kind in ("weight", "gradient", "master", "moment", "activation")
 }
+FARTHEST_LIMIT = 20  # times the tallest bar; a line further up would flatten the bars
 MOST_SPACED_BARS = 64  # beyond this, gaps between bars show as moiré
 
 
@@ -79,8 +80,11 @@ def memory(memory: pd.DataFrame, gpu_memory: int | None = None) -> go.Figure:
         )
     if gpu_memory:
         over = int((on_gpu > gpu_memory).sum())
-        figure.layout.title.subtitle.text += f"; {over:,} over the limit" if over else "; all fit"
-        style.add_limit(figure, gpu_memory, unit)
+        figure.layout.title.subtitle.text += (
+            f"; {over:,} over the limit" if over else f"; all fit in {format_bytes(gpu_memory)}"
+        )
+        if gpu_memory <= FARTHEST_LIMIT * memory["bytes"].max():
+            style.add_limit(figure, gpu_memory, unit)
     return style.add_notes(figure, memory.attrs.get("notes", ()))
 
 

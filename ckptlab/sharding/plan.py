@@ -183,7 +183,8 @@ def target_states(source: Table, plan: ShardingPlan, name: str, trained: bool) -
     """
     held = source.by_name[name]
     origins = {state: state for state in held}
-    infos = {state: replace(source.tensors[index], shape=plan.shapes[name]) for state, index in held.items()}
+    infos, shape = {state: source.tensors[index] for state, index in held.items()}, plan.shapes[name]
+    infos |= {state: replace(info, shape=shape) for state, info in infos.items() if info.shape != shape}
     if plan.zero_stage is not None and trained and infos.keys() != {WEIGHT}:
         if MASTER not in infos and WEIGHT in infos and plan.partition != "none":
             infos[MASTER] = replace(infos[WEIGHT], state=MASTER, dtype="float32", itemsize=4)

@@ -48,4 +48,6 @@ def test_a_traffic_setting_that_does_not_apply_is_disabled_or_says_so(app, visit
     expect(box(app, "Data ranks")).to_have_attribute("placeholder", "as saved: 4")
     expect(box(app, "ZeRO stage", "combobox").locator("option:checked")).to_have_text("as saved: 3")
     enter(app, "hpZ group size", 3)
-    expect(plot(app, "Bytes sent")).to_contain_text("does not divide the 4 data ranks")
+    expect(shown(app, ".ckptlab-tab .ckptlab-warning")).to_contain_text(
+        "“hpZ group size: 3” does not divide the 4 data ranks"
+    )

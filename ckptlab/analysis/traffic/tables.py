@@ -35,6 +35,7 @@ def by_rank(step: StepTraffic, paper: bool = False, bandwidth: Any = None) -> pd
     if bandwidth is not None:
         frame["seconds"] = _seconds(frame, bandwidth)
     frame = frame.drop(columns=[] if paper else ["paper_bytes"]).sort_values("rank", kind="stable", ignore_index=True)
+    frame.attrs["caveats"] = list(step.run.caveats())  # the notes on settings that change nothing, or the framework
     frame.attrs["notes"] = [*step.notes, *([_on_experts(frame, step)] if has_experts else [])]
     return frame
 

@@ -55,7 +55,8 @@ class ReshapeTab(Tab):
         self.degrees = {keyword: Degree(*control) for keyword, control in DEGREES.items()}
         self.out, self.overwrite = PathField("Folder"), tick("Replace an earlier output")
         own = {keyword: degree.text for keyword, degree in self.degrees.items()} | {"overwrite": self.overwrite}
-        options = [*RESHAPE_OPTIONS, *WRITE_OPTIONS, *options_of(JobOptions), *options_of(Output)]
+        of_the_job = (*options_of(JobOptions), *options_of(Output))
+        options = [*RESHAPE_OPTIONS, *WRITE_OPTIONS, *(one._replace(rare=True) for one in of_the_job)]
         self.form = Form(options, without=NO_BOX, labels={"format": {name: name for name in WRITERS}}, own=own)
         self.heading, self.problems = caption(""), Notice()
         self.preview, self.sizes, self.transfers = Panel(self.heading, self.problems), Plot(), Plot()

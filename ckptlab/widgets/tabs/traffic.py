@@ -10,9 +10,11 @@ from ckptlab.api.checkpoint import Checkpoint
 from ckptlab.api.options import DEGREES, STEP_SETTINGS, TRAFFIC_OPTIONS
 from ckptlab.api.plan import Plan
 from ckptlab.basics.options import COUNT, FLAG, Option
+from ckptlab.errors import CkptlabError
 from ckptlab.report.contents import CAPTIONS
 from ckptlab.widgets.code import call
 from ckptlab.widgets.form import Form
+from ckptlab.widgets.notice import Notice
 from ckptlab.widgets.panel import Plot, Rows
 from ckptlab.widgets.parts import box, caption, choice, set_visible, switch
 from ckptlab.widgets.tabs.base import Tab
@@ -34,9 +36,10 @@ class TrafficTab(Tab):
         self.which, self.by = switch("This checkpoint", "Paddle programs"), choice("Stack by", STACKS)
         self.form = Form([*STEP_SETTINGS, *LAYOUT, *ZERO_PLUS_PLUS, *TRAFFIC_OPTIONS], without=["partial"])
         self.unused, self.volume, self.matrix = caption(""), Plot(), Plot(notes=False)
+        self.caveats = Notice()
         self.rows = Rows(CAPTIONS["traffic"], "")
         plots = box("pair", self.volume, self.matrix)
-        self.model = box("stack", self.form, box("row", self.by, self.unused), plots, self.rows)
+        self.model = box("stack", self.form, box("row", self.by, self.unused), self.caveats, plots, self.rows)
         self.programs = ProgramsView(self)
         self.watch(*self.form.fields.values(), self.by, then=self._draw)
         self.watch(self.which, then=self._switch)
@@ -99,6 +102,8 @@ class TrafficTab(Tab):
 
         def show(frame: Any) -> None:
             self.rows.show(frame)
+            said = (self.form.point_out(CkptlabError(text), text) for text in frame.attrs["caveats"])
+            self.caveats.show_all(("warning", text) for text in said)
             self.volume.draw(lambda: run().plot.traffic(by=by, **settings))
             self.matrix.draw(lambda: run().plot.traffic_matrix(**settings))
 
@@ -106,6 +111,7 @@ class TrafficTab(Tab):
             self.volume.clear()
             self.matrix.clear()
 
+        self.caveats.clear()
         self.volume.expire()
         self.matrix.expire()
         self.rows.ask(lambda _: run().traffic(partial=True, **settings, **columns), show, failed=hide_plots)
