@@ -88,9 +88,9 @@ class Explorer(ipywidgets.VBox):
         """Return once all that was asked for is drawn. Jobs go on."""
         wait_for(self)
 
-    def _choose(self, source: Source, hints: Mapping[str, Any]) -> None:
+    def _choose(self, source: Source, hints: Mapping[str, Any], rescue: bool = False) -> None:
         def open_it(_: object) -> Checkpoint:
-            return opened(source, hints, self._storage_options)
+            return opened(source, hints, self._storage_options, rescue)
 
         path, known = (source.path, hints_of(source)) if isinstance(source, Checkpoint) else (os.fspath(source), hints)
         with DRAWING:

@@ -1,5 +1,6 @@
 """The top of the explorer: where a checkpoint is chosen, and what is known of it at a glance."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Set
 from functools import cached_property, partial
 from html import escape
@@ -11,6 +12,7 @@ import pandas as pd
 from ckptlab import bundled
 from ckptlab.api.checking import check
 from ckptlab.api.checkpoint import Checkpoint
+from ckptlab.api.checkpoint import open as open_checkpoint
 from ckptlab.api.options import DEGREES
 from ckptlab.basics.options import options_of
 from ckptlab.basics.units import plural
@@ -42,7 +44,7 @@ class Header(ipywidgets.VBox):
 
     def __init__(
         self,
-        on_choose: Callable[[str, Mapping[str, Any]], None],
+        on_choose: Callable[..., None],
         storage_options: StorageOptions,
         verdicts: Verdicts,
         strip: JobStrip,
@@ -94,6 +96,12 @@ class Header(ipywidgets.VBox):
     def faults(self) -> Rows:
         return Rows("All that ckptlab.check(path) finds.", "The check adds nothing to this.")
 
+    @cached_property
+    def rescue(self) -> ipywidgets.Button:
+        button = ipywidgets.Button(description="Rescue what is whole", tooltip="The files are only read")
+        button.on_click(lambda _: self._on_choose(self._chosen, self._hints, rescue=True))
+        return button
+
     def show_choice(self, path: str, hints: Mapping[str, Any]) -> None:
         self._chosen, self._hints = path, dict(hints)
         self.path.show(path)
@@ -124,13 +132,24 @@ class Header(ipywidgets.VBox):
             self.health.ask(checked, self._show_health, "Checking…")
 
     def show_failure(self, error: Exception) -> None:
-        """List every fault of a damaged checkpoint."""
-        path, hints = self._chosen, self._hints
+        """List every fault of a damaged checkpoint, and offer a rescue if one would work."""
+        path, hints, options = self._chosen, self._hints, self._storage_options
+
+        def examined(_: object) -> tuple[pd.DataFrame, bool]:
+            findings = check(path, hints=hints, storage_options=options, progress=False)
+            with contextlib.suppress(CkptlabError):
+                return findings, not open_checkpoint(path, None, hints, options, rescue=True).tensors.empty
+            return findings, False
+
+        def show(answer: tuple[pd.DataFrame, bool]) -> None:
+            self.faults.show(answer[0])
+            set_visible(self.rescue, answer[1])
+
         if isinstance(error, DamagedError):
             self.faults.clear()
-            checked = partial(check, path, hints=hints, storage_options=self._storage_options, progress=False)
-            self.faults.draw(checked, "Listing the damage…")
-            self.damage.children = [self.faults]
+            set_visible(self.rescue, False)
+            self.faults.ask(examined, show, "Listing the damage…")
+            self.damage.children = [self.faults, box("row", self.rescue)]
             set_visible(self.damage, True)
 
     def point_out_hints(self, error: Exception, message: str, names: Set[str] = HINTS_ALONE) -> str:

@@ -129,6 +129,15 @@ def test_browse_lists_the_newest_first_marks_the_newest_good_and_keeps_assumptio
     assert "Assumed: " in rows["reason"].iloc[1]
 
 
+def test_a_damaged_checkpoint_can_be_rescued_from_the_screen(tmp_path):
+    next(shutil.copytree(SAMPLES["deepspeed-zero2"], tmp_path / "bad").rglob("*pp_rank_1_*optim_states.pt")).unlink()
+    explorer = explore("bad")
+    assert explorer.header.rescue.layout.display != "none"
+    explorer.header.rescue.click()
+    explorer.wait()
+    assert len(explorer.checkpoint.lost) and 'data-mark="error"' in explorer.header.verdict.value
+
+
 def test_a_job_outlasts_its_checkpoint_in_the_strip(monkeypatch):
     finish = threading.Event()
     monkeypatch.setattr(Checkpoint, "merge", lambda *_, **__: finish.wait() / 0)

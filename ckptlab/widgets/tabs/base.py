@@ -20,10 +20,12 @@ from ckptlab.widgets.verdicts import Verdicts
 Source = str | os.PathLike[str] | Checkpoint
 
 
-def opened(source: Source, hints: Mapping[str, Any] | None, storage_options: StorageOptions) -> Checkpoint:
+def opened(
+    source: Source, hints: Mapping[str, Any] | None, storage_options: StorageOptions, rescue: bool = False
+) -> Checkpoint:
     if isinstance(source, Checkpoint):
         return source
-    return open_checkpoint(source, hints=hints, storage_options=storage_options)
+    return open_checkpoint(source, hints=hints, storage_options=storage_options, rescue=rescue)
 
 
 class Tab(ipywidgets.VBox):
