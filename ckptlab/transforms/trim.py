@@ -38,4 +38,4 @@ TOKENS = kind(
     "True, or a number of tokens", lambda v: isinstance(v, bool) or is_whole(v, 1), "number", nargs="?", const=True
 )
 HELP = "Cut the embedding and the head to the recorded vocabulary (`True`), or to that many tokens."
-TRANSFORM = Transform(trim, 30, (Option("trim_vocab", TOKENS, HELP, False, example="True, or 32000", rare=True),))
+TRANSFORM = Transform(trim, 30, (Option("trim_vocab", TOKENS, HELP, False, example="32000", rare=True),))

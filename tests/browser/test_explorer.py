@@ -113,7 +113,7 @@ def test_health_and_a_tensor_named_in_html(app, visit, tmp_path):
         save_file({name: torch.tensor([1.0, last])}, tmp_path / f"{file}.safetensors")
     visit(tmp_path / "bad.safetensors")
     show_tab(app, "Health", "ck.check()")
-    expect(app.get_by_text("No fault was found.")).to_be_visible()
+    expect(app.get_by_text("No fault was found in the headers.")).to_be_visible()
     button(app, "Deep check").click()
     expect(column(app, "name").first).to_have_text(name)
     enter(app, "Other checkpoint", tmp_path / "good.safetensors")

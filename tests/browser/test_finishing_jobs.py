@@ -51,7 +51,7 @@ def test_an_error_opens_the_box_that_it_asks_for(app, tmp_path):
     expect(box(app, "Adapter config")).to_be_hidden()
     enter(app, "Folder", tmp_path / "folded")
     expect(app.get_by_role("alert")).to_contain_text("“Adapter config: {'lora_alpha': 16}”")
-    expect(box(app, "Adapter config")).to_have_css("outline-style", "solid")
+    expect(box(app, "Adapter config")).not_to_have_css("box-shadow", "none")
     enter(app, "Adapter config", "{'lora_alpha': 16}")
     expect(app.locator(".ckptlab-success:visible")).to_contain_text("folded")
     assert not any("lora" in name for name in load_file(tmp_path / "folded" / "model.safetensors"))

@@ -33,7 +33,9 @@ class Output:
 
     path: PathLike
     overwrite: bool = option(FLAG, "Replace an earlier output. Other files stay.", False)
-    sync: bool = option(FLAG, "Wait until the output is on the disk.", True, flag="--no-sync", rare=True)
+    sync: bool = option(
+        FLAG, "Wait until the output is on the disk.", True, flag="--no-sync", label="Wait for the disk", rare=True
+    )
     storage_options: Mapping[str, Any] | None = option(
         SECRETS, "Settings for a URL's driver, such as `endpoint_url`.", flag="--storage-option", rare=True
     )

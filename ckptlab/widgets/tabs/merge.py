@@ -24,6 +24,7 @@ LABELS: dict[str, dict[str, Any]] = {
     "device": {"automatic": "auto", "CPU": "cpu", "GPU": "cuda"},
 }
 WEIGHTS = Option("weights", words("N"), "The share of each step in the mean.")
+FOR_ANY_MODEL = ("format", "max_shard_size", "dtype", "device")  # these stay when another checkpoint is opened
 NOT_TYPED = ("executor", "storage_options")  # one is an object, and the other may hold secrets
 
 
@@ -48,7 +49,7 @@ class MergeTab(Tab):
 
     def reset(self) -> None:
         super().reset()
-        self.form.show()
+        self.form.show({name: value for name, value in self.form.values.items() if name in FOR_ANY_MODEL})
         self.others.show()
 
     def fill(self) -> None:
