@@ -47,6 +47,7 @@ class JobResult:
     not_cast: tuple[str, ...] = ()  # the floats that `dtype` left alone
     non_finite: tuple[str, ...] = ()  # the tensors that were computed, and have a NaN or an infinity
     unused: tuple[str, ...] = ()  # a sentence for each file of the sources that has tensors which were not read
+    cautions: tuple[str, ...] = ()  # the warnings about what else lies in the output's folder
 
     def __repr__(self) -> str:
         written = f"{format_bytes(self.bytes)} in {plural(len(self.files), 'file')}"

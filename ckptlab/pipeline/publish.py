@@ -28,7 +28,13 @@ def publish(
     check: Callable[[Folder], None] | None = None,
 ) -> JobResult:
     """Fill the files from `view`, and move them into place if `check` does not raise."""
-    warn = functools.cache(lambda text: warnings.warn(text, CkptlabWarning, stacklevel=2))  # the folder is seen twice
+    cautions: list[str] = []
+
+    def warn(text: str) -> None:
+        if text not in cautions:  # the folder is seen twice
+            cautions.append(text)
+            warnings.warn(text, CkptlabWarning, stacklevel=2)
+
     find_stale = functools.partial(stale_files, warn=warn)
     result = run_job(
         JobSpec(what, files, view.files, assumptions, check, seals_among(files), find_stale), sink, options
@@ -38,4 +44,4 @@ def publish(
         text = f"{sink.out} was written with NaN or infinity in {some(non_finite)}. Run a deep check of the source."
         warnings.warn(text, CkptlabWarning, stacklevel=4)
     unused = dict.fromkeys(one.text for source in view.sources for one in source.unused)
-    return replace(result, non_finite=tuple(non_finite), unused=tuple(unused))
+    return replace(result, non_finite=tuple(non_finite), unused=tuple(unused), cautions=tuple(cautions))

@@ -26,7 +26,8 @@ def written(result: JobResult) -> Outcome:
     outcome: Outcome = [("warning" if result.non_finite else "success", str(result))]
     if result.non_finite:
         outcome.append(("warning", f"There is NaN or infinity in {some(list(result.non_finite))}."))
-    return outcome + [("warning", f"Assumed: {assumption}") for assumption in result.assumptions]
+    cautions = [*result.cautions, *(f"Assumed: {assumption}" for assumption in result.assumptions)]
+    return outcome + [("warning", text) for text in cautions]
 
 
 class JobStatus(ipywidgets.VBox):

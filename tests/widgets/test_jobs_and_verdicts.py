@@ -74,6 +74,15 @@ def test_a_merge_says_what_it_did_not_cast_and_what_is_not_finite():
     assert "Not cast: norm" in said and "NaN or infinity in w" in said and "ckptlab-success" not in said
 
 
+@pytest.mark.filterwarnings("ignore::ckptlab.CkptlabWarning")
+def test_a_merge_says_what_it_kept_of_an_earlier_output():
+    tab = MergeTab(SAMPLES["hf-sharded"])
+    tab.form.show({"format": "hf"})
+    run(tab.writer)
+    tab.form.show({"overwrite": True})
+    assert "keeps config.json" in run(tab.writer)
+
+
 def test_deep_errors_reach_the_header_outlast_reopening_and_make_writing_ask(tmp_path):
     save_file({"w": torch.tensor([1, torch.nan])}, "model.safetensors")
     explorer = explore("model.safetensors")
