@@ -36,7 +36,7 @@ def problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
     elif plan.zero_stage and index.table.states == [WEIGHT]:
         yield Finding("info", "weights-only", "The source has no optimizer state, so these sizes are of weights alone.")
     for assumption in index.assumptions:
-        yield Finding("warning", "assumption", assumption.text)
+        yield Finding("info" if assumption.is_usual else "warning", "assumption", assumption.text)
 
 
 def _divisors(number: int) -> str:

@@ -36,7 +36,8 @@ class Hints:
         GROUPS, "Lists of names in the optimizer's order, for state keyed by position.", example='[["w"], ["b"]]'
     )
     ties: Mapping[str, str] | None = option(TIES, "`{alias: name}` for ties that the files lose.", example='{"a": "b"}')
-    weights_key: str | None = option(TEXT, "The key of a single file that holds the weights.", example="ema")
+    weights_key: str | None = option(TEXT, "The key that holds the weights; a nested one with dots.", example="ema")
+    keep_module: bool | None = option(FLAG, "Keep a `module.` that begins every name, as the model's own.")
 
     def axis_of(self, name: str) -> int | None:
         """Return the axis that `split_axis` gives a name, itself or by a glob pattern. None means replicated."""

@@ -63,6 +63,7 @@ class Assumption(NamedTuple):
     optimizer_only: bool = False  # the weights do not rest on it
     hint: str | None = None  # that overrides it
     warning: str | None = None  # the code under which a check warns of it; otherwise it is only listed
+    is_usual: bool = False  # it holds for most healthy runs, so a job lists it and does not warn
 
 
 class FileEntry(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 import re
 import string
@@ -12,14 +13,16 @@ from typing import Any
 from ckptlab.basics.units import plural, some
 from ckptlab.core.hints import parse_hints
 from ckptlab.core.index import CheckpointIndex, Fault, FaultsError, Pointer
-from ckptlab.errors import CkptlabError, NoTensorsError, PathNotFoundError, unless_unreadable
+from ckptlab.errors import CkptlabError, NoTensorsError, PathNotFoundError, UnsupportedError, unless_unreadable
 from ckptlab.formats import final_model, huggingface, single_file
+from ckptlab.formats.common import accounting
 from ckptlab.formats.common.index_builder import CheckpointLocation, Format, IndexBuilder
+from ckptlab.formats.numbered import are_steps, numbered, of_one_save
 from ckptlab.formats.paddle.combined import is_program
 from ckptlab.formats.registry import Reader, claimant, formats, pointers, run_reader
 from ckptlab.storage.containers import sniffing
-from ckptlab.storage.files import File
-from ckptlab.storage.folders import Folder, PathLike, locate
+from ckptlab.storage.files import File, reading_errors
+from ckptlab.storage.folders import Folder, PathLike, locate, natural_key
 from ckptlab.storage.sinks.handover import INCOMING, RECORD
 
 # With a pointer file, these show that a step's parent is its run.
@@ -27,8 +30,9 @@ RUN_MARKS = ("zero_to_fp32.py", "trainer_state.json", "config.json", "configurat
 SIDE_FILES = (*RUN_MARKS, "adapter_config.json", "params.json")  # saved beside tensors
 TEXT_SUFFIXES = (".json", ".yaml", ".yml", ".md", ".txt", ".py")
 MAX_DEPTH = 3  # a Trainer's output holds checkpoints, which hold DeepSpeed's tags
-SERIES_OF_STEPS = re.compile(r"(?!.*(rank|shard|part|node|-of-|[_.-][tpm]p\b)).*(step|iter|epoch|checkpoint|ckpt).*")
 NAMES_A_STEP = re.compile(r"(|[^/]*(?:steps?|iter(?:ation)?s?|checkpoint|ckpt)[-_=. ]?)([0-9]{1,30})", re.IGNORECASE)
+LINK_TO_NEWEST = re.compile(r"(.*[_.-])?(latest|last)([_.-].*)?", re.IGNORECASE)
+TRAINER_STEP = re.compile("checkpoint-[0-9]+")
 ITSELF = "."  # the tag that means the folder's own files, not one of the steps in it
 
 
@@ -42,6 +46,7 @@ class _Trail:
 
     notes: list[str] = field(default_factory=list)
     pointer: Pointer | None = None
+    earlier: list[File] = field(default_factory=list)  # the files of other steps, beside a step that is one file
 
 
 def read(
@@ -60,6 +65,8 @@ def read_at(folder: Folder, file: File | None, tag: str | None, hints: Mapping[s
     builder = IndexBuilder(place, parsed)
     for note in trail.notes:
         builder.assume(note)
+    for other in trail.earlier:
+        builder.skip(other, "it is of another step")
     return run_reader(reader, builder, trail.pointer)
 
 
@@ -70,28 +77,62 @@ def run_folder(path: PathLike) -> Folder | None:
     return None if place.file else place.run
 
 
-def _step(folder: Folder, format: Format) -> tuple[CheckpointLocation, Reader]:
+def _step(folder: Folder, format: Format, named: File | None = None) -> tuple[CheckpointLocation, Reader]:
     in_run = format.pointers and any(
         name in (*pointers(), *RUN_MARKS) or name.endswith("trainer_state.pth") for name in folder.siblings
     )
-    return CheckpointLocation(folder, folder.parent if in_run else folder), format.read
+    return CheckpointLocation(folder, folder.parent if in_run else folder, None, named), format.read
 
 
 def _from_file(folder: Folder, file: File, tag: str | None, trail: _Trail) -> tuple[CheckpointLocation, Reader]:
-    if file.name in pointers():
+    if _is_pointer_file(file):
         return _from_folder(folder if tag else _follow(folder, file, trail), tag, trail)
     if tag is not None:
         raise CkptlabError(f"{file} is a file, so it has no tag {tag!r}. Give the run's folder, or no tag.", file)
+    return _file_or_its_save(folder, file, file, trail)
+
+
+def _file_or_its_save(
+    folder: Folder, file: File, named: File | None, trail: _Trail
+) -> tuple[CheckpointLocation, Reader]:
     for format in (one for one in formats() if one.member and one.member.fullmatch(file.name)):
         # A rank's file may lie in a folder of its own.
         if home := next((one for one in (folder, folder.parent) if format.claims(one)), None):
-            return _step(home, format)
+            return _step(home, format, named)
     reader = _file_reader(file)
     if not reader and file.name in SIDE_FILES:
         return _from_folder(folder, None, trail)
     if not reader and file.name.endswith(TEXT_SUFFIXES):
         raise NoTensorsError(f"{file} holds no tensors. Open the file or folder that has the weights.", file)
-    return CheckpointLocation(folder, folder, file), reader or single_file.read
+    return CheckpointLocation(folder, folder, file, named), reader or single_file.read
+
+
+def _is_pointer_file(file: File) -> bool:
+    """Say whether a file names a step. A `latest` may also be a link to a file of tensors."""
+    return file.name in pointers() and not (file.is_local and os.path.islink(file.path) and _file_reader(file))
+
+
+def _links(folder: Folder) -> dict[str, str]:
+    """Return the links in a folder, each with the path of its target from there."""
+    if not folder.is_local:
+        return {}
+    home = os.path.realpath(str(folder))
+    with reading_errors(home), os.scandir(home) as entries:
+        return {one.name: os.path.relpath(os.path.realpath(one), home) for one in entries if one.is_symlink()}
+
+
+def _choose(folder: Folder, names: list[str], trail: _Trail) -> str:
+    """Return the step that a link such as `latest` leads to, or else the newest. No link counts as a step."""
+    links = _links(folder)
+    for link in sorted(filter(LINK_TO_NEWEST.fullmatch, links), key=natural_key):
+        path, target = f"{folder}/{link}", links[link]
+        if not os.path.exists(path):
+            message = f"{path} links to {target!r}, which is not there. Open one of {some(names[::-1], 8)}."
+            raise BadPointerError([Fault("bad-latest", message, path)])
+        if link in names and (target in names or link in folder.folders):  # a cache links every file to elsewhere
+            trail.pointer = Pointer(path)
+            return target if target in names else link
+    return _newest(folder, [name for name in names if links.get(name) not in names], trail.notes)
 
 
 def _file_reader(file: File) -> Reader | None:
@@ -119,14 +160,14 @@ def _from_folder(folder: Folder, tag: str | None, trail: _Trail) -> tuple[Checkp
         format, tag = claimant(folder), _tag_in_full(folder, tag)
         if tag not in (None, ITSELF) and (tag != folder.name or tag in folder.folders):
             folder = _child(folder, str(tag))
-        elif pointer := next((folder.files[name] for name in pointers() if name in folder.files), None):
+        elif pointer := next(filter(_is_pointer_file, filter(None, map(folder.files.get, pointers()))), None):
             folder = _follow(folder, pointer, trail)
         elif format and (format.pointers or not _tags(folder)):  # a tag has more than the model exported beside it
             if tag or format.pointers or not (later := _later_step(folder, trail.notes)):
                 return _step(folder, format)
             folder = later
         elif steps := _tags(folder) or _steps(folder):
-            folder = folder.folders[_newest(folder, steps, trail.notes)]
+            folder = folder.folders[_choose(folder, steps, trail)]
         else:
             return _lone_file(folder, trail)
         tag = None
@@ -135,12 +176,12 @@ def _from_folder(folder: Folder, tag: str | None, trail: _Trail) -> tuple[Checkp
 
 def _later_step(folder: Folder, notes: list[str]) -> Folder | None:
     """Return the newest step in `folder`, if the model that lies beside the steps is of an earlier one."""
-    numbered = _subfolders(folder, _is_numbered_step)
-    if not numbered:
+    steps = _subfolders(folder, _is_numbered_step)
+    if not steps:
         return None
-    numbered.sort(key=lambda name: int(name[len(name.rstrip(string.digits)) :]))
-    newest = numbered[-1]
-    age = final_model.age(_opened(folder), numbered, lambda name: _opened(folder.folders[name]))
+    steps.sort(key=lambda name: int(name[len(name.rstrip(string.digits)) :]))
+    newest = steps[-1]
+    age = final_model.age(_opened(folder), steps, lambda name: _opened(folder.folders[name]))
     if age == "earlier":
         notes.append(
             f"The model in {folder} itself is of an earlier step than {newest}, so {newest} was opened. "
@@ -158,7 +199,8 @@ def _later_step(folder: Folder, notes: list[str]) -> Folder | None:
 def _is_numbered_step(folder: Folder) -> bool:
     return (
         folder.name[-1] in string.digits
-        and bool(SERIES_OF_STEPS.fullmatch(folder.name.lower()))
+        and are_steps([folder.name])
+        and not numbered(folder.name).parts
         and _holds_a_step(folder)
     )
 
@@ -250,10 +292,12 @@ def _newest(folder: Folder, names: list[str], notes: list[str]) -> str:
     """The last of one numbered series; `names` are in natural order. Anything else is for the user to choose."""
     if len(names) == 1:
         return names[0]
-    stems = {re.sub("[0-9]+", "", name) for name in names}
-    if len(stems) > 1 or not SERIES_OF_STEPS.fullmatch(stems.pop().lower()):
+    if not are_steps(names):
         raise CkptlabError(f"{folder} holds {len(names)} checkpoints. Open one of {some(names, 8)}.", folder)
-    notes.append(f"{folder} holds {len(names)} steps and does not name the newest; {names[-1]} was opened.")
+    last = folder.folders.get(names[-1])
+    # The Trainer keeps no pointer: it resumes from its highest step, whose state it writes last.
+    if not (last and TRAINER_STEP.fullmatch(last.name) and "trainer_state.json" in last.files):
+        notes.append(f"{folder} holds {len(names)} steps and does not name the newest; {names[-1]} was opened.")
     return names[-1]
 
 
@@ -263,10 +307,38 @@ def _was_a_step(folder: Folder) -> bool:
     return any(name in marks or is_program(file) for name, file in folder.files.items())
 
 
+def _saves(folder: Folder, names: list[str]) -> list[str]:
+    """Return a file for each checkpoint among `names`. A variant, an optimizer or a trainer's state is none."""
+    names = [name for name in names if not accounting.is_training_state(name)] or names
+    groups: dict[object, list[str]] = {}
+    for name in names:
+        if re.sub(r"\.[a-z]\w*(\.\w+)$", r"\1", name) not in {*names} - {name}:
+            groups.setdefault(numbered(name).save, []).append(name)
+    saves = []
+    for first, *rest in groups.values():
+        is_one = rest and (numbered(first).parts or single_file.files_of_model(folder, folder.files[first])[1:])
+        saves += [first] if is_one else [first, *rest]
+    return sorted(saves, key=natural_key)
+
+
+def foreign_files(folder: Folder) -> list[str]:
+    """List the files that hold a model in a format for which there is no reader."""
+    return [name for name, file in folder.files.items() if file.size and accounting.FOREIGN.fullmatch(name)]
+
+
 def _lone_file(folder: Folder, trail: _Trail) -> tuple[CheckpointLocation, Reader]:
     names = [name for name, file in folder.files.items() if _file_reader(file) or sniffing.evident_damage(file)]
+    names = [name for name in names if not accounting.FOREIGN.fullmatch(name)]  # some are zips, as torch's files are
     if names:
-        return _from_file(folder, folder.files[_newest(folder, names, trail.notes)], None, trail)  # maybe one rank's
+        chosen = _choose(folder, _saves(folder, names), trail)
+        own, stem = of_one_save(chosen, names), numbered(chosen).stem
+        steps = (name for name in names if numbered(name).stem == stem and not (numbered(name).parts and name in own))
+        links = (name for name, target in _links(folder).items() if name in names and target in names)
+        trail.earlier = [folder.files[name] for name in (*steps, *links)]
+        return _file_or_its_save(folder, folder.files[chosen], None, trail)  # maybe one rank's
+    if foreign := foreign_files(folder):
+        cause = f"{folder} holds {some(foreign)}, in a format that is not read"
+        raise UnsupportedError(f"{cause}. Save the model as safetensors or with torch.save.", folder)
     contents = [*(f"{name}/" for name in folder.folders), *folder.files]
     found = f"holds {plural(len(contents), 'item')} ({some(contents, 6)})" if contents else "is empty"
     sought = "; ".join([*(format.looks_for for format in formats()), "a single file of tensors"])

@@ -32,7 +32,7 @@ Held = dict[str, DTensor | StoredTensor]  # what one rank saved
 
 def read(builder: IndexBuilder) -> CheckpointIndex:
     world = _world(builder)
-    held = {rank: _weights(saved, file) for rank, (file, saved) in _load(builder, "model", world).items()}
+    held = {rank: _weights(builder, saved, file) for rank, (file, saved) in _load(builder, "model", world).items()}
     sharded = {rank: {n: t for n, t in own.items() if isinstance(t, DTensor)} for rank, own in held.items()}
     weights, optimizers = _entries(builder, held), _load(builder, "optim", world)
     is_sharded = any(sharded.values())
@@ -90,9 +90,9 @@ def _held(state: Mapping[str, Any], file: File) -> Held:
     return held
 
 
-def _weights(saved: Any, file: File) -> Held:
+def _weights(builder: IndexBuilder, saved: Any, file: File) -> Held:
     held = _held(fields(saved), file)
-    rename = unwrapper(held)
+    rename = unwrapper(held, builder)
     return {rename(name): tensor for name, tensor in held.items()}
 
 

@@ -10,7 +10,7 @@ from ckptlab.basics.settings import first_whole
 from ckptlab.basics.units import some
 from ckptlab.core.index import CheckpointIndex, LostTensor, Training
 from ckptlab.core.table import WEIGHT
-from ckptlab.errors import damaged
+from ckptlab.errors import damaged, unless_unreadable
 from ckptlab.formats.common.index_builder import Format, IndexBuilder
 from ckptlab.formats.common.positional import is_optimizer, place_optimizer
 from ckptlab.formats.common.settings import model_facts
@@ -25,24 +25,49 @@ from ckptlab.formats.common.state_dicts import (
 )
 from ckptlab.models.ties import tied_names
 from ckptlab.storage.containers import safetensors
+from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
+from ckptlab.storage.probes import begin_alike
 
 # In the order in which from_pretrained looks for them.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
 ENTRIES = tuple(entry for name in WEIGHT_FILES for entry in (name, f"{name}.index.json"))
 INDEX = re.compile(r".+\.(safetensors|bin)\.index(\.\w+)?\.json")
 SHARD = re.compile(r"(?!shard-)(.+)-([0-9]{5})-of-([0-9]{5})\.(safetensors|bin)")
+VARIANT = re.compile(r"(.+)\.index\.\w+\.json|.+\.\w+-[0-9]{5}-of-.+")
+OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin")  # the second is Accelerate's, and the Trainer's under FSDP
 
 
 def _entry(folder: Folder) -> File | None:
+    """Return the file that `from_pretrained` would start from. It takes a variant only when asked."""
+    if name := next((name for name in ENTRIES if name in folder.files), None):
+        return folder.files[name]
     others = [file for pattern in (INDEX, SHARD) for _, file in folder.matching(pattern)]
-    return next((folder.files[name] for name in ENTRIES if name in folder.files), others[0] if others else None)
+    entry = min(others, key=lambda file: bool(VARIANT.fullmatch(file.name)), default=None)
+    if entry and (variant := VARIANT.fullmatch(entry.name)) and variant[1]:
+        return folder.files.get(variant[1], entry)
+    return entry
+
+
+def _adapter(folder: Folder) -> File | None:
+    return next((folder.files[name] for name in ENTRIES if name.startswith("adapter_") and name in folder.files), None)
+
+
+def _named_entry(folder: Folder, named: File) -> File | None:
+    """Return the weights that the user means by an index, one of its shards, or an adapter's config."""
+    if named.name == "adapter_config.json":
+        return _adapter(folder) or _entry(folder)
+    for _, index in folder.matching(INDEX):
+        with unless_unreadable():
+            if index.name == named.name or named.name in fields(index.json().get("weight_map")).values():
+                return index
+    return folder.files.get(named.name, named)
 
 
 def read(builder: IndexBuilder) -> CheckpointIndex:
     metadata = read_side_files(builder)
-    entry = _entry(builder.folder)
+    entry = _named_entry(builder.folder, builder.named) if builder.named else _entry(builder.folder)
     assert entry is not None
     files, listed = _weight_files(builder, entry)
     weights: Tensors = {}
@@ -54,13 +79,15 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
         if saved is not None:
             weights |= _checked(builder, file, tensors_in(saved, file), weights, listed)
     builder.losses += [LostTensor(name, WEIGHT) for name in listed if name not in weights]
-    weights = unwrapped(weights)
+    weights = unwrapped(weights, builder)
     note_placeholders(builder, entry, weights)
     owners = place_whole(builder, weights)
     _tie_by_config(builder, metadata.get("config", {}), weights)
+    owners = {name: weight for name, weight in owners.items() if builder.table.owner(name) == name}
+    _skip_known(builder, entry)
 
     groups = []
-    if file_of_optimizer := builder.folder.files.get("optimizer.pt"):
+    if file_of_optimizer := next(filter(None, map(builder.folder.files.get, OPTIMIZER_FILES)), None):
         saved = builder.load(file_of_optimizer, "optimizer", 0)
         if is_optimizer(saved):
             kind = metadata.get("config", {}).get("model_type")
@@ -79,6 +106,20 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
         model=model_facts(builder.hints, metadata.get("config")),
         training=Training(groups=groups),
     )
+
+
+def _skip_known(builder: IndexBuilder, entry: File) -> None:
+    """Explain the other weights that Hugging Face's own tools leave in a folder."""
+    if copy := builder.folder.files.get("pytorch_model_fsdp.bin"):
+        builder.skip(copy, "it is the copy of the model that the Trainer keeps for FSDP")
+    adapter = _adapter(builder.folder)
+    if adapter and not entry.name.startswith("adapter_"):
+        builder.skip(adapter, "it is an adapter")
+        builder.assume(
+            f"The model in {entry.name} is read without the adapter in {adapter.name}, which from_pretrained would "
+            f"apply. For the tuned model, open {builder.folder}/adapter_config.json and merge it with "
+            "lora='fold' and this folder as base."
+        )
 
 
 def _weight_files(builder: IndexBuilder, entry: File) -> tuple[list[File], dict[str, File]]:
@@ -117,9 +158,9 @@ def _checked(
 
 
 def _tie_by_config(builder: IndexBuilder, config: Mapping[str, Any], weights: Tensors) -> None:
-    """safetensors files leave a tied head out, and only the config says so."""
+    """safetensors files leave a tied head out, and only the config says so. FSDP saves it as a second copy."""
     for alias, owner in tied_names(config, weights).items():
-        if alias not in weights:
+        if alias not in weights or begin_alike(weights[alias], weights[owner]):
             builder.table.tie(alias, owner)
 
 
@@ -127,6 +168,6 @@ FORMAT = Format(
     "Hugging Face's model.safetensors, pytorch_model.bin, their index, or an adapter",
     lambda folder: _entry(folder) is not None,
     read,
-    member=re.compile(f"{INDEX.pattern}|{SHARD.pattern}"),
+    member=re.compile(f"{INDEX.pattern}|{SHARD.pattern}|adapter_config\\.json"),
     order=150,
 )

@@ -57,7 +57,8 @@ def merge(source: View, given: Mapping[str, Any], output: Output, job: JobOption
     assumptions = view.assumed(options["states"] or ())
     paths = tuple(str(one.path) for one in options.values() if isinstance(one, GivenConfig) and one.path)
     sink = output.sink(Protected.union([Protected(files=paths), *(one.protected for one in view.sources)]))
-    for text in assumptions:
+    usual = {one.text for one in view.assumptions if one.is_usual}
+    for text in (text for text in assumptions if text not in usual):
         warnings.warn(f"This merge rests on an assumption: {text}", CkptlabWarning, stacklevel=4)
     result = publish("Merging", view, files, assumptions, sink, job)
     spared = [one for one in TRAINING_FLOATS if options["dtype"] not in (None, one)]

@@ -36,6 +36,11 @@ def probe(tensor: StoredTensor, count: int = PROBE_ELEMENTS) -> NDArray[Any]:
     return values(tensor.corner(shape))
 
 
+def begin_alike(one: StoredTensor, other: StoredTensor) -> bool:
+    """Say whether two tensors have one shape and dtype, and the same first elements."""
+    return (one.shape, one.dtype) == (other.shape, other.dtype) and probe(one).tobytes() == probe(other).tobytes()
+
+
 def rounded(exact: NDArray[Any], dtype: str) -> NDArray[Any]:
     """`exact` rounded to nearest, ties to even, as `values` would give them in `dtype`."""
     if dtype == "bfloat16":

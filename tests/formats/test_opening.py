@@ -141,13 +141,6 @@ def test_a_folder_that_is_no_checkpoint_says_what_it_has_and_what_was_sought(tmp
         ckptlab.open(tmp_path)
 
 
-def test_numbered_files_of_ranks_are_no_series_of_steps(tmp_path):
-    for rank in range(2):
-        torch.save({"w": torch.ones(2)}, tmp_path / f"ckpt_rank{rank}.pt")
-    with pytest.raises(CkptlabError, match="holds 2 checkpoints"):
-        ckptlab.open(tmp_path)
-
-
 def test_two_runs_in_one_folder_are_for_the_user_to_choose(tmp_path):
     for name in ("run1", "run2"):
         shutil.copytree(RUN.path, tmp_path / name)

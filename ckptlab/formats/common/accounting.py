@@ -14,13 +14,16 @@ from ckptlab.storage.folders import Folder
 from ckptlab.storage.records import Record
 from ckptlab.storage.tensors import StoredTensor
 
-FOREIGN_SUFFIXES = (".gguf", ".h5", ".keras", ".msgpack", ".nemo", ".npy", ".npz", ".onnx", ".tflite", ".engine")
-SUFFIXES = (*sniffing.TENSOR_SUFFIXES, *FOREIGN_SUFFIXES, ".bin", ".distcp", ".pdopt")
+FOREIGN = re.compile(
+    r".*\.(gguf|h5|keras|msgpack|nemo|npy|npz|onnx|tflite|engine|pb|ocdbt|data-[0-9]+-of-[0-9]+)|_CHECKPOINT_METADATA"
+)
+SUFFIXES = (*sniffing.TENSOR_SUFFIXES, ".bin", ".distcp", ".pdopt")
 TEXT = re.compile(r"latest\w*|.*\.(jsonl?|txt|md|py|sh|ya?ml|toml|log|csv|jinja|model)|.*tfevents.*")
 TRAINER_STATE = re.compile(
     r"(.*[_.-])?(rng(_states?)?|random_states|scheduler|scaler|sampler|data|dataloader|(dl|extra|train|trainer)_state"
     r"(_dict)?|training_args)([_.-](rank|world|size|dprank)?[0-9]*)*\.(pt|pth|bin|pkl)"
 )
+OPTIMIZER = re.compile(r"(.*[_.-])?optim(izer)?([_.-].*)?")
 ANOTHER_STEP = re.compile(r"(.*(step|iter|epoch|checkpoint|ckpt)\D{0,6})[0-9]+", re.IGNORECASE)
 EXPORT = re.compile(r"(adapter_|pytorch_)?model(_fsdp)?(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)")
 BOOKKEEPING = re.compile(r"(?<![a-z])(rng|random|mesh)(?![a-z])", re.IGNORECASE)
@@ -31,8 +34,13 @@ def may_hold_weights(file: File) -> bool:
     if TEXT.fullmatch(file.name) or TRAINER_STATE.fullmatch(file.name):
         return False
     with unless_unreadable():
-        return file.name.endswith(SUFFIXES) or bool(sniffing.container_of(file))
+        return file.name.endswith(SUFFIXES) or bool(FOREIGN.fullmatch(file.name) or sniffing.container_of(file))
     return False
+
+
+def is_training_state(name: str) -> bool:
+    """Say whether a file is named as what a trainer keeps beside a model."""
+    return bool(TRAINER_STATE.fullmatch(name) or OPTIMIZER.fullmatch(name))
 
 
 def files_below(folder: Folder) -> Iterator[File]:

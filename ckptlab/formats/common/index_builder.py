@@ -88,9 +88,15 @@ class IndexBuilder:
         return str(self.file or self.folder)
 
     def assume(
-        self, text: str, *, optimizer_only: bool = False, hint: str | None = None, warning: str | None = None
+        self,
+        text: str,
+        *,
+        optimizer_only: bool = False,
+        hint: str | None = None,
+        warning: str | None = None,
+        is_usual: bool = False,
     ) -> None:
-        self._assumptions.setdefault(Assumption(text, optimizer_only, hint, warning))
+        self._assumptions.setdefault(Assumption(text, optimizer_only, hint, warning, is_usual))
 
     def skip(self, file: File, reason: str) -> None:
         """Say why a file of tensors is not read. Passing over one without a reason is an assumption."""

@@ -116,7 +116,7 @@ def find_order(
     """
     floats = {name: weight for name, weight in weights.items() if weight.dtype in TRAINING_FLOATS}
     if optimizer.recorded is not None:
-        rename = unwrapper([name for group in optimizer.recorded for name in group])
+        rename = unwrapper([name for group in optimizer.recorded for name in group], builder)
         order = [[builder.table.owner(rename(name)) for name in group] for group in optimizer.recorded]
         if _fits(optimizer, order, floats):
             return order

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ckptlab.basics.limits import current_limits
 from ckptlab.basics.units import plural, some
 from ckptlab.core.table import WEIGHT
-from ckptlab.errors import HintError, UnsupportedError
+from ckptlab.errors import UnsupportedError
 from ckptlab.formats.common.index_builder import IndexBuilder
+from ckptlab.formats.common.nesting import Keys, assume_weights, is_random_state, weight_names
 from ckptlab.storage.containers.plain import MAX_DEPTH, nested
 from ckptlab.storage.containers.safetensors import TensorDict
 from ckptlab.storage.containers.torch_save import Storage
@@ -19,22 +20,22 @@ from ckptlab.storage.files import File
 from ckptlab.storage.tensors import StoredTensor
 
 Tensors = dict[str, StoredTensor]
-WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "module", "model_state", "net", "weights")
 EXTRA_STATE = "_extra_state"  # a module's own notes, not weights
 INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
 def tensors_in(state_dict: Any, source: object) -> Tensors:
     """The tensors of a state dict, by dotted name. A kind of tensor that we cannot read is refused, not dropped."""
+    return _readable(((".".join(keys), value) for keys, value in _tensor_leaves(state_dict, source)), source)
+
+
+def _readable(named: Iterable[tuple[str, Any]], source: object) -> Tensors:
     tensors: Tensors = {}
-    most = current_limits().pickle_entries
-    for count, (name, value) in enumerate(_leaves(state_dict, "", ())):
-        if count > most:
-            raise UnsupportedError(f"{source} has over {most:,} entries among its weights. Save them apart.")
+    for name, value in named:
         if isinstance(value, StoredTensor):
             if tensors.setdefault(name, value) is not value:
                 raise UnsupportedError(f"{source} has two tensors that would both be named {name!r}. Rename one.")
-        elif _holds_tensor(value):
+        else:
             raise UnsupportedError(
                 f"{source} holds {name!r} as {global_name(value) or 'a bare storage'}, a kind of tensor that is not "
                 "read. Save it as a plain, dense tensor."
@@ -42,14 +43,26 @@ def tensors_in(state_dict: Any, source: object) -> Tensors:
     return tensors
 
 
-def _leaves(value: Any, name: str, parents: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
-    """Containers too, as None, so that every step can be counted."""
+def _tensor_leaves(saved: Any, source: object) -> Iterator[tuple[Keys, Any]]:
+    """Yield each tensor, readable or not, with the keys that lead to it."""
+    most = current_limits().pickle_entries
+    for count, (keys, value) in enumerate(_leaves(saved, (), ())):
+        if count > most:
+            raise UnsupportedError(f"{source} has over {most:,} entries among its weights. Save them apart.")
+        if isinstance(value, StoredTensor) or _holds_tensor(value):
+            yield keys or ("tensor",), value
+
+
+def _leaves(value: Any, keys: Keys, parents: tuple[int, ...], in_module: bool = False) -> Iterator[tuple[Keys, Any]]:
+    """Containers too, as None, so that every step can be counted. Within a module, keys join as in its state dict."""
     children = _children(value)
-    yield name or "tensor", value if children is None else None
+    yield keys, value if children is None else None
     if children and id(value) not in parents and len(parents) < MAX_DEPTH:
+        is_module = in_module or (isinstance(value, StandIn) and "_parameters" in fields(value))
         for key, child in children.items():
             if str(key).rpartition(".")[2] != EXTRA_STATE:
-                yield from _leaves(child, f"{name}.{key}" if name else str(key), (*parents, id(value)))
+                below = (*keys[:-1], f"{keys[-1]}.{key}") if in_module else (*keys, str(key))
+                yield from _leaves(child, below, (*parents, id(value)), is_module)
 
 
 def _children(value: Any) -> Mapping[Any, Any] | None:
@@ -71,19 +84,23 @@ def _holds_tensor(value: Any) -> bool:
     return isinstance(value, StandIn | Storage) and any(isinstance(v, StoredTensor | Storage) for _, v in nested(value))
 
 
-def unwrapper(names: Collection[str]) -> Callable[[str], str]:
-    """Drops what DDP, FSDP and torch.compile add to these names."""
+def unwrapper(names: Collection[str], builder: IndexBuilder | None = None) -> Callable[[str], str]:
+    """Drops what DDP, FSDP and torch.compile add to these names. Dropping `module.` is an assumption of `builder`."""
     prefix = ""
     bare = [INNER_WRAPPERS.sub("", name) for name in names]
-    while bare and all(name.startswith(f"{prefix}module.") for name in bare):
+    keeps = builder and builder.hints.keep_module
+    while bare and not keeps and all(name.startswith(f"{prefix}module.") for name in bare):
         prefix += "module."
     if len(set(bare)) < len(bare):
         return lambda name: name
+    if prefix and builder:
+        text = f"The prefix {prefix!r} is taken to be a wrapper's, such as DDP's, and is dropped from the names."
+        builder.assume(f"{text} The hint 'keep_module' keeps it.", hint="keep_module", is_usual=True)
     return lambda name: INNER_WRAPPERS.sub("", name).removeprefix(prefix)
 
 
-def unwrapped(tensors: Tensors) -> Tensors:
-    rename = unwrapper(tensors)
+def unwrapped(tensors: Tensors, builder: IndexBuilder | None = None) -> Tensors:
+    rename = unwrapper(tensors, builder)
     return {rename(name): tensor for name, tensor in tensors.items()}
 
 
@@ -105,40 +122,41 @@ def place_whole(builder: IndexBuilder, tensors: Tensors) -> Tensors:
     return {name: tensor for name, tensor in tensors.items() if name not in ties}
 
 
-def split_weights(builder: IndexBuilder, file: File, saved: Any) -> tuple[Tensors, Mapping[Any, Any]]:
-    """The weights, and all the rest."""
-    top = fields(saved)
-    holders = [key for key, value in top.items() if _has_weights(value) and "rng" not in str(key).lower()]
-    key = builder.hints.weights_key
-    if key is None:
-        key = next((k for k in WEIGHT_KEYS if k in holders and not isinstance(top[k], StoredTensor)), None)
-        if key:
-            assume_weights_key(builder, key, [other for other in holders if other != key])
-    elif key not in holders:
-        advice = f"Give one of {holders[:8]} as the hint 'weights_key'."
-        raise HintError(f"{file} has no tensors under {key!r}. {advice}", file, "weights_key")
-    if key is None:
-        weights = unwrapped(tensors_in(saved, file))
-        is_module = "_parameters" in top
-        return weights, {} if is_module else {k: v for k, v in top.items() if k not in holders and k not in weights}
-    for other in holders:
-        if other != key:
-            builder.place_unnamed(str(other), top[other])
-    return unwrapped(tensors_in(top[key], file)), {k: v for k, v in top.items() if k not in holders}
+def split_weights(
+    builder: IndexBuilder, file: File, saved: Any, optimizers: Iterable[tuple[Any, ...]] = ()
+) -> tuple[Tensors, Mapping[Any, Any]]:
+    """Return the weights, and what is no tensor. Other tensors are unnamed, apart from those of `optimizers`."""
+    taken = {tuple(map(str, path)) for path in optimizers}
+    is_dict = isinstance(saved, Mapping)  # its lists of numbers may be long, and need no counting
+    holders = {key: value for key, value in saved.items() if _has_tensors(value)} if is_dict else saved
+    leaves = [
+        (keys, value)
+        for keys, value in _tensor_leaves(holders, file)
+        if not any(keys[: len(path)] == path for path in taken)
+    ]
+    sized = {keys: value for keys, value in leaves if getattr(value, "shape", True)}
+    floats = [keys for keys, value in sized.items() if not isinstance(value, StoredTensor) or "float" in value.dtype]
+    names = weight_names(builder, dict(leaves), floats) if leaves else {}
+    others = [keys for keys in sized if keys not in names and not is_random_state(keys)]
+    assume_weights(builder, names, others)
+    for keys in others:
+        builder.place_unnamed(".".join(keys), sized[keys])
+    weights = _readable(((names[keys], value) for keys, value in leaves if keys in names), file)
+    return unwrapped(weights, builder), _without(saved, [*names, *others, *taken], next(iter(names), ()))
 
 
-def _has_weights(value: Any) -> bool:
-    return any(isinstance(leaf, StoredTensor) and leaf.shape for _, leaf in nested(value))
+def _has_tensors(value: Any) -> bool:
+    return any(isinstance(one, StoredTensor | Storage | StandIn) for _, one in nested(value))
 
 
-def assume_weights_key(builder: IndexBuilder, key: str, others: Sequence[object]) -> None:
-    """`others` are the other keys that hold tensors."""
-    if others:
-        builder.assume(
-            f"The weights are taken from {key!r}; the tensors under {some(list(map(repr, others)))} are listed as "
-            "unnamed. The hint 'weights_key' overrides it.",
-            hint="weights_key",
-        )
+def _without(saved: Any, gone: Sequence[Keys], weight: Keys) -> dict[Any, Any]:
+    """Return the entries that hold nothing of `gone`, at each level on the way to a weight."""
+    entries, tops = {} if "_parameters" in fields(saved) else fields(saved), {keys[0] for keys in gone if keys}
+    rest = {key: value for key, value in entries.items() if str(key) not in tops}
+    if len(weight) > 2 and weight[0] in entries:
+        below = [keys[1:] for keys in gone if keys[:1] == weight[:1]]
+        rest[weight[0]] = _without(entries[weight[0]], below, weight[1:])
+    return rest
 
 
 def note_placeholders(builder: IndexBuilder, entry: File, weights: Tensors) -> None:
@@ -156,7 +174,7 @@ def note_placeholders(builder: IndexBuilder, entry: File, weights: Tensors) -> N
 
 def tie_dropped_names(builder: IndexBuilder, saved: TensorDict) -> None:
     """safetensors' `save_model` keeps one name of a tied weight, and records the others in the metadata."""
-    rename = unwrapper(saved)
+    rename = unwrapper(saved, builder)
     for alias, owner in saved.metadata.items():
         if isinstance(owner, str) and owner in saved and alias not in saved and "." in alias:
             builder.table.tie(rename(alias), rename(owner))

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ckptlab.basics.progress import slow_loop
-from ckptlab.errors import DamagedError, HintError
+from ckptlab.errors import DamagedError
 from ckptlab.formats.common.index_builder import IndexBuilder
-from ckptlab.formats.common.state_dicts import EXTRA_STATE, WEIGHT_KEYS, assume_weights_key, unwrapper
+from ckptlab.formats.common.nesting import assume_weights, weight_names
+from ckptlab.formats.common.state_dicts import EXTRA_STATE, unwrapper
 from ckptlab.formats.dcp.metadata import Blob, Metadata, Path, TensorEntry
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.tensors import StoredTensor
 
-OPTIMIZER_MARK = re.compile(r"(|.*?\.)(param_groups(\..+)?|state\..+\.(exp_avg|momentum_buffer))")
+GROUPS_MARK = re.compile(r"(|.*?\.)param_groups(\..+)?")
+STATE_MARK = re.compile(r"(.*\.|)state\..+\.(exp_avg|momentum_buffer)")  # the last `state`: a trainer's may hold it
 SMALL_BLOB_BYTES = 2048
 MAX_BLOB_BYTES = 2**20  # of what is only shown, such as each rank's data loader
 
@@ -40,14 +42,16 @@ class DcpContents:
 def sort_keys(builder: IndexBuilder, metadata: Metadata) -> DcpContents:
     items: dict[str, Blob | TensorEntry] = {**metadata.tensors, **metadata.blobs}
     items = {key: items[key] for key in (*metadata.paths, *items) if key in items}  # the planner's is the saved order
-    prefixes = dict.fromkeys(match[1] for key in items if (match := OPTIMIZER_MARK.fullmatch(key)))
+    prefixes = dict.fromkeys(match[1] for key in items if (match := GROUPS_MARK.fullmatch(key)))
+    ungrouped = (key for key in items if not any(key.startswith(f"{prefix}state.") for prefix in prefixes))
+    prefixes |= dict.fromkeys(match[1] for key in ungrouped if (match := STATE_MARK.fullmatch(key)))
     contents = DcpContents(optimizers={prefix: SavedOptimizer() for prefix in prefixes})
     rest = {key: item for key, item in items.items() if not _to_optimizer(contents.optimizers, key, item)}
     tensors = {
         key: item for key, item in rest.items() if isinstance(item, TensorEntry) and not key.endswith(EXTRA_STATE)
     }
     names = _weight_names(builder, tensors, {key: metadata.paths.get(key, (key,)) for key in tensors})
-    rename = unwrapper(list(names.values()))
+    rename = unwrapper(list(names.values()), builder)
     contents.keys = {rename(name): key for key, name in names.items()}
     contents.weights = {name: tensors[key] for name, key in contents.keys.items()}
     contents.rest = {key: item for key, item in rest.items() if key not in names}
@@ -73,35 +77,13 @@ def _weight_names(
     builder: IndexBuilder, tensors: Mapping[str, TensorEntry], paths: Mapping[str, Path]
 ) -> dict[str, str]:
     """The keys that are weights, each with its name."""
-    floats = [paths[key] for key, entry in tensors.items() if entry.shape and "float" in entry.dtype]
-    holders = list(dict.fromkeys(_dotted(path[:-1]) for path in floats))
-    if (holder := builder.hints.weights_key) is not None:
-        if names := _under(holder, paths):
-            return names
-        advice = f"Give one of {holders[:8]} as 'weights_key'."
-        raise HintError(f"{builder} has no tensors under {holder!r}. {advice}", builder, "weights_key")
-    likely = floats or list(paths.values())
-    known = [path[: at + 1] for key in WEIGHT_KEYS for path in likely for at in range(len(path) - 1) if path[at] == key]
-    if known:
-        holder = _dotted(next((path for path in known if _dotted(path) in holders), known[0]))
-    elif len(holders) == 1:
-        holder = holders[0]
-    elif any(len(path) == 1 and "." in str(path[0]) for path in floats):
-        holder = ""
-    else:
-        return {key: key for key in tensors}
-    assume_weights_key(builder, holder, [other for other in holders if not f"{other}.".startswith(f"{holder}.")])
-    return _under(holder, paths)
-
-
-def _under(holder: str, paths: Mapping[str, Path]) -> dict[str, str]:
-    if not holder:
-        return {key: key for key, path in paths.items() if len(path) == 1}
-    return {key: key.removeprefix(f"{holder}.") for key in paths if key.startswith(f"{holder}.")}
-
-
-def _dotted(path: Iterable[Any]) -> str:
-    return ".".join(map(str, path))
+    keys = {tuple(map(str, path)): key for key, path in paths.items()}
+    floats = [path for path, key in keys.items() if tensors[key].shape and "float" in tensors[key].dtype]
+    names = weight_names(builder, keys, floats)
+    if builder.hints.weights_key is None and any(len(path) == 1 and "." in path[0] for path in names):
+        names = {path: name for path, name in names.items() if len(path) == 1}  # as torchtitan, beside its other state
+    assume_weights(builder, names, [path for path in floats if path not in names])
+    return {keys[path]: name for path, name in names.items()}
 
 
 def first_piece(entry: TensorEntry) -> StoredTensor | None:

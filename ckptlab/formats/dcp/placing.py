@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 from ckptlab.core.index import Group
 from ckptlab.core.shards import Shard
 from ckptlab.core.table import MASTER, UNNAMED, WEIGHT, Role, TensorInfo
+from ckptlab.errors import unless_unreadable
 from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.positional import OptimizerState, ParameterState, find_order, group_settings, scalars_of
 from ckptlab.formats.common.state_dicts import unwrapper
 from ckptlab.formats.dcp.contents import SMALL_BLOB_BYTES, first_piece, load_values
 from ckptlab.formats.dcp.metadata import Blob, TensorEntry
+from ckptlab.models.layers import EMBEDDING_NAME, HEAD_NAME
+from ckptlab.models.ties import architecture_of, tied_names
 from ckptlab.storage.dtypes import itemsize
+from ckptlab.storage.probes import begin_alike
 from ckptlab.storage.tensors import StoredTensor
 
 Entries = Mapping[str, TensorEntry]
@@ -45,6 +50,40 @@ def place_weights(builder: IndexBuilder, weights: Entries, groups: Sequence[Grou
         place_entry(builder, name, WEIGHT, entry, Role.REPLICA if name in trained or is_cut(entry) else Role.COPY)
 
 
+def tie_copies(builder: IndexBuilder, weights: Entries, trained: set[str], config: Any) -> None:
+    """FSDP stores a tied weight under each name. Tie the copies if the config says so, and otherwise point them out."""
+
+    def are_copies(alias: str, owner: str) -> bool:
+        if alias not in weights or weights[alias].shape != weights[owner].shape or builder.table.owner(alias) != alias:
+            return False
+        ours, theirs = (
+            {chunk.offset: chunk.tensor for chunk in weights[name].chunks if chunk.tensor and chunk.tensor.numel}
+            for name in (alias, owner)
+        )
+        ends = [min(ours), max(ours)] if ours and ours.keys() == theirs.keys() else []
+        with unless_unreadable():
+            return bool(ends) and all(begin_alike(ours[at], theirs[at]) for at in ends)
+        return False
+
+    if builder.hints.ties is not None:
+        return
+    if isinstance(config, Mapping) and architecture_of(config):
+        for alias, owner in tied_names(config, weights).items():
+            if are_copies(alias, owner):
+                builder.table.tie(alias, owner)
+        return
+    matrices = [name for name, entry in weights.items() if len(entry.shape) == 2]
+    for alias, owner in product(filter(HEAD_NAME.search, matrices), filter(EMBEDDING_NAME.search, matrices)):
+        if (
+            alias != owner
+            and not {alias, owner} <= trained
+            and builder.table.owner(owner) == owner
+            and are_copies(alias, owner)
+        ):
+            text = f"{alias} and {owner} begin alike, and may be one tied weight. They count as two"
+            builder.assume(f"{text}, unless the hint 'ties' joins them.", hint="ties", is_usual=True)
+
+
 def trained_names(groups: Sequence[Group]) -> set[str]:
     return {name for group in groups for name in group.names}
 
@@ -65,7 +104,7 @@ def place_optimizer(
         names = _names_of_positions(builder, tensors, groups, weights, ordered)
     else:
         keys += [key.rpartition(".")[0] for key in tensors]
-        rename = unwrapper(set(keys))
+        rename = unwrapper(set(keys), builder)
         names = {key: rename(key) for key in keys if rename(key) in weights}
     places, others = {}, dict[str, dict[str, Any]]()
     for key, value in values.items():

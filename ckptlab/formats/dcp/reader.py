@@ -21,7 +21,15 @@ from ckptlab.formats.dcp import megatron_fsdp
 from ckptlab.formats.dcp.degrees import Degrees, infer_degrees
 from ckptlab.formats.dcp.framework_state import DcpState
 from ckptlab.formats.dcp.metadata import MEMBER, Blob, Metadata, TensorEntry, is_dcp, read_metadata
-from ckptlab.formats.dcp.placing import Entries, is_cut, place_entry, place_optimizer, place_weights, trained_names
+from ckptlab.formats.dcp.placing import (
+    Entries,
+    is_cut,
+    place_entry,
+    place_optimizer,
+    place_weights,
+    tie_copies,
+    trained_names,
+)
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.dtypes import main_dtype
 from ckptlab.storage.folders import Folder
@@ -141,6 +149,8 @@ def finish(
     step: int | None = None,
 ) -> CheckpointIndex:
     metadata = {**values, **read_side_files(builder)}
+    tie_copies(builder, weights, trained_names(groups), metadata.get("config"))
+    groups = [group._replace(names=tuple(dict.fromkeys(map(builder.table.owner, group.names)))) for group in groups]
     builder.cuts |= degrees.cuts
     shards, dp, trained = degrees.shards, degrees.topology.dp, trained_names(groups)
     is_fsdp = bool(shards and shards > 1)

@@ -49,7 +49,7 @@ def read_modules(
     for module, tensors in zip(modules, experts, strict=False):
         module.update(tensors)
     first, module = next(((p, m) for p, m in zip(job.parts, modules, strict=True) if m), (job.parts[0], {}))
-    rename, prefix = unwrapper(module), _optimizer_prefix(trained, module)
+    rename, prefix = unwrapper(module, builder), _optimizer_prefix(trained, module)
     shared = first.engine.get("shared_params") or {}
     weights = Weights(unwrap=lambda name: rename(name if name in module else name.removeprefix(prefix)))
     builder.table.order(map(rename, module))

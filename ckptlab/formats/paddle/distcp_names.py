@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ckptlab.core.table import MASTER, UNNAMED, WEIGHT
 from ckptlab.errors import HintError
 from ckptlab.formats.common.index_builder import IndexBuilder
-from ckptlab.formats.common.state_dicts import WEIGHT_KEYS
+from ckptlab.formats.common.nesting import WEIGHT_KEYS
 from ckptlab.formats.paddle.names import COUNTERS, MASTERS, state_name
 
 MASTER_SUFFIX = ".w_0"  # after the model's own name; an internal name ends so too
