@@ -121,7 +121,7 @@ class _Scanner:
         children = [child for name, child in folder.folders.items() if not name.startswith(".")]
         is_step = bool(STEP_NAME.fullmatch(folder.name)) and not folder.name[0].isdigit()
         has_parts = not all(BESIDE_WEIGHTS.fullmatch(child.name) for child in children)
-        if folder.files.keys() & registry.pointers():
+        if any(map(detect.is_pointer_file, folder.files.values())):
             return [self.row(folder, None)[0]] if is_step and not has_parts else [], children
         if registry.claimant(folder):
             row, index = self.row(folder, None)
@@ -132,7 +132,10 @@ class _Scanner:
             if any(STEP_NAME.fullmatch(child.name) for child in others):
                 self._note_if_stale(row, folder)
             return [row], others
-        files = _weight_files(folder)
+        links = detect.links_in(folder)  # a link to a file here is no further step
+        files = [file for file in _weight_files(folder) if links.get(file.name) not in folder.files]
+        if is_step and (foreign := detect.foreign_files(folder)) and all(file.name in foreign for file in files):
+            return [self.row(folder, None)[0]], []
         if is_step and not (files or has_parts):
             reason = f"{folder} is named like a step, but holds no weights. Its save may not have ended."
             facts = {"bytes": _size(folder.walk()), "verdict": "error", "can_resume": False, "reason": reason}

@@ -85,7 +85,7 @@ def _step(folder: Folder, format: Format, named: File | None = None) -> tuple[Ch
 
 
 def _from_file(folder: Folder, file: File, tag: str | None, trail: _Trail) -> tuple[CheckpointLocation, Reader]:
-    if _is_pointer_file(file):
+    if is_pointer_file(file):
         return _from_folder(folder if tag else _follow(folder, file, trail), tag, trail)
     if tag is not None:
         raise CkptlabError(f"{file} is a file, so it has no tag {tag!r}. Give the run's folder, or no tag.", file)
@@ -107,12 +107,12 @@ def _file_or_its_save(
     return CheckpointLocation(folder, folder, file, named), reader or single_file.read
 
 
-def _is_pointer_file(file: File) -> bool:
+def is_pointer_file(file: File) -> bool:
     """Say whether a file names a step. A `latest` may also be a link to a file of tensors."""
     return file.name in pointers() and not (file.is_local and os.path.islink(file.path) and _file_reader(file))
 
 
-def _links(folder: Folder) -> dict[str, str]:
+def links_in(folder: Folder) -> dict[str, str]:
     """Return the links in a folder, each with the path of its target from there."""
     if not folder.is_local:
         return {}
@@ -123,7 +123,7 @@ def _links(folder: Folder) -> dict[str, str]:
 
 def _choose(folder: Folder, names: list[str], trail: _Trail) -> str:
     """Return the step that a link such as `latest` leads to, or else the newest. No link counts as a step."""
-    links = _links(folder)
+    links = links_in(folder)
     for link in sorted(filter(LINK_TO_NEWEST.fullmatch, links), key=natural_key):
         path, target = f"{folder}/{link}", links[link]
         if not os.path.exists(path):
@@ -160,14 +160,17 @@ def _from_folder(folder: Folder, tag: str | None, trail: _Trail) -> tuple[Checkp
         format, tag = claimant(folder), _tag_in_full(folder, tag)
         if tag not in (None, ITSELF) and (tag != folder.name or tag in folder.folders):
             folder = _child(folder, str(tag))
-        elif pointer := next(filter(_is_pointer_file, filter(None, map(folder.files.get, pointers()))), None):
+        elif pointer := next(filter(is_pointer_file, filter(None, map(folder.files.get, pointers()))), None):
             folder = _follow(folder, pointer, trail)
         elif format and (format.pointers or not _tags(folder)):  # a tag has more than the model exported beside it
             if tag or format.pointers or not (later := _later_step(folder, trail.notes)):
                 return _step(folder, format)
             folder = later
         elif steps := _tags(folder) or _steps(folder):
-            folder = folder.folders[_choose(folder, steps, trail)]
+            chosen = _choose(folder, steps, trail)
+            if beside := [] if _tags(folder) else _weight_files(folder):  # a tag's reader lists its run's files
+                trail.notes.append(f"{chosen} was opened, and not {some(beside)}, which {folder} itself holds.")
+            folder = folder.folders[chosen]
         else:
             return _lone_file(folder, trail)
         tag = None
@@ -321,6 +324,10 @@ def _saves(folder: Folder, names: list[str]) -> list[str]:
     return sorted(saves, key=natural_key)
 
 
+def _weight_files(folder: Folder) -> list[str]:
+    return [name for name, file in folder.files.items() if accounting.may_hold_weights(file)]
+
+
 def foreign_files(folder: Folder) -> list[str]:
     """List the files that hold a model in a format for which there is no reader."""
     return [name for name, file in folder.files.items() if file.size and accounting.FOREIGN.fullmatch(name)]
@@ -333,7 +340,7 @@ def _lone_file(folder: Folder, trail: _Trail) -> tuple[CheckpointLocation, Reade
         chosen = _choose(folder, _saves(folder, names), trail)
         own, stem = of_one_save(chosen, names), numbered(chosen).stem
         steps = (name for name in names if numbered(name).stem == stem and not (numbered(name).parts and name in own))
-        links = (name for name, target in _links(folder).items() if name in names and target in names)
+        links = (name for name, target in links_in(folder).items() if name in names and target in names)
         trail.earlier = [folder.files[name] for name in (*steps, *links)]
         return _file_or_its_save(folder, folder.files[chosen], None, trail)  # maybe one rank's
     if foreign := foreign_files(folder):

@@ -112,13 +112,17 @@ def _skip_known(builder: IndexBuilder, entry: File) -> None:
     """Explain the other weights that Hugging Face's own tools leave in a folder."""
     if copy := builder.folder.files.get("pytorch_model_fsdp.bin"):
         builder.skip(copy, "it is the copy of the model that the Trainer keeps for FSDP")
+    for name, file in builder.folder.files.items() if builder.named else ():
+        if name in WEIGHT_FILES or SHARD.fullmatch(name):
+            builder.skip(file, f"{entry.name} was asked for")
     adapter = _adapter(builder.folder)
     if adapter and not entry.name.startswith("adapter_"):
         builder.skip(adapter, "it is an adapter")
         builder.assume(
             f"The model in {entry.name} is read without the adapter in {adapter.name}, which from_pretrained would "
             f"apply. For the tuned model, open {builder.folder}/adapter_config.json and merge it with "
-            "lora='fold' and this folder as base."
+            "lora='fold' and this folder as base.",
+            hint="lora",
         )
 
 

@@ -45,6 +45,12 @@ def are_steps(names: Iterable[str]) -> bool:
     return len(kinds) == 1 and bool(NAMES_STEPS.search(kinds.pop()[0]))
 
 
+def are_ranks(names: Iterable[str]) -> bool:
+    """Say whether these names of one save number its ranks or parts. `rank8` beside `rank16` is an adapter's rank."""
+    parts = {part for name in names for part in numbered(name).parts}
+    return any(part <= 1 or part + 1 in parts for part in parts)
+
+
 def of_one_save(name: str, names: Iterable[str]) -> list[str]:
     """Return those of `names` that, by their numbers, may be of the save of `name`."""
     save = numbered(name).save

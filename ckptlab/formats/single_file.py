@@ -23,7 +23,7 @@ from ckptlab.formats.common.state_dicts import (
     tie_dropped_names,
     unwrapped,
 )
-from ckptlab.formats.numbered import has_gaps, numbered, of_one_save
+from ckptlab.formats.numbered import are_ranks, has_gaps, numbered, of_one_save
 from ckptlab.storage.containers import safetensors, sniffing
 from ckptlab.storage.containers.plain import nested, plain
 from ckptlab.storage.files import File
@@ -36,12 +36,13 @@ MOST_COMPARED = 16  # weights of two ranks; each costs requests to a store
 def read(builder: IndexBuilder) -> CheckpointIndex:
     file = builder.file
     assert file is not None
-    files, is_part = files_of_model(builder.folder, file), bool(numbered(file.name).parts)
+    files = files_of_model(builder.folder, file)
+    ranks = of_one_save(file.name, builder.folder.files) if numbered(file.name).parts else []
     if builder.named and len(files) > 1:
         others = some([one.name for one in files if one.name != file.name])
-        text = f"{file} is read alone, though {others} seem to hold more of its model. Open the folder to join them."
+        text = f"{file} is read alone, though {others} may hold more of its model. Open the folder to join them."
         builder.assume(text, warning="part-of-model")
-    elif has_gaps(of_one_save(file.name, builder.folder.files) if is_part else [one.name for one in files]):
+    elif has_gaps(ranks if are_ranks(ranks) else [one.name for one in files]):
         text = f"By their numbers, {some([one.name for one in files])} are not all the files of a model. Find the rest."
         builder.assume(text, warning="part-of-model")
     files = [file] if builder.named else files
@@ -88,7 +89,7 @@ def _contents(builder: IndexBuilder, file: File, saved: Any) -> tuple[Tensors, d
             return split_weights(builder, file, saved)[0], {}, dict(saved.metadata)
         tie_dropped_names(builder, saved)
         return unwrapped(saved, builder), {}, dict(saved.metadata)
-    optimizers = {path: value for path, value in nested(saved) if is_optimizer(value)}
+    optimizers = {path: value for path, value in nested(saved, scalars=False) if is_optimizer(value)}
     weights, rest = ({}, {}) if () in optimizers else split_weights(builder, file, saved, optimizers)
     return weights, optimizers, rest
 
@@ -103,7 +104,7 @@ def files_of_model(folder: Folder, file: File) -> list[File]:
             neighbour = folder.files[names[names.index(file.name) - 1]]
             ours, theirs = _weights(folder, file), _weights(folder, neighbour)
             is_disjoint = bool(ours and theirs and ours.keys().isdisjoint(theirs))
-            if is_disjoint or (numbered(file.name).parts and not (ours and theirs and _are_replicas(ours, theirs))):
+            if is_disjoint or (are_ranks(names) and not (ours and theirs and _are_replicas(ours, theirs))):
                 return [folder.files[name] for name in names]
     return [file]
 

@@ -43,5 +43,6 @@ def publish(
     if non_finite := [name for name in result.non_finite if name not in view.index.training.buffers]:
         text = f"{sink.out} was written with NaN or infinity in {some(non_finite)}. Run a deep check of the source."
         warnings.warn(text, CkptlabWarning, stacklevel=4)
-    unused = dict.fromkeys(one.text for source in view.sources for one in source.unused)
+    read = set(view.files)  # one source may read what another leaves
+    unused = dict.fromkeys(u.text for source in view.sources for u in source.unused if u.names or u.file not in read)
     return replace(result, non_finite=tuple(non_finite), unused=tuple(unused), cautions=tuple(cautions))

@@ -48,7 +48,8 @@ def _folded(view: View, adapter: Adapter, base: View | None) -> View:
         raise CkptlabError(f"{view.path} holds adapters without their base model. {advice}", view.path, "base")
     before = adapter.base if base is None else _on_base(adapter, base)
     if base is not None:
-        view = replace(base, sources=(*view.sources, *base.sources), assumptions=(*view.assumptions, *base.assumptions))
+        kept = (one for one in base.assumptions if one.hint != "lora")  # that the base is read without an adapter
+        view = replace(base, sources=(*view.sources, *base.sources), assumptions=(*view.assumptions, *kept))
     weights, quantised = before | adapter.replacements, quantised_names(view.index)
     for module in adapter.factors:
         if (weight := weights[f"{module}.weight"]).dtype not in TRAINING_FLOATS or weight.name in quantised:

@@ -75,6 +75,26 @@ def test_the_parts_of_a_model_stay_together(tmp_path):
         assert_same(ckptlab.open(tmp_path / name).state_dict(), model.state_dict())
 
 
+def test_state_dicts_under_keys_that_say_nothing(tmp_path):
+    first, second = network().state_dict(), network().state_dict()
+    torch.save({"G": first, "D": second}, tmp_path / "gan.pt")
+    assert "'G', 'D' are read as the parts of one model" in ckptlab.open(tmp_path / "gan.pt").assumptions[0]
+    torch.save({"G_ema": second, "G": first}, tmp_path / "ema.pt")
+    assert_same(ckptlab.open(tmp_path / "ema.pt").state_dict(), first)
+
+
+def test_a_file_beside_the_steps_is_named(tmp_path):
+    save_dcp(network().state_dict(), tmp_path / "step_1")
+    torch.save(network().state_dict(), tmp_path / "final.pt")
+    assert "not final.pt" in ckptlab.open(tmp_path).assumptions[0]
+
+
+def test_the_ranks_of_adapters_are_not_those_of_a_job(tmp_path):
+    for rank in (8, 16):
+        torch.save({"lora_A.weight": torch.randn(rank, 4)}, tmp_path / f"lora_rank{rank}.pt")
+    assert ckptlab.scan(tmp_path)["verdict"].tolist() == ["good", "good"]
+
+
 def test_tensors_that_a_reader_passes_over_are_named(tmp_path):
     copy = case("ds-zero0-bf16-dp2").copy(tmp_path)
     file = copy.file("*model_states.pt")
@@ -110,7 +130,9 @@ def test_an_adapter_beside_its_base_is_named_and_can_be_opened(tmp_path):
     save_file(network().state_dict(), adapter.path / "model.safetensors")
     with pytest.warns(ckptlab.CkptlabWarning, match="without the adapter.*adapter_config.json"):
         adapter.open().merge(tmp_path / "out", progress=False)
-    assert_same(ckptlab.open(adapter.path / "adapter_config.json").state_dict(), adapter.weights())
+    named = ckptlab.open(adapter.path / "adapter_config.json")
+    assert_same(named.state_dict(), adapter.weights())
+    assert named.assumptions == []
 
 
 def save_shards(folder, weights, stem, index):
@@ -192,6 +214,7 @@ def test_a_link_to_the_latest_is_a_pointer(tmp_path, save, pattern, link):
     for ck in map(ckptlab.open, (tmp_path, tmp_path / link)):
         assert_same(ck.state_dict(), steps[2])
         assert ck.assumptions == []
+    assert len(ckptlab.scan(tmp_path)) == len(steps)
     (tmp_path / pattern.format(2)).rename(tmp_path / pattern.format(4))
     assert verdicts(ckptlab.check(tmp_path)) == {("error", "bad-latest")}
 

@@ -68,7 +68,7 @@ def test_a_pickle_that_inflates_past_the_limit(tmp_path, set_limits):
 
 def test_a_state_dict_that_repeats_itself(tmp_path, set_limits):
     set_limits(pickle_entries=10**4)
-    tree = {}
+    tree = {"w": torch.ones(1)}
     for _ in range(20):
         tree = dict.fromkeys("abcd", tree)
     torch.save({"w": torch.ones(1), "tree": tree}, tmp_path / "file.pt")

@@ -53,6 +53,8 @@ def files_below(folder: Folder) -> Iterator[File]:
 
 def tensor_names(saved: Any) -> Mapping[Record, str]:
     """Return a name for each record of tensors in `saved`. Scalars, random states and device meshes do not count."""
-    found = ((path, one) for path, one in nested(saved) if isinstance(one, StoredTensor) and one.numel > 1)
+    found = (
+        (path, one) for path, one in nested(saved, scalars=False) if isinstance(one, StoredTensor) and one.numel > 1
+    )
     names = ((".".join(map(str, path)) or "tensor", tensor) for path, tensor in found)
     return {one.record: name for name, one in names if "float" in one.dtype or not BOOKKEEPING.search(name)}

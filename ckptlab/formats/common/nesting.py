@@ -11,8 +11,9 @@ from ckptlab.formats.common.index_builder import IndexBuilder
 
 Keys = tuple[str, ...]
 WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "module", "model_state", "net", "weights")
+MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer")
 RANDOM_STATE = re.compile(r"[^.]*(?<![a-zA-Z])(rng|RNG|random_states?)(?![a-z])[^.]*")
-TRAINING_STATE = re.compile(r"[^.]*(optim|(?<![a-z])(opt|scaler|scheduler)(?![a-z]))[^.]*")
+TRAINING_STATE = re.compile(r"[^.]*(optim|(?<![a-z])(opt|ema|scaler|scheduler)(?![a-z]))[^.]*")
 
 
 def weight_names(builder: IndexBuilder, tensors: Collection[Keys], floats: Sequence[Keys]) -> dict[Keys, str]:
@@ -31,10 +32,16 @@ def weight_names(builder: IndexBuilder, tensors: Collection[Keys], floats: Seque
 
 
 def assume_weights(builder: IndexBuilder, names: dict[Keys, str], others: Collection[Keys]) -> None:
-    """Say where the weights were taken from, if `others` could have been meant."""
-    if builder.hints.weights_key is None and names and others:
-        keys, name = next(iter(names.items()))
-        home = ".".join(keys).removesuffix(name).rstrip(".")
+    """Say where the weights were taken from, if some of them, or `others`, could have been meant."""
+    if builder.hints.weights_key is not None or not names:
+        return
+    keys, name = next(iter(names.items()))
+    home = ".".join(keys).removesuffix(name).rstrip(".")
+    parts = list(dict.fromkeys(".".join(keys[:-1]) for keys in names if "." in keys[-1]))
+    if len(parts) > 1 and home.rpartition(".")[2] not in WEIGHT_KEYS:
+        text = f"The state dicts under {some(list(map(repr, parts)))} are read as the parts of one model."
+        builder.assume(f"{text} The hint 'weights_key' picks one.", hint="weights_key")
+    if others:
         places = dict.fromkeys(".".join(other[:-1] or other) for other in others)
         builder.assume(
             f"The weights are taken from {repr(home) if home else 'the top level'}; the tensors under "
@@ -48,7 +55,11 @@ def is_random_state(keys: Keys) -> bool:
 
 
 def _is_training_state(keys: Keys) -> bool:
-    return is_random_state(keys) or any(map(TRAINING_STATE.fullmatch, keys[:-1]))
+    return (
+        (len(keys) > 1 and keys[-1] in MOMENTS)
+        or is_random_state(keys)
+        or any(map(TRAINING_STATE.fullmatch, keys[:-1]))
+    )
 
 
 def _home(tensors: Sequence[Keys]) -> Keys:

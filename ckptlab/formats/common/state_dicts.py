@@ -146,7 +146,7 @@ def split_weights(
 
 
 def _has_tensors(value: Any) -> bool:
-    return any(isinstance(one, StoredTensor | Storage | StandIn) for _, one in nested(value))
+    return any(isinstance(one, StoredTensor | Storage | StandIn) for _, one in nested(value, scalars=False))
 
 
 def _without(saved: Any, gone: Sequence[Keys], weight: Keys) -> dict[Any, Any]:

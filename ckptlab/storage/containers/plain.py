@@ -16,6 +16,7 @@ from ckptlab.storage.tensors import StoredTensor
 
 MAX_DEPTH = 24
 MAX_ARRAY_ELEMENTS = 16
+SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
 
 
 def plain(value: Any) -> Any:
@@ -73,8 +74,11 @@ def _numbers(dtype: StandIn, data: bytes) -> list[Any]:
     return np.frombuffer(data, code).tolist()
 
 
-def nested(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Every container and leaf under `value` with its path of keys, parents first. A container is entered once."""
+def nested(value: Any, path: tuple[Any, ...] = (), scalars: bool = True) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Every container and leaf under `value` with its path of keys, parents first. A container is entered once.
+
+    Leaving out `scalars`, which are numbers and text, makes a search for tensors quick.
+    """
     entered: set[int] = set()
     pending = [(path, value)]
     while pending:
@@ -85,7 +89,7 @@ def nested(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, 
         children = _children(value)
         if children:
             entered.add(id(value))
-            pending += [((*path, key), child) for key, child in reversed(children)]
+            pending += [((*path, key), one) for key, one in reversed(children) if scalars or type(one) not in SCALARS]
 
 
 def _children(value: Any) -> list[tuple[Any, Any]]:
