@@ -11,7 +11,7 @@ from ckptlab import bundled
 
 IMAGES = Path(__file__).parent.parent / "docs" / "images"
 TABS = ("Overview", "Tensors", "Ranks", "Traffic", "Reshape", "Merge", "Health")
-MANUAL = {"Overview": "explorer", "Tensors": "tensors", "Reshape": "reshape"}
+MANUAL = {"Tensors": "tensors", "Reshape": "reshape"}
 PAUSE_MS = 700  # for the kernel to hear of a click, and for plotly to draw
 RENAME = """(app, places) => {
     const renamed = (text) => places.reduce((text, place) => text.replaceAll(place, "/runs"), text);
@@ -84,6 +84,8 @@ def main() -> None:
         if args.all:
             everything(camera, args.large or hollow_70b(Path(scratch)))
         else:
+            camera.take("explorer")
+            choose(app, bundled.samples()["deepspeed-zero3"])
             camera.tour(MANUAL, key="ArrowRight")
 
 

@@ -9,14 +9,14 @@ import plotly.graph_objects as go
 
 from ckptlab.basics.units import format_bytes, scale_of
 
-# From Okabe and Ito's palette. Each stands for one state of a tensor in every figure, and for nothing else.
+# Most are from Okabe and Ito's palette. Each stands for one state of a tensor in every figure, and for nothing else.
 STATE_COLOURS = {
     "weight": "#0072B2",
     "master": "#E69F00",
     "exp_avg": "#009E73",
     "exp_avg_sq": "#56B4E9",
     "gradient": "#CC79A7",
-    "activation": "#F0E442",
+    "activation": "#F2C9A0",
 }
 ALARM = "#D55E00"  # a limit, or a value that is not finite
 AMOUNT = "#7660C8"  # a plain quantity, as in a histogram or a heat map

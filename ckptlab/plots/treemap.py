@@ -7,7 +7,7 @@ from ckptlab.basics.units import format_bytes, format_count, plural
 from ckptlab.plots import style
 from ckptlab.plots.bars import STATE_COLOURS, state_colours
 
-MOST_IN_LOW_PLOT = 40  # layers; with more, their labels would take half the room
+LEAST_HEIGHT, MOST_HEIGHT = 320, 560  # pixels; many layers need room for their labels
 CLEAR = "rgba(0, 0, 0, 0)"
 INKS = {style.GRID: "#858585", STATE_COLOURS["weight"]: "white"}  # by the fill under the text
 
@@ -55,5 +55,5 @@ def treemap(layers: pd.DataFrame) -> go.Figure:
         legend={"orientation": "h", "y": 0, "yanchor": "top", "itemclick": False, "itemdoubleclick": False},
         margin={"l": 0, "r": 0, "b": 30},
         uniformtext={"minsize": 9, "mode": "hide"},
-        height=420 if len(layers) <= MOST_IN_LOW_PLOT else 560,
+        height=min(LEAST_HEIGHT + 3 * len(layers), MOST_HEIGHT),
     )

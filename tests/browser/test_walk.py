@@ -19,8 +19,6 @@ ASKED = re.compile(r"(?<![\w-])--([a-z-]+)|\b(?:[Gg]ive|[Pp]ass|[Ss]et) (?:the h
 
 # Counts the messages to the kernel that it has not finished with, so that a step ends when its work does.
 LISTEN = """{
-  const old = AbortSignal.timeout;  // on a loaded machine anywidget's 2 s timer would fire
-  AbortSignal.timeout = (ms) => old.call(AbortSignal, ms * 60);
   const text = (data) => (typeof data === "string" ? data : new TextDecoder().decode(data.slice(0, 2000)));
   const ids = (words) => [...words.matchAll(/"msg_id": ?"([^"]+)"/g)].map((found) => found[1]);
   const [send, heard] = [WebSocket.prototype.send, new WeakSet()];
@@ -67,12 +65,13 @@ class Walker:
         wrong = [text for text in seen["errors"] if not may_refuse or text.startswith("Unexpected")]
         for text in seen["messages"]:
             for flag, name in ASKED.findall(text):
-                if flag or not (name in HINTS or TITLES.get(name) in seen["boxes"]):
+                is_our_flag = flag.replace("-", "_") in {*TITLES, "overwrite", "hint"}  # not one of Megatron's
+                if is_our_flag or (name and name not in HINTS and TITLES.get(name) not in seen["boxes"]):
                     wrong.append(f"no box for {flag or name}: {text}")
         self.faults += [f"{step}: {text}" for text in wrong]
 
     def click(self, target, step, may_refuse=False):
-        target.dispatch_event("click")
+        target.click()
         self.look(step, may_refuse)
 
     def press(self, name, may_refuse=False):
@@ -87,8 +86,7 @@ class Walker:
         self.click(self.shown(".ckptlab-tab .ckptlab-pickable").first, "a row")
 
     def tab(self, title, may_refuse=False):
-        self.shown(f'.lm-TabBar-tab:has-text("{title}")').click(force=True)
-        self.look(title, may_refuse)
+        self.click(self.shown(f'.lm-TabBar-tab:has-text("{title}")'), title, may_refuse)
 
     def switches(self, may_refuse=False):
         others = self.shown(".ckptlab-switch button:not(.mod-active)").all_inner_texts()
@@ -111,13 +109,10 @@ class Walker:
 
 
 @pytest.fixture(scope="module")
-def app(start_lab, lasting_page):
-    with start_lab() as lab:
-        lasting_page.add_init_script(LISTEN)
-        lasting_page.goto(lab.url)
-        lasting_page.locator(".treemap .slice").first.wait_for()
-        yield lasting_page.locator(".ckptlab-explorer")
-        lasting_page.close()
+def lasting_page(lasting_page):
+    lasting_page.add_init_script(LISTEN)
+    lasting_page.set_viewport_size({"width": 1366, "height": 768})
+    return lasting_page
 
 
 @pytest.mark.parametrize(("turn", "sample"), list(enumerate(SAMPLES)), ids=SAMPLES)
@@ -148,7 +143,8 @@ def test_a_walk_through_a_sample(app, turn, sample, tmp_path):
     walk.press("Suggest layouts", may_refuse=True)
     walk.pick()
     walk.fill("Folder", tmp_path / "advised")
-    assert walk.write("Write"), "the advisor's first choice cannot be written"
+    if not walk.write("Write"):
+        walk.faults.append(f"The advisor's first choice cannot be written: {walk.seen['errors']}")
     walk.switches()
     walk.fill("Folder", tmp_path / "converted")
     walk.choose("Format", turn, may_refuse=True)
@@ -160,7 +156,8 @@ def test_a_walk_through_a_sample(app, turn, sample, tmp_path):
     walk.fill("Folder", tmp_path / "exported")
     walk.choose("Format", 1)
     walk.press("Merge", may_refuse=True)
-    assert walk.seen["marked"] or not walk.seen["errors"], walk.seen["errors"]
+    if not walk.seen["marked"]:  # it may ask for what the files do not say, at a box
+        walk.faults += walk.seen["errors"]
 
     walk.tab("Health")
     walk.write("Deep check")
@@ -172,4 +169,4 @@ def test_a_walk_through_a_sample(app, turn, sample, tmp_path):
     walk.choose("Kind", turn)
     walk.write("Export")
     walk.press("Report")
-    assert walk.faults == []
+    assert not walk.faults, "\n".join(walk.faults)

@@ -20,13 +20,13 @@ function sendText({ key, target }) {
 }
 
 // After a click or Enter, keeps the nearest thing that it changed in view, until the user does something else.
-const ASKING = ".jupyter-button, .ckptlab-pickable, .ckptlab-clickable, input[type=text]";
+const ASKING = ".jupyter-button, .lm-TabBar-tab, select, .ckptlab-pickable, .ckptlab-clickable, input[type=text]";
 let watcher;
 
 function followResult({ type, key, target }) {
   watcher?.disconnect();
   const control = target.closest?.(ASKING);
-  const section = control?.closest(".ckptlab-tab, .ckptlab-header");
+  const section = control?.closest(".ckptlab-tab, .ckptlab-header, .ckptlab .widget-tab");
   if (!section || (type === "keydown" ? key !== "Enter" : type === "wheel" || control.matches("input"))) return;
   const top = (node) => node.getBoundingClientRect().top - section.getBoundingClientRect().top;
   const origin = top(control);

@@ -4,9 +4,13 @@ import ipywidgets
 import pandas as pd
 
 from ckptlab.analysis.frames import COORDINATES
+from ckptlab.analysis.workload import workload_of
 from ckptlab.api.checkpoint import Checkpoint
+from ckptlab.api.options import STEP_SETTINGS
 from ckptlab.basics.units import format_bytes
 from ckptlab.plots.style import UNKNOWN, rank_label
+from ckptlab.widgets.code import call
+from ckptlab.widgets.form import Form
 from ckptlab.widgets.panel import Panel, Plot, Rows, clear_panels
 from ckptlab.widgets.parts import box, caption, heading, set_visible, switch
 from ckptlab.widgets.tabs.base import Tab
@@ -24,23 +28,31 @@ class RanksTab(Tab):
         self.files = Rows(none="No file is its alone.")
         self.pieces = Rows("The pieces that it saved.", "It saved no piece.")
         self.detail = box("card", self.name, self.files, self.pieces).add_class("ckptlab-stack")
-        self.watch(self.which, then=self.fill)
+        self.form = Form(STEP_SETTINGS)
+        self.watch(self.which, *self.form.fields.values(), then=self._draw)
         self.sizes.chart.on_click(lambda label: self.act(self._inspect, label))
         self.rows.table.on_pick(lambda row: self.act(self._inspect, rank_label(row["rank"])))
-        return [box("row", self.which, self.imbalance), self.sizes, self.detail, self.rows]
+        return [box("row", self.which, self.imbalance), self.form, self.sizes, self.detail, self.rows]
 
     def reset(self) -> None:
         super().reset()
         self.rank: int | str | None = None
         set_visible(self.detail, False)
+        self.form.show()
 
     def fill(self) -> None:
-        checkpoint, held = self.checkpoint, self._held
+        saved = vars(workload_of(self.checkpoint._index))
+        self.form.say_saved({one.name: saved[one.name] for one in STEP_SETTINGS if one.name != "config"})
+        self._draw()
+
+    def _draw(self) -> None:
+        checkpoint, held, settings = self.checkpoint, self._held, self.form.values
+        set_visible(self.form, held)
 
         def ranks() -> pd.DataFrame:
-            return checkpoint.memory() if held else _with_files(checkpoint)
+            return checkpoint.memory(**settings) if held else _with_files(checkpoint)
 
-        self.sizes.draw(lambda: checkpoint.plot.rank_sizes(held))
+        self.sizes.draw(lambda: checkpoint.plot.memory(**settings) if held else checkpoint.plot.rank_sizes())
         self.rows.draw(ranks)
         self.imbalance.ask(
             lambda _: f"{'' if held else _scope(checkpoint)} {_imbalance(ranks())}",
@@ -48,7 +60,8 @@ class RanksTab(Tab):
         )
 
     def python(self) -> list[str]:
-        lines = ["ck.plot.memory()", "ck.memory()"] if self._held else ["ck.plot.rank_sizes()", WITH_FILES]
+        held = [call(function, **self.form.values) for function in ("ck.plot.memory", "ck.memory")]
+        lines = held if self._held else ["ck.plot.rank_sizes()", WITH_FILES]
         test = ".isna()" if self.rank == UNKNOWN else f" == {self.rank}"
         frames = () if self.rank is None else ("ck.files", "ck.shards")
         return [*lines, *(f"{frame}[{frame}['rank']{test}]" for frame in frames)]
