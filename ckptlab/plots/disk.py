@@ -7,7 +7,13 @@ from ckptlab.basics.units import format_bytes, plural
 from ckptlab.plots import style
 from ckptlab.plots.bars import state_colours
 
-LABELS = {"weight": "Weights", "master": "Masters", "exp_avg": "First moments", "exp_avg_sq": "Second moments", "unnamed": "Unnamed state"}
+LABELS = {
+    "weight": "Weights",
+    "master": "Masters",
+    "exp_avg": "First moments",
+    "exp_avg_sq": "Second moments",
+    "unnamed": "Unnamed state",
+}
 ROW_HEIGHT = 30  # pixels
 
 
