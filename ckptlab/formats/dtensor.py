@@ -1,4 +1,4 @@
-"""One torch.save of DTensors for each rank, under verl's file names. Each tensor records its own mesh."""
+"""One torch.save of DTensors or ShardedTensors for each rank, under verl's file names. Each records its place."""
 
 from __future__ import annotations
 
@@ -14,7 +14,14 @@ from ckptlab.formats.common.index_builder import Format, IndexBuilder
 from ckptlab.formats.common.positional import is_optimizer, scalars_of
 from ckptlab.formats.common.state_dicts import storage_ties, tensors_in, unwrapper
 from ckptlab.formats.dcp.degrees import infer_degrees
-from ckptlab.formats.dcp.mesh import DTensor, is_dtensor, parse_dtensor, recorded_degrees
+from ckptlab.formats.dcp.mesh import (
+    DTensor,
+    is_dtensor,
+    is_sharded_tensor,
+    parse_dtensor,
+    parse_sharded_tensor,
+    recorded_degrees,
+)
 from ckptlab.formats.dcp.metadata import Chunk, TensorEntry
 from ckptlab.formats.dcp.placing import place_optimizer, place_weights, trained_names
 from ckptlab.formats.dcp.reader import finish
@@ -36,8 +43,7 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
     sharded = {rank: {n: t for n, t in own.items() if isinstance(t, DTensor)} for rank, own in held.items()}
     weights, optimizers = _entries(builder, held), _load(builder, "optim", world)
     is_sharded = any(sharded.values())
-    if not is_sharded:
-        _require_copies(builder, weights)
+    _require_placed(builder, weights, is_sharded)
     builder.table.order(weights)
     for own in held.values():
         for alias, owner in storage_ties({name: _local(tensor) for name, tensor in own.items()}).items():
@@ -85,6 +91,8 @@ def _held(state: Mapping[str, Any], file: File) -> Held:
     for key, value in state.items():
         if is_dtensor(value):
             held[key] = parse_dtensor(value, f"{file}: {key!r}")
+        elif is_sharded_tensor(value):
+            held[key] = parse_sharded_tensor(value, file, f"{file}: {key!r}")
         else:
             held |= tensors_in({key: value}, file)
     return held
@@ -123,12 +131,12 @@ def _entries(builder: IndexBuilder, held: Mapping[int, Held]) -> dict[str, Tenso
     return entries
 
 
-def _require_copies(builder: IndexBuilder, weights: Mapping[str, TensorEntry]) -> None:
+def _require_placed(builder: IndexBuilder, weights: Mapping[str, TensorEntry], is_sharded: bool) -> None:
     for name, entry in weights.items():
         copies = [chunk.tensor for chunk in entry.chunks if chunk.tensor]
-        if "flat_param" in name or (len(entry.shape) > 1 and largest_difference(copies)):
+        if "flat_param" in name or (not is_sharded and len(entry.shape) > 1 and largest_difference(copies)):
             raise UnsupportedError(
-                f"{builder} holds {name!r} as a plain tensor of each rank's own, as FSDP's LOCAL_STATE_DICT does, and "
+                f"{builder} holds {name!r} as a tensor of each rank's own, as FSDP's LOCAL_STATE_DICT does, and "
                 "nothing says where each belongs. Save a sharded or a full state dict."
             )
 

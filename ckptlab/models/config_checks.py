@@ -54,7 +54,7 @@ def ungathered_names(view: View) -> list[str]:
         if not name.endswith(("weight", "_flat_param")) or view.state_of(name) is None:
             continue
         if len((tensor := view.tensor(name)).shape) == 1 and tensor.dtype in TRAINING_FLOATS:
-            rule = convention.rule(name)
+            rule = None if "norm" in name else convention.rule(name)  # a norm may be cut, and is flat by nature
             if not tensor.numel or name.endswith("_flat_param") or (rule and rule.style != "replicated"):
                 found.append(name)
     return found

@@ -52,10 +52,30 @@ def test_a_release_of_bare_state_dicts_knows_its_degree_from_the_configuration(w
         ckptlab.open(work_folder / "output")
 
 
-def test_flat_files_are_refused_by_name(work_folder):
-    (work_folder / "latest").unlink()
-    (work_folder / "epoch_10" / "mp_rank_00_model_states.pt").rename(
-        work_folder / "epoch_10_mp_rank_00_model_states.pt"
+def megatron_hook(folder, tag, step):
+    """Save two tensor ranks as MegatronHook does, and return the whole weights."""
+    whole = {"mlp.dense_h_to_4h.weight": torch.randn(12, 4), "mlp.dense_4h_to_h.weight": torch.randn(4, 12)}
+    for rank in range(2):
+        own = {name: tensor.chunk(2, axis)[rank].clone() for axis, (name, tensor) in enumerate(whole.items())}
+        state = {at: {"step": step, "exp_avg": 2 * tensor} for at, tensor in enumerate(own.values())}
+        optimizer = {"state": state, "param_groups": [{"lr": 0.1, "params": [0, 1]}]}
+        torch.save(own, folder / f"{tag}_mp_rank_0{rank}_model_states.pt")
+        trainer = {"meta": {"iter": step}, "optimizer": optimizer}
+        torch.save(trainer, folder / f"{tag}_mp_rank_0{rank}_trainer_state.pth")
+    return whole
+
+
+def test_megatron_hooks_flat_files_are_steps_of_tensor_ranks(tmp_path):
+    older, newer = megatron_hook(tmp_path, "epoch_9", 90), megatron_hook(tmp_path, "epoch_10", 100)
+    ck = ckptlab.open(tmp_path)
+    assert (ck.step, ck.topology.tp) == (100, 2)
+    assert_same(ck.state_dict(), newer)
+    assert_same(ck.state_dict("exp_avg"), {name: 2 * tensor for name, tensor in newer.items()})
+    assert_same(ckptlab.open(tmp_path / "epoch_9_mp_rank_01_model_states.pt").state_dict(), older)
+    assert (
+        "DeepSpeed"
+        in ck.reshape(tp=1, zero_stage=0).write(dry_run=True).problems.query("severity == 'error'").message.sum()
     )
-    with pytest.raises(ckptlab.CkptlabError, match="MegatronHook"):
-        ckptlab.open(work_folder)
+    (tmp_path / "epoch_10_mp_rank_01_model_states.pt").unlink()
+    with pytest.raises(ckptlab.CkptlabError, match=r"epoch_10_mp_rank_01_model_states\.pt is missing"):
+        ckptlab.open(tmp_path)

@@ -1,4 +1,4 @@
-"""A pickled DTensor: which part of its whole tensor a rank holds, and what its mesh says of the job."""
+"""A pickled DTensor or ShardedTensor: which part of its whole tensor a rank holds, and what it says of the job."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from ckptlab.core.shards import ShardSpec
 from ckptlab.core.topology import AXES, UNKNOWN, Topology, unknown_coordinates
 from ckptlab.errors import UnsupportedError
 from ckptlab.formats.dcp.degrees import Degrees
-from ckptlab.storage.containers.unpickling import fields, global_name
+from ckptlab.storage.containers.unpickling import SHARDED_TENSOR, StandIn, fields, global_name
+from ckptlab.storage.files import File
+from ckptlab.storage.records import Record
 from ckptlab.storage.tensors import StoredTensor
 
 AXIS_NAMES = {
@@ -68,6 +70,28 @@ def parse_dtensor(value: Any, source: str) -> DTensor:
             shards *= mesh.sizes[mesh_axis]
     root = fields(spec["mesh"]).get("_root_mesh")
     return DTensor(local, shape, tuple(offset), tuple(size), cut, shards, _mesh(root, source) if root else mesh)
+
+
+def is_sharded_tensor(value: Any) -> bool:
+    """Tell whether this is a ShardedTensor, as FSDP 1 saves when it has no device mesh."""
+    kinds = (value, *value.args[:1]) if isinstance(value, StandIn) else ()
+    return any(global_name(kind) == SHARDED_TENSOR for kind in kinds)
+
+
+def parse_sharded_tensor(value: Any, file: File, source: str) -> DTensor:
+    """Describe it as a DTensor on a mesh of data ranks. A rank that holds nothing of it has no shard."""
+    shards, whole, group = value.state[0], *map(fields, value.state[1:3])
+    shape, properties = tuple(whole["size"]), whole["tensor_properties"]
+    job = Mesh((group["global_world_size"],), ("dp",), (group["global_rank"],))
+    if not shards:
+        dtype = (global_name(properties.state[0]) or "").removeprefix("torch.")
+        nothing = StoredTensor(Record(file, 0, 0), dtype, (0,) * len(shape))
+        return DTensor(nothing, shape, nothing.shape, nothing.shape, ShardSpec(), group["local_world_size"], job)
+    local, box = fields(shards[0])["tensor"], fields(fields(shards[0])["metadata"])
+    if len(shards) > 1 or not isinstance(local, StoredTensor):
+        raise UnsupportedError(f"{source} is a ShardedTensor of several or nested shards. Save it with DCP.", file)
+    offset, size = tuple(box["shard_offsets"]), tuple(box["shard_sizes"])
+    return DTensor(local, shape, offset, size, ShardSpec(), group["local_world_size"], job)
 
 
 def _mesh(value: Any, source: str) -> Mesh:

@@ -15,6 +15,7 @@ from ckptlab.errors import CkptlabError, DamagedError
 Globals = Mapping[tuple[str, str], Callable[..., Any]]
 MAX_TUPLE_DEPTH, MAX_TUPLE_ITEMS = 100, 10_000_000
 CALL = ("operator", "call")  # the origin of what came of calling a stand-in
+SHARDED_TENSOR = "torch.distributed._shard.sharded_tensor.api.ShardedTensor"
 
 
 class StandIn:
@@ -152,6 +153,7 @@ class _Unpickler(_Restricted, pickle._Unpickler):
     """Python's own, not the C one: that allocates as many memo slots as a file asks for, and cannot watch tuples."""
 
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
+    suits_quick = True  # the C unpickler would load the same
     stack: list[Any]
     memo: dict[int, Any]
     read: Callable[[int], bytes]
@@ -185,6 +187,13 @@ class _Unpickler(_Restricted, pickle._Unpickler):
             raise pickle.UnpicklingError("tuples are nested past the limit")
         self._nests[id(made)] = depth, items, made
 
+    def load_newobj(self) -> None:
+        """Make an object. Protocol 2 names a nested class, as a ShardedTensor has one, by a call of getattr."""
+        args, kind = self.stack.pop(), self.stack.pop()
+        if global_name(kind) == "builtins.getattr" and global_name(kind.args[0]) == SHARDED_TENSOR:
+            kind, self.suits_quick = stand_in_class(SHARDED_TENSOR, str(kind.args[1])), False
+        self.stack.append(kind.__new__(kind, *args))
+
     def load_bytearray8(self) -> None:
         self.stack.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))  # as long as is there
 
@@ -198,6 +207,7 @@ def _watching(load: Callable[[_Unpickler], None]) -> Callable[[_Unpickler], None
 
 
 _Unpickler.dispatch[pickle.FRAME[0]] = _Unpickler.load_frame
+_Unpickler.dispatch[pickle.NEWOBJ[0]] = _Unpickler.load_newobj
 _Unpickler.dispatch[pickle.BYTEARRAY8[0]] = _Unpickler.load_bytearray8
 for _opcode in pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3 + pickle.REDUCE + pickle.OBJ + pickle.INST:
     _Unpickler.dispatch[_opcode] = _watching(_Unpickler.dispatch[_opcode])
@@ -236,6 +246,6 @@ def unpickle_bytes(data: bytes | bytearray, source: object, allowed: Globals, pe
             return _QuickUnpickler(io.BytesIO(data), allowed, persistent).load()
         unpickler = _Unpickler(io.BytesIO(data), allowed, persistent)
         value = unpickler.load()
-    if max(unpickler.memo, default=0) < len(data):
+    if unpickler.suits_quick and max(unpickler.memo, default=0) < len(data):
         _harmless.append(digest)
     return value
