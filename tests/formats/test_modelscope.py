@@ -72,10 +72,9 @@ def test_megatron_hooks_flat_files_are_steps_of_tensor_ranks(tmp_path):
     assert_same(ck.state_dict(), newer)
     assert_same(ck.state_dict("exp_avg"), {name: 2 * tensor for name, tensor in newer.items()})
     assert_same(ckptlab.open(tmp_path / "epoch_9_mp_rank_01_model_states.pt").state_dict(), older)
-    assert (
-        "DeepSpeed"
-        in ck.reshape(tp=1, zero_stage=0).write(dry_run=True).problems.query("severity == 'error'").message.sum()
-    )
+    with pytest.warns(ckptlab.CkptlabWarning):
+        out = ck.reshape(tp=1, zero_stage=0).write(tmp_path.with_name("from-flat"), verify=True, progress=False)
+    assert_same(ckptlab.open(out.path).state_dict(), newer)
     (tmp_path / "epoch_10_mp_rank_01_model_states.pt").unlink()
     with pytest.raises(ckptlab.CkptlabError, match=r"epoch_10_mp_rank_01_model_states\.pt is missing"):
         ckptlab.open(tmp_path)

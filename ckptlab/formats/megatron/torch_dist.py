@@ -21,7 +21,7 @@ from ckptlab.formats.megatron import names
 from ckptlab.formats.megatron.dist_optimizer import load_object, place_optimizer, saved_optimizers, unlisted
 from ckptlab.formats.megatron.framework_state import Loader, MegatronState, Slot
 from ckptlab.formats.megatron.job import MegatronJob, recorded_degrees, saved_state
-from ckptlab.formats.megatron.recipes import read_recipe
+from ckptlab.formats.megatron.recipes import Recipe, read_recipe
 from ckptlab.formats.megatron.stacked import Whole, as_stored, unstacked, weight_keys
 from ckptlab.models.megatron_layers import defined_cut
 from ckptlab.storage.containers.unpickling import fields
@@ -42,8 +42,9 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
     common = _common_state(builder, stored)
     if not common:
         builder.no_rescue = "the names of its tensors depend on args that are lost"
-    metadata, recipe = saved_state(common), read_recipe(builder)
-    if recipe.args and not metadata.get("args"):
+    metadata = saved_state(common)
+    recipe = Recipe({}) if metadata.get("args") else read_recipe(builder)  # Bridge loads a save with args alone too
+    if recipe.args:
         metadata["args"] = recipe.args
     job = _job(builder, metadata, stored)
     keys = weight_keys(stored)

@@ -10,6 +10,7 @@ from ckptlab.core.table import MASTER, REMAINDER, UNNAMED
 from ckptlab.formats.megatron import names, new_optimizer, stages
 from ckptlab.formats.megatron.buckets import ALIGNMENT
 from ckptlab.formats.megatron.framework_state import MegatronState
+from ckptlab.formats.megatron.recipes import RUN_CONFIG
 from ckptlab.formats.megatron.slots import GROUPED
 from ckptlab.formats.megatron.target import OF_OLD_RANKS, MegatronTarget
 from ckptlab.models.megatron_layers import INTERLEAVED
@@ -113,6 +114,7 @@ def _notes(target: MegatronTarget) -> Iterator[Finding]:
         message = "The random-number state does not fit the new ranks, and is left out. Resume with --no-load-rng."
         yield Finding("warning", "rng", message)
     left = [*source.other_keys, *(key for key in OF_OLD_RANKS if key in source.top)]
+    left += [RUN_CONFIG for entry in index.files if entry.file.name == RUN_CONFIG and not source.recipe.run_config]
     if left:
         yield Finding("info", "left-out", f"What belongs to the old ranks is left out: {some(left, 3)}.")
     if not target.sharded and plan.grid.tp != index.topology.tp and not index.model.vocab_size:
