@@ -110,13 +110,14 @@ def test_merge_and_the_report(app, visit, lab):
 def test_health_and_a_tensor_named_in_html(app, visit, tmp_path):
     name = "<img src=x><b>bold</b>"
     for file, last in (("bad", torch.nan), ("good", 2)):
-        save_file({name: torch.tensor([1.0, last])}, tmp_path / f"{file}.safetensors")
-    visit(tmp_path / "bad.safetensors")
+        (tmp_path / file).mkdir()
+        save_file({name: torch.tensor([1.0, last])}, tmp_path / file / "model.safetensors")
+    visit(tmp_path / "bad")
     show_tab(app, "Health", "ck.check()")
     expect(app.get_by_text("No fault was found in the headers.")).to_be_visible()
     button(app, "Deep check").click()
     expect(column(app, "name").first).to_have_text(name)
-    enter(app, "Other checkpoint", tmp_path / "good.safetensors")
+    enter(app, "Other checkpoint", tmp_path / "good")
     expect(column(app, "kind")).to_have_text("changed")
     show_tab(app, "Tensors", "ck.tensors")
     column(app, "name").click()
