@@ -10,6 +10,7 @@ from ckptlab.basics.units import some
 from ckptlab.engine.segments import OutputFile
 from ckptlab.errors import CkptlabError, unless_unreadable
 from ckptlab.formats import huggingface
+from ckptlab.formats.common.side_files import TRAINER_STATE
 from ckptlab.formats.dcp.conversion import SIDE_FILE
 from ckptlab.formats.dcp.metadata import METADATA
 from ckptlab.formats.dcp.reader import TRAINER_MODEL, TRAINER_OPTIMIZER
@@ -113,6 +114,8 @@ def _rivals(written: set[str], tops: set[str], rest: Folder) -> list[str]:
     if not is_run:  # a run's pointer leads past all of this
         homes.add("")
         rivals |= (READ_WITH_WEIGHTS.intersection([*rest.files, *rest.folders]) | _steps(rest)) - tops
+    elif TRAINER_STATE in written:  # under another backend the Trainer would resume old tensors at the new step
+        rivals |= (READ_WITH_WEIGHTS - {ADAPTER_CONFIG}).intersection([*rest.files, *rest.folders])
     for name in _files(rest, tops):
         # A model that was exported beside a training checkpoint is passed over.
         is_export = name in huggingface.ENTRIES or huggingface.SHARD.fullmatch(name)

@@ -55,3 +55,10 @@ def test_a_step_that_the_trainer_would_silently_restart_is_refused(step, tmp_pat
     (step / lost).unlink()
     with pytest.raises(CkptlabError, match="would start a new optimizer"):
         write(step, tmp_path / "out", "trainer-fsdp")
+
+
+@pytest.mark.parametrize("formats", [("deepspeed", "trainer-fsdp"), ("trainer-fsdp", "deepspeed")])
+def test_overwriting_leaves_nothing_for_the_other_backend_to_resume(step, tmp_path, formats):
+    for format in formats:
+        out = write(step, tmp_path / "out", format, overwrite=True)
+    assert not OWN[formats[0]] & set(os.listdir(out))
