@@ -80,8 +80,10 @@ def test_a_fault_in_the_cover_of_a_moment_stops_jobs(code, change, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "weights.pt"])
-@pytest.mark.parametrize(("empty", "expected"), [("a", set()), ("ab", {("error", "placeholders")})])
-def test_placeholders_but_not_a_lone_empty_tensor(name, empty, expected, tmp_path):
+@pytest.mark.parametrize(
+    ("empty", "expected"), [("a", {("error", "not-gathered")}), ("ab", {("error", "placeholders")})]
+)
+def test_even_one_empty_weight_is_an_error(name, empty, expected, tmp_path):
     save = save_file if name.endswith("safetensors") else torch.save
     save({f"{key}.weight": torch.zeros(0 if key in empty else 3) for key in "abc"}, tmp_path / name)
     assert verdicts(ckptlab.check(tmp_path)) == verdicts(ckptlab.check(tmp_path / name)) == expected

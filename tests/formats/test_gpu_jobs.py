@@ -65,11 +65,13 @@ def test_an_export_refuses_what_bridges_run_config_adds(tmp_path, settings, name
 
 
 def test_a_reshape_carries_bridges_run_config_with_the_new_degrees(tmp_path):
-    (ck := bridge(tmp_path)).reshape(tp=1).write(tmp_path / "out", verify=True, progress=False)
+    ck = bridge(tmp_path, transformer={"tensor_model_parallel_size": 2})
+    ck.reshape(tp=1).write(tmp_path / "out", verify=True, progress=False)
     before, after = (
         yaml.safe_load((tmp_path / step / "run_config.yaml").read_text()) for step in (ck.path, f"out/{STEP}")
     )
-    assert after["model"] == before["model"] | {"tensor_model_parallel_size": 1}
+    degree = {"tensor_model_parallel_size": 1}
+    assert after["model"] == before["model"] | degree | {"transformer": degree}
     assert after["checkpoint"] == {"save_rng": False, "save": "/runs/a"}
 
 

@@ -1,10 +1,11 @@
 """GPT-NeoX, which needs a GPU: its files are laid out after its source."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
-from cases import assert_same
+from cases import assert_same, case, identical
 from damage import verdicts
 
 import ckptlab
@@ -78,3 +79,18 @@ def test_settings_build_no_objects_and_aliases_stay_bounded(tmp_path):
     with ckptlab.limits(pickle_entries=1000):
         assert "os.mkdir" in ckptlab.open(tmp_path).metadata["neox_config"]["made"]
     assert not (tmp_path / "made").exists()
+
+
+def test_masters_in_flat_partitions_are_summed_too_and_moments_are_not(tmp_path):
+    source = case("ds3d-gpt-qkv-thirds-tp2")
+    copy = source.copy(tmp_path)
+    (configs := Path(copy.open().path, "configs")).mkdir()
+    (configs / "model.yml").write_text("gpt_j_residual: true")
+    ck, summed = copy.open(), [name for name in source.weights() if name.endswith("4h_to_h.bias")]
+    assert summed
+    assert_same(ck.state_dict(), {name: one * (1 + (name in summed)) for name, one in source.weights().items()})
+    assert all(identical(ck.tensor(*key), want) for key, want in source.moments().items())
+    ck.reshape(dp=3).write(tmp_path / "out", verify=True, progress=False)
+    written = ckptlab.open(tmp_path / "out", hints={"qkv_layout": "blocks"})
+    assert_same(written.state_dict(), dict(ck.state_dict()))
+    assert verdicts(written.check(deep=True, progress=False)) == set()

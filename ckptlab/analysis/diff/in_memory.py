@@ -59,7 +59,7 @@ def index_of_state_dict(state_dict: Mapping[Any, Any]) -> CheckpointIndex:
     tensors = unwrapped(tensors_in(_stored(state_dict, file, ()), WHAT))
     if not tensors:
         raise CkptlabError(f"{WHAT} holds no tensors. Give a mapping from names to tensors.")
-    builder = IndexBuilder(CheckpointLocation(folder, folder, file), Hints())  # type: ignore[arg-type]
+    builder = IndexBuilder(CheckpointLocation(folder, folder, file, file), Hints())  # type: ignore[arg-type]
     place_whole(builder, tensors)
     return builder.finish("state dict")
 

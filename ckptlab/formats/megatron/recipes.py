@@ -39,7 +39,8 @@ class Recipe(NamedTuple):
         if self.run_config:  # Bridge decides from it whether to load the generators and the optimizer
             model = {**args, **{key: args[argument] for key, argument in ARGUMENTS.items() if argument in args}}
             saves = {"save_rng": not args["no_save_rng"], "save_optim": not args["no_save_optim"]}
-            changes = {"": args, "model": model, "optimizer": args, "ddp": args, "checkpoint": {**args, **saves}}
+            changes = dict.fromkeys(("", "model", "model.transformer", "optimizer", "ddp"), model)
+            changes["checkpoint"] = {**args, **saves}
             yield OutputFile(f"{folder}/{RUN_CONFIG}", [yaml_file.edited(self.run_config.text(), changes)])
         if context := self.context:
             home = folder.removesuffix(WEIGHTS) + CONTEXT

@@ -34,13 +34,17 @@ def load(file: File) -> dict[str, Any]:
 
 
 def edited(text: str, changes: Mapping[str, Mapping[str, Any]]) -> bytes:
-    """Return a document with new values for those keys of its sections that it has. All else keeps its meaning."""
+    """Return a document with new values for the keys that it has. `changes` go by a section's dotted path."""
     import yaml
 
     root = yaml.compose(text, yaml.SafeLoader)
-    for section, node in [("", root), *((key.value, node) for key, node in root.value)]:
-        if isinstance(node, yaml.MappingNode) and section in changes:
-            new = {key: yaml.compose(json.dumps(value), yaml.SafeLoader) for key, value in changes[section].items()}
+    for section, values in changes.items():
+        nodes = [root]
+        for name in filter(None, section.split(".")):
+            inner = (value for node in nodes for key, value in node.value if key.value == name)
+            nodes = [node for node in inner if isinstance(node, yaml.MappingNode)]
+        new = {key: yaml.compose(json.dumps(value), yaml.SafeLoader) for key, value in values.items()}
+        for node in nodes:
             node.value = [(key, new.get(key.value, value)) for key, value in node.value]
     return yaml.serialize(root).encode()
 
