@@ -28,7 +28,7 @@ def live_explorer(folder: Path) -> Iterator[Locator]:
             with sync_playwright() as playwright:
                 chromium = shutil.which("chromium") or shutil.which("chromium-browser")
                 browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
-                page = browser.new_page(viewport={"width": 1400, "height": 1900})
+                page = browser.new_page(viewport={"width": 1400, "height": 2300})
                 page.on("pageerror", lambda error: print("Page error:", error))
                 page.set_default_timeout(PATIENCE_MS)
                 expect.set_options(timeout=PATIENCE_MS)
