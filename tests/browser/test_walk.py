@@ -151,6 +151,7 @@ def test_a_walk_through_a_sample(app, turn, sample, tmp_path):
     walk.write("Write")
 
     walk.tab("Merge")
+    walk.choose("Format", 0)  # the last choice is kept from one checkpoint to the next
     walk.fill("Folder", tmp_path / "merged")
     walk.write("Merge")
     walk.fill("Folder", tmp_path / "exported")
