@@ -33,7 +33,7 @@ def average(
     given = [] if single else list(checkpoints)
     if not given:
         raise CkptlabError(f"There is no list of checkpoints to average into {out}. Give their paths in a list.", out)
-    shares = _shares(weights, len(given))
+    shares = shares_of(weights, len(given))
     stored = options.get("storage_options")
     opened = [one if isinstance(one, Checkpoint) else open(one, storage_options=stored) for one in given]
     mean = Average([one._view for one in opened], shares)
@@ -41,7 +41,7 @@ def average(
     return merge_view(view, out, dtype=mean.common_dtype() if dtype is None else dtype, **options)
 
 
-def _shares(weights: Iterable[Any] | None, count: int) -> list[float]:
+def shares_of(weights: Iterable[Any] | None, count: int) -> list[float]:
     if isinstance(weights, str):
         weights = [literal(word) for word in weights.replace(",", " ").split()]
     given: list[Any] = [1.0] * count if weights is None else list(weights) if isinstance(weights, Iterable) else []

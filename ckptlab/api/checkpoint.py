@@ -32,7 +32,7 @@ from ckptlab.formats import detect
 from ckptlab.formats.rescue import rescued
 from ckptlab.models.config import Config
 from ckptlab.models.layers import layers_of
-from ckptlab.pipeline.merge import merge
+from ckptlab.pipeline.merge import Merge
 from ckptlab.storage.folders import PathLike
 from ckptlab.storage.sinks.outputs import Output
 from ckptlab.view.view import View
@@ -306,15 +306,21 @@ class Checkpoint(Costs, Described):
         return f"Checkpoint {self.path}", self.summary, [f"Assumed: {text}" for text in self.assumptions]
 
 
-def merge_view(
+def merge_view(view: View, out: PathLike, **options: Any) -> JobResult:
+    """Merge any view. The arguments are those of `Checkpoint.merge`."""
+    merge, output, job = prepared_merge(view, out, **options)
+    return merge.run(output, job)
+
+
+def prepared_merge(
     view: View,
     out: PathLike,
     overwrite: bool = False,
     sync: bool = True,
     storage_options: Mapping[str, Any] | None = None,
     **options: Any,
-) -> JobResult:
-    """Merge any view. The arguments are those of `Checkpoint.merge`."""
+) -> tuple[Merge, Output, JobOptions]:
+    """Sort the arguments of `merge_view`, and lay the merge out. Only headers are read."""
     output = Output(out, overwrite, sync, storage_options, view.index.store)
     job = JobOptions(**{one.name: options.pop(one.name) for one in fields(JobOptions) if one.name in options})
     if (base := options.get("base")) is not None:
@@ -322,7 +328,7 @@ def merge_view(
         options["base"] = base._view
     for source in (*view.sources, *([base._index] if base else [])):
         checks.require_sound(source)
-    return merge(view, options, output, job)
+    return Merge(view, options), output, job
 
 
 class CheckpointPlots(CostPlots):

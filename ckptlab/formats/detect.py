@@ -185,16 +185,17 @@ def _later_step(folder: Folder, notes: list[str]) -> Folder | None:
     steps.sort(key=lambda name: int(name[len(name.rstrip(string.digits)) :]))
     newest = steps[-1]
     age = final_model.age(_opened(folder), steps, lambda name: _opened(folder.folders[name]))
+    own = next((name for name in (*huggingface.ENTRIES, *_weight_files(folder)) if name in folder.files), "a file")
     if age == "earlier":
         notes.append(
             f"The model in {folder} itself is of an earlier step than {newest}, so {newest} was opened. "
-            f"For that model, give the tag {ITSELF!r}."
+            f"For that model, open {own} in that folder."
         )
         return folder.folders[newest]
     if age == "unknown":
         notes.append(
             f"The model in {folder} itself was opened. It is not shown to be that of the newest step, {newest}, and "
-            f"may be older. Give the tag {newest!r} for that step, or {ITSELF!r} to confirm this model."
+            f"may be older. Open {folder.folders[newest]} for that step, or {own} beside it to confirm this model."
         )
     return None
 
@@ -267,7 +268,7 @@ def _follow(folder: Folder, pointer: File, trail: _Trail) -> Folder:
     if child := _renamed(folder, named):
         trail.notes.append(
             f"{pointer} names {named!r}, which is not there. {child.name} records that step, so it was opened. "
-            "Correct the file, or give a tag."
+            "Correct the file, or open the step's own folder."
         )
         return child
     message = _with_choices(folder, f"{pointer} names {named!r:.100}, which is not there")
@@ -285,7 +286,7 @@ def _renamed(folder: Folder, old_name: str) -> Folder | None:
 
 def _with_choices(folder: Folder, complaint: str) -> str:
     if steps := _steps(folder):
-        return f"{complaint}. Open one of {some(steps[::-1], 8)}, or pass it as the tag."
+        return f"{complaint}. Open one of {some(steps[::-1], 8)}."
     exported = [name for name in huggingface.ENTRIES if name in folder.files]
     advice = f"open {folder}/{exported[0]} for the weights alone" if exported else "open another checkpoint"
     return f"{complaint}, and no other step is. Restore that folder, or {advice}."

@@ -47,22 +47,28 @@ def merge_options() -> list[Option]:
     return options
 
 
-def merge(source: View, given: Mapping[str, Any], output: Output, job: JobOptions) -> JobResult:
-    options = checked(merge_options(), given, source.path)
-    _require_consistent(source.path, options)
-    view = functools.reduce(lambda view, transform: transform.apply(view, options), transforms(), source)
-    is_marked = len(options["states"] or ()) > 1
-    tensors = {f"{name}::{state}" if is_marked else name: tensor for name, state, tensor in view.items()}
-    files = [*_files(view, tensors, options), *rescue_note(source.index)]
-    assumptions = view.assumed(options["states"] or ())
-    paths = tuple(str(one.path) for one in options.values() if isinstance(one, GivenConfig) and one.path)
-    sink = output.sink(Protected.union([Protected(files=paths), *(one.protected for one in view.sources)]))
-    usual = {one.text for one in view.assumptions if one.is_usual}
-    for text in (text for text in assumptions if text not in usual):
-        warnings.warn(f"This merge rests on an assumption: {text}", CkptlabWarning, stacklevel=4)
-    result = publish("Merging", view, files, assumptions, sink, job)
-    spared = [one for one in TRAINING_FLOATS if options["dtype"] not in (None, one)]
-    return replace(result, not_cast=tuple(name for name, tensor in tensors.items() if tensor.dtype in spared))
+class Merge:
+    """A merge that is laid out. Making one refuses the options that do not fit, and reads and writes no data."""
+
+    def __init__(self, source: View, given: Mapping[str, Any]) -> None:
+        self._options = options = checked(merge_options(), given, source.path)
+        _require_consistent(source.path, options)
+        self._view = view = functools.reduce(lambda view, one: one.apply(view, options), transforms(), source)
+        is_marked = len(options["states"] or ()) > 1
+        self._tensors = {f"{name}::{state}" if is_marked else name: tensor for name, state, tensor in view.items()}
+        self.files = [*_files(view, self._tensors, options), *rescue_note(source.index)]
+        paths = tuple(str(one.path) for one in options.values() if isinstance(one, GivenConfig) and one.path)
+        self.protected = Protected.union([Protected(files=paths), *(one.protected for one in view.sources)])
+
+    def run(self, output: Output, job: JobOptions) -> JobResult:
+        view, sink = self._view, output.sink(self.protected)
+        assumptions = view.assumed(self._options["states"] or ())
+        usual = {one.text for one in view.assumptions if one.is_usual}
+        for text in (text for text in assumptions if text not in usual):
+            warnings.warn(f"This merge rests on an assumption: {text}", CkptlabWarning, stacklevel=4)
+        result = publish("Merging", view, self.files, assumptions, sink, job)
+        spared = [one for one in TRAINING_FLOATS if self._options["dtype"] not in (None, one)]
+        return replace(result, not_cast=tuple(name for name, one in self._tensors.items() if one.dtype in spared))
 
 
 def _require_consistent(path: str, options: Options) -> None:

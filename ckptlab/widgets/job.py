@@ -13,12 +13,13 @@ from ckptlab.engine.jobs import JobResult
 from ckptlab.errors import CancelledError
 from ckptlab.storage.urls import without_secrets
 from ckptlab.widgets.notice import Kind, Notice
-from ckptlab.widgets.panel import quiet_warnings
+from ckptlab.widgets.panel import Panel, quiet_warnings
 from ckptlab.widgets.parts import DRAWING, box, caption, descendants, heading, set_visible
 
 Outcome = list[tuple[Kind, str]]
 
 SECONDS_BETWEEN_UPDATES = 0.1
+SECONDS_BETWEEN_KEYS = 0.25  # a path is tried once its typing pauses
 
 
 def written(result: JobResult) -> Outcome:
@@ -33,12 +34,12 @@ def written(result: JobResult) -> Outcome:
 class JobStatus(ipywidgets.VBox):
     """A job's progress and Cancel while it runs, and then its outcome."""
 
-    def __init__(self, on_change: Callable[[], None], stops: bool) -> None:
+    def __init__(self, on_change: Callable[[], None], on_end: Callable[[], None], stops: bool) -> None:
         self.notice, self.cancel_button = Notice(), ipywidgets.Button(description="Cancel")
         self.bar, self.amount = ipywidgets.FloatProgress(max=1).add_class("ckptlab-grow"), caption("")
         self.job: Job[Any] | None = None
         self.idle = threading.Event()
-        self._on_change, self._updated = on_change, 0.0
+        self._on_change, self._on_end, self._updated = on_change, on_end, 0.0
         self._meter = box("row", self.cancel_button, self.bar, self.amount)
         self.cancel_button.on_click(lambda _: self.job and self.job.cancel())
         super().__init__([self.notice, *([self._meter] if stops else [])])
@@ -52,7 +53,7 @@ class JobStatus(ipywidgets.VBox):
         self._on_change()
         set_visible(self._meter, True)
         self.notice.show("busy", activity)
-        self.job = background(work, progress=self._progress)
+        self.job = background(quiet_warnings()(work), progress=self._progress)
         self.job.on_end(lambda job: self._end(job, outcome))
 
     def _progress(self, done: int, total: int) -> None:
@@ -74,6 +75,7 @@ class JobStatus(ipywidgets.VBox):
                 self.notice.show_error(error)
             set_visible(self._meter, False)
             self._on_change()
+            self._on_end()
             self.idle.set()
 
     @property
@@ -117,7 +119,7 @@ class JobStrip(ipywidgets.VBox):
 class JobPanel(ipywidgets.VBox):
     """A button that starts a job. `job` is the latest, or None. `beside` are options that share the button's row.
 
-    While `objection` gives a reason against the job, a click asks first.
+    While `objection` gives a reason against the job, a click asks first. `refusal` says why the job would be refused.
     """
 
     def __init__(self, verb: str, start: Callable[[], None], *beside: ipywidgets.Widget, stops: bool = True) -> None:
@@ -127,11 +129,13 @@ class JobPanel(ipywidgets.VBox):
         self.strip: JobStrip | None = None
         self.job: Job[Any] | None = None
         self.started, self._stops, self._is_possible = 0.0, stops, True
-        self.status = JobStatus(self._follow, stops)
+        self.refusal, self._is_refused = Panel(), False
+        self._trial: Callable[[], object] | None = None
+        self.status = JobStatus(self._follow, self._try, stops)
         self.button.on_click(lambda _: self._click(start, insists=False))
         self.anyway_button.on_click(lambda _: self._click(start, insists=True))
         self._controls, self._question = box("row", *beside, self.button), box("row", self.anyway_button)
-        super().__init__([self._controls, self.status, self._question])
+        super().__init__([self._controls, self.status, self.refusal, self._question])
         self.add_class("ckptlab-stack")
         set_visible(self._question, False)
 
@@ -145,7 +149,7 @@ class JobPanel(ipywidgets.VBox):
 
     def start(self, activity: str, work: Callable[..., Any], outcome: Callable[[Any], Outcome] = written) -> None:
         """`work` takes `progress` and `cancel`, and touches no widget."""
-        quiet_warnings()
+        self.refusal.clear()
         objection, self.started = self.objection(), time.monotonic()
 
         def doubted(result: Any) -> Outcome:
@@ -163,6 +167,32 @@ class JobPanel(ipywidgets.VBox):
         self._is_possible = is_possible
         self._follow()
 
+    def vet(self, trial: Callable[[], object] | None) -> None:
+        """Follow a change of the form. `trial` raises what the job would; it writes nothing, and touches no widget."""
+        self._trial = trial
+        self.forget()
+        self._try(SECONDS_BETWEEN_KEYS)
+
+    def _try(self, pause: float = 0) -> None:
+        if (trial := self._trial) is None or self.status.is_running:
+            self._accept()
+        else:
+            self.refusal.ask(lambda stale: stale.wait(pause) or trial(), self._accept, "Checking…", self._refuse)
+
+    def _accept(self, _: object = None) -> None:
+        self._is_refused = False
+        self.refusal.clear()
+        self._follow()
+
+    def _refuse(self, error: Exception) -> None:
+        self._is_refused, job, notice = True, self.status.job, self.refusal.notice
+        if notice.value == self.notice.value:  # the job has just said so itself
+            self.refusal.clear()
+        elif job is not None and job.status == "finished":  # its own output is in the way, which is no fault
+            notice.show("info", f"Before another: {notice.pointed_out(error)}")
+        set_visible(self._question, False)
+        self._follow()
+
     def forget(self) -> None:
         """Clear the last outcome. A job that is still running stays in view."""
         if self.idle.is_set():
@@ -174,14 +204,15 @@ class JobPanel(ipywidgets.VBox):
         if self.status.job is None:
             self.notice.clear()
             return
-        old, self.status = self.status, JobStatus(self._follow, self._stops)
+        old, self.status = self.status, JobStatus(self._follow, self._try, self._stops)
         self.notice.pointers, old.notice.pointers = old.notice.pointers, []
-        self.children = [self._controls, self.status, self._question]
+        self.children = [self._controls, self.status, self.refusal, self._question]
         self._follow()
 
     def _click(self, start: Callable[[], None], insists: bool) -> None:
         with DRAWING:
-            if not self.idle.is_set() or self.button.disabled:  # Enter, or a double click that was on its way
+            # Enter comes here even if the button is disabled. It may bring what lifts a refusal, so the job decides.
+            if not self.idle.is_set() or not self._is_possible:
                 return
             self.let_go()
             with self.notice.catching():
@@ -190,8 +221,10 @@ class JobPanel(ipywidgets.VBox):
                     set_visible(self._question, True)
                 else:
                     start()
+            if self.status.job is None:
+                self._try()
 
     def _follow(self) -> None:
-        self.button.disabled = self.status.is_running or not self._is_possible
+        self.button.disabled = self.status.is_running or self._is_refused or not self._is_possible
         if self.strip is not None:
             self.strip.refresh()

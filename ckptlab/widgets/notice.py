@@ -47,10 +47,13 @@ class Notice(ipywidgets.HTML):
         set_visible(self, bool(self.value))
 
     def show_error(self, error: Exception) -> None:
+        self.show("error", self.pointed_out(error))
+
+    def pointed_out(self, error: Exception) -> str:
         message = explain(error)
         for point_out in self.pointers:
             message = point_out(error, message)
-        self.show("error", message)
+        return message
 
     def clear(self) -> None:
         self.show_all([])

@@ -2,7 +2,9 @@
 
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from html import escape, unescape
 from typing import NamedTuple, TypeVar
 
@@ -21,6 +23,7 @@ T = TypeVar("T")
 
 MOST_AT_ONCE = 2  # a new question need not wait for one stale answer, and a held key cannot fill the memory
 TOP_MARGIN = 28  # pixels, for plotly's buttons
+IS_QUIET = ContextVar("is_quiet", default=False)
 
 
 class Panel(ipywidgets.VBox):
@@ -43,7 +46,6 @@ class Panel(ipywidgets.VBox):
         failed: Callable[[Exception], object] | None = None,
     ) -> None:
         """`compute` touches no widget. Its event is set once the answer is no longer wanted."""
-        quiet_warnings()
         with DRAWING:
             self.expire()
             self._superseded = threading.Event()
@@ -76,11 +78,11 @@ class Panel(ipywidgets.VBox):
         superseded: threading.Event,
     ) -> None:
         try:
-            with self._turns:
+            with self._turns, quiet_warnings():
                 if superseded.is_set():
                     return
                 answer = compute(superseded)
-            with DRAWING:
+            with DRAWING, quiet_warnings():
                 if not superseded.is_set():
                     self.notice.clear()
                     show(answer)
@@ -99,9 +101,24 @@ class Panel(ipywidgets.VBox):
         self.remove_class("ckptlab-stale")
 
 
-def quiet_warnings() -> None:
-    """The page shows what they say. `catch_warnings` on a thread would hide those of the user's own cells too."""
-    warnings.filterwarnings("ignore", category=CkptlabWarning, module=r"ckptlab\.widgets\.")
+class _OnAQuietThread(type):
+    def __subclasscheck__(cls, category: type) -> bool:
+        return IS_QUIET.get() and issubclass(category, CkptlabWarning)
+
+
+class _ShownInThePage(Warning, metaclass=_OnAQuietThread):
+    """As the category of a filter, it matches our warnings inside `quiet_warnings` and nowhere else."""
+
+
+@contextmanager
+def quiet_warnings() -> Iterator[None]:
+    """Drop this thread's warnings, which the page shows. `catch_warnings` would hide those of the user's cells too."""
+    warnings.simplefilter("ignore", _ShownInThePage)
+    token = IS_QUIET.set(True)
+    try:
+        yield
+    finally:
+        IS_QUIET.reset(token)
 
 
 def clear_panels(widget: ipywidgets.Widget) -> None:

@@ -2,13 +2,19 @@
 
 import os
 import re
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import ipywidgets
 
 from ckptlab.api.checkpoint import Checkpoint
 from ckptlab.errors import CkptlabError
-from ckptlab.storage.urls import without_secrets
+from ckptlab.formats.replacing import stale_files
+from ckptlab.storage.folders import Folder
+from ckptlab.storage.sinks.handover import INCOMING
+from ckptlab.storage.sinks.local import LocalSink
+from ckptlab.storage.sinks.protected import Protected
+from ckptlab.storage.urls import is_url, without_secrets
 
 OUTPUT_FOLDER = "ckptlab-output"
 QUOTED = re.compile(r"""^(["'])(.*)\1$""")  # as a shell, a file manager or Python prints a path
@@ -54,6 +60,22 @@ class PathField(_Paths, ipywidgets.Text):
         if not self.use_all():
             raise CkptlabError(f"Type a path in the box named {self.description}.")
         return self.path
+
+
+def require_room(
+    out: str,
+    source: Protected,
+    overwrite: bool,
+    names: Callable[[], Iterable[str]] | None = None,
+    is_file: bool = False,
+) -> None:
+    """Refuse a place as a job would, whose files `names` lists. A URL may be half typed, so it is left to the job."""
+    if not out:
+        raise CkptlabError("Type a path for the output.")
+    if not is_url(out):
+        place = LocalSink(out, source, overwrite=overwrite, is_file=is_file).out
+        if overwrite and names and place.is_dir() and not (place / INCOMING).exists():  # a job tidies that up first
+            stale_files(list(names()), Folder(None, [str(place)]), warn=lambda _: None)
 
 
 def suggested_output(checkpoint: Checkpoint, kind: str) -> str:

@@ -94,18 +94,21 @@ class Walker:
             self.click(self.shown(".ckptlab-switch button").filter(has_text=name), name, may_refuse)
 
     def write(self, name):
-        """Click a job's button if it is enabled. It must then write something."""
+        """Click a job's button if it is enabled. It must then write something, and not offer to write over that."""
         if is_enabled := self.button(name).is_enabled():
             self.press(name)
             if not self.shown(".ckptlab-status .ckptlab-success").count():
                 self.faults.append(f"{name} did not succeed: {self.shown('.ckptlab-status').all_inner_texts()}")
+            if name != "Deep check" and self.button(name).is_enabled():
+                self.faults.append(f"{name} is offered again onto its own output")
         elif not self.seen["errors"]:
             self.faults.append(f"{name} is disabled, and nothing says why")
         return is_enabled
 
-    def fill(self, label, text):
+    def fill(self, label, text, may_refuse=False):
         self.shown(".widget-text").filter(has_text=re.compile(f"^{label}$")).locator("input").fill(str(text))
         self.app.page.keyboard.press("Tab")
+        self.look(f"{label} {text}", may_refuse)
 
 
 @pytest.fixture(scope="module")
@@ -142,7 +145,7 @@ def test_a_walk_through_a_sample(app, turn, sample, tmp_path):
     walk.write("Write")
     walk.press("Suggest layouts", may_refuse=True)
     walk.pick()
-    walk.fill("Folder", tmp_path / "advised")
+    walk.fill("Folder", tmp_path / "advised", may_refuse=True)
     if not walk.write("Write"):
         walk.faults.append(f"The advisor's first choice cannot be written: {walk.seen['errors']}")
     walk.switches()
@@ -151,14 +154,16 @@ def test_a_walk_through_a_sample(app, turn, sample, tmp_path):
     walk.write("Write")
 
     walk.tab("Merge")
-    walk.choose("Format", 0)  # the last choice is kept from one checkpoint to the next
     walk.fill("Folder", tmp_path / "merged")
     walk.write("Merge")
     walk.fill("Folder", tmp_path / "exported")
-    walk.choose("Format", 1)
-    walk.press("Merge", may_refuse=True)
-    if not walk.seen["marked"]:  # it may ask for what the files do not say, at a box
+    walk.choose("Format", 1, may_refuse=True)
+    if not walk.write("Merge") and not walk.seen["marked"]:  # it may ask for what the files do not say, at a box
         walk.faults += walk.seen["errors"]
+    walk.choose("Format", 0)  # the choice is kept from one checkpoint to the next
+    walk.fill("Folder", tmp_path / "merged", may_refuse=True)
+    if walk.write("Merge") or not walk.seen["marked"]:
+        walk.faults.append("Merge onto an earlier output is offered, or its tick is not marked")
 
     walk.tab("Health")
     walk.write("Deep check")

@@ -12,7 +12,7 @@ from ckptlab.widgets.code import Code, StorageOptions, call, opening
 from ckptlab.widgets.form import Form, connect
 from ckptlab.widgets.job import JobPanel, JobStrip
 from ckptlab.widgets.parts import box, choice, given, on_enter, tick
-from ckptlab.widgets.paths import PathField, suggested_output
+from ckptlab.widgets.paths import PathField, require_room, suggested_output
 
 EXTENSIONS = {
     "HTML page": ".html",
@@ -34,12 +34,12 @@ class ReportForm(ipywidgets.VBox):
         self.overwrite, self.code = tick("Replace an earlier output"), Code()
         self.writer = JobPanel("Export", self._start, self.overwrite, stops=False)
         self.writer.strip = strip
-        form = Form(options_of(Output), without=("sync", "storage_options"), own={"overwrite": self.overwrite})
+        self.form = Form(options_of(Output), without=("sync", "storage_options"), own={"overwrite": self.overwrite})
         on_enter(self.out, self.writer.button)
         self.format.observe(self._change_extension, "value")
         self.out.observe(self._follow_extension, "value")
-        self.overwrite.observe(lambda _: self._show_code(), "value")
-        super().__init__([box("row", self.format, self.out), self.writer, self.code, form])
+        self.overwrite.observe(lambda _: self._follow(), "value")
+        super().__init__([box("row", self.format, self.out), self.writer, self.code, self.form])
         connect(self)
         self.add_class("ckptlab-stack").add_class("ckptlab-card")
 
@@ -48,7 +48,7 @@ class ReportForm(ipywidgets.VBox):
             self._checkpoint, self.overwrite.value = checkpoint, False
             self.out.show(suggested_output(checkpoint, "report") + self.format.value)
             self.writer.let_go()
-            self._show_code()
+            self._follow()
 
     @property
     def _path(self) -> str:
@@ -63,12 +63,16 @@ class ReportForm(ipywidgets.VBox):
         """Typing one of our extensions is a way to choose the kind."""
         if _extension(change.new) in EXTENSIONS.values():
             self.format.value = _extension(change.new)
-        self._show_code()
+        self._follow()
 
-    def _show_code(self) -> None:
+    def _follow(self) -> None:
         if self._checkpoint is not None:
             line = call("ck.report", self._path, **given(overwrite=self.overwrite.value))
             self.code.show(opening(self._checkpoint, self._storage_options), "ck", f"# {line}")
+            path, source, overwrite = self._path, self._checkpoint._index.protected, self.overwrite.value
+            is_file = not self.format.label.startswith("folder")
+            self.form.unmark()
+            self.writer.vet(lambda: require_room(path, source, overwrite, is_file=is_file))
 
     def _start(self) -> None:
         if (checkpoint := self._checkpoint) is not None:

@@ -89,6 +89,7 @@ class Tab(ipywidgets.VBox):
         clear_panels(self.body)
         for job in self.jobs:
             job.let_go()
+            job.vet(None)
 
     def wait(self) -> Self:
         """Return once all that was asked for is drawn."""

@@ -7,6 +7,7 @@ import ipywidgets
 import pandas as pd
 
 from ckptlab import plots
+from ckptlab.api.checkpoint import Checkpoint
 from ckptlab.api.comparing import diff
 from ckptlab.basics.options import TEXT, Option
 from ckptlab.basics.units import plural, some
@@ -91,23 +92,25 @@ class HealthTab(Tab):
         compared = (state,) if state else (WEIGHT, MASTER)
         unread = [one for _, one in self.state.options if one and one not in compared]
 
-        def work(**job: Any) -> tuple[str, pd.DataFrame]:
+        def work(**job: Any) -> tuple[Checkpoint, pd.DataFrame]:
             other = self.open_like(checkpoint, path)
-            return other.path, diff(checkpoint, other, state, **job)
+            return other, diff(checkpoint, other, state, **job)
 
         def show(changes: pd.DataFrame) -> None:
             self._comparing = call("ckptlab.diff", Name("ck"), Name(self.opening_like(path)), **given(state=state))
             self.change.draw(lambda: plots.diff_by_layer(changes))
             self.differences.draw(lambda: changes)
 
-        def outcome(answer: tuple[str, pd.DataFrame]) -> Outcome:
+        def outcome(answer: tuple[Checkpoint, pd.DataFrame]) -> Outcome:
             other, changes = answer
             if checkpoint is self._checkpoint:
                 self.act(show, changes)
             kinds = ", ".join(f"{count:,} {kind}" for kind, count in changes["kind"].value_counts().items() if count)
             scope = f"Compared only the {state or BEST_WEIGHTS}" + f", not {some(unread)}" * bool(unread)
             said = f"{plural(len(changes), 'tensor')}: {kinds}. {scope}."
-            return [("info", f"{said}\na is {checkpoint.path}\nb is {other}")]
+            sides: Outcome = [("info", f"{said}\na is {checkpoint.path}\nb is {other.path}")]
+            assumed = {"a": checkpoint._view.assumed(compared), "b": other._view.assumed(compared)}
+            return sides + [("warning", f"Assumed of {side}: {text}") for side in assumed for text in assumed[side]]
 
         self.change.clear()
         self.differences.clear()

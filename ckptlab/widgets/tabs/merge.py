@@ -1,20 +1,24 @@
 """The Merge tab: whole weights from the shards, alone or averaged with other steps."""
 
+import os
 from typing import Any
 
 import ipywidgets
 
-from ckptlab.api.averaging import average
+from ckptlab.api.averaging import average, shares_of
+from ckptlab.api.checkpoint import prepared_merge
 from ckptlab.basics.options import Option, literal, options_of, words
+from ckptlab.engine.devices import Device
 from ckptlab.engine.jobs import JobResult
 from ckptlab.engine.options import JobOptions
 from ckptlab.pipeline.merge import merge_options
 from ckptlab.storage.sinks.outputs import Output
+from ckptlab.transforms.average import Average
 from ckptlab.widgets.code import Name, call
 from ckptlab.widgets.form import Form
 from ckptlab.widgets.job import JobPanel
 from ckptlab.widgets.parts import box, caption, card, field, on_enter, tick
-from ckptlab.widgets.paths import PathField, PathLines, suggested_output
+from ckptlab.widgets.paths import PathField, PathLines, require_room, suggested_output
 from ckptlab.widgets.tabs.base import Tab, opened
 
 LABELS: dict[str, dict[str, Any]] = {
@@ -31,13 +35,15 @@ NOT_TYPED = ("executor", "storage_options")  # one is an object, and the other m
 class MergeTab(Tab):
     def build(self) -> list[ipywidgets.Widget]:
         self.out, self.overwrite = PathField("Folder"), tick("Replace an earlier output")
-        self.others = PathLines(description="Other steps", placeholder="A path on each line", rows=2)
+        self.others = PathLines(
+            description="Other steps", placeholder="A path on each line", rows=2, continuous_update=False
+        )
         self.weights = field("Their shares", "Equal; or such as 2, 1, 1, with this checkpoint first")
         options = [*merge_options(), *options_of(JobOptions), *options_of(Output), WEIGHTS]
         own = {"overwrite": self.overwrite, "weights": self.weights.add_class("ckptlab-grow")}
         self.form = Form(options, without=NOT_TYPED, labels=LABELS, own=own)
         self.writer = JobPanel("Merge", self._start, self.out, self.overwrite)
-        self.watch(*self.form.fields.values(), self.out, self.others)
+        self.watch(*self.form.fields.values(), self.out, self.others, then=self._vet)
         self.form.submit_with(self.writer.button)
         on_enter(self.out, self.writer.button)
         return [
@@ -54,6 +60,7 @@ class MergeTab(Tab):
 
     def fill(self) -> None:
         self.out.show(suggested_output(self.checkpoint, "merged"))
+        self._vet()
 
     def python(self) -> list[str]:
         out, options = self.out.path, self._options()
@@ -70,16 +77,34 @@ class MergeTab(Tab):
             options["weights"] = [literal(share.strip("[]()")) for share in shares]
         return options
 
+    def _vet(self) -> None:
+        checkpoint, out, paths, options = self.checkpoint, self.out.path, self.others.paths, self._options()
+        shares = options.pop("weights", None)
+
+        def trial() -> None:
+            view, given = checkpoint._view, self._with_base(options)
+            if paths:
+                views = [view, *(self.open_like(checkpoint, path)._view for path in paths)]
+                view = Average(views, shares_of(shares, len(views)))._model  # the mean has its names and shapes
+            merge, output, job = prepared_merge(view, out or os.curdir, **given)
+            Device(job.device).require_present()
+            require_room(out, merge.protected, output.overwrite, lambda: (file.name for file in merge.files))
+
+        self.form.unmark()
+        self.writer.vet(trial)
+
+    def _with_base(self, options: dict[str, Any]) -> dict[str, Any]:
+        return options | ({"base": opened(options["base"], None, self.storage_options)} if "base" in options else {})
+
     def _start(self) -> None:
         checkpoint, out, paths, options = self.checkpoint, self.out.use(), self.others.use_all(), self._options()
         self.form.fields["base"].use_all()
 
         def work(**job: Any) -> JobResult:
-            if "base" in options:
-                options["base"] = opened(options["base"], None, self.storage_options)
+            job |= self._with_base(options)
             if paths:
                 steps = [checkpoint, *(self.open_like(checkpoint, path) for path in paths)]
-                return average(steps, out, **options, **job)
-            return checkpoint.merge(out, **options, **job)
+                return average(steps, out, **job)
+            return checkpoint.merge(out, **job)
 
         self.writer.start(f"{'Averaging' if paths else 'Merging'} {checkpoint.path}", work)

@@ -2,15 +2,17 @@
 
 import re
 from html import escape
-from typing import Any
+from typing import Any, cast
 
 import ipywidgets
 import pandas as pd
 
 from ckptlab.api.options import RESHAPE_OPTIONS, WRITE_OPTIONS
 from ckptlab.api.plan import Plan
+from ckptlab.api.writing import DryRun
 from ckptlab.basics.options import options_of
 from ckptlab.core.topology import AXES
+from ckptlab.engine.devices import Device
 from ckptlab.engine.jobs import JobResult
 from ckptlab.engine.options import JobOptions
 from ckptlab.errors import CkptlabError
@@ -23,7 +25,7 @@ from ckptlab.widgets.job import JobPanel, Outcome, written
 from ckptlab.widgets.notice import Notice
 from ckptlab.widgets.panel import Panel, Plot, Rows
 from ckptlab.widgets.parts import box, caption, card, on_enter, switch, tick
-from ckptlab.widgets.paths import PathField, suggested_output
+from ckptlab.widgets.paths import PathField, require_room, suggested_output
 from ckptlab.widgets.tabs.advisor import AdvisorPanel
 from ckptlab.widgets.tabs.base import Tab
 
@@ -64,7 +66,9 @@ class ReshapeTab(Tab):
         self.advisor = AdvisorPanel(self, self._adopt)
         self.which, self.rows, self.stages = switch(*DETAILS), Rows(none="There are none."), Plot()
         self.watch(*(self.form.fields[name] for name in OF_THE_PLAN), then=self._replan)
-        self.watch(*(one for name, one in self.form.fields.items() if name not in OF_THE_PLAN), self.out)
+        self.watch(
+            *(one for name, one in self.form.fields.items() if name not in OF_THE_PLAN), self.out, then=self._vet
+        )
         self.watch(self.which, then=self._show_details)
         on_enter(self.out, self.writer.button)
         return [
@@ -80,6 +84,7 @@ class ReshapeTab(Tab):
     def reset(self) -> None:
         super().reset()
         self.plan: Plan | None = None
+        self._is_sound = False
         self._suggested = ""
         self.form.show()
         self.out.show()
@@ -129,9 +134,9 @@ class ReshapeTab(Tab):
             for plot in (self.sizes, self.transfers, self.advisor.held):
                 plot.clear()
 
-        self.plan = None
+        self.plan, self._is_sound = None, False
         self.writer.offer(False)
-        self.writer.forget()
+        self.writer.vet(None)
         self.sizes.expire()
         self.transfers.expire()
         self.advisor.show_memory(None)
@@ -139,19 +144,34 @@ class ReshapeTab(Tab):
         self.preview.ask(planned, lambda answer: self.act(self._show_plan, *answer), "Planning…", hide_plots)
 
     def _show_plan(self, plan: Plan, problems: pd.DataFrame) -> None:
-        self.plan, is_sound = plan, "error" not in set(problems["severity"])
+        self.plan, self._is_sound = plan, "error" not in set(problems["severity"])
         before, after = escape(str(plan.source_topology)), escape(f"{plan.topology}, as {plan.format}")
-        verdict = "This is a preview: nothing is written yet." if is_sound else "It cannot be written."
+        verdict = "This is a preview: nothing is written yet." if self._is_sound else "It cannot be written."
         self.heading.value = f"From <b>{before}</b> to <b>{after}</b>. {verdict}"
         self.problems.show_all(self._messages(problems[problems["code"] != "assumption"]))
-        self.writer.offer(is_sound)
+        self.writer.offer(self._is_sound)
         if self.out.path == self._suggested:  # else the folder is the user's own
             self._suggested = suggested_output(self.checkpoint, self._name_of(plan))
             self.out.show(self._suggested)
+        self._vet()
         self.sizes.draw(plan.plot.before_after)
         self.transfers.draw(plan.plot.transfers)
         self.advisor.show_memory(plan)
         self._show_details()
+
+    def _vet(self) -> None:
+        """Try the device and the folder, once the plan itself has no error."""
+        if (plan := self.plan) is None or not self._is_sound:
+            return
+        out, source, overwrite = self.out.path, self.checkpoint._index.protected, self.overwrite.value
+        device = self._options().get("device", "auto")
+
+        def trial() -> None:
+            Device(device).require_present()
+            require_room(out, source, overwrite, lambda: _files_of(plan)["file"])
+
+        self.form.unmark()
+        self.writer.vet(trial)
 
     def _name_of(self, plan: Plan) -> str:
         """Return such as `tp2-dp4-zero1`, with the format if it is not the source's."""
@@ -177,7 +197,7 @@ class ReshapeTab(Tab):
         if plan is not None and which == "Stages":
             self.stages.draw(plan.plot.layers)
         elif plan is not None and which == "Files":
-            self.rows.draw(lambda: plan.write(dry_run=True).files)
+            self.rows.draw(lambda: _files_of(plan))
         elif plan is not None:
             self.rows.draw(lambda: plan.ranks if which == "New ranks" else plan.problems)
 
@@ -191,3 +211,7 @@ class ReshapeTab(Tab):
             return [(kind, f"{layout}: {text}"), *rest]
 
         self.writer.start(f"Writing {layout}, to {out}", lambda **job: plan.write(out, **options, **job), outcome)
+
+
+def _files_of(plan: Plan) -> pd.DataFrame:
+    return cast(DryRun, plan.write(dry_run=True)).files
