@@ -328,6 +328,10 @@ def prepared_merge(
         options["base"] = base._view
     for source in (*view.sources, *([base._index] if base else [])):
         checks.require_sound(source)
+    if options.get("format") != "hf":  # an export is held to its own config, which the user may give
+        for finding in checks.model_findings(view.index):
+            if finding.severity == "error":
+                warnings.warn(finding.message, CkptlabWarning, stacklevel=3)
     return Merge(view, options), output, job
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from ckptlab.analysis.checks.resuming import TRAINER_FILE, Contents, can_resume, lacks_beside
+from ckptlab.analysis.checks.resuming import TRAINER_FILE, Contents, can_resume, has_weights, lacks_beside
 from ckptlab.api.checking import examine
 from ckptlab.basics.findings import SEVERITIES
 from ckptlab.basics.progress import Progress
@@ -171,7 +171,8 @@ class _Scanner:
             else {"verdict": "good"}
         )
         codes = {finding.code for finding in found}
-        row |= {"is_ruled_out": "cannot-resume" in codes, "is_flawed": "damaged-side-file" in codes}
+        is_whole = index is not None and has_weights(index) and codes.isdisjoint(("cannot-resume", "part-of-model"))
+        row |= {"is_ruled_out": not is_whole, "is_flawed": "damaged-side-file" in codes}
         row["can_resume"] = can_resume(index, found).possible
         if index:
             row |= {"format": index.format, "step": index.step, **asdict(index.topology)}
@@ -201,6 +202,9 @@ def _place(path: str) -> Row:
     if STEP_NAME.fullmatch(parent) and not parent[0].isdigit():
         part = "" if STEP_NAME.fullmatch(name) or "." in name else f"/*/{name}"  # an actor and a critic are two runs
         return {"path": path, "run": "/".join(above[1:]) + part}
+    step = detect.NAMES_A_STEP.fullmatch(above[-1]) if above else None
+    if step and step[1] and not STEP_NAME.fullmatch(name):  # one model of a step, as in checkpoint-3/unet/model.pt
+        return {"path": path, "run": "/".join([*above[1:-1], "*", parent, name])}
     return {"path": path, "run": "/".join([*above[1:], parent])}
 
 
@@ -208,5 +212,5 @@ def _age(row: Row) -> int:
     """The step; where the files do not record it, the number in its name."""
     if row.get("step") is not None:
         return row["step"]
-    names = (STEP_NAME.fullmatch(name) for name in row["path"].split("/")[:-3:-1])
+    names = (STEP_NAME.fullmatch(name) for name in row["path"].split("/")[:-4:-1])
     return next((int(match[1]) for match in names if match), -1)

@@ -320,8 +320,15 @@ def _saves(folder: Folder, names: list[str]) -> list[str]:
             groups.setdefault(numbered(name).save, []).append(name)
     saves = []
     for first, *rest in groups.values():
-        is_one = rest and (numbered(first).parts or single_file.files_of_model(folder, folder.files[first])[1:])
-        saves += [first] if is_one else [first, *rest]
+        while rest and not numbered(first).parts:
+            own = {file.name for file in single_file.files_of_model(folder, folder.files[first])}
+            if len(own) == 1:  # each file is a model
+                saves += rest
+                break
+            if rest := [name for name in rest if name not in own]:
+                saves.append(first)
+                first, *rest = rest
+        saves.append(first)
     return sorted(saves, key=natural_key)
 
 
@@ -338,7 +345,12 @@ def _lone_file(folder: Folder, trail: _Trail) -> tuple[CheckpointLocation, Reade
     names = [name for name, file in folder.files.items() if _file_reader(file) or sniffing.evident_damage(file)]
     names = [name for name in names if not accounting.FOREIGN.fullmatch(name)]  # some are zips, as torch's files are
     if names:
-        chosen = _choose(folder, _saves(folder, names), trail)
+        saves = _saves(folder, names)
+        if saves[1:] and all(map(accounting.is_training_state, saves)) and not are_steps(saves):
+            models = [f"{name}/" for name in _subfolders(folder, lambda child: bool(_weight_files(child)))]
+            advice = f"Open one of {some(models, 8)}" if models else "Restore its weights, or use another save"
+            raise CkptlabError(f"{folder} holds a trainer's state ({some(saves)}) and no model. {advice}.", folder)
+        chosen = _choose(folder, saves, trail)
         own, stem = of_one_save(chosen, names), numbered(chosen).stem
         steps = (name for name in names if numbered(name).stem == stem and not (numbered(name).parts and name in own))
         links = (name for name, target in links_in(folder).items() if name in names and target in names)

@@ -140,6 +140,13 @@ def _weight_files(builder: IndexBuilder, entry: File) -> tuple[list[File], dict[
     else:
         names = [entry.name]
     found = {name: file for name in names if (file := builder.folder.find(name, entry))}
+    others = [file for _, file in builder.folder.matching(SHARD)]
+    if not found and (others := [file for file in others if file.name.split("-")[0] == names[0].split("-")[0]]):
+        message = (
+            f"{entry} names {some(names, 2)}, and none is there. It may be left from another save. To read the "
+            f"shards that are there, open {others[0]}."
+        )
+        builder.fault("foreign-file", message, entry)
     for name in names:
         if name not in found:
             builder.missing(name)

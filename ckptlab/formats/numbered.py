@@ -57,6 +57,18 @@ def of_one_save(name: str, names: Iterable[str]) -> list[str]:
     return [other for other in names if numbered(other).save == save] or [name]
 
 
+def neighbours(name: str, names: Iterable[str]) -> dict[int, str]:
+    """Return, for each number in `name` that has no label, a name of its save that differs in that number alone."""
+    ours, found = numbered(name).others, {}
+    for other in of_one_save(name, names):
+        places = [
+            place for place, pair in enumerate(zip(ours, numbered(other).others, strict=False)) if len({*pair}) > 1
+        ]
+        if len(places) == 1:
+            found[places[0]] = other
+    return found
+
+
 def has_gaps(names: Sequence[str]) -> bool:
     """Say whether the numbering shows that a file of this save is not among `names`."""
     found = list(map(numbered, names))

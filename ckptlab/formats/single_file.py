@@ -23,7 +23,7 @@ from ckptlab.formats.common.state_dicts import (
     tie_dropped_names,
     unwrapped,
 )
-from ckptlab.formats.numbered import are_ranks, has_gaps, numbered, of_one_save
+from ckptlab.formats.numbered import are_ranks, has_gaps, neighbours, numbered, of_one_save
 from ckptlab.storage.containers import safetensors, sniffing
 from ckptlab.storage.containers.plain import nested, plain
 from ckptlab.storage.files import File
@@ -99,7 +99,7 @@ def files_of_model(folder: Folder, file: File) -> list[File]:
     if not any(character.isdigit() for character in file.name):
         return [file]
     with unless_unreadable():
-        names = of_one_save(file.name, folder.files)
+        names = _of_one_step(folder, file)
         if len(names) > 1 and file.name in names:
             neighbour = folder.files[names[names.index(file.name) - 1]]
             ours, theirs = _weights(folder, file), _weights(folder, neighbour)
@@ -107,6 +107,17 @@ def files_of_model(folder: Folder, file: File) -> list[File]:
             if is_disjoint or (are_ranks(names) and not (ours and theirs and _are_replicas(ours, theirs))):
                 return [folder.files[name] for name in names]
     return [file]
+
+
+def _of_one_step(folder: Folder, file: File) -> list[str]:
+    """Return the names of the save of `file`. Of two bare numbers, one along which the tensors repeat counts steps."""
+    names, numbers = of_one_save(file.name, folder.files), numbered(file.name).others
+    if len(varying := neighbours(file.name, names)) > 1:
+        ours = _weights(folder, file).keys()
+        for place, other in varying.items():
+            if ours & _weights(folder, folder.files[other]).keys():
+                names = [name for name in names if numbered(name).others[place : place + 1] == (numbers[place],)]
+    return names
 
 
 def _weights(folder: Folder, file: File) -> Tensors:

@@ -97,3 +97,9 @@ def test_packed_4_bit_floats_are_read_and_copied(tmp_path):
     assert identical(load_file(tmp_path / "out/model.safetensors")["a.weight"], packed)
     assert ck.stats(progress=False).set_index("name")["max"]["norm"] == 1
     assert len(ckptlab.diff(ck, tmp_path / "out", progress=False)) == 2
+
+
+def test_a_plain_merge_says_that_a_weight_is_lost(tmp_path):
+    folder = model(tmp_path, lambda weights: weights.pop(NORM))
+    with pytest.warns(ckptlab.CkptlabWarning, match=f"lacks {NORM}"):
+        ckptlab.open(folder).merge(tmp_path.with_name("without-norm"), progress=False)

@@ -259,3 +259,62 @@ def test_a_tied_weight_that_was_stored_twice_counts_once(tmp_path, save, is_equa
     ck = ckptlab.open(step)
     assert ck.layers["parameters"].sum() == (32 if is_equal else 64)
     assert_same(load_file(ck.merge(tmp_path / "out", progress=False).files[0]), weights)
+
+
+@pytest.mark.parametrize("pattern", ["hf_model_000{part}_{epoch}.pt", "w{epoch}.{part}.pt"])
+def test_parts_of_several_epochs_are_never_whole_models(tmp_path, pattern):
+    for epoch in range(2):
+        for part, (name, tensor) in enumerate(network().state_dict().items(), 1):
+            torch.save({name: tensor}, tmp_path / pattern.format(part=part, epoch=epoch))
+    rows = ckptlab.scan(tmp_path)
+    assert set(rows["verdict"]) == {"warning"} and not rows["newest_good"].any()
+    with pytest.raises(CkptlabError, match="holds 2 checkpoints"):
+        ckptlab.open(tmp_path)
+
+
+@pytest.mark.parametrize("is_steps", [True, False])
+def test_a_bare_number_counts_steps_only_if_names_repeat_along_it(tmp_path, is_steps):
+    for first in range(2):
+        weights = {f"{0 if is_steps else first}.{second}.weight": torch.randn(2, 2) for second in range(2)}
+        for second, name in enumerate(weights):
+            torch.save({name: weights[name]}, tmp_path / f"ckpt_{first}_{second}.pt")
+    read = ckptlab.open(tmp_path).state_dict()
+    assert len(read) == (2 if is_steps else 4)
+    assert_same({name: read[name] for name in weights}, weights)
+
+
+def test_an_optimizer_alone_is_not_the_step_to_use(tmp_path):
+    model = network()
+    torch.save(model.state_dict(), tmp_path / "model.pt")
+    torch.save({"optimizer": trained(model), "epochs_run": 1}, tmp_path / "recipe_state.pt")
+    rows = ckptlab.scan(tmp_path)
+    assert rows[["newest_good", "can_resume"]].values.tolist() == [[True, False], [False, False]]
+
+
+def test_steps_that_keep_their_models_in_subfolders(tmp_path):
+    for step in (5, 10):
+        for part in ("unet", "unet_ema"):
+            (folder := tmp_path / f"checkpoint-{step}" / part).mkdir(parents=True)
+            save_file(network().state_dict(), folder / "diffusion_pytorch_model.safetensors")
+        torch.save(trained(network()), folder.parent / "optimizer.bin")
+        torch.save({"last_epoch": step}, folder.parent / "scheduler.bin")
+    rows = ckptlab.scan(tmp_path)
+    assert [path.split("/")[-3] for path in rows["path"][rows["newest_good"]]] == ["checkpoint-10"] * 2
+    with pytest.raises(CkptlabError, match=r"no model\. Open one of unet/, unet_ema/"):
+        ckptlab.open(folder.parent)
+
+
+def test_a_sharded_export_in_a_subfolder_is_no_leftover(tmp_path):
+    copy = case("dcp-safetensors-dp2-tp2").copy(tmp_path)
+    (export := copy.file("*.safetensors").parent / "consolidated").mkdir()
+    save_shards(export, network().state_dict(), "model", "model.safetensors.index.json")
+    assert verdicts(ckptlab.check(copy.path, hints=copy.hints)) == set()
+
+
+def test_an_index_of_another_save_is_blamed_and_the_shards_still_open(tmp_path):
+    weights = network().state_dict()
+    index, _ = save_shards(tmp_path, weights, "model", "model.safetensors.index.json")
+    index.write_text(index.read_text().replace("of-00004", "of-00009"))
+    with pytest.raises(CkptlabError, match=r"left from another save.*open .*model-00001-of-00004"):
+        ckptlab.open(tmp_path)
+    assert_same(ckptlab.open(tmp_path / "model-00001-of-00004.safetensors").state_dict(), weights)

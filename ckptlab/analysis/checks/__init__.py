@@ -10,7 +10,7 @@ from ckptlab.basics.findings import Finding
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.engine.options import JobOptions
 
-__all__ = ["changed_since_opening", "findings", "require_sound", "with_all_faults"]
+__all__ = ["changed_since_opening", "findings", "model_findings", "require_sound", "with_all_faults"]
 
 
 def findings(index: CheckpointIndex, deep: bool, options: JobOptions) -> list[Finding]:

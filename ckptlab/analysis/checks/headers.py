@@ -18,6 +18,7 @@ from ckptlab.core.index import CheckpointIndex, Fault, FaultsError
 from ckptlab.core.overlap import whole_tensors
 from ckptlab.errors import DamagedError, StoreError
 from ckptlab.formats import registry
+from ckptlab.formats.common.accounting import EXPORT
 from ckptlab.storage.containers import sniffing
 from ckptlab.storage.files import File
 from ckptlab.storage.probes import PROBE_ELEMENTS, is_fp8_rounding, numbers
@@ -165,7 +166,8 @@ def _unread_files(index: CheckpointIndex) -> Iterator[Finding]:
         if file in holders or str(file) in known:
             continue
         is_spare = role == "other" and file.size and str(file).startswith(f"{index.path}/")
-        if is_spare and not known and registry.is_rank_file(file.name):
+        is_export = EXPORT.fullmatch(file.name) and str(file) != f"{index.path}/{file.name}"  # a subfolder's own model
+        if is_spare and not (known or is_export) and registry.is_rank_file(file.name):
             message = f"{file} is no part of this save; an earlier one may have left it. Move it away."
             yield Finding("warning", "leftover-file", message, file=str(file))
         elif damage := sniffing.evident_damage(file):

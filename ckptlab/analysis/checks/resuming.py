@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import some
 from ckptlab.core.index import CheckpointIndex, FileEntry
-from ckptlab.core.table import UNNAMED, WEIGHT
+from ckptlab.core.table import MASTER, UNNAMED, WEIGHT
 from ckptlab.errors import unless_unreadable
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.files import File
@@ -64,12 +64,19 @@ def can_resume(index: CheckpointIndex | None, findings: Sequence[Finding]) -> Re
         return Resume(False, "It cannot resume: it has errors.")
     if lacking := list(_lacks_for_trainer(index)):
         return Resume(False, f"It cannot resume: it lacks {' and '.join(lacking)}.")
+    if not has_weights(index):
+        return Resume(False, "It cannot resume: it has no weights.")
     if not _has_optimizer(index):
         return Resume(False, "It cannot resume: it has weights, and no optimizer state.")
     damaged = (posixpath.basename(one.file or "") for one in findings if one.code == "damaged-side-file")
     if needed := list(filter(STATE_FILE.fullmatch, damaged)):
         return Resume(False, f"It cannot resume: it has damage in {some(needed)}.")
     return Resume(True, "It can resume: it has weights and optimizer state, and lacks nothing that its files call for.")
+
+
+def has_weights(index: CheckpointIndex) -> bool:
+    """Say whether there is a model, and not a trainer's state alone."""
+    return not {WEIGHT, MASTER}.isdisjoint(index.table.states)
 
 
 def lacks_beside(step: Contents, earlier: Sequence[Contents]) -> tuple[list[str], bool]:
