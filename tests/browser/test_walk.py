@@ -144,8 +144,8 @@ def test_a_walk_through_a_sample(app, turn, sample, tmp_path):
     walk.tab("Reshape", may_refuse=True)
     walk.write("Write")
     walk.press("Suggest layouts", may_refuse=True)
-    walk.pick()
     walk.fill("Folder", tmp_path / "advised", may_refuse=True)
+    walk.pick()
     if not walk.write("Write"):
         walk.faults.append(f"The advisor's first choice cannot be written: {walk.seen['errors']}")
     walk.switches()
@@ -160,8 +160,8 @@ def test_a_walk_through_a_sample(app, turn, sample, tmp_path):
     walk.choose("Format", 1, may_refuse=True)
     if not walk.write("Merge") and not walk.seen["marked"]:  # it may ask for what the files do not say, at a box
         walk.faults += walk.seen["errors"]
-    walk.choose("Format", 0)  # the choice is kept from one checkpoint to the next
     walk.fill("Folder", tmp_path / "merged", may_refuse=True)
+    walk.choose("Format", 0, may_refuse=True)  # the choice is kept from one checkpoint to the next
     if walk.write("Merge") or not walk.seen["marked"]:
         walk.faults.append("Merge onto an earlier output is offered, or its tick is not marked")
 

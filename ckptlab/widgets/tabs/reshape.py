@@ -146,7 +146,7 @@ class ReshapeTab(Tab):
     def _show_plan(self, plan: Plan, problems: pd.DataFrame) -> None:
         self.plan, self._is_sound = plan, "error" not in set(problems["severity"])
         before, after = escape(str(plan.source_topology)), escape(f"{plan.topology}, as {plan.format}")
-        verdict = "This is a preview: nothing is written yet." if self._is_sound else "It cannot be written."
+        verdict = "This is a preview: only Write makes files." if self._is_sound else "It cannot be written."
         self.heading.value = f"From <b>{before}</b> to <b>{after}</b>. {verdict}"
         self.problems.show_all(self._messages(problems[problems["code"] != "assumption"]))
         self.writer.offer(self._is_sound)
