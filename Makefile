@@ -10,7 +10,7 @@ lab: .venv/installed
 	$(BIN)/ckptlab lab $(ARGS)
 
 test: .venv/installed
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-peers: .venv/installed .venv-peers/installed
 	$(BIN)/python -m pytest tests/peers $(ARGS)

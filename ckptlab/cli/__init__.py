@@ -62,7 +62,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with _starting_quickly():
             from ckptlab.cli.arguments import parser
-        args = parser().parse_args(argv)
+            from ckptlab.formats.registry import formats
+
+            formats()  # imports the readers
+            args = parser().parse_args(argv)
         with _as_a_command(), _client(getattr(args, "executor", None)) as args.executor:
             return args.run(args)
     except CkptlabError as error:

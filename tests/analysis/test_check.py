@@ -153,6 +153,6 @@ def test_the_page_lists_every_code():
     ours = "".join(path.read_text() for path in [*package.glob("analysis/checks/*.py"), *others])
     readers = "".join(path.read_text() for path in package.glob("formats/**/*.py"))
     codes = {*re.findall(r'"([a-z]+(?:-[a-z]+)+|gap|overlap|assumption)"', ours)}
-    codes |= {*re.findall(r'\b[fF]ault\(\s*"([a-z-]+)"', readers)}
+    codes |= {*re.findall(r'\b(?:[fF]ault\(\s*|warning=)"([a-z-]+)"', readers)}
     page = (ROOT / "docs/checks.md").read_text()
     assert set(re.findall(r"^\| `([a-z-]+)` \| (?:error|warning|info) ", page, re.MULTILINE)) == codes

@@ -51,7 +51,7 @@ def test_torch_format_keeps_ties(merged):
 
 
 @pytest.mark.parametrize(("format", "load"), [("safetensors", load_file), ("torch", torch.load)])
-@pytest.mark.parametrize(("size", "limit"), [(9000, 9000), ("9kB", 9000), ("8.5 KiB", 8704), ("1", 1)])
+@pytest.mark.parametrize(("size", "limit"), [(9000, 9000), ("9kB", 9000), ("8.5 KiB", 8704), ("1B", 1)])
 def test_shards_keep_to_their_size_and_are_indexed(merged, format, load, size, limit):
     out = merged(ZERO.open(), format=format, max_shard_size=size)
     index = json.loads(next(out.glob("*.index.json")).read_text())

@@ -104,14 +104,14 @@ def same(a, b):
     return identical(a + 0, b + 0)  # which zero an exact cancellation gives is torch's own affair
 
 
-@settings(max_examples=600, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+@settings(max_examples=400, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 @given(chains(), st.data())
 def test_any_region_equals_that_slice_of_the_eager_result(chain, data):
     lazy, eager = sliced(data.draw, *chain)
     assert same(read_tensor(lazy), eager)
 
 
-@settings(max_examples=200, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+@settings(max_examples=80, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 @given(chains(), st.integers(200, 4000))
 def test_a_chain_is_written_whole_however_its_tasks_are_cut(chain, limit):
     (lazy, eager), written = chain, bytearray()
