@@ -29,12 +29,15 @@ from ckptlab.engine.options import JobOptions
 from ckptlab.engine.tensors import LazyTensors, read_part
 from ckptlab.errors import CkptlabError, CkptlabWarning
 from ckptlab.formats import detect
+from ckptlab.formats.named_model import read_model
 from ckptlab.formats.rescue import rescued
 from ckptlab.models.config import Config
 from ckptlab.models.layers import layers_of
-from ckptlab.pipeline.merge import Merge
+from ckptlab.pipeline.merge import Merge, merge_options
 from ckptlab.storage.folders import PathLike
 from ckptlab.storage.sinks.outputs import Output
+from ckptlab.storage.urls import is_url
+from ckptlab.transforms import MODEL
 from ckptlab.view.view import View
 
 if TYPE_CHECKING:
@@ -323,16 +326,25 @@ def prepared_merge(
     """Sort the arguments of `merge_view`, and lay the merge out. Only headers are read."""
     output = Output(out, overwrite, sync, storage_options, view.index.store)
     job = JobOptions(**{one.name: options.pop(one.name) for one in fields(JobOptions) if one.name in options})
-    if (base := options.get("base")) is not None:
-        base = base if isinstance(base, Checkpoint) else open(base, storage_options=output.options_for(base))
-        options["base"] = base._view
-    for source in (*view.sources, *([base._index] if base else [])):
+    models = {
+        one.name: _named_model(options[one.name], one.name, output)
+        for one in merge_options()
+        if one.kind is MODEL and options.get(one.name) is not None
+    }
+    options |= models
+    for source in (*view.sources, *(model.index for model in models.values())):
         checks.require_sound(source)
     if options.get("format") != "hf":  # an export is held to its own config, which the user may give
         for finding in checks.model_findings(view.index):
             if finding.severity == "error":
                 warnings.warn(finding.message, CkptlabWarning, stacklevel=3)
     return Merge(view, options), output, job
+
+
+def _named_model(given: Checkpoint | PathLike, option: str, output: Output) -> View:
+    if isinstance(given, Checkpoint):
+        return given._view
+    return View.of(read_model(given, option, output.options_for(given) if is_url(given) else None))
 
 
 class CheckpointPlots(CostPlots):

@@ -8,6 +8,7 @@ import math
 import os
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +40,14 @@ class GivenConfig(dict[str, Any]):
     path: Path | None = None
 
 
-def _read(given: Config) -> GivenConfig:
-    """Return a dict as JSON would hold it, or the one in a JSON file."""
+def _read(name: str, given: Config) -> GivenConfig:
+    """Return a dict as JSON would hold it, or the one in a JSON file. A folder stands for its file of this `name`."""
     try:
         if not isinstance(given, str | os.PathLike):
             return GivenConfig(json.loads(json.dumps({**(given or {})})))
-        with (path := Path(given).expanduser()).open("rb") as file:
+        if (path := Path(given).expanduser()).is_dir():
+            path /= name
+        with path.open("rb") as file:
             if len(text := file.read(MAX_CONFIG_BYTES + 1)) > MAX_CONFIG_BYTES:
                 raise ValueError(f"it is larger than {format_bytes(MAX_CONFIG_BYTES)}")
         config = GivenConfig({**json.loads(text)})
@@ -54,7 +57,9 @@ def _read(given: Config) -> GivenConfig:
     return config
 
 
-CONFIG = Kind("a dict of plain values, or a JSON file's path", _read, "json", (), {"metavar": "JSON"})
+WANTED = "a dict of plain values, a JSON file's path, or its folder's"
+CONFIG = Kind(WANTED, partial(_read, "config.json"), "json", (), {"metavar": "JSON"})
+ADAPTER_CONFIG = CONFIG._replace(clean=partial(_read, "adapter_config.json"))
 
 
 def saved_config(index: CheckpointIndex, key: str = "config") -> Mapping[str, Any]:

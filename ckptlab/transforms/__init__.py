@@ -6,11 +6,13 @@ import fnmatch
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ckptlab.basics.options import Option
+from ckptlab.basics.options import Option, kind
 from ckptlab.errors import UnknownNameError
 from ckptlab.view.view import View
 
 Options = Mapping[str, Any]
+# The API opens what the user names, so a transform gets a view.
+MODEL = kind("a path, a Hub id or an open checkpoint", lambda value: isinstance(value, View), metavar="PATH")
 
 
 class Transform(NamedTuple):

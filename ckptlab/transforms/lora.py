@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ckptlab.basics.options import Option, kind, one_of
+from ckptlab.basics.options import Option, one_of
 from ckptlab.basics.units import some
 from ckptlab.errors import CkptlabError, UnsupportedError
 from ckptlab.models.adapters import Adapter, adapter_in, has_adapters, is_in_by_out
-from ckptlab.models.config import CONFIG, saved_config
+from ckptlab.models.config import ADAPTER_CONFIG, saved_config
 from ckptlab.models.precision import quantised_names
 from ckptlab.models.splits import is_vocabulary
 from ckptlab.models.ties import has_head, ties_embeddings
 from ckptlab.storage.dtypes import TRAINING_FLOATS
-from ckptlab.transforms import Options, Transform
+from ckptlab.transforms import MODEL, Options, Transform
 from ckptlab.transforms.select import select
 from ckptlab.view.expressions import Expression, Map, cast
 from ckptlab.view.view import View
@@ -127,13 +127,12 @@ class LowRankUpdate:
         return weight.addmm_(*((a.T, b.T) if self.is_flipped else (b, a)), alpha=self.scale)
 
 
-CHECKPOINT = kind("a path or an open checkpoint", lambda value: isinstance(value, View), metavar="PATH")
 OPTIONS = (
     Option("lora", one_of("fold", "extract"), "Fold adapters into their base, or extract them for PEFT.", label="LoRA"),
-    Option("base", CHECKPOINT, "The model to fold adapters into. By default it is the checkpoint's own.", rare=True),
+    Option("base", MODEL, "The model to fold adapters into. By default it is the checkpoint's own.", rare=True),
     Option(
         "adapter_config",
-        CONFIG,
+        ADAPTER_CONFIG,
         "Keys for `adapter_config.json`, as a dict or a JSON file.",
         example='{"lora_alpha": 16}',
         rare=True,

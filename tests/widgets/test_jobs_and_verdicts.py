@@ -63,7 +63,7 @@ def test_an_adapter_is_folded_into_the_base_that_is_typed(tmp_path):
     tab.form.fields["base"].value = "base.safetensors"
     assert "ckptlab-success" in run(tab.writer)
     assert load_file("folded/model.safetensors")["fc.weight"].tolist() == [[3, 3], [3, 3]]
-    assert "base=ckptlab.open('base.safetensors')" in tab.code.source
+    assert "base='base.safetensors'" in tab.code.source
 
 
 def test_a_merge_says_what_it_did_not_cast_and_what_is_not_finite():

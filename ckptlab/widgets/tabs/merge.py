@@ -13,6 +13,8 @@ from ckptlab.engine.jobs import JobResult
 from ckptlab.engine.options import JobOptions
 from ckptlab.pipeline.merge import merge_options
 from ckptlab.storage.sinks.outputs import Output
+from ckptlab.storage.urls import is_url
+from ckptlab.transforms import MODEL
 from ckptlab.transforms.average import Average
 from ckptlab.widgets.code import Name, call
 from ckptlab.widgets.form import Form
@@ -40,6 +42,7 @@ class MergeTab(Tab):
         )
         self.weights = field("Their shares", "Equal; or such as 2, 1, 1, with this checkpoint first")
         options = [*merge_options(), *options_of(JobOptions), *options_of(Output), WEIGHTS]
+        self._model_options = [option.name for option in options if option.kind is MODEL]
         own = {"overwrite": self.overwrite, "weights": self.weights.add_class("ckptlab-grow")}
         self.form = Form(options, without=NOT_TYPED, labels=LABELS, own=own)
         self.writer = JobPanel("Merge", self._start, self.out, self.overwrite)
@@ -64,8 +67,8 @@ class MergeTab(Tab):
 
     def python(self) -> list[str]:
         out, options = self.out.path, self._options()
-        if "base" in options:
-            options["base"] = Name(call("ckptlab.open", options["base"], storage_options=self.storage_options))
+        for name, url in self._model_urls(options).items():
+            options[name] = Name(call("ckptlab.open", url, storage_options=self.storage_options))
         if not (paths := self.others.paths):
             return [call("ck.merge", out, **options)]
         steps = ", ".join(["ck", *map(self.opening_like, paths)])
@@ -82,7 +85,7 @@ class MergeTab(Tab):
         shares = options.pop("weights", None)
 
         def trial() -> None:
-            view, given = checkpoint._view, self._with_base(options)
+            view, given = checkpoint._view, self._with_models(options)
             if paths:
                 views = [view, *(self.open_like(checkpoint, path)._view for path in paths)]
                 view = Average(views, shares_of(shares, len(views)))._model  # the mean has its names and shapes
@@ -93,15 +96,22 @@ class MergeTab(Tab):
         self.form.unmark()
         self.writer.vet(trial)
 
-    def _with_base(self, options: dict[str, Any]) -> dict[str, Any]:
-        return options | ({"base": opened(options["base"], None, self.storage_options)} if "base" in options else {})
+    def _model_urls(self, options: dict[str, Any]) -> dict[str, str]:
+        """Return the models that are named by a URL. These need the explorer's storage options."""
+        return {name: url for name in self._model_options if is_url(url := options.get(name, ""))}
+
+    def _with_models(self, options: dict[str, Any]) -> dict[str, Any]:
+        return options | {
+            name: opened(url, None, self.storage_options) for name, url in self._model_urls(options).items()
+        }
 
     def _start(self) -> None:
         checkpoint, out, paths, options = self.checkpoint, self.out.use(), self.others.use_all(), self._options()
-        self.form.fields["base"].use_all()
+        for name in self._model_options:
+            self.form.fields[name].use_all()
 
         def work(**job: Any) -> JobResult:
-            job |= self._with_base(options)
+            job |= self._with_models(options)
             if paths:
                 steps = [checkpoint, *(self.open_like(checkpoint, path) for path in paths)]
                 return average(steps, out, **job)
