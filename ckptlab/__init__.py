@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ckptlab.api.checkpoint import Checkpoint, open
     from ckptlab.api.comparing import diff
     from ckptlab.api.programs import open_programs
+    from ckptlab.api.reporting import write_report
     from ckptlab.api.running import background
     from ckptlab.api.scanning import scan
     from ckptlab.api.zero import zero_config
@@ -31,6 +32,7 @@ _MODULE_OF = {
     "open": "api.checkpoint",
     "open_programs": "api.programs",
     "scan": "api.scanning",
+    "write_report": "api.reporting",
     "zero_config": "api.zero",
 }
 _SUBMODULES = ("bundled", "plots")
@@ -49,6 +51,7 @@ __all__ = [
     "open",
     "open_programs",
     "scan",
+    "write_report",
     "zero_config",
 ]
 

@@ -33,8 +33,9 @@ TABLES = {
     "reshape": [*options.RESHAPE_OPTIONS, *options.WRITE_OPTIONS[1:]],
     "traffic": [*options.STEP_SETTINGS, *options.TRAFFIC_OPTIONS],
     "layouts": options.LAYOUTS_OPTIONS,
+    "report": options.REPORT_OPTIONS,
 }
-VERBS = {"merge": "merge", "job": "merge", "reshape": "reshape"}
+VERBS = {"merge": "merge", "job": "merge", "reshape": "reshape", "report": "report"}
 SAMPLE = "ds-zero2-bf16-dp4-accum2"
 
 
@@ -75,7 +76,7 @@ def test_the_manual_has_each_table_as_declared():
         (ckptlab.Checkpoint.traffic, options.TRAFFIC_OPTIONS, options.STEP_SETTINGS),
         (ckptlab.Checkpoint.memory, [], options.STEP_SETTINGS),
         (ckptlab.Checkpoint.layouts, options.LAYOUTS_OPTIONS, []),
-        (ckptlab.Checkpoint.report, [], JOB_OPTIONS),
+        (ckptlab.Checkpoint.report, options.REPORT_OPTIONS, JOB_OPTIONS),
     ],
 )
 def test_a_signature_has_the_declared_names_and_defaults(function, declared, may_lack):

@@ -9,19 +9,20 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ckptlab.analysis import checks
+from ckptlab.analysis import checks, headline
 from ckptlab.api.checking import as_frame
 from ckptlab.api.costs import CostPlots, Costs
-from ckptlab.api.options import LAYOUTS_OPTIONS, STEP_SETTINGS
+from ckptlab.api.options import LAYOUTS_OPTIONS, REPORT_OPTIONS, STEP_SETTINGS
+from ckptlab.api.report_values import TABLES, Written, not_finite, value_tables
 from ckptlab.basics.display import Described, Description
 from ckptlab.basics.options import checked
 from ckptlab.basics.progress import Progress
-from ckptlab.basics.units import format_bytes, format_count
+from ckptlab.basics.units import format_bytes, format_count, some
 from ckptlab.core.index import CheckpointIndex, FaultsError, LostTensor
 from ckptlab.core.topology import Topology
 from ckptlab.engine.jobs import JobResult
@@ -36,6 +37,7 @@ from ckptlab.models.layers import layers_of
 from ckptlab.pipeline.merge import Merge, merge_options
 from ckptlab.storage.folders import PathLike
 from ckptlab.storage.sinks.outputs import Output
+from ckptlab.storage.sinks.protected import Protected
 from ckptlab.storage.urls import is_url
 from ckptlab.transforms import MODEL
 from ckptlab.view.view import View
@@ -154,22 +156,42 @@ class Checkpoint(Costs, Described):
         return as_frame(self._index, list(changed) or checks.findings(self._index, deep, options))
 
     @property
+    def architecture(self) -> str | None:
+        """The class or the model type that the saved config names."""
+        return headline.architecture(self._index)
+
+    @property
+    def dtypes(self) -> list[str]:
+        """The dtypes of the weights, the one with the most elements first."""
+        return headline.dtypes(self._index)
+
+    @property
+    def trainable(self) -> int | None:
+        """The number of parameters that the optimizer updates, if its saved state shows that."""
+        return headline.trainable(self._index)
+
+    @property
     def summary(self) -> dict[str, str]:
-        """The main facts in words, for display."""
+        """The main facts in words, for display. What the files do not give is left out."""
         index, table = self._index, self._index.table
         uncounted = table.ties.keys() | index.training.buffers
         parameters = sum(
             table.tensors[number].numel for name, number in table.select().items() if name not in uncounted
         )
         sizes = {entry.file.inode or entry.file: entry.file.size for entry in index.files}
-        return {
+        trainable = self.trainable
+        facts = {
+            "Architecture": self.architecture,
             "Format": self.format,
             "Step": "not recorded" if self.step is None else f"{self.step:,}",
             "Layout": str(self.topology),
             "Ranks": f"{len(index.coordinates):,}",
             "Parameters": format_count(parameters),
+            "Trainable": None if trainable is None else format_count(trainable),
+            "Dtype": some(self.dtypes, 2),
             "Size on disk": format_bytes(sum(sizes.values())),
         }
+        return {name: text for name, text in facts.items() if text}
 
     def tensor(self, name: str, state: str | None = None, index: Any = None) -> torch.Tensor:
         """A whole tensor; or with `index`, such as `(slice(0, 8), 3)`, just that part, and only it is read.
@@ -297,13 +319,48 @@ class Checkpoint(Costs, Described):
         return CheckpointPlots(self)
 
     def report(
-        self, path: PathLike, *, overwrite: bool = False, storage_options: Mapping[str, Any] | None = None
+        self,
+        path: PathLike,
+        *,
+        deep: bool = False,
+        stats: bool = False,
+        diff: Checkpoint | PathLike | None = None,
+        overwrite: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+        device: Any = "auto",
+        progress: bool | Progress = True,
+        cancel: threading.Event | None = None,
+        executor: Any = None,
     ) -> Path | str:
-        """Write an `.html`, `.xlsx`, `.md` or `.json` file, or a `.csv` or `.parquet` folder, by the extension."""
-        names = ("layers", "optimizer_groups", "tensors", "ranks", "files", "shards")
-        frames = {"findings": self.check()} | {name: getattr(self, name) for name in names}
+        """Write an `.html`, `.xlsx`, `.md` or `.json` file, or a `.csv` or `.parquet` folder, by the extension.
+
+        It reads only headers, unless it is to have a `deep` check, the `stats` of every tensor, or the `diff` from
+        another checkpoint. The rest is as for `merge`.
+        """
         output = Output(path, overwrite, True, storage_options, self._index.store)
-        return self._report(output, "checkpoint", self.summary, frames)
+        parts, job = {"deep": deep, "stats": stats, "diff": diff}, JobOptions(device, progress, cancel, executor)
+        return self._report(output, parts, job).path
+
+    def _report(
+        self, output: Output, parts: Mapping[str, Any], job: JobOptions, hints: Mapping[str, Any] | None = None
+    ) -> Written:
+        """Write the report. `parts` has the values of `REPORT_OPTIONS`, and `hints` serve a `diff` that is a path."""
+        from ckptlab import report
+
+        deep, stats, other = checked(REPORT_OPTIONS, parts, self.path).values()
+        if other is not None and not isinstance(other, Checkpoint):
+            other = open(other, hints=hints, storage_options=output.options_for(other))
+        protect = Protected.union(one._index.protected for one in (self, other) if one)
+        report.require_room(output, protect)  # before terabytes are read
+
+        changed = list(checks.changed_since_opening(self._index))
+        found = changed or checks.findings(self._index, deep, replace(job, device="cpu"))
+        values, left_out = value_tables(self._view, stats, other and other._view, job)
+        found += not_finite(values["stats"]) if "stats" in values and not deep else []
+        tables = {"findings": as_frame(self._index, found)} | values | {name: getattr(self, name) for name in TABLES}
+        contents = self._contents("checkpoint", self.summary, tables, left_out)
+        contents = contents.covering(report.EVERY_BYTE if deep and not changed else report.HEADERS)
+        return Written(report.write_report(output, contents, protect), tables["findings"])
 
     def _description(self) -> Description:
         return f"Checkpoint {self.path}", self.summary, [f"Assumed: {text}" for text in self.assumptions]

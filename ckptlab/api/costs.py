@@ -14,13 +14,12 @@ from ckptlab.sharding.planning import plan_for
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
-    from pathlib import Path
 
     import pandas as pd
     from plotly.graph_objects import Figure
 
     from ckptlab.analysis.training import TrainingSetup
-    from ckptlab.storage.sinks.outputs import Output
+    from ckptlab.report import ReportContents
 
 
 class Costs:
@@ -68,17 +67,17 @@ class Costs:
             raise CkptlabError(f"Activations need {missing}, which {path} does not say. Give it too.", path, missing)
         return memory(run)
 
-    def _report(
+    def _contents(
         self,
-        output: Output,
         kind: Literal["checkpoint", "plan"],
         summary: Mapping[str, str],
         frames: dict[str, pd.DataFrame],
-    ) -> Path | str:
-        """Report `frames` and the costs. A layout that cannot train has none, and the report says why."""
-        from ckptlab.report import ReportContents, write_report
+        left_out: dict[str, str],
+    ) -> ReportContents:
+        """Make a report of `frames` and the costs. A layout that cannot train has none, and the report says why."""
+        from ckptlab.report import ReportContents
 
-        index, left_out = self._index, {}
+        index = self._index
         for name, estimate in (("memory", self.memory), ("traffic", lambda: self.traffic(partial=True))):
             try:
                 frames[name] = estimate()
@@ -87,8 +86,7 @@ class Costs:
         facts: dict[str, Any] = {"path": index.path, "format": index.format, "step": index.step}
         facts |= {"topology": vars(self.topology), "source_topology": vars(index.topology)}
         assumptions = [assumption.text for assumption in index.assumptions]
-        contents = ReportContents(kind, index.path, summary, facts, assumptions, frames, left_out)
-        return write_report(output, contents, index.protected)
+        return ReportContents(kind, index.path, summary, facts, assumptions, frames, left_out)
 
     def _run(self, **settings: Any) -> TrainingSetup:
         from ckptlab.analysis.training import ModelSizes, TrainingSetup

@@ -1,13 +1,24 @@
 """The options of a reshape, of its write, and of the estimates of what training costs."""
 
 import math
+import os
 from numbers import Real
 from typing import Any
 
-from ckptlab.basics.options import COUNT, FLAG, TEXT, Kind, Option, is_list, kind, one_of
+from ckptlab.basics.options import COUNT, FLAG, TEXT, Kind, Option, is_list, kind, one_of, words
 from ckptlab.basics.units import is_whole, parse_bytes
 from ckptlab.core.topology import MAX_RANKS
 from ckptlab.formats.writers import WRITERS
+
+# Each is a stated relation that held for every element. With "changed" or "zeros", any weights would pass.
+ALLOWABLE = ("rounding", "padding", "transposed", "reordered", "scaled", "only_a", "only_b")
+
+
+def _allowable(value: Any) -> list[str]:
+    kinds = [one for text in words("KIND").clean(value) for one in text.replace(",", " ").split()]
+    if not {*kinds} <= {"equal", *ALLOWABLE}:
+        raise ValueError("with it, wrong weights would pass" if {"changed", "zeros"} & {*kinds} else "")
+    return kinds
 
 
 def _is_amount(value: Any, least: float = math.ulp(0)) -> bool:
@@ -52,6 +63,19 @@ WRITE_OPTIONS = (
     FORMAT,
     Option("dry_run", FLAG, "Write nothing, and list the files and the format's problems.", False),
     Option("verify", FLAG, "Compare every byte of the output with the source.", False, label="Compare every byte"),
+)
+OTHER = kind(
+    "a path or an open checkpoint", lambda v: isinstance(v, str | os.PathLike) or hasattr(v, "_view"), metavar="PATH"
+)
+REPORT_OPTIONS = (
+    Option("deep", FLAG, "Run the deep check, which reads every byte.", False, label="Deep check"),
+    Option("stats", FLAG, "Add the statistics of every tensor.", False, label="Statistics"),
+    Option("diff", OTHER, "Add the difference from this other checkpoint.", label="Compare with"),
+)
+ALLOW = Option(
+    "allow",
+    words("KIND")._replace(wanted=f"any of {', '.join(ALLOWABLE)}", clean=_allowable),
+    f"Kinds of difference that pass: {', '.join(ALLOWABLE)}.",
 )
 STEP_SETTINGS = (
     Option("micro_batch", COUNT, "The sequences in a micro-batch.", label="Micro-batch"),

@@ -193,12 +193,14 @@ class Plan(Costs, Described):
     ) -> Path | str:
         """Write this preview as a report, in any format of `Checkpoint.report`."""
         from ckptlab.analysis.frames import ranks
+        from ckptlab.report import LAYOUT, write_report
 
         before = ranks(self._index.table, self._index.coordinates)
         frames = {"findings": self.problems, "layers": self.layers, "source_ranks": before, "ranks": self.ranks}
         frames |= {"transfers": self.transfers, "shards": self.shards}
         output = Output(path, overwrite, True, storage_options, self._index.store)
-        return self._report(output, "plan", self._description()[1], frames)
+        contents = self._contents("plan", self._description()[1], frames, {}).covering(LAYOUT)
+        return write_report(output, contents, self._index.protected)
 
     def _description(self) -> Description:
         facts = {

@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from ckptlab.api.options import DEGREES, RESHAPE_OPTIONS, WRITE_OPTIONS
+from ckptlab.api.options import ALLOW, DEGREES, REPORT_OPTIONS, RESHAPE_OPTIONS, WRITE_OPTIONS
 from ckptlab.basics.options import Option
 from ckptlab.cli import commands
 from ckptlab.errors import CkptlabError
@@ -90,15 +90,25 @@ def parser() -> Parser:
     _add_options(verb, {one.name: one for one in (*RESHAPE_OPTIONS, *WRITE_OPTIONS)}.values())
     verb.set_defaults(run=commands.reshape)
 
+    computing = _only("device", "executor")
+    verb = verbs.add_parser("stats", parents=[source, rescue, computing], help="print the statistics of each tensor")
+    verb.add_argument("--include", action="append", metavar="GLOB", help="only the names that match; by default all")
+    verb.add_argument("--state", help="such as weight or exp_avg; by default all")
+    verb.add_argument("--by", choices=("tensor", "rank"), default="tensor", help="what a row stands for")
+    verb.set_defaults(run=commands.stats)
+
     verb = verbs.add_parser(
-        "diff", parents=[opening, _only("device", "executor")], help="say how two checkpoints differ; exit 1 if they do"
+        "diff", parents=[opening, computing], help="say how two checkpoints differ; exit 1 if they do"
     )
     verb.add_argument("source", nargs=2, metavar="SRC", help="two checkpoints, in any layouts and formats")
     verb.add_argument("--state", help="such as weight or exp_avg; by default each side's most precise weights")
+    _add_options(verb, [ALLOW])
     verb.set_defaults(run=commands.diff)
 
-    verb = verbs.add_parser("report", parents=[source, _only("overwrite")], help="report on SRC, or a reshape of it")
+    verb = verbs.add_parser(
+        "report", parents=[source, computing, _only("overwrite")], help="report on SRC, or a reshape of it"
+    )
     verb.add_argument("out", metavar="OUT", help="a file ending .html, .xlsx, .md or .json; a folder .csv or .parquet")
-    _add_options(verb, DEGREES)
+    _add_options(verb, (*REPORT_OPTIONS, *DEGREES))
     verb.set_defaults(run=commands.report)
     return top

@@ -8,18 +8,21 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ckptlab.api.checkpoint import Checkpoint, open
-from ckptlab.api.options import DEGREES, RESHAPE_OPTIONS, WRITE_OPTIONS
+from ckptlab.api.options import DEGREES, REPORT_OPTIONS, RESHAPE_OPTIONS, WRITE_OPTIONS
+from ckptlab.basics.display import printable
 from ckptlab.basics.options import Option, literal, options_of
 from ckptlab.basics.units import plural
-from ckptlab.cli.printing import findings_text, scan_text, show
+from ckptlab.cli.printing import findings_text, records, rounded, scan_text, show
 from ckptlab.engine.options import JobOptions
 from ckptlab.errors import CkptlabError
 from ckptlab.formats.writers import WRITERS, own_format
 from ckptlab.pipeline.merge import merge_options
 from ckptlab.storage.sinks.outputs import Output
 from ckptlab.storage.urls import without_secrets
+from ckptlab.transforms import matching
 
 FOUND_FAULT = 1
+FACTS = ("path", "format", "step", "architecture", "dtypes", "trainable", "assumptions", "metadata")
 TABLES = ("layers", "ranks", "tensors", "files", "shards", "lost")
 JOB_OPTIONS = [*options_of(JobOptions), *options_of(Output)]
 
@@ -59,7 +62,7 @@ def lab(args: argparse.Namespace) -> int:
 
 def inspect(args: argparse.Namespace) -> int:
     ck = _open(args)
-    facts = {key: getattr(ck, key) for key in ("path", "format", "step", "assumptions", "metadata")}
+    facts = {key: getattr(ck, key) for key in FACTS}
     tables = {name: getattr(ck, name) for name in args.show or (*TABLES[:2], *["lost"] * args.rescue)}
     show(args, ck, tables, bool(args.show), topology=vars(ck.topology), **facts)
     return 0
@@ -119,26 +122,51 @@ def reshape(args: argparse.Namespace) -> int:
     return FOUND_FAULT if "error" in set(subject.problems["severity"]) else 0
 
 
+def stats(args: argparse.Namespace) -> int:
+    ck = _open(args)
+    matched = matching(ck.path, ck._view.states, "include", args.include)
+    names = [name for name in ck.tensors["name"].unique() if name in matched] if args.include else None
+    frame = ck.stats(names, args.state, args.by, device=args.device, **_running(args))
+    broken = int((frame["nans"] + frame["infs"] > 0).sum())
+    summary = f"{ck.path}: {plural(len(frame), 'row')}, " + f"{broken or 'none'} with NaN or infinity"
+    tables = {} if args.json else {"statistics": rounded(frame.drop(columns="layer", errors="ignore"))}
+    show(args, printable(summary), tables, True, path=ck.path, by=args.by, stats=records(frame))
+    return 0
+
+
 def diff(args: argparse.Namespace) -> int:
     from ckptlab.api import comparing
 
     a, b = (_open(args, source) for source in args.source)
-    frame = comparing.diff(a, b, args.state, device=args.device, **_running(args))
-    kinds, different = frame["kind"].value_counts().to_dict(), frame[frame["kind"] != "equal"]
-    shown = different[["name", "kind", "detail"]].assign(
-        **{size: different[size].map("{:.3g}".format, "ignore") for size in ("max_abs_diff", "relative_diff")}
-    )
+    frame = comparing.diff(a, b, args.state, allow=args.allow or (), device=args.device, **_running(args))
+    kinds, refused = frame["kind"].value_counts().to_dict(), frame[~frame["allowed"]]
     summary = "Tensors: " + ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
-    rows = frame.astype(object).where(frame.notna(), None).to_dict("records")  # to_json would round small sizes to 0
-    tables = {} if args.json or different.empty else {"differences": shown}
-    show(args, summary, tables, False, a=a.path, b=b.path, kinds=kinds, tensors=rows)
-    return FOUND_FAULT if len(different) else 0
+    if args.allow:
+        summary += f"\nNot allowed: {len(refused) or 'none'}"
+    if kinds.keys() <= {"only_a", "only_b"}:
+        summary += "\nThe two have no name in common, so nothing was compared."
+    columns = ["name", "kind", "detail", "max_abs_diff", "relative_diff"]
+    if args.allow:  # a cast or padding may be all that is not allowed
+        columns += [f"{fact}_{side}" for fact in ("dtype", "shape") for side in "ab"]
+    tables = {} if args.json or refused.empty else {"differences": rounded(refused[columns], 3)}
+    show(args, summary, tables, False, a=a.path, b=b.path, kinds=kinds, tensors=records(frame))
+    return FOUND_FAULT if len(refused) else 0
 
 
 def report(args: argparse.Namespace) -> int:
-    ck, degrees = _open(args), _values(args, DEGREES).values()
-    plan = ck.reshape(*degrees) if any(degree is not None for degree in degrees) else None
-    path = (plan or ck).report(args.out, overwrite=args.overwrite, storage_options=_storage_options(args))
-    errors = int(((plan.problems if plan else ck.check())["severity"] == "error").sum())
+    from ckptlab.api import reporting
+
+    degrees, parts = _values(args, DEGREES).values(), _values(args, REPORT_OPTIONS)
+    output = Output(args.out, args.overwrite, True, _storage_options(args))
+    if all(degree is None for degree in degrees):
+        job = JobOptions(args.device, **_running(args))
+        path, findings = reporting.of_path(args.source, args.tag, _opening(args)["hints"], output, parts, job)
+    elif any(parts.values()):
+        raise CkptlabError("A report of a reshape reads no data. Drop --deep, --stats and --diff, or the degrees.")
+    else:
+        plan = _open(args).reshape(*degrees)
+        path = plan.report(args.out, overwrite=args.overwrite, storage_options=output.storage_options)
+        findings = plan.problems
+    errors = int((findings["severity"] == "error").sum())
     show(args, f"Wrote {path}" + f", with {plural(errors, 'error')}" * bool(errors), {}, True, path=path, errors=errors)
     return FOUND_FAULT if errors else 0

@@ -48,6 +48,17 @@ def _table(frame: Any, most: int | None) -> str:
     return pd.DataFrame(cells).to_string(index=False) + rest
 
 
+def records(frame: Any) -> list[dict[str, Any]]:
+    """Return a frame's rows for JSON. pandas' own `to_json` would round small numbers to 0."""
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")
+
+
+def rounded(frame: Any, digits: int = 4) -> Any:
+    """Return a frame whose floats are text of that many digits."""
+    floats = frame.select_dtypes("float")
+    return frame.assign(**{name: floats[name].map(f"{{:.{digits}g}}".format, "ignore") for name in floats})
+
+
 def show(args: argparse.Namespace, subject: object, tables: Mapping[str, Any], in_full: bool, **facts: Any) -> None:
     if args.json:
         _print_json(**facts, **{name: json.loads(frame.to_json(orient="records")) for name, frame in tables.items()})

@@ -1,8 +1,8 @@
 """What a report holds, whatever its format."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Self
 
 import pandas as pd
 
@@ -19,6 +19,9 @@ CAPTIONS = {
     "ranks": "A row for each rank, with the bytes that it saved.",
     "files": "A row for each file, and where its bytes went.",
     "optimizer_groups": "A row for each parameter group of the optimizer.",
+    "stats": "A row for each tensor and state, with the statistics of its values.",
+    "diff": "A row for each tensor, with the kind and size of its difference.",
+    "listing": "A row for each file that is there.",
     "memory": "A row for each rank, with the bytes that it holds in training.",
     "traffic": "A row for each rank, axis and op of one optimizer step.",
 }
@@ -29,43 +32,78 @@ PLAN_CAPTIONS = CAPTIONS | {
     "source_ranks": "A row for each old rank, with the bytes that it saved.",
     "transfers": "A row for each old and new rank that have bytes in common.",
 }
-SCOPES = {
-    "checkpoint": "The quick check was run, which cannot see a damaged value. A deep check reads every byte.",
-    "plan": "Only the layout was checked. A dry run of the write also checks its format.",
-}
+HEADINGS = {"checkpoint": "Checkpoint report", "plan": "Reshape report", "run": "Run report"}
+
+
+class Coverage(NamedTuple):
+    """What a report's findings rest on."""
+
+    name: str  # for programs
+    words: str  # for the headline, after "from"
+    meaning: str  # sentences on what that can and cannot show
+
+
+HEADERS = Coverage(
+    "headers",
+    "headers only",
+    "The quick check was run, which cannot see a damaged value. A deep check reads every byte.",
+)
+EVERY_BYTE = Coverage(
+    "every byte",
+    "every byte",
+    "The deep check was run, for checksums, NaN and copies that differ. Weights that have grown and are still finite "
+    "show only beside the run's other steps.",
+)
+UNREADABLE = Coverage(
+    "some headers", "the headers that could be read", "The damage stopped the check, so there may be more of it."
+)
+LAYOUT = Coverage("layout", "the layout only", "No data was read. A dry run of the write also checks its format.")
 
 
 @dataclass(frozen=True)
 class ReportContents:
-    kind: Literal["checkpoint", "plan"]
+    kind: Literal["checkpoint", "plan", "run"]
     title: str
     summary: Mapping[str, str]  # for people
     facts: Mapping[str, Any]  # for programs
     assumptions: Sequence[str]
     frames: Mapping[str, pd.DataFrame]  # "findings" is always one
     left_out: Mapping[str, str] = field(default_factory=dict)  # why a table could not be worked out
+    coverage: Coverage = HEADERS
+
+    def covering(self, coverage: Coverage) -> Self:
+        return replace(self, coverage=coverage)
 
     @property
     def heading(self) -> str:
-        return "Checkpoint report" if self.kind == "checkpoint" else "Reshape report"
+        return HEADINGS[self.kind]
 
     @property
     def scope(self) -> str:
         """What the findings cover, so that none is not taken for more than it is."""
-        return SCOPES[self.kind]
+        resume = self.frames["findings"].attrs.get("resume")
+        return " ".join(filter(None, (self.coverage.meaning, resume)))
 
     @property
     def verdict(self) -> str:
+        """The headline, which always says what was read."""
         counts = self.frames["findings"]["severity"].value_counts()
         found = [plural(counts[severity], severity) for severity in SEVERITIES[:2] if counts.get(severity)]
-        return ", ".join(found) or "No errors or warnings"
+        extent = self.coverage.words
+        if self.coverage is HEADERS and "stats" in self.frames:
+            extent = "headers and statistics"
+        return f"{' and '.join(found) or 'No errors or warnings'}, from {extent}"
 
     @property
     def gaps(self) -> list[str]:
-        return [f"The {name} table is left out. {reason}" for name, reason in self.left_out.items()]
+        """A sentence for each reason why tables are left out."""
+        names: dict[str, list[str]] = {}
+        for name, reason in self.left_out.items():
+            names.setdefault(reason, []).append(name)
+        return [f"Left out: {', '.join(tables)}. {reason}" for reason, tables in names.items()]
 
     def caption(self, name: str) -> str:
-        return (CAPTIONS if self.kind == "checkpoint" else PLAN_CAPTIONS)[name]
+        return (PLAN_CAPTIONS if self.kind == "plan" else CAPTIONS)[name]
 
     def notes(self, name: str, shown: int | None = None) -> list[str]:
         """What to know when reading a table, of which only `shown` rows may be there."""
@@ -89,6 +127,8 @@ class ReportContents:
             "kind": self.kind,
             "title": self.title,
             "summary": dict(self.summary),
+            "verdict": self.verdict,
+            "checked": self.coverage.name,
             "facts": dict(self.facts),
             "assumptions": list(self.assumptions),
             "left_out": dict(self.left_out),

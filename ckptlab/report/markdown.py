@@ -25,7 +25,7 @@ def _blocks(contents: ReportContents) -> Iterator[str]:
     yield from map(_literal, contents.gaps)
     for name in contents.frames:
         yield f"## {label(name)}"
-        yield contents.scope if name == "findings" else contents.caption(name)
+        yield _literal(contents.scope) if name == "findings" else contents.caption(name)
         yield from map(_literal, contents.notes(name, MOST_ROWS))
         yield _table(contents, name)
 

@@ -8,9 +8,11 @@ from plotly.graph_objects import Figure
 
 from ckptlab import plots
 from ckptlab.basics.findings import SEVERITIES
+from ckptlab.core.table import MASTER, WEIGHT
 from ckptlab.plots.browser import draw_script, plotly_script
+from ckptlab.plots.style import add_notes, take_notes
 from ckptlab.report.cells import columns_of
-from ckptlab.report.contents import ReportContents, label
+from ckptlab.report.contents import EVERY_BYTE, ReportContents, label
 
 MOST_ROWS = 5_000  # of a table: every tensor of a 70B model and the traffic of 1,024 ranks, in a page fit to send
 MOST_LISTED = 12  # findings at the top of the page; their table has the rest
@@ -27,12 +29,14 @@ def html_page(contents: ReportContents) -> bytes:
     environment.filters["thousands"] = "{:,}".format
     findings = contents.frames["findings"]
     listed = findings[(findings["severity"] != "info") | (findings["code"] != "assumption")]
+    no_fault = "fine" if contents.coverage.name == EVERY_BYTE.name else "info"  # green is for what was read in full
     page = environment.get_template("report.html").render(
         contents=contents,
-        gravest=next((severity for severity in SEVERITIES[:2] if severity in set(findings["severity"])), "fine"),
+        gravest=next((severity for severity in SEVERITIES[:2] if severity in set(findings["severity"])), no_fault),
         findings=listed.head(MOST_LISTED).to_dict("records"),
         unlisted=max(len(listed) - MOST_LISTED, 0),
         sections={
+            "Values": [figure.to_json() for figure in _values(contents)],
             "Size": [figure.to_json() for figure in _sizes(contents)],
             "Estimates for training": [figure.to_json() for figure in _costs(contents)],
         },
@@ -43,8 +47,18 @@ def html_page(contents: ReportContents) -> bytes:
     return page.encode(errors="backslashreplace")
 
 
+def _values(contents: ReportContents) -> Iterator[Figure]:
+    if (stats := contents.frames.get("stats")) is not None:
+        weights = stats[stats["state"].isin([WEIGHT, MASTER])]
+        yield plots.stats_by_layer(weights.drop_duplicates("name", keep="last"))  # a master follows its weight
+    if (changes := contents.frames.get("diff")) is not None:
+        yield add_notes(figure := plots.diff_by_layer(changes), [*take_notes(figure), *contents.notes("diff")])
+
+
 def _sizes(contents: ReportContents) -> Iterator[Figure]:
     frames = contents.frames
+    if "ranks" not in frames:
+        return
     if contents.kind == "plan":
         yield plots.before_after(frames["source_ranks"], frames["ranks"])
         yield plots.transfers(frames["transfers"])

@@ -41,7 +41,7 @@ def _summary(contents: ReportContents, shown: dict[str, int]) -> Iterator[tuple[
     yield from contents.summary.items()
     yield "Findings", f"{contents.verdict}. {contents.scope}"
     yield from (("Assumed", text) for text in contents.assumptions)
-    yield from (("Left out", text) for text in contents.gaps)
+    yield from (("Note", text) for text in contents.gaps)
     yield ()
     for name in contents.frames:
         yield label(name), "\n".join([contents.caption(name), *contents.notes(name, shown[name])])

@@ -21,6 +21,7 @@ from ckptlab.errors import CkptlabError, DamagedError
 from ckptlab.widgets.code import StorageOptions
 from ckptlab.widgets.drawers import FolderBrowser, HintForm, ReportForm
 from ckptlab.widgets.drawers.hints import RunHints
+from ckptlab.widgets.drawers.report import Damaged
 from ckptlab.widgets.job import JobStrip
 from ckptlab.widgets.notice import Notice
 from ckptlab.widgets.panel import Panel, Rows, wait_for
@@ -151,6 +152,7 @@ class Header(ipywidgets.VBox):
             self.faults.ask(examined, show, "Listing the damage…")
             self.damage.children = [self.faults, box("row", self.rescue)]
             set_visible(self.damage, True)
+            self.toggles["Report"].disabled = False
 
     def point_out_hints(self, error: Exception, message: str, names: Set[str] = HINTS_ALONE) -> str:
         """If `error` asks for one of these hints, open the drawer at its box."""
@@ -190,8 +192,8 @@ class Header(ipywidgets.VBox):
         if name == "Browse":
             self.browser.start_near("".join(self.path.use_all()))
             return self.browser
-        if name == "Report" and self._checkpoint is not None:
-            self.report.show(self._checkpoint)
+        if name == "Report":
+            self.report.show(self._checkpoint or Damaged(self._chosen, self._hints))
             return self.report
         return self.hints
 

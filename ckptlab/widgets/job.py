@@ -34,7 +34,7 @@ def written(result: JobResult) -> Outcome:
 class JobStatus(ipywidgets.VBox):
     """A job's progress and Cancel while it runs, and then its outcome."""
 
-    def __init__(self, on_change: Callable[[], None], on_end: Callable[[], None], stops: bool) -> None:
+    def __init__(self, on_change: Callable[[], None], on_end: Callable[[], None]) -> None:
         self.notice, self.cancel_button = Notice(), ipywidgets.Button(description="Cancel")
         self.bar, self.amount = ipywidgets.FloatProgress(max=1).add_class("ckptlab-grow"), caption("")
         self.job: Job[Any] | None = None
@@ -42,7 +42,7 @@ class JobStatus(ipywidgets.VBox):
         self._on_change, self._on_end, self._updated = on_change, on_end, 0.0
         self._meter = box("row", self.cancel_button, self.bar, self.amount)
         self.cancel_button.on_click(lambda _: self.job and self.job.cancel())
-        super().__init__([self.notice, *([self._meter] if stops else [])])
+        super().__init__([self.notice, self._meter])
         self.add_class("ckptlab-stack").add_class("ckptlab-status")
         set_visible(self._meter, False)
         self.idle.set()
@@ -122,16 +122,16 @@ class JobPanel(ipywidgets.VBox):
     While `objection` gives a reason against the job, a click asks first. `refusal` says why the job would be refused.
     """
 
-    def __init__(self, verb: str, start: Callable[[], None], *beside: ipywidgets.Widget, stops: bool = True) -> None:
+    def __init__(self, verb: str, start: Callable[[], None], *beside: ipywidgets.Widget) -> None:
         self.button = ipywidgets.Button(description=verb, button_style="primary")
         self.anyway_button = ipywidgets.Button(description=f"{verb} anyway")
         self.objection: Callable[[], str] = str
         self.strip: JobStrip | None = None
         self.job: Job[Any] | None = None
-        self.started, self._stops, self._is_possible = 0.0, stops, True
+        self.started, self._is_possible = 0.0, True
         self.refusal, self._is_refused = Panel(), False
         self._trial: Callable[[], object] | None = None
-        self.status = JobStatus(self._follow, self._try, stops)
+        self.status = JobStatus(self._follow, self._try)
         self.button.on_click(lambda _: self._click(start, insists=False))
         self.anyway_button.on_click(lambda _: self._click(start, insists=True))
         self._controls, self._question = box("row", *beside, self.button), box("row", self.anyway_button)
@@ -204,7 +204,7 @@ class JobPanel(ipywidgets.VBox):
         if self.status.job is None:
             self.notice.clear()
             return
-        old, self.status = self.status, JobStatus(self._follow, self._try, self._stops)
+        old, self.status = self.status, JobStatus(self._follow, self._try)
         self.notice.pointers, old.notice.pointers = old.notice.pointers, []
         self.children = [self._controls, self.status, self.refusal, self._question]
         self._follow()

@@ -80,7 +80,12 @@ def require_room(
 
 def suggested_output(checkpoint: Checkpoint, kind: str) -> str:
     """A path with no extension under the working folder, named for the checkpoint."""
-    *_, run, name = without_secrets(checkpoint.path).split("/")
-    if run and checkpoint.step is not None and name.endswith(str(checkpoint.step)):
+    return suggested_place(checkpoint.path, checkpoint._index.protected, kind, checkpoint.step)
+
+
+def suggested_place(path: str, source: Protected, kind: str, step: int | None = None) -> str:
+    """A path with no extension under the working folder and outside `source`, named for `path`."""
+    *_, run, name = ["", *without_secrets(path).rstrip("/").split("/")]
+    if run and step is not None and name.endswith(str(step)):
         name = f"{run}-{name}"  # global_step500 does not tell one run from another
-    return os.path.join(checkpoint._index.protected.folder_outside(), OUTPUT_FOLDER, f"{name.replace('.', '-')}-{kind}")
+    return os.path.join(source.folder_outside(), OUTPUT_FOLDER, f"{name.replace('.', '-')}-{kind}")

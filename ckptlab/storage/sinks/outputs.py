@@ -67,9 +67,11 @@ class Output:
             return self.storage_options
         return source.options if source and _same_driver(url, source.url) else None
 
-    def write_file(self, content: Content, protect: Protected) -> Path | str:
+    def require_room_for_file(self, protect: Protected) -> None:
+        """Refuse a place that is taken, or that belongs to a source."""
         if not is_url(self.path):
-            return _write(LocalSink(self.path, protect, overwrite=self.overwrite, is_file=True), {"file": content})
+            LocalSink(self.path, protect, overwrite=self.overwrite, is_file=True)
+            return
         store = self._store()
         out, there = store.name(store.path), store.objects(store.path)
         protect.guard(store.address(store.path))
@@ -77,6 +79,12 @@ class Output:
             raise unlike(out, "folder")
         if there and not self.overwrite:
             raise already_exists(out)
+
+    def write_file(self, content: Content, protect: Protected) -> Path | str:
+        if not is_url(self.path):
+            return _write(LocalSink(self.path, protect, overwrite=self.overwrite, is_file=True), {"file": content})
+        self.require_room_for_file(protect)
+        store = self._store()
         with tempfile.SpooledTemporaryFile(LEAST_PART_BYTES) as held:  # a further try needs the bytes again
 
             def chunks() -> Iterator[bytes]:
@@ -86,7 +94,7 @@ class Output:
             size = sum(map(held.write, _parts(content)))
             store.stream(store.path, chunks)
         require_stored(store, store.path, size)
-        return out
+        return store.name(store.path)
 
     def write_folder(self, files: Mapping[str, Content], protect: Protected, find_stale: FindStale) -> Path | str:
         """The last of the files seals the folder."""
