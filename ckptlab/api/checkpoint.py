@@ -29,7 +29,7 @@ from ckptlab.engine.jobs import JobResult
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.tensors import LazyTensors, read_part
 from ckptlab.errors import CkptlabError, CkptlabWarning
-from ckptlab.formats import detect
+from ckptlab.formats import detect, provenance
 from ckptlab.formats.named_model import read_model
 from ckptlab.formats.rescue import rescued
 from ckptlab.models.config import Config
@@ -363,7 +363,8 @@ class Checkpoint(Costs, Described):
         return Written(report.write_report(output, contents, protect), tables["findings"])
 
     def _description(self) -> Description:
-        return f"Checkpoint {self.path}", self.summary, [f"Assumed: {text}" for text in self.assumptions]
+        notes = [*provenance.described(self.metadata), *(f"Assumed: {text}" for text in self.assumptions)]
+        return f"Checkpoint {self.path}", self.summary, notes
 
 
 def merge_view(view: View, out: PathLike, **options: Any) -> JobResult:

@@ -11,6 +11,7 @@ from ckptlab.basics.units import some
 from ckptlab.core.index import CheckpointIndex, LostTensor, Training
 from ckptlab.core.table import WEIGHT
 from ckptlab.errors import damaged, unless_unreadable
+from ckptlab.formats import provenance
 from ckptlab.formats.common.index_builder import Format, IndexBuilder
 from ckptlab.formats.common.positional import is_optimizer, place_optimizer
 from ckptlab.formats.common.settings import model_facts
@@ -70,12 +71,15 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
     entry = _named_entry(builder.folder, builder.named) if builder.named else _entry(builder.folder)
     assert entry is not None
     files, listed = _weight_files(builder, entry)
+    if ".bin" in entry.name:
+        metadata |= builder.side_files([provenance.KEY])
     weights: Tensors = {}
     ordered = len(files) == 1  # safetensors sorts the names, and shards are filled in any order
     for file, saved in zip(files, builder.load_all([(file, 0) for file in files], "weights"), strict=True):
         if isinstance(saved, safetensors.TensorDict):
             ordered = False
             tie_dropped_names(builder, saved)
+            metadata |= provenance.decoded(saved.metadata)
         if saved is not None:
             weights |= _checked(builder, file, tensors_in(saved, file), weights, listed)
     builder.losses += [LostTensor(name, WEIGHT) for name in listed if name not in weights]

@@ -30,7 +30,7 @@ DCP = r"\.metadata|__[0-9]+_[0-9]+\.distcp"
 SAVES = [
     re.compile(pattern)
     for pattern in (
-        rf"(?P<save>)({WEIGHTS}|rescue\.json)",
+        rf"(?P<save>)({WEIGHTS}|rescue\.json|ckptlab\.json)",
         rf"(?P<save>(.+/)?)({DCP})",
         rf"(?P<save>[^/]+/(model/)?)((?=[^/]+$){deepspeed.ANY.pattern}|zero/([^/]+/\w+|optimizer_state)\.pt)",
         rf"(?P<save>(iter_[0-9]+|release)/)({DCP}|common\.pt|metadata\.json"

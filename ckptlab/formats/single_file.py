@@ -11,6 +11,7 @@ from ckptlab.core.index import CheckpointIndex, Group, Training
 from ckptlab.core.shards import REPLICATED
 from ckptlab.core.table import WEIGHT, Role
 from ckptlab.errors import HintError, NoTensorsError, unless_unreadable
+from ckptlab.formats import provenance
 from ckptlab.formats.common.cuts import Cutter
 from ckptlab.formats.common.index_builder import CheckpointLocation, IndexBuilder
 from ckptlab.formats.common.positional import is_optimizer, place_optimizer
@@ -72,6 +73,7 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
             free = {n: w for n, w in owners.items() if n in held[one] and not any(n in g.names for g in groups)}
             groups += place_optimizer(builder, key, optimizer, free, ordered=True)
     if isinstance(loaded[0], safetensors.TensorDict):
+        metadata |= provenance.decoded(metadata)
         return builder.finish("safetensors", metadata=metadata, model=model_facts(builder.hints))
     return builder.finish(
         "torch",

@@ -6,15 +6,17 @@ import functools
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.engine.segments import OutputFile, Segment
+from ckptlab.formats import provenance
 from ckptlab.formats.output import NewTensor, copy_of, json_file, torch_save
 from ckptlab.storage.containers import safetensors
 from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
 from ckptlab.view.expressions import Expression
+from ckptlab.view.view import Step
 
 Tensors = Mapping[str, Expression]
 FILE_NAMES = {"safetensors": "model.safetensors", "torch": "pytorch_model.bin", "adapter": "adapter_model.safetensors"}
@@ -25,11 +27,13 @@ COMPANIONS = re.compile(
 )
 
 
-def weight_files(tensors: Tensors, kind: str, most_bytes: int | None) -> list[OutputFile]:
-    """Lay out one file, or numbered shards and their index."""
-    name, lay_out = FILE_NAMES[kind], _torch if kind == "torch" else _safetensors
+def weight_files(tensors: Tensors, kind: str, most_bytes: int | None, steps: Sequence[Step] = ()) -> list[OutputFile]:
+    """Lay out one file, or numbered shards and their index, with the record of the `steps` that made them."""
+    name, record = FILE_NAMES[kind], provenance.encoded(steps)
+    lay_out = _torch if kind == "torch" else functools.partial(_safetensors, metadata=record)
+    beside = [OutputFile(provenance.FILE_NAME, [text.encode()]) for text in record.values() if kind == "torch"]
     if len(shards := _shards(tensors, most_bytes)) == 1:
-        return [OutputFile(name, lay_out(shards[0]))]
+        return [OutputFile(name, lay_out(shards[0])), *beside]
     stem, extension = name.rsplit(".", 1)
     named = {f"{stem}-{number:05d}-of-{len(shards):05d}.{extension}": shard for number, shard in enumerate(shards, 1)}
     index = {
@@ -39,17 +43,20 @@ def weight_files(tensors: Tensors, kind: str, most_bytes: int | None) -> list[Ou
     return [
         *(OutputFile(file, lay_out(shard)) for file, shard in named.items()),
         json_file(f"{name}.index.json", index),
+        *beside,
     ]
 
 
-def model_folder(tensors: Tensors, config: Mapping[str, Any], most_bytes: int | None) -> list[OutputFile]:
+def model_folder(
+    tensors: Tensors, config: Mapping[str, Any], most_bytes: int | None, steps: Sequence[Step] = ()
+) -> list[OutputFile]:
     """Lay out the weights and config.json. The config gets their dtype, or loading would round fp32 masters."""
     sizes = Counter[str]()
     for tensor in tensors.values():
         sizes[tensor.dtype] += tensor.nbytes
     main = next((dtype for dtype, _ in sizes.most_common() if dtype in TRAINING_FLOATS), None)
     config = {**config, **({"dtype": main, "torch_dtype": main} if main else {})}
-    return [*weight_files(tensors, "safetensors", most_bytes), json_file("config.json", config)]
+    return [*weight_files(tensors, "safetensors", most_bytes, steps), json_file("config.json", config)]
 
 
 def companion_files(sources: Iterable[CheckpointIndex]) -> list[OutputFile]:
@@ -80,10 +87,10 @@ def _shards(tensors: Tensors, most_bytes: int | None) -> list[dict[str, Expressi
     return shards
 
 
-def _safetensors(tensors: Tensors) -> list[Segment]:
+def _safetensors(tensors: Tensors, metadata: Mapping[str, str]) -> list[Segment]:
     names = sorted(tensors, key=lambda name: -itemsize(tensors[name].dtype))  # widest first keeps every tensor aligned
-    header = safetensors.header([(name, tensors[name].dtype, tensors[name].shape) for name in names], {"format": "pt"})
-    return [header, *(tensors[name] for name in names)]
+    entries = [(name, tensors[name].dtype, tensors[name].shape) for name in names]
+    return [safetensors.header(entries, {"format": "pt", **metadata}), *(tensors[name] for name in names)]
 
 
 def _torch(tensors: Tensors) -> list[Segment]:

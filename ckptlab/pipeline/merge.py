@@ -86,7 +86,8 @@ def _require_consistent(path: str, options: Options) -> None:
 def _files(view: View, tensors: Mapping[str, Expression], options: Options) -> Sequence[OutputFile]:
     if options["lora"] == "extract":
         config = json_file("adapter_config.json", view.config)
-        return [*weight_files(tensors, "adapter", None), config, *companion_files(view.sources)]
+        return [*weight_files(tensors, "adapter", None, view.provenance), config, *companion_files(view.sources)]
     if options["format"] == "hf":
-        return [*model_folder(tensors, view.config, options["max_shard_size"]), *companion_files(view.sources)]
-    return weight_files(tensors, options["format"], options["max_shard_size"])
+        folder = model_folder(tensors, view.config, options["max_shard_size"], view.provenance)
+        return [*folder, *companion_files(view.sources)]
+    return weight_files(tensors, options["format"], options["max_shard_size"], view.provenance)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptlab.core.index import Assumption, CheckpointIndex
 from ckptlab.core.table import MASTER, WEIGHT, state_order
@@ -13,6 +13,14 @@ from ckptlab.errors import UnknownNameError
 from ckptlab.storage.files import File
 from ckptlab.view import derived
 from ckptlab.view.expressions import Expression
+
+
+class Step(NamedTuple):
+    """One thing that was done to make a view, which its output records."""
+
+    method: str
+    sources: Sequence[str]  # paths and URLs
+    settings: Mapping[str, Any]  # whatever JSON can hold
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +33,7 @@ class View:
     expression: Callable[[str, str], Expression]  # of a name and one of its states
     assumptions: tuple[Assumption, ...]
     config: Mapping[str, Any] = field(default_factory=dict)  # what its config must say, whatever the saved one does
+    provenance: tuple[Step, ...] = ()
 
     @classmethod
     def of(cls, index: CheckpointIndex, ranks: int = 1) -> View:
@@ -81,6 +90,11 @@ class View:
 
     def assuming(self, texts: Iterable[str]) -> View:
         return replace(self, assumptions=(*self.assumptions, *map(Assumption, texts)))
+
+    def recording(self, method: str, sources: Iterable[str] | None = None, **settings: Any) -> View:
+        """Return the view whose output says that `method` made it: from `sources`, or from all that the view reads."""
+        paths = dict.fromkeys(source.path for source in self.sources) if sources is None else sources
+        return replace(self, provenance=(*self.provenance, Step(method, tuple(paths), settings)))
 
     def assumed(self, states: Iterable[str]) -> list[str]:
         """Return the assumptions on which the tensors of these states rest."""

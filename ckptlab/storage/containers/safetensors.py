@@ -19,6 +19,7 @@ from ckptlab.storage.tensors import StoredTensor
 LENGTH = struct.Struct("<Q")
 MAX_HEADER_BYTES = 100_000_000  # the library's own limit
 METADATA = "__metadata__"
+OUR_KEY = "ckptlab"  # of the metadata; it says how the file was computed
 DTYPE_OF_CODE = {info.safetensors: name for name, info in DTYPES.items() if info.safetensors}
 
 
@@ -51,8 +52,9 @@ def load(file: File) -> TensorDict:
 
 def is_ours(file: File) -> bool:
     """Say whether a file has our header, in an order that the library never writes: it sorts each dtype by name."""
-    tensors = [(name, tensor.dtype, tensor.shape) for name, tensor in load(file).items() if tensor.record.nbytes]
-    ours = header(tensors, {"format": "pt"})
+    saved = load(file)
+    tensors = [(name, tensor.dtype, tensor.shape) for name, tensor in saved.items() if tensor.record.nbytes]
+    ours = header(tensors, {"format": "pt"} | {key: text for key, text in saved.metadata.items() if key == OUR_KEY})
     return any(a[1] == b[1] and a[0] > b[0] for a, b in itertools.pairwise(tensors)) and file.head(len(ours)) == ours
 
 
