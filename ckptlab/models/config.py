@@ -17,11 +17,11 @@ from ckptlab.basics.units import format_bytes
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.errors import CkptlabError
 from ckptlab.models.family import families
+from ckptlab.models.settings import SIZES
 from ckptlab.storage.folders import PathLike
 
 Config = Mapping[str, Any] | PathLike | None
 MAX_CONFIG_BYTES = 64 * 2**20  # a config that lists every quantised module of the largest models has a few MB
-SIZES = {"vocab", "hidden", "ffn", "layers", "heads", "kv_heads", "head_dim", "position_rows"}
 TEXT_KEY = re.compile(r".*(name|path|version|revision|type|token|template|modules|layers_pattern)")  # "7" stays text
 LITERAL = re.compile(r"\s*(true|false|[-+.,0-9e \[\]]+)\s*", re.IGNORECASE)
 ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
@@ -30,7 +30,7 @@ EXAMPLES: dict[str, Any] = {
     **dict.fromkeys(("use_rslora", "use_dora", "lora_bias", "fan_in_fan_out", "rotary_interleaved"), False),
     **dict.fromkeys(("tie_word_embeddings", "attention_bias", "mlp_bias"), False),
     **dict.fromkeys(("lora_alpha", "r", "rope_theta", "factor", "max_position_embeddings", "rms_norm_eps"), 1),
-    **{key: {} for key in ("rope_scaling", "rope_parameters", "alpha_pattern", "rank_pattern", "text_config")},
+    **{key: {} for key in ("rope_scaling", "rope_parameters", "alpha_pattern", "rank_pattern", "text_config", "args")},
 }
 
 
@@ -68,7 +68,7 @@ def saved_config(index: CheckpointIndex, key: str = "config") -> Mapping[str, An
 
 def size_keys() -> dict[str, str]:
     """Return the keys under which any family's config.json has a size, each with that size's name."""
-    return {key: setting for family in families() for key, setting in family.config.items() if setting in SIZES}
+    return {key: one.setting for family in families() for key, one in family.config.items() if one.setting in SIZES}
 
 
 def typed(option: str, given: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,14 +14,16 @@ from ckptlab.core.regions import Shape
 from ckptlab.errors import CkptlabError
 from ckptlab.models.adapters import has_adapters
 from ckptlab.models.config import saved_config, size_keys
-from ckptlab.models.family import DERIVED, NUMBER, Family, Place
-from ckptlab.models.recognition import lacking, no_place
+from ckptlab.models.family import DERIVED, HUGGING_FACE, NUMBER, Family, Place, Settings
+from ckptlab.models.recognition import lacking, no_place, weight_of
+from ckptlab.models.settings import settings_of
 from ckptlab.models.splits import convention_of, is_vocabulary
 from ckptlab.models.ties import architecture_of, family_of, ties_embeddings
 from ckptlab.storage.dtypes import TRAINING_FLOATS
 from ckptlab.view.view import View
 
 OPTIONAL_PREFIX = re.compile(r"^(model|transformer)\.")  # from_pretrained takes names with this or without
+FUSED_EXPERTS = ".experts.gate_up_proj"  # as transformers 5 holds them in memory; it loads these too
 MANY_LAYERS = 1000  # listing the names of many more takes long
 
 
@@ -30,11 +32,13 @@ def require_fit(view: View, given: Mapping[str, Any]) -> None:
     if names := ungathered_names(view):
         cause = f"{view.path} has only an empty or flattened part of {some(names)}, which no loader takes"
         raise CkptlabError(f"{cause}. Export the sharded checkpoint of this step.", view.path)
-    if (described := _described(view.config)) is None:
+    if (described := _described(view)) is None:
         _require_given_sizes(view, given)
         return
     family, sizes = described
-    places, stray, missing = _places(view, family, sizes["layers"])
+    if excess := _excess(view, sizes):
+        raise CkptlabError(f"{view.path} does not fit the config: {excess}. Give the true one.", view.path, "config")
+    places, stray, missing = _places(view, family, sizes)
     if stray:
         raise no_place(view.path, stray, family.architecture)
     if missing:
@@ -65,12 +69,12 @@ def contradiction(index: CheckpointIndex) -> str | None:
     view = replace(View.of(index).in_state(None), config=saved_config(index))
     if not _is_plain(view.config) or has_adapters(view.states):
         return None
-    if (described := _described(view.config)) is None:
+    if (described := _described(view)) is None:
         return _contradicted_size(view)
     family, sizes = described
-    if sizes["layers"] > max(len(view.states), MANY_LAYERS):
-        return f"it has far fewer than {sizes['layers']:,} layers"
-    places, stray, missing = _places(view, family, sizes["layers"])
+    if excess := _excess(view, sizes):
+        return excess
+    places, stray, missing = _places(view, family, sizes)
     for name, shape, found in _misshapen(view, family, places, sizes):
         return f"{name!r} has shape {found}, not {shape}"
     if not places:  # the names are another program's
@@ -104,20 +108,39 @@ def _is_plain(config: Mapping[str, Any]) -> bool:
     return not any(config.get(key) for key in ("auto_map", "quantization_config", "add_cross_attention"))
 
 
-def _described(config: Mapping[str, Any]) -> tuple[Family, dict[str, int]] | None:
-    """Return the family that gives every tensor of a model with this config, and the config's sizes."""
-    if (family := family_of(config)) and _is_plain(config) and architecture_of(config) in ("", family.architecture):
-        sizes = {setting: size for key, setting in family.config.items() if (size := first_whole([config], [key], 1))}
-        return (family, sizes) if "layers" in sizes else None
-    return None
+def _described(view: View) -> tuple[Family, Settings] | None:
+    """Return the family that gives every tensor of a model with the view's config, and the config's settings."""
+    config, family = view.config, family_of(view.config)
+    if family is None or not _is_plain(config) or architecture_of(config) not in ("", family.architecture):
+        return None
+    if any(config.get(key) not in (None, value) for key, value in family.constants.items()):
+        return None
+    is_fused = "router" in family.roles and any(name.endswith(FUSED_EXPERTS) for name in view.states)
+    if is_fused and not any(module.stacks_experts for module in family.namings[HUGGING_FACE]):
+        return None
+    try:
+        settings = settings_of(family, config)
+    except CkptlabError:
+        return None
+    is_whole = settings.get("layers") and ("router" not in family.roles or settings["experts"])
+    return (family, settings) if is_whole else None
 
 
-def _places(view: View, family: Family, layers: int) -> tuple[dict[str, Place], list[str], list[str]]:
+def _excess(view: View, sizes: Settings) -> str | None:
+    """Say what the config has so much more of that listing its names would take long."""
+    layers, most = sizes["layers"] + sizes["prediction_layers"], max(len(view.states), MANY_LAYERS)
+    if layers > most:
+        return f"it has far fewer than {layers:,} layers"
+    return f"it has far fewer than {sizes['experts']:,} experts" if layers * sizes["experts"] > 100 * most else None
+
+
+def _places(view: View, family: Family, sizes: Settings) -> tuple[dict[str, Place], list[str], list[str]]:
     """Return the place of each name, the names that loading would drop, and those that it would fill at random."""
-    expected = {OPTIONAL_PREFIX.sub("", place.name): place for place in family.places(view.config, layers)}
+    expected = {OPTIONAL_PREFIX.sub("", place.name): place for place in family.places(sizes)}
     held = {OPTIONAL_PREFIX.sub("", name): name for name in view.states if not DERIVED.fullmatch(name)}
     needs_head = architecture_of(view.config) and not ties_embeddings(view.config)
-    absent = (place for key, place in expected.items() if key not in held)
+    # Prediction layers are optional, as no logit depends on them.
+    absent = (place for key, place in expected.items() if key not in held and (place.layer or 0) < sizes["layers"])
     return (
         {name: expected[key] for key, name in held.items() if key in expected},
         [name for key, name in held.items() if key not in expected],
@@ -126,24 +149,22 @@ def _places(view: View, family: Family, layers: int) -> tuple[dict[str, Place], 
 
 
 def _misshapen(
-    view: View, family: Family, places: Mapping[str, Place], sizes: dict[str, int]
+    view: View, family: Family, places: Mapping[str, Place], sizes: Settings
 ) -> Iterator[tuple[str, Shape, Shape]]:
     """Yield each name whose shape is not the config's, with the config's shape and its own."""
     if not sizes.keys() >= {"hidden", "heads", "vocab"}:
         return
-    hidden, heads = sizes["hidden"], sizes["heads"]
-    sizes = {"kv_heads": heads, "head_dim": hidden // heads, "ffn": 4 * hidden} | sizes
-    sizes |= {"q_width": heads * sizes["head_dim"], "kv_width": sizes["kv_heads"] * sizes["head_dim"]}
+    sized = {name for name, role in family.roles.items() if all(sizes.get(axis) for axis in role.axes.split())}
     for name, place in places.items():
-        is_sized = all(axis in sizes for role in place.module.roles for axis in family.roles[role].axes.split())
-        if is_sized and (found := view.tensor(name).shape) != (shape := family.shape(place, sizes)):
+        is_sized = sized.issuperset(place.module.roles)
+        if is_sized and (found := weight_of(view, name).shape) != (shape := family.shape(place, sizes)):
             yield name, shape, found
 
 
 def _require_given_sizes(view: View, given: Mapping[str, Any]) -> None:
     """Refuse the given sizes that cannot be right, for a model that no family describes."""
     keys = {key: setting for key, setting in size_keys().items() if key in given}
-    shapes = {name: view.tensor(name).shape for name in view.states} if keys else {}
+    shapes = {name: weight_of(view, name).shape for name in view.states} if keys else {}
     lengths = {length for shape in shapes.values() for length in shape}
     vocabularies = {shape[0] for name, shape in shapes.items() if shape and is_vocabulary(name)}
     layers = {number for name in shapes for number in NUMBER.findall(name)[:1]}

@@ -7,9 +7,10 @@ decides the roles and their order.
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from importlib.resources.abc import Traversable
@@ -21,41 +22,97 @@ from ckptlab.core.regions import Shape
 from ckptlab.errors import CkptlabError
 
 HUGGING_FACE, MEGATRON_CORE, META = "huggingface", "megatron", "meta"
-TRAINERS = {MEGATRON_CORE: "Megatron-Core", "megatron_deepspeed": "Megatron-DeepSpeed", META: "Meta"}
 KINDS = ("weight", "bias")
-NUMBER = re.compile(r"(?<![^.\n])[0-9]{1,9}(?=\.)")
+# A module's number, or that of a grouped projection's expert.
+NUMBER = re.compile(r"(?<![^.\n])[0-9]{1,9}(?=\.)|(?:(?<=\.weight)|(?<=\.bias))[0-9]{1,9}$", re.MULTILINE)
+COUNTER = re.compile(r"\{(layer|extra|expert|n)\}")
 DERIVED = re.compile(
     r"rope\.freqs|.*\.inv_freq|.*\.attn\.(masked_)?bias"
 )  # transformers computes these from the config
+ALWAYS_KNOWN = {  # a file may use these namings without listing them under [trainers]
+    MEGATRON_CORE: {"title": "Megatron-Core"},
+    "megatron_deepspeed": {"title": "Megatron-DeepSpeed"},
+    META: {"title": "Meta", "interleaved": True},
+}
+JOINS = ("rows", "per_head", "alternating", "stacked")
+
+Settings = Mapping[str, Any]
 
 
 class TensorRole(NamedTuple):
     axes: str  # of its weight as [out, in]; each is the name of a setting
     tp: str | None = None  # the axis that tensor parallelism cuts
     rotary: bool = False  # rotary embeddings turn pairs of its rows
+    when: str | None = None  # the setting, or the kind of layer, without which a model lacks it
+    per_expert: bool = False
+    copy_of: str | None = None  # the role whose tensor it repeats
+
+
+class Naming(NamedTuple):
+    """What holds for all of one framework's names."""
+
+    title: str
+    interleaved: bool = False  # rotary embeddings pair neighbouring rows, unless the checkpoint says otherwise
+    like: str | None = None  # the naming whose modules it starts from
+    prediction: Sequence[str] = ()  # how a layer's names begin, and then each way in which a prediction layer's do
 
 
 class Module(NamedTuple):
-    """What a naming holds under one name: a role, or several joined along their rows."""
+    """What a naming holds under one name: a role, or several joined."""
 
     template: str
     roles: tuple[str, ...]
     is_fused: bool = False  # in some family, though this one may have only one of its roles
-    also: str | None = None  # another spelling
-    per_head: bool = False  # each key head's queries, key and value lie together
+    also: tuple[str, ...] = ()  # other spellings, which are read and not written
+    te: str | None = None  # its spelling under Transformer Engine's layer spec
+    te_when: str | None = None  # the setting, or the kind of layer, that this spelling needs
+    join: str = "rows"  # one of JOINS
     transposed: bool = False  # its weight is [in, out]
+    bare: bool = False  # the template is its weight's whole name
+    stacks_experts: bool = False  # on a leading axis
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        return (self.template, *self.also, *filter(None, [self.te]))
+
+    def spelt(self, template: str, kind: str) -> str:
+        if self.bare:
+            return template if kind == "weight" else f"{template}_{kind}"
+        return template.replace("{kind}", kind) if "{kind}" in template else f"{template}.{kind}"
+
+
+class Part(NamedTuple):
+    """One role's tensor, whatever a naming joins it with. Prediction layers are numbered after the model's own."""
+
+    role: str
+    layer: int | None = None
+    kind: str = "weight"
+    expert: int | None = None
+
+    def __str__(self) -> str:
+        expert = "" if self.expert is None else f" of expert {self.expert}"
+        return f"the {self.kind} of {self.role}{expert}" + ("" if self.layer is None else f" in layer {self.layer}")
 
 
 class Place(NamedTuple):
-    """Where one tensor belongs in a model."""
+    """Where one named tensor belongs in a model."""
 
+    name: str
     module: Module
     layer: int | None
     kind: str
+    expert: int | None = None
 
-    @property
-    def name(self) -> str:
-        return _spelt(self.module.template, self.kind).replace("{layer}", str(self.layer))
+    def parts(self, experts: int) -> list[Part]:
+        """Return what it holds, expert by expert."""
+        numbers = range(experts) if self.module.stacks_experts else [self.expert]
+        return [Part(role, self.layer, self.kind, number) for number in numbers for role in self.module.roles]
+
+
+class ConfigKey(NamedTuple):
+    setting: str
+    also: str | None = None  # another key for the same, which is read and not written
+    when: str | None = None  # the setting without which it is not written
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,52 +123,74 @@ class Family:
     positions: str
     roles: Mapping[str, TensorRole]
     namings: Mapping[str, tuple[Module, ...]]
-    config: Mapping[str, str]  # the setting that each key of config.json holds
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # assumed of settings that nothing records
-    requires: Mapping[str, Any] = field(default_factory=dict)  # settings that config.json has no key for
-    biases: Mapping[str, bool | str] = field(default_factory=dict)  # by role; or the key of config.json that says
-    expresses: tuple[str, ...] = ()  # a trainer's arguments that it accounts for, though most families do not
+    trainers: Mapping[str, Naming]
+    config: Mapping[str, ConfigKey]  # by key of config.json
+    absent: Mapping[str, Any] = field(default_factory=dict)  # what transformers takes for a key that is left out
+    constants: Mapping[str, Any] = field(default_factory=dict)  # keys of config.json for which no other value converts
+    defaults: Settings = field(default_factory=dict)  # assumed of settings that nothing records
+    requires: Settings = field(default_factory=dict)  # settings that config.json has no key for
+    biases: Mapping[str, bool | str] = field(default_factory=dict)  # by role; or the setting that says
+    expresses: tuple[str, ...] = ()  # a trainer's arguments that it accounts for, though no setting does
     parameter_order: str = ""  # the words of its Hugging Face names, in the order of a module's children
     ordered_alike: tuple[str, ...] = ()  # other model types that have this order
 
     @functools.cached_property
-    def patterns(self) -> dict[str, dict[str, tuple[Module, str]]]:
-        """For each naming, the module and kind of each name, with `#` for its numbers."""
+    def patterns(self) -> dict[str, dict[str, tuple[Module, str, list[str]]]]:
+        """For each naming and each name with `#` for its numbers: the module, the kind, and what the numbers count."""
         return {
             naming: {
-                re.sub(r"\{(layer|n)\}", "#", _spelt(template, kind)): (module, kind)
+                COUNTER.sub("#", module.spelt(template, kind)): (module, kind, COUNTER.findall(template))
                 for module in modules
-                for template in filter(None, (module.template, module.also))
+                for template in module.spellings
                 for kind in KINDS
             }
             for naming, modules in self.namings.items()
         }
 
     def place_of(self, naming: str, name: str) -> Place | None:
+        """Return the place of a name. Its `layer` is the number in the name, which may count prediction layers."""
         if (found := self.patterns[naming].get(NUMBER.sub("#", name))) is None:
             return None
-        return Place(found[0], int(NUMBER.findall(name)[0]) if "{layer}" in found[0].template else None, found[1])
+        numbers = dict(zip(found[2], map(int, NUMBER.findall(name)), strict=False))
+        return Place(name, found[0], numbers.get("layer", numbers.get("extra")), found[1], numbers.get("expert"))
 
-    def places(self, config: Mapping[str, Any], layers: int) -> Iterator[Place]:
-        """Yield every tensor of a Hugging Face model of this family, in model order."""
-        modules = self.namings[HUGGING_FACE]
-        inside = [module for module in modules if "{layer}" in module.template]
+    def places(self, settings: Settings, naming: str = HUGGING_FACE, te: bool = False) -> Iterator[Place]:
+        """Yield every tensor of a model in model order, a tied head too. `te` takes Transformer Engine's spellings."""
+        modules, layers = self.namings[naming], settings["layers"]
+        inside, extra = ([one for one in modules if word in one.template] for word in ("{layer}", "{extra}"))
         before = modules[: modules.index(inside[0])]
-        after = [module for module in modules if module not in (*before, *inside)]
-        for group, layer in [(before, None), *((inside, layer) for layer in range(layers)), (after, None)]:
-            for module in group:
-                bias = self.biases.get(module.roles[0], False)
-                has_bias = config.get(bias) if isinstance(bias, str) else bias
-                yield from (Place(module, layer, kind) for kind in KINDS[: 1 + bool(has_bias)])
+        yield from self._places(before, settings, None, te)
+        for layer in range(layers + settings.get("prediction_layers", 0)):
+            is_sparse = bool(settings.get("experts")) and layer not in settings["dense_layers"]
+            kinds = {"sparse": is_sparse, "dense": not is_sparse, "prediction": layer >= layers}
+            yield from self._places(extra if extra and layer >= layers else inside, {**settings, **kinds}, layer, te)
+        yield from self._places([one for one in modules if one not in (*before, *inside, *extra)], settings, None, te)
 
-    def shape(self, place: Place, sizes: Mapping[str, Any]) -> Shape:
-        shapes = [[int(sizes[axis]) for axis in self.roles[role].axes.split()] for role in place.module.roles]
-        shape = (sum(one[0] for one in shapes), *shapes[0][1:])
-        return shape[:1] if place.kind == "bias" else shape[::-1] if place.module.transposed else shape
+    def _places(self, modules: Iterable[Module], settings: Settings, layer: int | None, te: bool) -> Iterator[Place]:
+        held = (one for one in modules if (when := self.roles[one.roles[0]].when) is None or settings.get(when))
+        for is_numbered, run in itertools.groupby(held, lambda one: "{expert}" in one.template):
+            for expert, module in itertools.product(range(settings["experts"]) if is_numbered else [None], run):
+                is_te = te and (module.te_when is None or settings.get(module.te_when))
+                numbers = {"layer": layer, "extra": (layer or 0) - settings["layers"], "expert": expert}
+                for kind in KINDS[: 1 + self.has_bias(module.roles[0], settings)]:
+                    name = module.spelt((is_te and module.te) or module.template, kind)
+                    yield Place(name.format(**numbers), module, layer, kind, expert)
 
+    def has_bias(self, role: str, settings: Settings) -> bool:
+        bias = self.biases.get(role, False)
+        return bool(settings.get(bias) if isinstance(bias, str) else bias)
 
-def _spelt(template: str, kind: str) -> str:
-    return template.replace("{kind}", kind) if "{kind}" in template else f"{template}.{kind}"
+    def rows(self, role: str, sizes: Settings) -> int:
+        return int(sizes[self.roles[role].axes.split()[0]])
+
+    def shape(self, place: Place, sizes: Settings) -> Shape:
+        module = place.module
+        rows = [self.rows(role, sizes) for role in module.roles]
+        columns = [int(sizes[axis]) for axis in self.roles[module.roles[0]].axes.split()[1:] if place.kind == "weight"]
+        shape = [rows[0] if module.join == "stacked" else sum(rows), *columns]
+        leading = [sizes["experts"]] if module.stacks_experts else []
+        leading += [len(rows)] * (module.join == "stacked")
+        return (*leading, *(reversed(shape) if module.transposed else shape))
 
 
 @functools.cache
@@ -131,6 +210,7 @@ def load_families(folders: Iterable[Traversable]) -> Iterator[Family]:
             return own
         homes = {other: home for home, other in reversed(files)}
         base = extended(folder if (folder, name) in files and name != stem else homes[name], name)
+        base.pop("ordered_alike", None)  # they are like the base, and this file may have another order
         return base | {key: base.get(key, {}) | one if isinstance(one, dict) else one for key, one in own.items()}
 
     for key, file in files.items():
@@ -143,33 +223,66 @@ def load_families(folders: Iterable[Traversable]) -> Iterator[Family]:
 
 
 def _family(table: dict[str, Any], own: Mapping[str, Any]) -> Family:
-    listed = {naming: entries for naming in (HUGGING_FACE, *TRAINERS) if (entries := table.pop(naming, None))}
+    trainers = {naming: Naming(**facts) for naming, facts in (ALWAYS_KNOWN | table.get("trainers", {})).items()}
+    listed = {naming: entries for naming in (HUGGING_FACE, *trainers) if (entries := table.pop(naming, None))}
+    for naming, trainer in trainers.items():
+        if trainer.like and naming in listed:
+            listed[naming] = listed[trainer.like] | listed[naming]
     used = [role for module in _modules(listed[HUGGING_FACE], None) for role in module.roles]
     described = {role: TensorRole(**table["roles"][role]) for role in (*used, *table.get("biases", ()))}
     roles = {role: described[role] for role in used}
-    namings = {naming: tuple(_modules(entries, used)) for naming, entries in listed.items()}
+    namings = {naming: tuple(_modules(entries, roles)) for naming, entries in listed.items()}
     for naming, modules in namings.items():
         held = [role for module in modules for role in module.roles]
-        # An inherited naming may lack a role. An export from it is then refused.
-        if odd := [role for role in roles if held.count(role) > 1 or (naming in own and role not in held)]:
+        needed = [role for role in roles if naming in own and not roles[role].copy_of]
+        # An inherited naming may lack a role. A conversion is then refused.
+        if odd := [role for role in roles if held.count(role) > 1 or (role in needed and role not in held)]:
             raise ValueError(f"[{naming}] must use the role {odd[0]} once")
+        if naming in trainers and any(role.when == "prediction" for role in roles.values()):
+            namings[naming] += tuple(_prediction_modules(modules, trainers[naming].prediction))
     if odd := [name for name, role in roles.items() if role.tp not in (None, *role.axes.split())]:
         raise ValueError(f"the tp of {odd[0]} must be one of its axes")
     if table["positions"] not in ("rotary", "learned", "alibi"):
         raise ValueError("positions must be rotary, learned or alibi")
-    switches = {key: key for key in table.get("biases", {}).values() if isinstance(key, str)}
-    config = {key: setting for key, setting in table["config"].items() if setting} | switches
-    table |= {"roles": roles, "namings": namings, "config": config}
+    config = {
+        key: ConfigKey(**entry) if isinstance(entry, dict) else ConfigKey(entry)
+        for key, entry in table["config"].items()
+        if entry
+    }
+    biases = {
+        role: config.setdefault(bias, ConfigKey(bias)).setting if isinstance(bias, str) else bias
+        for role, bias in table.get("biases", {}).items()
+    }
+    table |= {"roles": roles, "namings": namings, "trainers": trainers, "config": config, "biases": biases}
     return Family(**table)
 
 
-def _modules(entries: Mapping[str, Any], used: Iterable[str] | None) -> Iterator[Module]:
+def _modules(entries: Mapping[str, Any], used: Mapping[str, TensorRole] | None) -> Iterator[Module]:
     """Yield the modules of a naming, with only the `used` roles. An entry that is `false` drops an inherited one."""
     for template, entry in entries.items():
         keys = dict(entry) if isinstance(entry, dict) else {"role": entry}
-        roles = keys.pop("concat", None) or [keys.pop("role")]
+        roles, also = keys.pop("concat", None) or [keys.pop("role")], keys.pop("also", ())
+        if keys.pop("per_head", False):
+            keys["join"] = "per_head"
+        if keys.get("join", "rows") not in JOINS:
+            raise ValueError(f"the join of {template} must be one of {', '.join(JOINS)}")
         if kept := tuple(role for role in roles if role and (used is None or role in used)):
-            yield Module(template, kept, len(roles) > 1, **keys)
+            keys["stacks_experts"] = bool(used and used[kept[0]].per_expert) and "{expert}" not in template
+            yield Module(template, kept, len(roles) > 1, (also,) if isinstance(also, str) else tuple(also), **keys)
+
+
+def _prediction_modules(modules: Iterable[Module], prefixes: Sequence[str]) -> Iterator[Module]:
+    """Yield each module of a layer again, as a prediction layer has it."""
+    for module in modules:
+        if prefixes and module.template.startswith(prefixes[0]):
+            first, *others = (one.replace(prefixes[0], new) for new in prefixes[1:] for one in module.spellings)
+            te = module.te and module.te.replace(prefixes[0], prefixes[1])
+            yield module._replace(template=first, also=tuple(others), te=te)
+
+
+def trainers() -> dict[str, Naming]:
+    """Return every naming but Hugging Face's."""
+    return {naming: trainer for family in reversed(families()) for naming, trainer in family.trainers.items()}
 
 
 def in_parameter_order(names: Iterable[str], model_type: object) -> list[str] | None:
@@ -185,11 +298,15 @@ def in_parameter_order(names: Iterable[str], model_type: object) -> list[str] | 
 
 
 def best_fit(names: Iterable[str], namings: Iterable[str]) -> tuple[Family, str] | None:
-    """Return the family and naming that place the most of `names`, among those that find their attention."""
+    """Return the family and naming that place the most of `names`, among those that find their attention.
+
+    Of several that place as many, the one with the fewest modules is taken.
+    """
     held, fits = set(NUMBER.sub("#", "\n".join(names)).split("\n")), {}
     for naming in namings:
         for family in families():
-            placed = [module for key, (module, _) in family.patterns.get(naming, {}).items() if key in held]
-            if any("q" in module.roles for module in placed):
-                fits[family, naming] = len(placed)
+            patterns = family.patterns.get(naming, {})
+            placed = [patterns[key][0] for key in held & patterns.keys()]
+            if any("q" in module.roles or "kv_up" in module.roles for module in placed):
+                fits[family, naming] = len(placed), -len(family.namings[naming])
     return max(fits, key=fits.__getitem__, default=None)

@@ -3,88 +3,88 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptlab.core.index import CheckpointIndex
+from ckptlab.models import rotary
 from ckptlab.models.config import saved_config
 from ckptlab.models.family import MEGATRON_CORE, META
+from ckptlab.models.megatron_args import settings_in
+from ckptlab.models.settings import PLAIN
 
-SPELLINGS = {
-    "eps": ("layernorm_epsilon", "norm_epsilon", "norm_eps"),
-    "rope_theta": ("rotary_base", "rope_theta"),
-    "context": ("max_position_embeddings", "max_seq_len"),
-    "saved_layers": ("num_layers", "n_layers"),
-}
-# Each changes what the model computes in an unusual way, unless it is off or has one of these values.
+META_KEYS = {"eps": "norm_eps", "rope_theta": "rope_theta", "context": "max_seq_len", "layers": "n_layers"}
+# Each changes what the model computes in a way that no setting says, unless it is off or has one of these values.
 UNEXPRESSED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("layernorm_zero_centered_gamma", "apply_layernorm_1p", "qk_layernorm", "qk_l2_norm"), ()),
-    **dict.fromkeys(("apply_residual_connection_post_layernorm", "use_qk_norm", "use_mup", "mtp_num_layers"), ()),
-    **dict.fromkeys(("window_size", "sliding_window", "attention_chunk_size", "softmax_scale", "no_rope_freq"), ()),
+    **dict.fromkeys(("apply_residual_connection_post_layernorm", "use_qk_norm", "qk_l2_norm", "use_mup"), ()),
+    **dict.fromkeys(("sliding_window", "attention_chunk_size", "softmax_scale", "no_rope_freq", "mrope_section"), ()),
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "attention_output_gate", "moe"), ()),
-    **dict.fromkeys(("multi_latent_attention", "experimental_attention_variant", "nope_layer_interval"), ()),
-    **dict.fromkeys(("squared_relu", "quick_geglu", "glu_activation", "glu_linear_offset"), ()),
-    **dict.fromkeys(("activation_func_clamp_value", "activation_func_tanh_clamp_scale"), ()),
-    **dict.fromkeys(("rotary_percent", "rotary_seq_len_interpolation_factor"), (1,)),
-    "num_experts": ([1],),
+    **dict.fromkeys(("experimental_attention_variant", "nope_layer_interval", "enable_hyper_connections"), ()),
+    **dict.fromkeys(("squared_relu", "activation_func_tanh_clamp_scale", "mtp_use_repeated_layer"), ()),
+    **dict.fromkeys(("is_hybrid_model", "hybrid_override_pattern", "heterogeneous_layers_config_path"), ()),
     **dict.fromkeys(("activation_func", "rope_bands"), ()),  # what a YAML config has and no argument can say
-    "softmax_type": ("vanilla",),
+    "rotary_seq_len_interpolation_factor": (1,),
+    "glu_activation": ("quick_gelu",),
+    "softmax_type": ("vanilla", "learnable"),
 }
-# BigScience saved an enum, which is read as its number.
-POSITIONS = {"rope": "rotary", "learned_absolute": "learned", "absolute": "learned", "1": "rotary", "2": "learned"}
-POSITIONS |= {"3": "alibi"}
+OF_EXPERTS = (  # the same, but only in a mixture
+    *("moe_apply_probs_on_input", "moe_expert_capacity_factor", "moe_expert_rank_capacity_factor", "moe_latent_size"),
+    *("moe_router_force_load_balancing", "moe_router_force_biased", "moe_router_topk_limited_devices"),
+    *("moe_num_hash_layers", "moe_shortcut_connection", "moe_use_norm_before_up_proj"),
+    *("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"),
+)
 
 
-def unexpressed(index: CheckpointIndex, naming: str) -> dict[str, Any]:
-    """Return the saved arguments that only a family which lists them under `expresses` can account for."""
-    saved = saved_config(index, "params" if naming == META else "args")
-    return {key: saved[key] for key, harmless in UNEXPRESSED.items() if saved.get(key) and saved[key] not in harmless}
+class Recorded(NamedTuple):
+    saved: Mapping[str, Any]  # the trainer's arguments
+    settings: dict[str, Any]
+    guesses: dict[str, Any]  # at settings that only this trainer needs
+    unexpressed: dict[str, Any]  # arguments that only a family which lists them under `expresses` accounts for
 
 
-def recorded_settings(index: CheckpointIndex, naming: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the settings that are recorded, and guesses at others that only this trainer needs."""
-    saved = saved_config(index, "params" if naming == META else "args")
-    found = {
-        setting: next((saved[key] for key in keys if saved.get(key) is not None), None)
-        for setting, keys in SPELLINGS.items()
-    }
-    found |= _of_meta(index) if naming == META else _of_megatron(saved, naming)
-    settings = {setting: value for setting, value in found.items() if value is not None}
-    if not (saved.get("use_scaled_rope") or saved.get("use_rope_scaling")):
-        return settings | {"rope_scaling": None}, {}
-    scaling = {"rope_scaling": _llama3_scaling(saved.get("rope_scaling_factor") or 8.0)}
-    # Meta's params.json has no factor, which is 8 in Llama 3.1 and 32 in the small models of 3.2.
-    known = saved.get("rope_scaling_factor") or naming != META
-    return (settings | scaling, {"context": 131072}) if known else (settings, scaling | {"context": 131072})
+def recorded(index: CheckpointIndex, naming: str, corrections: Mapping[str, Any]) -> Recorded:
+    """Read the saved arguments, with the user's corrections."""
+    saved = {**saved_config(index, "params" if naming == META else "args"), **corrections}
+    found = _of_meta(index, saved) if naming == META else _of_megatron(index, saved, naming)
+    settings = {"rope_scaling": None} | {setting: value for setting, value in found.items() if value is not None}
+    # With arguments, one that is missing is of a version that could not do otherwise.
+    settings = (PLAIN if saved else {}) | settings
+    is_llama3 = saved.get("use_scaled_rope") or saved.get("use_rope_scaling")
+    guesses: dict[str, Any] = {"context": 131072} if is_llama3 else {}
+    if is_llama3 and naming == META and not saved.get("rope_scaling_factor"):
+        del settings["rope_scaling"]  # the factor is 8 in Llama 3.1, and 32 in the small models of 3.2
+        guesses["rope_scaling"] = rotary.llama3(8.0)
+    return Recorded(saved, settings, guesses, {key: saved[key] for key in _unexpressed(saved, settings)})
 
 
-def _of_meta(index: CheckpointIndex) -> dict[str, Any]:
+def _unexpressed(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> list[str]:
+    keys = [key for key, harmless in UNEXPRESSED.items() if saved.get(key) and saved[key] not in harmless]
+    keys += ["num_experts"] * (isinstance(saved.get("num_experts"), list) and saved["num_experts"] != [1])
+    if settings.get("experts"):
+        keys += [key for key in OF_EXPERTS if saved.get(key)]
+        keys += ["moe_router_load_balancing_type"] * ("sinkhorn" in str(saved.get("moe_router_load_balancing_type")))
+    if settings.get("kv_rank"):
+        keys += ["rotary_interleaved"] * bool(saved.get("rotary_interleaved"))
+        # Without YaRN, Megatron still scales the scores by its magnitude.
+        if saved.get("rope_type") == "rope" and saved.get("mscale_all_dim"):
+            keys += ["mscale_all_dim"] * (saved.get("rotary_scaling_factor") not in (None, 1))
+    return keys
+
+
+def _of_meta(index: CheckpointIndex, params: Mapping[str, Any]) -> dict[str, Any]:
     """Return what Meta's names imply. Others have borrowed them, so only Meta's files vouch for the rotary order."""
-    interleaved = True if index.format == "meta-llama" else None
-    return {"positions": "rotary", "interleaved": interleaved, "norm": "rmsnorm", "activation": "silu"}
-
-
-def _of_megatron(args: Mapping[str, Any], naming: str) -> dict[str, Any]:
-    kind = args.get("position_embedding_type")
-    positions = None if kind is None else POSITIONS.get(str(kind), str(kind))
-    untied = args.get("untie_embeddings_and_output_weights")
-    return {
-        "positions": "rotary" if args.get("use_rotary_position_embeddings") else positions,
-        "interleaved": args.get("rotary_interleaved", False if args else None),
-        "norm": str(args["normalization"]).lower() if args.get("normalization") else None,
-        "activation": _activation(args, naming),
-        "untied": untied,
+    factor = params.get("use_scaled_rope") and params.get("rope_scaling_factor")
+    return {setting: params.get(key) for setting, key in META_KEYS.items()} | {
+        "positions": "rotary",
+        "interleaved": True if index.format == "meta-llama" else None,
+        "norm": "rmsnorm",
+        "activation": "silu",
+        "rope_scaling": rotary.llama3(factor) if factor else None,
     }
 
 
-def _activation(args: Mapping[str, Any], naming: str) -> str | None:
-    """Name the activation as transformers does. Megatron's fused GELU is the tanh form, which it calls gelu_new."""
-    if args.get("swiglu"):
-        return "silu"
-    if args.get("bias_gelu_fusion") or (args.get("openai_gelu") and naming != MEGATRON_CORE):
-        return "gelu_new"
-    return "gelu" if "bias_gelu_fusion" in args and not args.get("openai_gelu") else None
-
-
-def _llama3_scaling(factor: float) -> dict[str, Any]:
-    bands = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-    return {"rope_type": "llama3", "factor": float(factor), **bands}
+def _of_megatron(index: CheckpointIndex, args: Mapping[str, Any], naming: str) -> dict[str, Any]:
+    settings = settings_in(args, index.path)
+    if args.get("openai_gelu") and not args.get("swiglu") and naming != MEGATRON_CORE:
+        settings["activation"] = "gelu_new"
+    settings.setdefault("rope_theta", args.get("rope_theta"))  # Megatron-DeepSpeed's word
+    return settings | {"interleaved": args.get("rotary_interleaved", False if args else None)}

@@ -11,7 +11,7 @@ from ckptlab.core.index import ModelFacts
 from ckptlab.core.regions import Shape
 from ckptlab.core.shards import REPLICATED, ShardSpec
 from ckptlab.models.conventions import NO_CONVENTION, PADDLE, Convention, Rule, guessed_convention
-from ckptlab.models.family import HUGGING_FACE, TRAINERS, Family, best_fit
+from ckptlab.models.family import HUGGING_FACE, Family, best_fit, trainers
 
 
 def convention_of(names: Collection[str], facts: ModelFacts | None = None) -> Convention:
@@ -19,29 +19,31 @@ def convention_of(names: Collection[str], facts: ModelFacts | None = None) -> Co
     if facts and facts.convention == PADDLE.name:
         return PADDLE
     guess = guessed_convention(names)
-    if (fit := best_fit(names, (HUGGING_FACE, *TRAINERS))) is None:
+    if (fit := best_fit(names, (HUGGING_FACE, *trainers()))) is None:
         return guess
     family, naming = fit
-    queries = next(module for module in family.namings[naming] if "q" in module.roles)
+    queries = next(module for module in family.namings[naming] if {"q", "kv_up"} & {*module.roles})
     return replace(
         guess,
         name=family.name if guess is NO_CONVENTION else guess.name,
         rules=(*_rules(family, naming), *guess.rules),
-        qkv_layout="per_head" if queries.per_head else "blocks",
+        qkv_layout="per_head" if queries.join == "per_head" else "blocks",
         output_axis=int(queries.transposed),
     )
 
 
 def _rules(family: Family, naming: str) -> Iterator[Rule]:
+    """Yield a rule for each module that is a matrix or a vector."""
     modules = family.namings[naming]
-    partner = next((one.template.rpartition(".")[2] for one in modules if "mlp_out" in one.roles), None)
-    for module in modules:
+    partner = next((one.template.rpartition(".")[2] for one in modules if {"mlp_out", "expert_down"} & {*one.roles}), None)
+    for module in (one for one in modules if not one.stacks_experts and one.join != "stacked"):
         role = family.roles[module.roles[0]]
-        styles: Any = {None: "replicated", role.axes.split()[0]: "column", "vocab": "vocabulary"}
-        fused: Any = ("qkv" if "q" in module.roles else "maybe_gated") if module.is_fused else None
-        yield Rule(
-            re.sub(r"\\{\w+\\}", "[0-9]+", re.escape(module.template)), styles.get(role.tp, "row"), fused, partner
-        )
+        styles: Any = {None: "replicated", role.axes.split()[0]: "column"}
+        style = "vocabulary" if role.tp == "vocab" else styles.get(role.tp, "row")
+        is_blocks = module.is_fused and module.join != "alternating"
+        fused: Any = ("qkv" if "q" in module.roles else "maybe_gated") if is_blocks else None
+        stem = re.sub(r"\.?(weight|bias|\{kind\})$", "", module.template)  # as `Convention.rule` cuts a name
+        yield Rule(re.sub(r"\\{\w+\\}", "[0-9]+", re.escape(stem)), style, fused, partner)
 
 
 def conventional_cut(

@@ -69,7 +69,7 @@ def tied_names(config: Mapping[str, Any], names: Collection[str]) -> dict[str, s
     if family and architecture == family.architecture and ties_embeddings(config):
         named = {
             role: place.name
-            for place in family.places(config, 0)
+            for place in family.places({"layers": 0})
             for role in place.module.roles
             if place.kind == "weight"
         }

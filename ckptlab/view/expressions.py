@@ -186,6 +186,25 @@ class Reshape(Expression):
 
 
 @dataclass(frozen=True, slots=True)
+class UnitAxis(Expression):
+    """Its input with a leading axis of length 1 added or taken away. Unlike a reshape, it is a copy if its input is."""
+
+    @property
+    def is_copy(self) -> bool:
+        return self.inputs[0].is_copy
+
+    def fitted(self, values: Shape, leading: int) -> Shape:
+        """Turn a number for each of its own axes into one for each of its input's."""
+        return values[1:] if len(self.shape) > len(self.inputs[0].shape) else (leading, *values)
+
+    def narrowed(self, offset: Shape, size: Shape) -> Expression:
+        return UnitAxis(size, self.dtype, inputs=(self.inputs[0].part(self.fitted(offset, 0), self.fitted(size, 1)),))
+
+    def apply(self, *values: Any) -> Any:
+        return values[0].reshape(self.shape)
+
+
+@dataclass(frozen=True, slots=True)
 class Cast(Expression):
     """Its input rounded to another dtype. The engine does it, and refuses a value that overflows."""
 
@@ -261,6 +280,16 @@ def concat(parts: Sequence[Expression], axis: int = 0) -> Expression:
     *starts, length = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
     corners = (with_axis((0,) * len(parts[0].shape), axis, start) for start in starts)
     return _placed(with_axis(parts[0].shape, axis, length), parts[0].dtype, list(zip(corners, parts, strict=True)))
+
+
+def stack(parts: Sequence[Expression]) -> Expression:
+    """Join tensors of one shape and dtype along a new leading axis."""
+    return concat([UnitAxis((1, *part.shape), part.dtype, inputs=(part,)) for part in parts])
+
+
+def unstacked(source: Expression, at: int) -> Expression:
+    """Return `source[at]`."""
+    return UnitAxis(source.shape[1:], source.dtype, inputs=(narrow(source, 0, at, 1),))
 
 
 def sharded(source: Expression, shard: Shard) -> Expression:

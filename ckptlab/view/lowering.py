@@ -13,7 +13,7 @@ import numpy as np
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.regions import Regions, Shape, boxes_of_range, count_before, dense_strides, dot
 from ckptlab.errors import DamagedError
-from ckptlab.view.expressions import Concat, Expression, FlatSlice, Slice, Stored, concat, reshape
+from ckptlab.view.expressions import Concat, Expression, FlatSlice, Slice, Stored, UnitAxis, concat, reshape
 from ckptlab.view.reads import ReadPlan, StridedCopy
 
 
@@ -55,6 +55,8 @@ def _copies(node: Expression, start: int, stop: int, target: int, strides: Shape
             yield from _from_pieces(source, node.offset, node.shape, start, stop, target, strides)
         case FlatSlice(inputs=[source], start=first):
             yield from _copies(source, first + start, first + stop, target - first, dense_strides(source.shape))
+        case UnitAxis(inputs=[source]):
+            yield from _copies(source, start, stop, target, node.fitted(strides, node.numel))
         case Concat():
             for corner, part in zip(node.corners, node.inputs, strict=True):
                 first, last = (count_before(position, node.shape, corner, part.shape) for position in (start, stop))
