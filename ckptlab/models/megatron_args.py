@@ -196,7 +196,7 @@ ARGUMENTS = (
         lambda s: int(s["rope_theta"]),  # its flag takes no fraction
     ),
     _coded("rotary_fraction", "rotary_percent", _rotary_fraction, lambda s: s["rotary_fraction"]),
-    Argument("rope_scaling", ("use_rope_scaling", "rope_type", "rotary_scaling_factor"), _scaling, _scaling_args),
+    Argument("rope_scaling", ("rotary_scaling_factor", "rope_type", "use_rope_scaling"), _scaling, _scaling_args),
     _coded(
         "qk_norm",
         "qk_layernorm",
@@ -269,7 +269,8 @@ def settings_in(args: Args, path: str) -> dict[str, Any]:
             try:
                 value = argument.read(args)
             except (ArithmeticError, LookupError, TypeError, ValueError):
-                cause = f"has arguments that do not fit together: {said(argument.setting, args) or argument.names[0]}"
+                quoted = said(argument.setting, args) or f"no {argument.names[0]}"
+                cause = f"has {quoted}, which does not fit its other arguments"
                 advice = "Give the true ones, as in config={'args': {...}}."
                 raise CkptlabError(f"{path} {cause}. {advice}", path, "config") from None
             settings |= {} if value is None else {argument.setting: value}

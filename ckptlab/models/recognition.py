@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ckptlab.basics.settings import first_whole
@@ -118,8 +118,13 @@ def _proved_settings(view: View, family: Family, parts: Parts, saved: Settings, 
     if layers != saved.get("layers", layers):
         cause = f"was trained with {saved['layers']} layers, and {layers} are to be merged"
         raise UnsupportedError(f"{view.path} {cause}. Check include and exclude.", view.path, "exclude", "include")
-    embedding, head = (Part(role) in parts and weight_of(view, parts[Part(role)].name) for role in ("embedding", "head"))
-    held, biased = {part.role for part in parts}, {part.role for part in parts if part.kind == "bias" and not part.layer}
+    embedding, head = (
+        Part(role) in parts and weight_of(view, parts[Part(role)].name) for role in ("embedding", "head")
+    )
+    held, biased = (
+        {part.role for part in parts},
+        {part.role for part in parts if part.kind == "bias" and not part.layer},
+    )
     dense = {part.layer for part in parts if part.role == "mlp_out"}
     experts = max((part.expert + 1 for part in parts if part.expert is not None), default=0)
     return {
@@ -191,7 +196,9 @@ def _family(
 
 def _objections(family: Family, settings: Settings, record: Recorded) -> Iterator[str]:
     """Yield what a model of this family would compute in another way."""
-    yield from (f"has no {key}={value!r:.80}" for key, value in record.unexpressed.items() if key not in family.expresses)
+    yield from (
+        f"has no {key}={value!r:.80}" for key, value in record.unexpressed.items() if key not in family.expresses
+    )
     needs = {key: value for key, value in family.requires.items() if settings.get(key, value) not in (value, None)}
     if not needs.keys() & COMPUTED.keys():  # else it lacks sizes that the config needs
         built = settings_of(family, config_of(family, PLAIN | dict(settings)))
@@ -216,7 +223,9 @@ def _config(
         setting, value = SPELLINGS[word].setting if word in SPELLINGS else word, given.get(key, given.get(also or key))
         if setting in PROVED - unproved and value is not None and value != config[key] and word != "sparse_step":
             advice = f"Leave that key out{', or use trim_vocab' * (setting == 'vocab')}."
-            raise CkptlabError(f"The config gives {key}={value!r:.80}, but {path} has {config[key]}. {advice}", path, "config")
+            raise CkptlabError(
+                f"The config gives {key}={value!r:.80}, but {path} has {config[key]}. {advice}", path, "config"
+            )
         is_given = key in given or (bool(rope) and (key in rope or key == "rope_scaling"))
         if setting not in settings and not is_given and setting not in unproved:
             if setting == "top_experts":
@@ -237,12 +246,21 @@ def _unrecorded(
     for setting, value in family.requires.items():
         if setting not in settings:
             yield f"The files do not record the {setting}, which is always {value} in {family.name}."
-    if any(role.rotary for role in family.roles.values()) and family.positions == "rotary" and "interleaved" not in settings:
+    if (
+        any(role.rotary for role in family.roles.values())
+        and family.positions == "rotary"
+        and "interleaved" not in settings
+    ):
         yield (
             f"The files do not record the rotary order, so it is taken to be {trainer.title}'s usual one. "
             f"config={{'{ROTARY_ORDER}': {not trainer.interleaved}}} overrides it."
         )
-    if settings["tied"] and Part("head") not in parts and "tied" not in record.settings and family.positions == "rotary":
+    if (
+        settings["tied"]
+        and Part("head") not in parts
+        and "tied" not in record.settings
+        and family.positions == "rotary"
+    ):
         yield "The files have no output layer, so it is taken to be tied to the embedding."
     if derived := [name for name in view.states if DERIVED.fullmatch(name)]:
         yield f"{some(derived)} is left out, as transformers computes it from config.json."

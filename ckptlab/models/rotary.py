@@ -48,7 +48,13 @@ def yarn(values: Mapping[str, Any]) -> Scaling | None:
 
 
 def llama3(factor: float) -> Scaling:
-    return {"rope_type": "llama3", "factor": float(factor), "low_freq_factor": 1.0, "high_freq_factor": 4.0, LENGTH: 8192}
+    return {
+        "rope_type": "llama3",
+        "factor": float(factor),
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        LENGTH: 8192,
+    }
 
 
 def _ratio(scaling: Scaling) -> float:

@@ -35,11 +35,13 @@ def convention_of(names: Collection[str], facts: ModelFacts | None = None) -> Co
 def _rules(family: Family, naming: str) -> Iterator[Rule]:
     """Yield a rule for each module that is a matrix or a vector."""
     modules = family.namings[naming]
-    partner = next((one.template.rpartition(".")[2] for one in modules if {"mlp_out", "expert_down"} & {*one.roles}), None)
+    partner = next(
+        (one.template.rpartition(".")[2] for one in modules if {"mlp_out", "expert_down"} & {*one.roles}), None
+    )
     for module in (one for one in modules if not one.stacks_experts and one.join != "stacked"):
         role = family.roles[module.roles[0]]
         styles: Any = {None: "replicated", role.axes.split()[0]: "column"}
-        style = "vocabulary" if role.tp == "vocab" else styles.get(role.tp, "row")
+        style: Any = "vocabulary" if role.tp == "vocab" else styles.get(role.tp, "row")
         is_blocks = module.is_fused and module.join != "alternating"
         fused: Any = ("qkv" if "q" in module.roles else "maybe_gated") if is_blocks else None
         stem = re.sub(r"\.?(weight|bias|\{kind\})$", "", module.template)  # as `Convention.rule` cuts a name

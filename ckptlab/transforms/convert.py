@@ -73,7 +73,9 @@ def _passed_through(view: View, given: Mapping[str, Any]) -> View:
             *(view.path, "config"),
         )
     ties = tied_names(config, view.states).items()
-    aliases = {alias for alias, name in ties if alias in view.states and weight_of(view, alias) == weight_of(view, name)}
+    aliases = {
+        alias for alias, name in ties if alias in view.states and weight_of(view, alias) == weight_of(view, name)
+    }
     passed = replace(
         view, states={name: held for name, held in view.states.items() if name not in aliases}, config=config
     )

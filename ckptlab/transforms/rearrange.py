@@ -92,7 +92,9 @@ class Conversion:
             return None
         if tensor.numel != 1:
             cause = f"has the {state} of {source.name!r} in the shape {tensor.shape}, which cannot follow its weight"
-            raise UnsupportedError(f"{self.view.path} {cause} to {place.name!r}. Convert the weights alone.", self.view.path)
+            raise UnsupportedError(
+                f"{self.view.path} {cause} to {place.name!r}. Convert the weights alone.", self.view.path
+            )
         return tensor
 
     def _role(self, part: Part, state: str) -> Expression:
@@ -116,7 +118,9 @@ class Conversion:
             starts = (group * sum(sizes) + sum(sizes[:at]) for group in range(groups))
             tensor = concat([narrow(tensor, 0, start, sizes[at]) for start in starts])
         is_turned = self.family.roles[part.role].rotary and self.family.positions == "rotary"
-        return self._rotary_permuted(tensor) if is_turned and self.settings["interleaved"] != self.interleaved else tensor
+        return (
+            self._rotary_permuted(tensor) if is_turned and self.settings["interleaved"] != self.interleaved else tensor
+        )
 
     def _joined(self, roles: list[Expression], module: Module) -> Expression:
         if module.join == "stacked":
@@ -127,7 +131,9 @@ class Conversion:
             return _transposed(reshape(pairs, (rows * len(roles), *columns)), module)
         groups = self.settings["kv_heads"] if module.join == "per_head" else 1
         blocks = [(role, role.shape[0] // groups) for role in roles]
-        return _transposed(concat([narrow(role, 0, n * group, n) for group in range(groups) for role, n in blocks]), module)
+        return _transposed(
+            concat([narrow(role, 0, n * group, n) for group in range(groups) for role, n in blocks]), module
+        )
 
     def _rotary_permuted(self, tensor: Expression) -> Expression:
         """Pair each head's rotary rows in the other way: as neighbours, or as two halves, like transformers."""
@@ -135,7 +141,9 @@ class Conversion:
         turned = int(head_dim * self.settings["rotary_fraction"])
         if turned < head_dim:
             cuts = [(0, turned, True), (turned, head_dim - turned, False)]
-            pieces = ((narrow(tensor, 0, head + at, n), turn) for head in range(0, rows, head_dim) for at, n, turn in cuts)
+            pieces = (
+                (narrow(tensor, 0, head + at, n), turn) for head in range(0, rows, head_dim) for at, n, turn in cuts
+            )
             return concat([self._swapped(piece, turned) if turn else piece for piece, turn in pieces])
         return self._swapped(tensor, head_dim)
 

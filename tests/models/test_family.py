@@ -23,7 +23,7 @@ def load(tmp_path):
 
 def test_tables_are_merged_key_by_key_along_a_chain_and_the_base_stays_as_it_was(load):
     found = load(a=HEAD.replace('"llama"', '"z"') + "[defaults]\ncontext = 8", z='extends = "llama"\ndefaults.eps = 1')
-    assert list(found) == ["BLOOM", "GPT-2", "Llama", "Qwen2", "Mine"]  # z is only a base
+    assert list(found) == [*(family.name for family in load_families([OURS])), "Mine"]  # z is only a base
     assert found["Mine"].defaults == found["Llama"].defaults | {"context": 8, "eps": 1}
     assert found["Mine"].namings == found["Llama"].namings
     assert (found["Llama"].defaults["context"], found["Llama"].defaults["eps"]) == (4096, 1e-5)

@@ -164,7 +164,8 @@ def test_unrecorded_settings_are_warned_of_until_given(merged, tmp_path):
     [
         ({"rotary_percent": 0.5}, "rotary_percent=0.5"),
         ({"layernorm_zero_centered_gamma": True}, "layernorm_zero_centered_gamma"),
-        ({"position_embedding_type": "yarn"}, "no known family has yarn positions"),
+        ({"position_embedding_type": "yarn"}, "has no rotary_scaling_factor"),
+        ({"position_embedding_type": "mrope"}, "no known family has mrope positions"),
         ({"normalization": "LayerNorm"}, "Llama needs norm = rmsnorm"),
     ],
 )
