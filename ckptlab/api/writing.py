@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -18,6 +18,7 @@ from ckptlab.engine.jobs import JobResult
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.segments import OutputFile
 from ckptlab.errors import CkptlabError, CkptlabWarning
+from ckptlab.formats.common.serving_files import serving_files
 from ckptlab.formats.writers import writer_for
 from ckptlab.pipeline.publish import publish
 from ckptlab.pipeline.verify import verify
@@ -56,6 +57,7 @@ class Writing:
         self._format, self.writer = writer_for(index, format)
         if self._format == "deepspeed":  # the others hold each weight once
             self._view = View.of(index, plan.grid.tp)
+        self._serving = serving_files([index])
         self._faults = with_all_faults(index).faults
         self.findings = [*map(as_error, self._faults), *problems(index, plan)]
         if not self.errors:
@@ -67,7 +69,10 @@ class Writing:
 
     @property
     def _files(self) -> list[OutputFile]:
-        return [] if self.errors else list(self.writer.files(self._view, self._plan))
+        if self.errors:
+            return []
+        files = list(self.writer.files(self._view, self._plan))
+        return [*files, *self._serving.copies({file.name for file in files})]
 
     def dry_run(self) -> DryRun:
         import pandas as pd
@@ -91,4 +96,5 @@ class Writing:
         for text in cautions:
             warnings.warn(text, CkptlabWarning, stacklevel=3)
         check = partial(verify, self._view, self._plan, self._format, deep, options)
-        return publish("Reshaping", self._view, self._files, cautions, sink, options, check)
+        result = publish("Reshaping", self._view, files := self._files, cautions, sink, options, check)
+        return replace(result, left_behind=self._serving.left_behind(files))

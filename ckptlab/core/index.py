@@ -16,6 +16,7 @@ from ckptlab.core.table import Table, stage_of_tensors
 from ckptlab.core.topology import Topology
 from ckptlab.errors import DamagedError
 from ckptlab.storage.files import File
+from ckptlab.storage.folders import Folder
 from ckptlab.storage.records import Record
 from ckptlab.storage.remote.store import Store
 from ckptlab.storage.sinks.protected import Protected
@@ -140,6 +141,7 @@ class CheckpointIndex:
     framework_state: object  # what the reader keeps for its framework's writer
     _: KW_ONLY
     pointer: Pointer | None = None
+    folders: Sequence[Folder] = ()  # where its tokenizer and the like may lie: the step's, and then the run's
     unused: Sequence[Unused] = ()
     losses: Sequence[LostTensor] = ()  # with those that the table cannot list, as only their names are known
     summed: frozenset[str] = frozenset()  # each tensor rank holds an addend of these weights; the first is primary

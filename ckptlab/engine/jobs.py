@@ -48,6 +48,7 @@ class JobResult:
     non_finite: tuple[str, ...] = ()  # the tensors that were computed, and have a NaN or an infinity
     unused: tuple[str, ...] = ()  # a sentence for each file of the sources that has tensors which were not read
     cautions: tuple[str, ...] = ()  # the warnings about what else lies in the output's folder
+    left_behind: tuple[str, ...] = ()  # the files of a model's folder that were not copied, each with the reason
 
     def __repr__(self) -> str:
         written = f"{format_bytes(self.bytes)} in {plural(len(self.files), 'file')}"
@@ -55,7 +56,8 @@ class JobResult:
         how = f"{self.seconds:.1f} s{resumed}; {self.device}, as {self.device_reason}"
         spared = f". Not cast: {some(list(self.not_cast))}" * bool(self.not_cast)
         unused = f". Unused: {some([text.rstrip('.') for text in self.unused])}" * bool(self.unused)
-        return f"Wrote {written} to {self.path} ({how}){spared}{unused}"
+        left = f". Left behind: {some(list(self.left_behind), 6)}" * bool(self.left_behind)
+        return f"Wrote {written} to {self.path} ({how}){spared}{unused}{left}"
 
     def _repr_html_(self) -> str:
         return f"<p>{html.escape(repr(self))}</p>"

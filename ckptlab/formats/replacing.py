@@ -10,6 +10,7 @@ from ckptlab.basics.units import some
 from ckptlab.engine.segments import OutputFile
 from ckptlab.errors import CkptlabError, unless_unreadable
 from ckptlab.formats import huggingface
+from ckptlab.formats.common.serving_files import CHAT_TEMPLATES, LOADED, VOCABULARY
 from ckptlab.formats.common.side_files import TRAINER_STATE
 from ckptlab.formats.dcp.conversion import SIDE_FILE
 from ckptlab.formats.dcp.metadata import METADATA
@@ -18,7 +19,7 @@ from ckptlab.formats.deepspeed import names as deepspeed
 from ckptlab.formats.megatron import names as megatron
 from ckptlab.formats.output import json_file
 from ckptlab.formats.registry import formats, is_rank_file, pointers
-from ckptlab.formats.weight_files import COMPANIONS, FILE_NAMES
+from ckptlab.formats.weight_files import FILE_NAMES
 from ckptlab.storage.containers import safetensors, zips
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
@@ -45,7 +46,10 @@ ADAPTER, ADAPTER_CONFIG, TRAINER_PARTS = (
     {TRAINER_MODEL, TRAINER_OPTIMIZER},
 )
 READ_WITH_WEIGHTS = {"optimizer.pt", ADAPTER_CONFIG, *TRAINER_PARTS}  # a loader takes these up if it finds them
-VOCABULARY = re.compile(r"tokenizer\.json|vocab\.(json|txt)|[^/]+\.(model|tiktoken)")
+# Any `.model` may be a vocabulary, but only the usual ones are surely so.
+REPLACED_WITH_A_TOKENIZER = re.compile(
+    rf"(?!.*\.model$)({LOADED.pattern})|(tokenizer|spiece|tiktoken|sentencepiece\.bpe)\.model"
+)
 
 
 def seals_among(files: Iterable[OutputFile]) -> list[str]:
@@ -70,7 +74,7 @@ def stale_files(names: Collection[str], out: Folder, warn: Callable[[str], None]
         stale, rivals = stale | own, [] if own else rivals
     is_replacing = any(map(_holds_tensors, stale | (written & there.keys())))
     if any(map(VOCABULARY.fullmatch, written)):  # two tokenizers must not mix
-        tokenizer = set(filter(COMPANIONS.fullmatch, rest.files))
+        tokenizer = set(filter(REPLACED_WITH_A_TOKENIZER.fullmatch, _files(rest, [CHAT_TEMPLATES])))
         if is_replacing and not _steps(out.without(written | stale)):
             stale |= tokenizer
         else:
@@ -81,7 +85,11 @@ def stale_files(names: Collection[str], out: Folder, warn: Callable[[str], None]
             "shown to be one earlier output of ckptlab, so it is not replaced. Choose another folder, or move it away.",
             out,
         )
-    kept = [name for name in rest.without(stale).files if COMPANIONS.fullmatch(name) or SIDE_FILE.fullmatch(name)]
+    kept = [
+        name
+        for name in rest.without(stale).files
+        if REPLACED_WITH_A_TOKENIZER.fullmatch(name) or SIDE_FILE.fullmatch(name)
+    ]
     if kept and is_replacing:
         warn(f"{out} keeps {some(kept, 8)}, which will be read with the new weights. Remove any that is the old ones'.")
     return sorted(stale)

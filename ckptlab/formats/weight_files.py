@@ -1,18 +1,15 @@
-"""Laying whole tensors out as the files that `from_pretrained` loads, with the tokenizer's files beside them."""
+"""Laying whole tensors out as the files that `from_pretrained` loads."""
 
 from __future__ import annotations
 
 import functools
-import posixpath
-import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckptlab.core.index import CheckpointIndex
 from ckptlab.engine.segments import OutputFile, Segment
 from ckptlab.formats import provenance
-from ckptlab.formats.output import NewTensor, copy_of, json_file, torch_save
+from ckptlab.formats.output import NewTensor, json_file, torch_save
 from ckptlab.storage.containers import safetensors
 from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
 from ckptlab.view.expressions import Expression
@@ -20,11 +17,6 @@ from ckptlab.view.view import Step
 
 Tensors = Mapping[str, Expression]
 FILE_NAMES = {"safetensors": "model.safetensors", "torch": "pytorch_model.bin", "adapter": "adapter_model.safetensors"}
-COMPANIONS = re.compile(
-    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|generation_config|chat_template)\.json"
-    r"|(pre|video_pre)?processor_config\.json|(tokenizer|spiece|sentencepiece\.bpe)\.model|(merges|vocab)\.txt"
-    r"|chat_template\.jinja|[^/]+\.tiktoken"
-)
 
 
 def weight_files(tensors: Tensors, kind: str, most_bytes: int | None, steps: Sequence[Step] = ()) -> list[OutputFile]:
@@ -57,21 +49,6 @@ def model_folder(
     main = next((dtype for dtype, _ in sizes.most_common() if dtype in TRAINING_FLOATS), None)
     config = {**config, **({"dtype": main, "torch_dtype": main} if main else {})}
     return [*weight_files(tensors, "safetensors", most_bytes, steps), json_file("config.json", config)]
-
-
-def companion_files(sources: Iterable[CheckpointIndex]) -> list[OutputFile]:
-    """Copy the tokenizer of the first source that has one, from beside its weights or else from its run's folder."""
-    found: dict[str, OutputFile] = {}
-    for source in sources:
-        homes = {"", *(posixpath.dirname(entry.label) for entry in source.files if "weights" in entry.role)}
-        has_tokenizer = found.keys() - {"generation_config.json"}
-        found = {
-            name: copy_of(name, entry.file)
-            for entry in sorted(source.files, key=lambda entry: len(entry.label))
-            if posixpath.dirname(entry.label) in homes and COMPANIONS.fullmatch(name := entry.file.name)
-            if not has_tokenizer or "config" in name
-        } | found
-    return list(found.values())
 
 
 def _shards(tensors: Tensors, most_bytes: int | None) -> list[dict[str, Expression]]:

@@ -16,9 +16,10 @@ from ckptlab.engine.jobs import JobResult
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.segments import OutputFile
 from ckptlab.errors import CkptlabError, CkptlabWarning
+from ckptlab.formats.common.serving_files import CONFIG, serving_files
 from ckptlab.formats.output import json_file
 from ckptlab.formats.rescue import rescue_note
-from ckptlab.formats.weight_files import companion_files, model_folder, weight_files
+from ckptlab.formats.weight_files import model_folder, weight_files
 from ckptlab.models.config import GivenConfig
 from ckptlab.pipeline.publish import publish
 from ckptlab.storage.dtypes import TRAINING_FLOATS
@@ -53,10 +54,13 @@ class Merge:
     def __init__(self, source: View, given: Mapping[str, Any]) -> None:
         self._options = options = checked(merge_options(), given, source.path)
         _require_consistent(source.path, options)
-        self._view = view = functools.reduce(lambda view, one: one.apply(view, options), transforms(), source)
+        view = functools.reduce(lambda view, one: one.apply(view, options), transforms(), source)
+        is_served = options["format"] == "hf" or options["lora"] == "extract"
+        self._serving = serving = serving_files(view.sources if is_served else ())
+        self._view = view.assuming(serving.missing_code(view.config))
         is_marked = len(options["states"] or ()) > 1
         self._tensors = {f"{name}::{state}" if is_marked else name: tensor for name, state, tensor in view.items()}
-        self.files = [*_files(view, self._tensors, options), *rescue_note(source.index)]
+        self.files = [*_files(view, self._tensors, options), *serving.copies([CONFIG]), *rescue_note(source.index)]
         paths = tuple(str(one.path) for one in options.values() if isinstance(one, GivenConfig) and one.path)
         self.protected = Protected.union([Protected(files=paths), *(one.protected for one in view.sources)])
 
@@ -68,7 +72,8 @@ class Merge:
             warnings.warn(f"This merge rests on an assumption: {text}", CkptlabWarning, stacklevel=4)
         result = publish("Merging", view, self.files, assumptions, sink, job)
         spared = [one for one in TRAINING_FLOATS if self._options["dtype"] not in (None, one)]
-        return replace(result, not_cast=tuple(name for name, one in self._tensors.items() if one.dtype in spared))
+        not_cast = tuple(name for name, one in self._tensors.items() if one.dtype in spared)
+        return replace(result, not_cast=not_cast, left_behind=self._serving.left_behind(self.files))
 
 
 def _require_consistent(path: str, options: Options) -> None:
@@ -86,8 +91,7 @@ def _require_consistent(path: str, options: Options) -> None:
 def _files(view: View, tensors: Mapping[str, Expression], options: Options) -> Sequence[OutputFile]:
     if options["lora"] == "extract":
         config = json_file("adapter_config.json", view.config)
-        return [*weight_files(tensors, "adapter", None, view.provenance), config, *companion_files(view.sources)]
+        return [*weight_files(tensors, "adapter", None, view.provenance), config]
     if options["format"] == "hf":
-        folder = model_folder(tensors, view.config, options["max_shard_size"], view.provenance)
-        return [*folder, *companion_files(view.sources)]
+        return model_folder(tensors, view.config, options["max_shard_size"], view.provenance)
     return weight_files(tensors, options["format"], options["max_shard_size"], view.provenance)

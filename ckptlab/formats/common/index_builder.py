@@ -25,6 +25,7 @@ from ckptlab.sharding.zero import FlatPartition
 from ckptlab.storage.containers import sniffing
 from ckptlab.storage.containers.plain import nested
 from ckptlab.storage.containers.torch_save import has_altered_pickle
+from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.dtypes import itemsize
 from ckptlab.storage.fetching import HeaderFetcher
 from ckptlab.storage.files import File
@@ -225,6 +226,7 @@ class IndexBuilder:
         unused = [*self._unused_files(), *self._unused_tensors()]
         table, folders = self.table.build(), [] if self.file else [self.folder, self.run]
         world = 1 + max([int(table.rank.max(initial=0)), *(rank or 0 for _, rank in self._files.values())])
+        has_config = "model_type" in fields((metadata or {}).get("config"))
         return CheckpointIndex(
             format=format,
             path=str(self),
@@ -245,6 +247,8 @@ class IndexBuilder:
             training=training or Training(),
             assumptions=list(self._assumptions),
             faults=self.faults,
+            # A lone file's folder may be anything, unless a model's config lies there.
+            folders=[*dict.fromkeys(folders)] or [self.folder] * has_config,
             unused=unused,
             losses=self.losses,
             summed=self.summed,

@@ -10,6 +10,7 @@ from typing import Any
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.engine.segments import OutputFile
 from ckptlab.formats.common.index_builder import IndexBuilder
+from ckptlab.formats.common.serving_files import CHAT_TEMPLATES, HOLDS_A_SECRET, serving_files
 from ckptlab.formats.output import copy_of
 from ckptlab.sharding.plan import ShardingPlan
 from ckptlab.storage.containers.plain import plain
@@ -24,7 +25,6 @@ TRAINER_STATE = "trainer_state.json"
 OF_ONE_BACKEND = re.compile(
     r"(?!training_args\.bin).*\.(safetensors|bin|distcp|metadata)(\..*)?|optimizer.*|zero_to_.*"
 )
-CHAT_TEMPLATES = "additional_chat_templates"  # the one subfolder that belongs to a tokenizer
 
 
 def read_side_files(builder: IndexBuilder) -> dict[str, Any]:
@@ -60,7 +60,10 @@ def trainer_files(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Output
 
 def _carried(index: CheckpointIndex, plan: ShardingPlan, files: Mapping[str, File]) -> Iterator[OutputFile]:
     holding = {record.file for record in index.records}
+    secrets = {name for name, reason in serving_files([index]).left.items() if reason == HOLDS_A_SECRET}
     for name, file in files.items():
+        if name in secrets:
+            continue
         rng = RANK_RNG_STATE.fullmatch(name)
         if not (file in holding or OF_ONE_LAYOUT.fullmatch(name) or (rng and int(rng[1]) >= plan.grid.world)):
             yield copy_of(name, file)
