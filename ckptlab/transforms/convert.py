@@ -16,6 +16,7 @@ from ckptlab.models.megatron_args import megatron_args
 from ckptlab.models.recognition import described, recognise, weight_of
 from ckptlab.models.ties import tied_names
 from ckptlab.transforms import Options, Transform
+from ckptlab.transforms.disk_names import to_disk_names
 from ckptlab.transforms.rearrange import rearranged
 from ckptlab.view.view import View
 
@@ -79,6 +80,7 @@ def _passed_through(view: View, given: Mapping[str, Any]) -> View:
     passed = replace(
         view, states={name: held for name, held in view.states.items() if name not in aliases}, config=config
     )
+    passed = to_disk_names(passed)
     require_fit(passed, given)
     return passed
 
