@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ckptlab.api.averaging import average
     from ckptlab.api.checking import check
     from ckptlab.api.checkpoint import Checkpoint, open
+    from ckptlab.api.combining import combine
     from ckptlab.api.comparing import diff
     from ckptlab.api.programs import open_programs
     from ckptlab.api.reporting import write_report
@@ -26,6 +27,7 @@ _MODULE_OF = {
     "average": "api.averaging",
     "background": "api.running",
     "check": "api.checking",
+    "combine": "api.combining",
     "diff": "api.comparing",
     "explore": "widgets",
     "limits": "basics.limits",
@@ -45,6 +47,7 @@ __all__ = [
     "average",
     "background",
     "check",
+    "combine",
     "diff",
     "explore",
     "limits",

@@ -20,7 +20,7 @@ R = TypeVar("R")
 def background(job: Callable[..., R], /, *args: Any, progress: Progress | None = None, **options: Any) -> Job[R]:
     """Start `job(*args, **options)` on a thread, and return at once: `background(ck.merge, "out", dtype="bf16")`.
 
-    `job` is `Checkpoint.merge`, `Plan.write` or `average`. `progress` is called on the job's thread.
+    `job` is `Checkpoint.merge`, `Plan.write`, `average` or `combine`. `progress` is called on the job's thread.
     """
     if not callable(job):
         raise CkptlabError(f"{job!r} is not a job to start. Give the method itself: background(ck.merge, out).")

@@ -11,6 +11,7 @@ from ckptlab.basics.options import Option
 from ckptlab.cli import commands
 from ckptlab.errors import CkptlabError
 from ckptlab.pipeline.merge import merge_options
+from ckptlab.transforms.combine import OPTIONS as COMBINE_OPTIONS
 
 
 class Parser(argparse.ArgumentParser):
@@ -84,6 +85,12 @@ def parser() -> Parser:
     verb.add_argument("--weights", metavar="W,W,...", help="by default equal")
     _add_options(verb, merge_options())
     verb.set_defaults(run=commands.average)
+
+    verb = verbs.add_parser("combine", parents=[opening, job], help="combine fine-tunes by SLERP, TIES, DARE and so on")
+    verb.add_argument("source", nargs="+", metavar="SRC", help="models of one architecture: paths, URLs or Hub ids")
+    verb.add_argument("out", metavar="OUT", help="a new folder")
+    _add_options(verb, [*COMBINE_OPTIONS, *merge_options()])
+    verb.set_defaults(run=commands.combine)
 
     verb = verbs.add_parser("reshape", parents=[source, job], help="preview another layout, or write it to OUT")
     verb.add_argument("out", nargs="?", metavar="OUT", help="a new folder; without it, a preview")

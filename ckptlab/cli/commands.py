@@ -20,6 +20,7 @@ from ckptlab.pipeline.merge import merge_options
 from ckptlab.storage.sinks.outputs import Output
 from ckptlab.storage.urls import without_secrets
 from ckptlab.transforms import matching
+from ckptlab.transforms.combine import OPTIONS as COMBINE_OPTIONS
 
 FOUND_FAULT = 1
 FACTS = ("path", "format", "step", "architecture", "dtypes", "trainable", "assumptions", "metadata")
@@ -102,6 +103,15 @@ def average(args: argparse.Namespace) -> int:
 
     checkpoints = [_open(args, source) for source in args.source]
     result = averaging.average(checkpoints, args.out, args.weights, **_job_options(args, merge_options()))
+    show(args, result, {}, True, **vars(result))
+    return 0
+
+
+def combine(args: argparse.Namespace) -> int:
+    from ckptlab.api import combining
+
+    models = [_open(args, source) if args.hint or args.tag else source for source in args.source]
+    result = combining.combine(models, args.out, **_job_options(args, [*COMBINE_OPTIONS, *merge_options()]))
     show(args, result, {}, True, **vars(result))
     return 0
 

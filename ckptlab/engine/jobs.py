@@ -20,6 +20,7 @@ from ckptlab.engine.devices import Device
 from ckptlab.engine.executors import POLL_SECONDS, aside
 from ckptlab.engine.journal import Journal
 from ckptlab.engine.options import JobOptions
+from ckptlab.engine.passes import Passes
 from ckptlab.engine.scheduler import Scheduler
 from ckptlab.engine.segments import OutputFile
 from ckptlab.engine.tasks import CRC_BYTES, Checksum, Done, Task, tasks_of
@@ -63,6 +64,13 @@ class JobResult:
         return f"<p>{html.escape(repr(self))}</p>"
 
 
+class Measuring(NamedTuple):
+    """The passes that a job makes once the output's place is its own. They change values, and never the layout."""
+
+    passes: int
+    files: Callable[[Passes], Sequence[OutputFile]]  # makes them, and returns the files with their real values
+
+
 class JobSpec(NamedTuple):
     """What a job is to write."""
 
@@ -73,6 +81,7 @@ class JobSpec(NamedTuple):
     check: Callable[[Folder], None] | None = None  # sees the output before it is published, and may raise
     seals: Sequence[str] = ()  # the files to write last, in order
     find_stale: FindStale | None = None
+    measuring: Measuring | None = None
 
 
 def run_job(spec: JobSpec, sink: Sink, options: JobOptions) -> JobResult:
@@ -83,6 +92,8 @@ def run_job(spec: JobSpec, sink: Sink, options: JobOptions) -> JobResult:
             require_whole(leaf.index, leaf.tensor)
     with sink.claimed():
         job = JobRunner(spec, sink, scheduler, options)
+        if spec.measuring:
+            job.measure(spec.measuring)
         job.fill()
         written = job.assemble()
         if spec.check:
@@ -123,6 +134,12 @@ class JobRunner:
         self._files = [file for file in files if not (file.same_as and sink.link(file.name, file.same_as))]
         self.total = sum(file.nbytes for file in self._files)
         scheduler.require_access(sink.witness())
+
+    def measure(self, measuring: Measuring) -> None:
+        passes = Passes(measuring.passes, self.total, self._spec.sources, self._options, self._journal)
+        real = {file.name: file for file in measuring.files(passes)}
+        self._files = [replace(file, segments=real[file.name].segments) for file in self._files]
+        self._options = replace(self._options, progress=passes.progress)
 
     def fill(self) -> None:
         pending = self._journal.replay(self._tasks_of(self._files), self._skip)

@@ -2,7 +2,7 @@
 
 A line holds a digest of its task, which covers the function and each source file's path, size and version. So a task
 is skipped only if it would write the very bytes that it wrote. Bytes that were not synced are trusted only while
-the sink vouches for them.
+the sink vouches for them. What the passes before the writing found has lines too, under digests of the same kind.
 """
 
 from __future__ import annotations
@@ -65,6 +65,8 @@ class Journal:
         self.is_of_this_job = records[:1] == [self._header]
         self._synced = max((record.get("synced", 0) for record in records), default=0)
         self._left = deque(record for record in records if "task" in record)
+        ours = records if self.is_of_this_job else ()
+        self.statistics: dict[str, Any] = {one["statistic"]: one["value"] for one in ours if "statistic" in one}
         self._kept: list[dict[str, Any]] | None = []  # None once the replay is over
 
     def _records(self) -> Iterator[dict[str, Any]]:
@@ -96,7 +98,14 @@ class Journal:
         """Drop the entries that were not replayed. This must come before their bytes are written over."""
         kept, self._kept = self._kept or [], None
         synced = [{"synced": min(self._synced, len(kept))}] if kept else []
-        self._sink.journal.replace(b"".join(map(_line, (self._header, *kept, *synced))))
+        statistics = ({"statistic": key, "value": value} for key, value in self.statistics.items())
+        self._sink.journal.replace(b"".join(map(_line, (self._header, *statistics, *kept, *synced))))
+
+    def note_statistic(self, key: str, value: Any) -> None:
+        if self._kept is not None:  # the killed job's tasks, if it had any, rest on other values
+            self.forget_the_rest()
+        self._sink.journal.append(_line({"statistic": key, "value": value}))
+        self.statistics[key] = json.loads(json.dumps(value))  # as a resumed job would have it
 
     def note_done(self, task: Task, done: Done) -> None:
         shares = [(*checksum, share) for checksum, share in done.shares.items()]

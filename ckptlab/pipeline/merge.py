@@ -12,7 +12,7 @@ from typing import Any
 from ckptlab.basics.options import FILE_SIZE, Option, checked, one_of
 from ckptlab.basics.plugins import registered
 from ckptlab.core.table import MASTER, WEIGHT
-from ckptlab.engine.jobs import JobResult
+from ckptlab.engine.jobs import JobResult, Measuring
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.segments import OutputFile
 from ckptlab.errors import CkptlabError, CkptlabWarning
@@ -52,6 +52,7 @@ class Merge:
     """A merge that is laid out. Making one refuses the options that do not fit, and reads and writes no data."""
 
     def __init__(self, source: View, given: Mapping[str, Any]) -> None:
+        self._given = given
         self._options = options = checked(merge_options(), given, source.path)
         _require_consistent(source.path, options)
         view = functools.reduce(lambda view, one: one.apply(view, options), transforms(), source)
@@ -64,13 +65,17 @@ class Merge:
         paths = tuple(str(one.path) for one in options.values() if isinstance(one, GivenConfig) and one.path)
         self.protected = Protected.union([Protected(files=paths), *(one.protected for one in view.sources)])
 
-    def run(self, output: Output, job: JobOptions) -> JobResult:
+    def of(self, source: View) -> Merge:
+        """Return the same merge of another view."""
+        return Merge(source, self._given)
+
+    def run(self, output: Output, job: JobOptions, measuring: Measuring | None = None) -> JobResult:
         view, sink = self._view, output.sink(self.protected)
         assumptions = view.assumed(self._options["states"] or ())
         usual = {one.text for one in view.assumptions if one.is_usual}
         for text in (text for text in assumptions if text not in usual):
             warnings.warn(f"This merge rests on an assumption: {text}", CkptlabWarning, stacklevel=4)
-        result = publish("Merging", view, self.files, assumptions, sink, job)
+        result = publish("Merging", view, self.files, assumptions, sink, job, measuring=measuring)
         spared = [one for one in TRAINING_FLOATS if self._options["dtype"] not in (None, one)]
         not_cast = tuple(name for name, one in self._tensors.items() if one.dtype in spared)
         return replace(result, not_cast=not_cast, left_behind=self._serving.left_behind(self.files))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ckptlab.basics.units import some
-from ckptlab.engine.jobs import JobResult, JobSpec, run_job
+from ckptlab.engine.jobs import JobResult, JobSpec, Measuring, run_job
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.segments import OutputFile
 from ckptlab.errors import CkptlabWarning
@@ -26,6 +26,7 @@ def publish(
     sink: Sink,
     options: JobOptions,
     check: Callable[[Folder], None] | None = None,
+    measuring: Measuring | None = None,
 ) -> JobResult:
     """Fill the files from `view`, and move them into place if `check` does not raise."""
     cautions: list[str] = []
@@ -37,7 +38,7 @@ def publish(
 
     find_stale = functools.partial(stale_files, warn=warn)
     result = run_job(
-        JobSpec(what, files, view.files, assumptions, check, seals_among(files), find_stale), sink, options
+        JobSpec(what, files, view.files, assumptions, check, seals_among(files), find_stale, measuring), sink, options
     )
     # A buffer may well hold an infinity, as an attention mask does.
     if non_finite := [name for name in result.non_finite if name not in view.index.training.buffers]:

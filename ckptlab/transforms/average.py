@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,61 +36,42 @@ class WeightedSum:
         return total
 
 
-class Average:
-    """The mean of several views. It has the names, shapes and settings of the first of those with the fewest ties."""
+class Counterparts:
+    """The tensors of several views, matched to those of `model`, which is the first with the fewest ties."""
 
-    def __init__(self, views: Sequence[View], weights: Sequence[float]) -> None:
-        self._views, self._weights = views, weights
+    # The words of a refusal.
+    verb = "averaged"
+    advice = "Give checkpoints of one model."
+    vocabulary_advice = "If the rest is padding, open both with the same hint vocab_size."
+
+    def __init__(self, views: Sequence[View]) -> None:
+        self._views = views
         held = {view: view.in_state(None).tensors() for view in views}
-        self._model = max(views, key=lambda view: (len({*held[view].values()}), len(held[view])))
-        self._quantised = quantised_names(self._model.index)
-        self._convention = convention_of(self._model.states, self._model.index.model)
+        self.model = max(views, key=lambda view: (len({*held[view].values()}), len(held[view])))
+        self._quantised = quantised_names(self.model.index)
+        self._convention = convention_of(self.model.states, self.model.index.model)
         self._tied: dict[Expression, list[str]] = {}
-        for name, _, tensor in self._model.items():
+        for name, _, tensor in self.model.items():
             self._tied.setdefault(tensor, []).append(name)
-        self._terms = {tensor: self._matched(tensor, None) for tensor in held[self._model].values()}
+        self._terms = {tensor: self._matched(tensor, None) for tensor in held[self.model].values()}
         for position, other in enumerate(views):
             used = {terms[position] for terms in self._terms.values()}
             if extra := [name for name, tensor in held[other].items() if tensor not in used]:
                 raise self._mismatch(other, f"only the second has {extra[0]!r}")
 
-    def view(self, options: JobOptions) -> View:
-        """Return the view of the means. It reads the tensors that have none, to see that they agree."""
-        views = dict.fromkeys([self._model, *self._views])
+    def joined(self, expression: Callable[[str, str], Expression]) -> View:
+        """Return the view that has the model's names, reads every source, and makes its tensors by `expression`."""
+        views = dict.fromkeys([self.model, *self._views])
         sources = tuple(source for view in views for source in view.sources)
         assumptions = tuple(assumption for view in views for assumption in view.assumptions)
-        mean = replace(self._model, sources=sources, assumptions=assumptions, expression=self._mean)
-        return mean.assuming(self._counters(mean, options))
-
-    def common_dtype(self) -> str | None:
-        """Return a dtype that loses nothing, if some tensor's differs among the checkpoints."""
-        dtypes = ({term.dtype for term in terms} for terms in self._terms.values())
-        mixed = {dtype for found in dtypes if len(found) > 1 for dtype in found}
-        return None if not mixed else "float64" if "float64" in mixed else "float32"
-
-    def _mean(self, name: str, state: str) -> Expression:
-        ours = self._model.expression(name, state)
-        terms = self._terms.get(ours) or self._matched(ours, None if state in (WEIGHT, MASTER) else state)
-        terms = [sharded(term, Shard.entire(ours.shape)) for term in terms]  # with our padding
-        if not self._has_mean(ours):
-            return terms[-1]
-        shares = [(term, weight) for term, weight in zip(terms, self._weights, strict=True) if weight]
-        if len(shares) == 1:
-            return shares[0][0]
-        wide = "float64" if any(term.dtype == "float64" for term, _ in shares) else "float32"
-        inputs = tuple(cast(term, wide) for term, _ in shares)
-        return Map(ours.shape, ours.dtype, WeightedSum(tuple(weight for _, weight in shares)), inputs=inputs)
+        return replace(self.model, sources=sources, assumptions=assumptions, expression=expression)
 
     def _has_mean(self, tensor: Expression) -> bool:
         return tensor.dtype in TRAINING_FLOATS and tensor.name not in self._quantised
 
     def _mismatch(self, other: View, cause: str, hint: str | None = None) -> CkptlabError:
-        advice = (
-            f"If the rest is padding, open both with the same hint {hint}."
-            if hint
-            else "Give checkpoints of one model."
-        )
-        message = f"{self._model.path} and {other.path} cannot be averaged, as {cause}. {advice}"
+        advice = self.vocabulary_advice if hint else self.advice
+        message = f"{self.model.path} and {other.path} cannot be {self.verb}, as {cause}. {advice}"
         return CkptlabError(message, other.path, *filter(None, [hint]))
 
     def _matched(self, ours: Expression, state: str | None) -> list[Expression]:
@@ -110,12 +91,12 @@ class Average:
             cause = f"{name!r} has the shapes {a} and {b}"
             if not (a and b and a[1:] == b[1:] and is_vocabulary(name, self._convention)):
                 raise self._mismatch(other, cause)
-            sizes = {one.index.model.vocab_size for one in (self._model, other)} - {None}
+            sizes = {one.index.model.vocab_size for one in (self.model, other)} - {None}
             if len(sizes) != 1 or min(a[0], b[0]) < (sizes.pop() or 0):
                 raise self._mismatch(other, cause, "vocab_size")
         return theirs
 
-    def _counters(self, mean: View, options: JobOptions) -> list[str]:
+    def counters(self, joined: View, options: JobOptions) -> list[str]:
         """Require what has no mean to be the same everywhere, unless it is a counter. Return what is then assumed."""
         pairs = [
             (view, term, terms[-1])
@@ -124,15 +105,47 @@ class Average:
             for view, term in zip(self._views, terms[:-1], strict=False)
         ]
         scans = [Scan(np.array_equal, (sharded(a, Shard.entire(b.shape)), b), raw=True) for _, a, b in pairs]
-        chunks = run_scans("Comparing", scans, mean.files, replace(options, device="cpu", progress=False))
+        chunks = run_scans("Comparing", scans, joined.files, replace(options, device="cpu", progress=False))
         differing = [pairs[chunk.scan] for chunk in chunks if not chunk.result]
         for view, term, _ in differing:
             if term.dtype not in COUNTER_DTYPES:
                 raise CkptlabError(
-                    f"{view.path} and {self._views[-1].path} cannot be averaged, as {term.name!r} differs and is "
+                    f"{view.path} and {self._views[-1].path} cannot be {self.verb}, as {term.name!r} differs and is "
                     f"quantised or an integer ({term.dtype}), so it has no mean. Give unquantised checkpoints.",
                     view.path,
                 )
         names = list(dict.fromkeys(term.name for _, term, _ in differing))
         which = f"{plural(len(names), 'integer buffer')}, such as {names[0]!r}" if names else ""
         return [f"The checkpoints differ in {which}; the values of the last are kept."] * bool(names)
+
+
+class Average(Counterparts):
+    """The mean of several views."""
+
+    def __init__(self, views: Sequence[View], weights: Sequence[float]) -> None:
+        super().__init__(views)
+        self._weights = weights
+
+    def view(self, options: JobOptions) -> View:
+        """Return the view of the means. It reads the tensors that have none, to see that they agree."""
+        mean = self.joined(self._mean)
+        return mean.assuming(self.counters(mean, options))
+
+    def common_dtype(self) -> str | None:
+        """Return a dtype that loses nothing, if some tensor's differs among the checkpoints."""
+        dtypes = ({term.dtype for term in terms} for terms in self._terms.values())
+        mixed = {dtype for found in dtypes if len(found) > 1 for dtype in found}
+        return None if not mixed else "float64" if "float64" in mixed else "float32"
+
+    def _mean(self, name: str, state: str) -> Expression:
+        ours = self.model.expression(name, state)
+        terms = self._terms.get(ours) or self._matched(ours, None if state in (WEIGHT, MASTER) else state)
+        terms = [sharded(term, Shard.entire(ours.shape)) for term in terms]  # with our padding
+        if not self._has_mean(ours):
+            return terms[-1]
+        shares = [(term, weight) for term, weight in zip(terms, self._weights, strict=True) if weight]
+        if len(shares) == 1:
+            return shares[0][0]
+        wide = "float64" if any(term.dtype == "float64" for term, _ in shares) else "float32"
+        inputs = tuple(cast(term, wide) for term, _ in shares)
+        return Map(ours.shape, ours.dtype, WeightedSum(tuple(weight for _, weight in shares)), inputs=inputs)

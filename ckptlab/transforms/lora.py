@@ -129,7 +129,12 @@ class LowRankUpdate:
 
 OPTIONS = (
     Option("lora", one_of("fold", "extract"), "Fold adapters into their base, or extract them for PEFT.", label="LoRA"),
-    Option("base", MODEL, "The model to fold adapters into. By default it is the checkpoint's own.", rare=True),
+    Option(
+        "base",
+        MODEL,
+        "The model that was tuned: adapters are folded into it, and `combine` adds changes to it.",
+        rare=True,
+    ),
     Option(
         "adapter_config",
         ADAPTER_CONFIG,

@@ -88,7 +88,7 @@ class MergeTab(Tab):
             view, given = checkpoint._view, self._with_models(options)
             if paths:
                 views = [view, *(self.open_like(checkpoint, path)._view for path in paths)]
-                view = Average(views, shares_of(shares, len(views)))._model  # the mean has its names and shapes
+                view = Average(views, shares_of(shares, len(views))).model  # the mean has its names and shapes
             merge, output, job = prepared_merge(view, out or os.curdir, **given)
             Device(job.device).require_present()
             require_room(out, merge.protected, output.overwrite, lambda: (file.name for file in merge.files))
