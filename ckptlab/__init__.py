@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ckptlab.api.comparing import diff
     from ckptlab.api.programs import open_programs
     from ckptlab.api.reporting import write_report
+    from ckptlab.api.run import open_run
     from ckptlab.api.running import background
     from ckptlab.api.scanning import scan
     from ckptlab.api.zero import zero_config
@@ -33,6 +34,7 @@ _MODULE_OF = {
     "limits": "basics.limits",
     "open": "api.checkpoint",
     "open_programs": "api.programs",
+    "open_run": "api.run",
     "scan": "api.scanning",
     "write_report": "api.reporting",
     "zero_config": "api.zero",
@@ -53,6 +55,7 @@ __all__ = [
     "limits",
     "open",
     "open_programs",
+    "open_run",
     "scan",
     "write_report",
     "zero_config",

@@ -13,12 +13,17 @@ def _folder(name: str) -> Path:
 def samples() -> dict[str, Path]:
     """The folder of each sample checkpoint, by name."""
     folders = sorted(_folder("sample_ckpts").glob("[!.]*"))
-    return {path.name: path for path in folders if path.is_dir() and path != programs()}
+    return {path.name: path for path in folders if path.is_dir() and path not in (programs(), run())}
 
 
 def programs() -> Path:
     """A sample of Paddle's static sharding programs, which is no checkpoint."""
     return _folder("sample_ckpts") / "programs"
+
+
+def run() -> Path:
+    """A sample run of several steps, in which one layer blows up."""
+    return _folder("sample_ckpts") / "run-blow-up"
 
 
 def notebook(name: str) -> Path:

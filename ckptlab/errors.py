@@ -52,6 +52,10 @@ class StoreError(CkptlabError):
     """A remote store fails, or an object in it has changed. This says nothing of whether a checkpoint is sound."""
 
 
+class ChangedError(StoreError):
+    """A file has changed since it was listed, as it does while it is being saved."""
+
+
 class CancelledError(CkptlabError):
     """A job was cancelled, and has left no output."""
 

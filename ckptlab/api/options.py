@@ -102,3 +102,13 @@ LAYOUTS_OPTIONS = (
     GPU_MEMORY,
     Option("illegal", FLAG, "Also list the layouts that cannot run, each with its `reason`.", False, rare=True),
 )
+
+SHARE = kind(
+    "True, False or a share above 0 and up to 1",
+    lambda value: isinstance(value, bool) or (isinstance(value, int | float) and 0 < value <= 1),
+    "number",
+    nargs="?",
+    const=True,
+    metavar="SHARE",
+)
+SAMPLE_OPTION = Option("sample", SHARE, "Read only this share of each tensor; by default 0.01.", False)

@@ -10,13 +10,16 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ckptlab.analysis.checks.resuming import TRAINER_FILE, Contents, can_resume, has_weights, lacks_beside
+from ckptlab.analysis.checks.resuming import TRAINER_FILE, Contents, can_resume, has_weights
+from ckptlab.analysis.runs.cache import fingerprint
+from ckptlab.analysis.runs.logged import Entry, log_of, saved_entry
 from ckptlab.api.checking import examine
+from ckptlab.api.series import BYTES, HEADERS, UNNUMBERED, Row, Series
 from ckptlab.basics.findings import SEVERITIES
 from ckptlab.basics.progress import Progress
-from ckptlab.basics.units import some
 from ckptlab.core.hints import parse_hints
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.topology import AXES
@@ -40,10 +43,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 NUMBERS = ("step", *AXES, "zero_stage", "bytes")
-COLUMNS = ("path", "run", "format", *NUMBERS, "verdict", "newest_good", "reason", "can_resume")
+COLUMNS = ("path", "run", "format", *NUMBERS, "verdict", "newest_good", "reason", "can_resume", "checked")
 STEP_NAME = re.compile(r"(?:.*(?:step|iter|epoch|checkpoint|ckpt)\D{0,6})?([0-9]{1,18})\D*", re.IGNORECASE)
 BESIDE_WEIGHTS = re.compile(r"optimizer(_0|\.pt|\.bin)|additional_chat_templates")  # in a step of the Trainer
-Row = dict[str, Any]
 
 
 def scan(
@@ -56,46 +58,63 @@ def scan(
     cancel: threading.Event | None = None,
     executor: Any = None,
 ) -> pd.DataFrame:
-    """A row per checkpoint under `folder`, by run and step. The options are those of `ckptlab.check`."""
-    import pandas as pd
+    """A row per checkpoint under `folder`, by run and step. The options are those of `ckptlab.check`.
 
+    `deep` also holds each run's steps against its trend, as `Run.check` does.
+    """
+    options, rows = JobOptions("cpu", progress, cancel, executor), []
+    for series in scanned(folder, deep, hints, storage_options, options):
+        judge = series.judge()
+        for _ in series.read(judge, 1.0, options) if deep and len(series.steps) > 1 else ():
+            pass
+        rows += series.marked(judge, None, options)
+    return as_frame(rows, {})
+
+
+def scanned(
+    folder: PathLike,
+    deep: bool,
+    hints: Mapping[str, Any] | None,
+    storage_options: Mapping[str, Any] | None,
+    options: JobOptions,
+) -> list[Series]:
+    """Find and check each checkpoint under `folder` by itself, and group them by run."""
     top, file = locate(folder, storage_options)
     parse_hints(hints, top)
-    scanner = _Scanner(hints, deep, JobOptions("cpu", progress, cancel, executor))
-    rows = [scanner.row(top, file)[0]] if file else list(scanner.rows(top))
-    rows.sort(key=lambda row: (natural_key(row["run"]), _age(row), natural_key(row["path"])))
-    for _, run in itertools.groupby(rows, key=lambda row: row["run"]):
-        _compare(steps := list(run))
-        _mark_newest_good(steps)
-    kinds = dict.fromkeys(NUMBERS, "Int64") | {"newest_good": "bool", "can_resume": "boolean"}
-    frame = pd.DataFrame(rows, columns=list(COLUMNS)).astype(kinds)
+    scanner = _Scanner(hints, deep, options)
+    found = [scanner.row(top, file)[0]] if file else scanner.rows(top)
+    rows: list[Row] = [
+        {"age": _age(row), "checked": BYTES if deep and "open" in row else HEADERS} | row for row in found
+    ]
+    rows.sort(key=lambda row: (natural_key(row["run"]), row["age"], natural_key(row["path"])))
+    return [Series(list(own), scanner.log(run)) for run, own in itertools.groupby(rows, key=lambda row: row["run"])]
+
+
+def as_frame(rows: list[Row], more: Mapping[str, str]) -> pd.DataFrame:
+    """Return scan's columns, and `more` with their dtypes."""
+    import pandas as pd
+
+    kinds = dict.fromkeys(NUMBERS, "Int64") | {"newest_good": "bool", "can_resume": "boolean", **more}
+    frame = pd.DataFrame(rows, columns=[*COLUMNS, *more]).astype(kinds)
     frame.attrs["assumptions"] = {row["path"]: row.get("assumptions", []) for row in rows}
     return frame
-
-
-def _compare(steps: list[Row]) -> None:
-    """Note what each step lacks that the earlier ones of its numbered series have."""
-    series: dict[str, list[Contents]] = {}
-    for row in (row for row in steps if "contents" in row):
-        earlier = series.setdefault(re.sub("[0-9]+", "", row["path"]), [])
-        lacking, is_needed = lacks_beside(row["contents"], earlier)
-        earlier.append(row["contents"])
-        if lacking:
-            row |= {"is_flawed": True, "can_resume": row["can_resume"] and not is_needed}
-            row.setdefault("reason", f"{row['path']} lacks {some(lacking)}, which earlier steps have.")
-
-
-def _mark_newest_good(steps: list[Row]) -> None:
-    """Prefer a step that can resume, and then one with no file cut or lost. `steps` are the oldest first."""
-    sound = [row for row in steps if row["verdict"] in ("good", "warning") and not row["is_ruled_out"]]
-    newest = max(reversed(sound), key=lambda row: (row["can_resume"], not row["is_flawed"]), default=None)
-    for row in steps:
-        row["newest_good"] = row is newest
 
 
 class _Scanner:
     def __init__(self, hints: Mapping[str, Any] | None, deep: bool, options: JobOptions) -> None:
         self._hints, self._deep, self._options = hints, deep, options
+        self._logs: dict[str, dict[int, tuple[int, Entry]]] = {}  # by run and logged step, with the save that had it
+
+    def log(self, run: str) -> dict[int, Entry]:
+        return {step: entry for step, (_, entry) in self._logs.get(run, {}).items()}
+
+    def _note_log(self, row: Row, index: CheckpointIndex) -> None:
+        """Each line comes from the first save that has it: later ones may be left from before a restart."""
+        own, age, log = log_of(index), _age(row), self._logs.setdefault(row["run"], {})
+        row |= (saved := saved_entry(index, own))._asdict()
+        if not own and saved != Entry() and age != UNNUMBERED:
+            own = {age: saved}
+        log |= {step: (age, entry) for step, entry in own.items() if step not in log or age < log[step][0]}
 
     def rows(self, top: Folder) -> Iterator[Row]:
         """Links are followed last, so that a folder is listed under its own name, and once."""
@@ -156,12 +175,9 @@ class _Scanner:
     def row(self, folder: Folder, file: File | None) -> tuple[Row, CheckpointIndex | None]:
         path = str(file or folder)
         row = _place(path) | {"bytes": file.size if file else _size(folder.walk())}
+        read = partial(detect.read_at, folder, file, None if file else detect.ITSELF, self._hints)
         try:
-            index, found = examine(
-                lambda: detect.read_at(folder, file, None if file else detect.ITSELF, self._hints),
-                self._deep,
-                self._options,
-            )
+            index, found = examine(read, self._deep, self._options)
         except (HintError, StoreError, UnsupportedError) as error:
             return row | {"verdict": "unknown", "reason": str(error)}, None
         worst = min(found, key=lambda one: (SEVERITIES.index(one.severity), one.code == "gap"), default=None)
@@ -178,6 +194,8 @@ class _Scanner:
             row |= {"format": index.format, "step": index.step, **asdict(index.topology)}
             row["assumptions"] = [assumption.text for assumption in index.assumptions]
             row["contents"] = Contents.of(index)
+            row |= {"open": read, "fingerprint": fingerprint(index)}
+            self._note_log(row, index)
         if index and not file:
             row["bytes"] = _size(entry.file for entry in index.files if folder.relative(entry.file))
         return row, index
@@ -213,4 +231,4 @@ def _age(row: Row) -> int:
     if row.get("step") is not None:
         return row["step"]
     names = (STEP_NAME.fullmatch(name) for name in row["path"].split("/")[:-4:-1])
-    return next((int(match[1]) for match in names if match), -1)
+    return next((int(match[1]) for match in names if match), UNNUMBERED)

@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from ckptlab.api.options import ALLOW, DEGREES, REPORT_OPTIONS, RESHAPE_OPTIONS, WRITE_OPTIONS
+from ckptlab.api.options import ALLOW, DEGREES, REPORT_OPTIONS, RESHAPE_OPTIONS, SAMPLE_OPTION, WRITE_OPTIONS
 from ckptlab.basics.options import Option
 from ckptlab.cli import commands
 from ckptlab.errors import CkptlabError
@@ -73,6 +73,14 @@ def parser() -> Parser:
     verb = verbs.add_parser("scan", parents=[common, deep], help="list and check every checkpoint under a folder")
     verb.add_argument("source", metavar="FOLDER")
     verb.set_defaults(run=commands.scan)
+
+    verb = verbs.add_parser(
+        "run", parents=[common, _only("device", "executor")], help="say where a run went wrong, and where to restart"
+    )
+    verb.add_argument("source", metavar="FOLDER", help="the folder that holds the run's steps, or its URL")
+    verb.add_argument("--newest-good", action="store_true", help="print only the path to restart from; exit 1 if none")
+    _add_options(verb, [SAMPLE_OPTION])
+    verb.set_defaults(run=commands.run)
 
     verb = verbs.add_parser("merge", parents=[source, job, rescue], help="write the whole weights to the folder OUT")
     verb.add_argument("out", metavar="OUT", help="a new folder")

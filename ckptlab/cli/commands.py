@@ -12,7 +12,7 @@ from ckptlab.api.options import DEGREES, REPORT_OPTIONS, RESHAPE_OPTIONS, WRITE_
 from ckptlab.basics.display import printable
 from ckptlab.basics.options import Option, literal, options_of
 from ckptlab.basics.units import plural
-from ckptlab.cli.printing import findings_text, records, rounded, scan_text, show
+from ckptlab.cli.printing import findings_text, records, rounded, run_text, scan_text, show
 from ckptlab.engine.options import JobOptions
 from ckptlab.errors import CkptlabError
 from ckptlab.formats.writers import WRITERS, own_format
@@ -86,6 +86,22 @@ def scan(args: argparse.Namespace) -> int:
     path = without_secrets(args.source)
     show(args, scan_text(path, rows), {"checkpoints": rows} if args.json else {}, True, path=path)
     return FOUND_FAULT if "error" in set(rows["verdict"]) else 0
+
+
+def run(args: argparse.Namespace) -> int:
+    from ckptlab.api.run import open_run
+
+    opened = open_run(args.source, **_opening(args))
+    found = opened.check(args.sample, device=args.device, **_running(args))
+    if args.newest_good:
+        print(f"ckptlab: {printable(found.attrs['verdict'])}", file=sys.stderr)
+        if (path := found.attrs["newest_good"]) is None:
+            return FOUND_FAULT
+        show(args, path, {}, True, path=opened.path, **found.attrs)
+        return 0
+    tables = {"findings": found, "steps": opened.steps, "history": opened.history(args.sample)} if args.json else {}
+    show(args, run_text(opened.path, opened.steps, found), tables, True, path=opened.path, **found.attrs)
+    return FOUND_FAULT if "error" in set(found["severity"]) else 0
 
 
 def _job_options(args: argparse.Namespace, own: Iterable[Option]) -> dict[str, Any]:

@@ -75,17 +75,35 @@ def findings_text(path: str, findings: Any, deep: bool) -> str:
         f"{path}: {' and '.join(counts)}, " + ("from every byte" if deep else "from headers; --deep reads the rest"),
         findings.attrs["resume"],
     ]
+    return "\n".join(map(printable, [*lines, *_by_code(findings)]))
+
+
+def _by_code(findings: Any) -> list[str]:
+    lines = []
     for (severity, code), messages in findings.groupby(["severity", "code"], sort=False)["message"]:
         lines += ["", f"{severity}: {code}", *(f"  {message}" for message in messages[:MOST_OF_A_CODE])]
         if len(messages) > MOST_OF_A_CODE:
             lines.append(f"  ... and {len(messages) - MOST_OF_A_CODE:,} more; --json prints them all")
-    return "\n".join(map(printable, lines))
+    return lines
+
+
+def run_text(path: str, steps: Any, findings: Any) -> str:
+    figures = {name: steps[name].map("{:.4g}".format, "ignore") for name in ("loss", "learning_rate", "grad_norm")}
+    shown = steps[["step"]].assign(**figures, verdict=steps["verdict"]).dropna(axis=1, how="all")
+    shown["can_resume"] = steps["can_resume"].map({True: "yes", False: "no"})
+    shown["newest_good"] = ["*" * newest for newest in steps["newest_good"]]
+    verdict = findings.attrs["verdict"]
+    others = findings[[message not in verdict for message in findings["message"]]] if len(findings) else findings
+    head = printable(f"{path}: {plural(len(steps), 'step')}")
+    return "\n".join([head, _table(shown, None), *map(printable, [*_by_code(others), "", verdict])])
 
 
 def scan_text(folder: str, rows: Any) -> str:
     lines = [printable(f"{folder}: {plural(len(rows), 'checkpoint')}")]
+    if not set(rows["checked"]) <= {"every byte"}:
+        lines[0] += ", from headers and spot checks; --deep reads the rest"
     for run, steps in rows.groupby("run", sort=False):
-        shown = steps.drop(columns=["run", "reason", "can_resume", "newest_good"]).dropna(axis=1, how="all")
+        shown = steps.drop(columns=["run", "reason", "can_resume", "newest_good", "checked"]).dropna(axis=1, how="all")
         shown["path"] = [path.removeprefix(f"{run.partition('/*/')[0]}/") for path in steps["path"]]
         shown["can_resume"] = steps["can_resume"].map({True: "yes", False: "no"})
         shown["newest_good"] = ["*" * newest for newest in steps["newest_good"]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +20,13 @@ class Compute:
     start: int = 0  # how many of a scan's elements come before these
     is_divisible: bool = True  # the operands have one shape, and the function takes any part of them
     error_scale: Callable[[Any], Any] | None = None  # as a `Scan` has it
+    takes_start: bool = False  # the function gets `start` before the operands
+
+    def call(self, values: Sequence[Any]) -> Any:
+        """Return the result, given the value of each operand."""
+        if self.function is None:
+            return values[0]
+        return self.function(self.start, *values) if self.takes_start else self.function(*values)
 
     @property
     def name(self) -> str:

@@ -33,6 +33,7 @@ class Scan(NamedTuple):
     whole: bool = False  # the inputs are small, and come in one chunk with their shapes
     # From the sizes of a result's figures, the size that each one's rounding error follows; by default its own.
     error_scale: Callable[[Any], Any] | None = None
+    takes_start: bool = False  # the function first gets the position of the chunk's first element
 
     @property
     def footprint(self) -> int:
@@ -60,9 +61,8 @@ class _ScanStep(NamedTuple):
         if self.has_arithmetic:
             results = ((part, result.clone()) for part, result in device.run(self.compute))
         else:
-            function: Any = self.compute.function
             parts = self.compute.parts(current_limits().slice_bytes)
-            results = ((part, function(*filled(part.reads))) for part in parts)
+            results = ((part, part.call(filled(part.reads))) for part in parts)
         return [ChunkResult(self.scan, one.start, one.start + one.operands[0].numel, got) for one, got in results]
 
 
@@ -92,5 +92,5 @@ def _steps(position: int, scan: Scan) -> Iterator[_ScanStep]:
         raise ValueError(f"{scan.inputs[0].name!r} is computed, so it has no stored bytes to scan")
     for start, stop in spans(0, count, count if scan.whole else count * current_limits().task_bytes // max(size, 1)):
         operands = tuple(lowered(one if scan.whole else flat(one, start, stop)) for one in scan.inputs)
-        compute = Compute(operands, scan.function, start, not scan.whole, scan.error_scale)
+        compute = Compute(operands, scan.function, start, not scan.whole, scan.error_scale, scan.takes_start)
         yield _ScanStep(position, not scan.raw, compute, size * stop // count - size * start // count)

@@ -78,7 +78,7 @@ class DeviceStream:
             return self._cast(next(casts), node, made) if is_last or isinstance(node, Cast) else made
 
         values = [value(operand, is_last=True) for operand in compute.operands]
-        return values[0] if compute.function is None else compute.function(*values)
+        return compute.call(values)
 
     def _cast(self, role: int, node: Expression, values: torch.Tensor) -> torch.Tensor:
         if (wanted := _computed_as(node.dtype)) == values.dtype:

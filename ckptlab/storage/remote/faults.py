@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from ckptlab.errors import CkptlabError, PathNotFoundError, StoreError
+from ckptlab.errors import ChangedError, CkptlabError, PathNotFoundError, StoreError
 from ckptlab.storage.urls import without_secrets
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ class ShortReadError(ConnectionError):
 
 def changed(name: object) -> StoreError:
     advice = "Wait for the save to end, then open it again."
-    return StoreError(f"{name} has changed since the checkpoint was opened. {advice}", name)
+    return ChangedError(f"{name} has changed since the checkpoint was opened. {advice}", name)
 
 
 def scrubbed(text: str, options: Mapping[str, Any]) -> str:

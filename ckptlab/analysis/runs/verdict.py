@@ -1,0 +1,169 @@
+"""A run's verdict, built a step at a time, so that only a few steps' figures are ever held."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ckptlab.analysis.runs.logged import Entry
+from ckptlab.analysis.runs.loss import Rise, rises
+from ckptlab.analysis.runs.measuring import Figures
+from ckptlab.analysis.runs.parts import NO_EXPERT, Part
+from ckptlab.analysis.runs.trend import Departure, Interval, Motion, Trend, faults_of
+from ckptlab.basics.units import plural
+
+MOST_LAYERS = 8  # that are listed for one step
+RETURNED = 0.25  # of a departure's distance; training cannot undo that much of it in one interval
+SPEEDUP, SWELLING = 3, 1.5  # of the whole model; either shows that a rise of the loss comes from the weights
+SPIKE, LEAST_LEVEL = 0.5, 0.5  # with calm weights, a rise of the loss gets a warning from this share of its level
+IDLE = 0.01  # of the usual expert's Adam ratio or update
+
+
+class RunFinding(NamedTuple):
+    severity: str
+    code: str
+    step: int | None
+    layer: str | None
+    expert: int | None
+    name: str | None
+    message: str
+
+
+class Verdict(NamedTuple):
+    findings: list[RunFinding]  # those of the suspect come first
+    suspect: RunFinding | None  # where the run went wrong; every step from there on is ruled out
+    damaged: Mapping[int, str]  # steps that are bad on their own, and why
+
+    def against(self, step: int) -> str | None:
+        """Return why a step is ruled out, if it is."""
+        if self.suspect is None or self.suspect.step is None or step < self.suspect.step:
+            return self.damaged.get(step)
+        later = f"Step {step:,} comes after the run left its trend at step {self.suspect.step:,}."
+        return self.suspect.message if step == self.suspect.step else later
+
+
+class Judge:
+    """Takes a run's steps in order. Given none, it judges by the logged loss alone."""
+
+    def __init__(self, log: Mapping[int, Entry], steps: Sequence[int]) -> None:
+        self._rises, self._last_logged = list(rises(log)), max(log, default=-1)
+        self._trend: Trend | None = None
+        self._motions: dict[int, Motion | None] = dict.fromkeys(steps)
+        self._unread: dict[int, str] = {}
+        self.measured: set[int] = set()
+        self._off: dict[int, list[Departure]] = {}  # the steps since the trend's last, all of which are off it
+        self._distances: dict[Part, float] = {}  # how far the first of those moved the parts that departed
+        self._damaged: dict[int, list[Departure]] = {}
+        self._idle: list[RunFinding] = []
+
+    def skip(self, step: int, reason: str) -> None:
+        """Note a step that could not be read."""
+        self._unread[step] = reason
+
+    def add(self, step: int, figures: Figures) -> None:
+        self.measured.add(step)
+        found = faults_of(step, figures)
+        interval = Interval(self._trend, step, figures) if self._trend else None
+        self._motions[step] = interval.motion if interval else None
+        if interval:
+            is_loss_sound = step <= self._last_logged and not any(rise.covers(step) for rise in self._rises)
+            departures = interval.departures(is_loss_sound)
+            departed = {one.part for one in departures}
+            found = departures + [one for one in found if one.code == "not-finite" or one.part not in departed]
+        moved = dict(zip(figures.parts, interval.moved.tolist(), strict=True)) if interval else {}
+        if found and not self._off:
+            self._distances = {one.part: moved.get(one.part, np.nan) for one in found if one.code != "not-finite"}
+        if found or not self._has_returned(moved):
+            self._off[step] = _by_layer(found)
+            return
+        self._damaged, self._off = self._damaged | self._off, {}
+        self._trend = interval.next_trend if interval else Trend.starting(step, figures)
+        self._idle = list(_idle_experts(self._trend))
+
+    def _has_returned(self, moved: Mapping[Part, float]) -> bool:
+        """Say whether a step that looks sound cannot descend from those that did not, which are then damaged files."""
+        if not self._off or not self._distances or self._trend is None:  # training never turns a NaN back into a number
+            return True
+        is_back = (moved.get(part, np.inf) < RETURNED * distance for part, distance in self._distances.items())
+        return len(self._off) == 1 and all(is_back)
+
+    def verdict(self) -> Verdict:
+        departures = next(iter(self._off.values()), [])
+        errors = [_finding(one, "At step {:,}, layer {} left the run's trend") for one in departures]
+        warnings = []
+        for rise in self._rises:
+            steps = [step for step in self._motions if rise.covers(step)]
+            if steps and (rise.is_ruinous or self._is_from_weights(rise, steps[:2])):
+                errors.append(self._divergence(rise, steps))
+            elif steps and rise.peak - rise.level > SPIKE * max(abs(rise.level), LEAST_LEVEL):
+                warnings.append(RunFinding("warning", "loss-rose", steps[0], None, None, None, str(rise)))
+        errors.sort(key=lambda one: one.step or 0)
+        opening = "Step {:,} is damaged in layer {}, though the run went on soundly"
+        damaged = {step: _finding(found[0]._replace(step=step), opening) for step, found in self._damaged.items()}
+        damaged |= {
+            step: RunFinding("error", "damaged-step", step, None, None, None, why) for step, why in self._unread.items()
+        }
+        findings = [*errors, *damaged.values(), *warnings, *self._idle]
+        return Verdict(findings, next(iter(errors), None), {step: one.message for step, one in damaged.items()})
+
+    def _is_from_weights(self, rise: Rise, steps: Sequence[int]) -> bool:
+        """Say whether the weights changed their ways as the loss rose. If only the data did, they would not."""
+        motions = list(filter(None, (self._motions[step] for step in steps)))
+        if rise.end is None and any(step in self._off for step in steps):
+            return True
+        has_sped_up = rise.end is None and any(motion.speedup > SPEEDUP for motion in motions)
+        return has_sped_up or (not rise.is_overcome and any(motion.growth > SWELLING for motion in motions))
+
+    def _divergence(self, rise: Rise, steps: Sequence[int]) -> RunFinding:
+        """Name the part that moved furthest as the loss rose."""
+        motions = filter(None, (self._motions[step] for step in steps))
+        message = f"At step {steps[0]:,}, the run has diverged. {rise}"
+        if (furthest := next((motion.furthest for motion in motions if motion.furthest), None)) is None:
+            return RunFinding("error", "diverged", steps[0], None, None, None, message)
+        message += f" Layer {furthest.part.layer} moved furthest: {furthest.part} {furthest.text}."
+        return RunFinding("error", "diverged", steps[0], *_place(furthest.part), message)
+
+
+def _by_layer(found: Sequence[Departure]) -> list[Departure]:
+    """Keep the earliest and gravest departure of each layer, for the first few layers in that order."""
+    first: dict[str, Departure] = {}
+    for one in sorted(found, key=lambda one: (one.step, one.code == "not-finite", -one.gravity)):
+        first.setdefault(one.part.layer, one)
+    kept, others = list(first.values())[:MOST_LAYERS], len(first) - 1
+    if others > 0:
+        kept[0] = kept[0]._replace(text=f"{kept[0].text}. It is the gravest of {plural(len(first), 'layer')}")
+    return kept
+
+
+def _place(part: Part) -> tuple[str, int | None, str]:
+    return part.layer, None if part.expert == NO_EXPERT else part.expert, part.name
+
+
+def _finding(one: Departure, opening: str) -> RunFinding:
+    message = f"{opening.format(one.step, one.part.layer)}: {one.part} {one.text}."
+    return RunFinding("error", one.code, one.step, *_place(one.part), message)
+
+
+def _idle_experts(trend: Trend) -> Iterator[RunFinding]:
+    """Find the experts that no longer learn: Adam's ratio has died away, or their weights have stopped."""
+    layers: dict[str, dict[int, list[int]]] = {}
+    for row, part in enumerate(trend.figures.parts):
+        if part.expert != NO_EXPERT:
+            layers.setdefault(part.layer, {}).setdefault(part.expert, []).append(row)
+    recent = [moved for _, moved in trend.intervals[-2:]]
+    signs = {"Adam step": trend.figures.adam_ratio} | ({"update": np.fmax(*recent)} if len(recent) == 2 else {})
+    for layer, experts in layers.items():
+        idle: dict[int, str] = {}
+        for sign, values in signs.items():
+            own = {expert: float(np.fmax.reduce(values[rows])) for expert, rows in experts.items()}
+            usual = float(np.quantile(list(own.values()), 0.75))
+            for expert in (expert for expert, value in own.items() if value < IDLE * usual):
+                idle.setdefault(expert, f"its {sign} is {own[expert] / usual:.2g} of")
+        for expert, evidence in sorted(idle.items()):
+            message = (
+                f"At step {trend.step:,}, expert {expert} of layer {layer} is not learning: {evidence} a busy "
+                "expert's. The router may send it no tokens."
+            )
+            yield RunFinding("warning", "dead-expert", trend.step, layer, expert, None, message)
