@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
-from statistics import median, median_low
+from statistics import fmean, median, median_low
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from ckptlab.analysis.runs.logged import Entry
 
 SMOOTHING, NOISE_WINDOW = 5, 20  # entries of the log
-# A rise clears the lowest level so far by all of these: a share of that level, a multiple of the usual jump up between
+# A rise clears the lowest level so far by all of these: a share of that level, a multiple of the noise of its
 # entries, and a share of the run's whole descent, which matters once the loss is near zero.
 OF_LEVEL, OF_NOISE, OF_DESCENT = 0.15, 4, 0.1
 RUINOUS = 1.5  # times the first loss
@@ -25,6 +25,7 @@ class Rise(NamedTuple):
     end: int | None  # that of the first entry that is back down
     level: float  # before it
     peak: float
+    is_steep: bool  # it is twice as high as a rise need be
     is_overcome: bool  # the log ends clearly below that level
     is_ruinous: bool  # it lasts, and the loss ends as NaN or far above where the run began
 
@@ -48,7 +49,7 @@ def rises(log: Mapping[int, Entry]) -> Iterator[Rise]:
     while at < len(steps):
         margin = max(OF_LEVEL * abs(level), OF_NOISE * _noise(recent), OF_DESCENT * (start - level))
         margin *= 2 if len(steps) - at < SMOOTHING else 1  # fewer entries bear it out
-        if not _starts_rise(losses[at] - level, ahead[at] - level, margin):
+        if not _starts_rise(min(losses[at : at + 2]) - level, ahead[at] - level, margin):
             if math.isfinite(losses[at]):
                 recent = [*recent[1 - NOISE_WINDOW :], losses[at]]
                 level = min(level if len(recent) > SMOOTHING else math.inf, median(recent[-SMOOTHING:]))
@@ -59,7 +60,8 @@ def rises(log: Mapping[int, Entry]) -> Iterator[Rise]:
         high, end = raw[at : at + length], steps[at + length] if is_down.any() else None
         is_overcome = bool(median(losses[-SMOOTHING:]) < level - margin)
         is_ruinous = end is None and _is_ruinous(high, start)
-        yield Rise(steps[at], end, level, float(np.fmax.reduce(high)), is_overcome, is_ruinous)
+        is_steep = bool(ahead[at : at + length].max() > level + 2 * margin)
+        yield Rise(steps[at], end, level, float(np.fmax.reduce(high)), is_steep, is_overcome, is_ruinous)
         if length > NOISE_WINDOW:  # the run may have a new level, as on new data, and can rise from that too
             recent, level = [], math.inf
         at += min(length, NOISE_WINDOW)
@@ -71,9 +73,9 @@ def _starts_rise(height: float, ahead: float, margin: float) -> bool:
 
 
 def _noise(losses: list[float]) -> float:
-    """Return the upper quartile of the changes between entries, which a steady descent does not inflate."""
-    changes = sorted(after - before for before, after in pairwise(losses))
-    return max(changes[len(changes) * 3 // 4], 0) if changes else 0
+    """Estimate the standard deviation of an entry from second differences, which a steady descent does not inflate."""
+    changes = [after - before for before, after in pairwise(losses)]
+    return fmean([abs(after - before) for before, after in pairwise(changes)] or [0]) / 2
 
 
 def _is_ruinous(high: np.ndarray, start: float) -> bool:

@@ -17,7 +17,6 @@ from ckptlab.basics.units import plural
 MOST_LAYERS = 8  # that are listed for one step
 RETURNED = 0.25  # of a departure's distance; training cannot undo that much of it in one interval
 SPEEDUP, SWELLING = 3, 1.5  # of the whole model; either shows that a rise of the loss comes from the weights
-SPIKE, LEAST_LEVEL = 0.5, 0.5  # with calm weights, a rise of the loss gets a warning from this share of its level
 IDLE = 0.01  # of the usual expert's Adam ratio or update
 
 
@@ -97,7 +96,7 @@ class Judge:
             steps = [step for step in self._motions if rise.covers(step)]
             if steps and (rise.is_ruinous or self._is_from_weights(rise, steps[:2])):
                 errors.append(self._divergence(rise, steps))
-            elif steps and rise.peak - rise.level > SPIKE * max(abs(rise.level), LEAST_LEVEL):
+            elif steps and rise.is_steep:
                 warnings.append(RunFinding("warning", "loss-rose", steps[0], None, None, None, str(rise)))
         errors.sort(key=lambda one: one.step or 0)
         opening = "Step {:,} is damaged in layer {}, though the run went on soundly"
