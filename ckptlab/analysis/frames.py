@@ -14,12 +14,14 @@ from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.regions import Ints
 from ckptlab.core.table import NO_RANK, Role, Table, stage_of_tensors, sum_by
 from ckptlab.core.topology import AXES, UNKNOWN
-from ckptlab.models.layers import Layers
+from ckptlab.models.layers import Layers, layers_of
+from ckptlab.models.quantised import decoding_names, quantised_weights
 
 TEXT = pd.Index([""]).dtype  # `str`; before pandas 3, `object`
 COORDINATES = [f"{axis}_rank" for axis in AXES]
 TENSOR_COLUMNS = {"name": TEXT, "state": TEXT, "layer": object, "shape": object, "dtype": TEXT}
 TENSOR_COLUMNS |= {"numel": "int64", "bytes": "int64", "split": TEXT, "tied_to": TEXT}
+TENSOR_COLUMNS |= {"scheme": TEXT, "logical_name": TEXT, "logical_shape": object}
 
 
 def frame_of(rows: Iterable[Sequence[Any]], dtypes: Mapping[str, Any]) -> pd.DataFrame:
@@ -72,14 +74,19 @@ def _splits(table: Table) -> list[str]:
     return [", ".join(word for word, holds in zip(words, row, strict=True) if holds) or "whole" for row in cut.tolist()]
 
 
-def tensors(table: Table, layers: Layers) -> pd.DataFrame:
+def tensors(index: CheckpointIndex) -> pd.DataFrame:
+    """Every part of a quantised weight has its scheme and its name, and the codes have its shape too."""
+    table, layers = index.table, layers_of(index.table)
+    logical: dict[str, Any] = {name: (one.scheme, one.name, None) for name, one in decoding_names(index).items()}
+    logical |= {name: (one.scheme, one.name, one.shape) for name, one in quantised_weights(index).items()}
     splits, order = _splits(table), {label: position for position, label in enumerate(layers.labels)}
     rows = []
     for name in sorted(table.by_name, key=lambda name: order[layers.of[name]]):
-        for state, index in table.by_name[name].items():
-            info, owner = table.tensors[index], table.ties.get(name)
+        for state, number in table.by_name[name].items():
+            info, owner = table.tensors[number], table.ties.get(name)
             size = 0 if owner else info.nbytes
-            rows.append((name, state, layers.of[name], info.shape, info.dtype, info.numel, size, splits[index], owner))
+            stored = name, state, layers.of[name], info.shape, info.dtype, info.numel, size, splits[number], owner
+            rows.append((*stored, *logical.get(name, (None, None, None))))
     return frame_of(rows, TENSOR_COLUMNS | {"layer": in_order(layers.labels)})
 
 
@@ -91,15 +98,15 @@ def _by_state(table: Table, keys: NDArray[Any], length: int, tensor: NDArray[Any
     return {f"{state}_bytes": sums[:, column] for column, state in enumerate(states)} | {"bytes": sums.sum(1)}
 
 
-def layers(table: Table, layers: Layers, coordinates: Ints, buffers: frozenset[str]) -> pd.DataFrame:
+def layers(table: Table, layers: Layers, coordinates: Ints, parameters: Mapping[str, int]) -> pd.DataFrame:
     position, count = {label: at for at, label in enumerate(layers.labels)}, len(layers.labels)
     layer = np.array([position[layers.of[info.name]] for info in table.tensors], np.int64)
-    counted = [index for name, index in table.select().items() if name not in table.ties and name not in buffers]
+    counted = np.array([position[layers.of[name]] for name in parameters], np.int64)
     nbytes = np.array([info.nbytes for info in table.tensors], np.int64)
     stages = pd.Series(nullable(stage_of_tensors(table, coordinates))).groupby(layer).min().reindex(range(count))
     columns = {
         "layer": pd.Categorical(layers.labels, dtype=in_order(layers.labels)),
-        "parameters": sum_by(layer[counted], table.shapes[counted].prod(1), count),
+        "parameters": sum_by(counted, np.array([*parameters.values()], np.int64), count),
         **_by_state(table, layer, count, np.arange(len(layer)), nbytes),
         "pp_rank": stages.array,
     }

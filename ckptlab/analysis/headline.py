@@ -7,6 +7,7 @@ from collections import Counter
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.table import MASTER, UNNAMED, WEIGHT
 from ckptlab.models.config import saved_config
+from ckptlab.models.quantised import decoding_names
 
 LONGEST_NAME = 80  # characters
 LEAST_SHARE = 0.01  # of the elements. Below it lie counters, and the buffers that the files do not mark.
@@ -21,10 +22,10 @@ def architecture(index: CheckpointIndex) -> str | None:
 
 
 def dtypes(index: CheckpointIndex) -> list[str]:
-    """Return the dtypes of the weights, the one with the most elements first. Buffers and rare dtypes do not count."""
-    elements, is_whole = Counter[str](), True
+    """Return the dtypes of the weights, the commonest first. Buffers, scales and rare ones are left out."""
+    elements, is_whole, scales = Counter[str](), True, decoding_names(index)
     for name, states in index.table.by_name.items():
-        if name in index.training.buffers or name in index.table.ties:
+        if name in index.training.buffers or name in index.table.ties or name in scales:
             continue
         if WEIGHT in states:
             info = index.table.tensors[states[WEIGHT]]

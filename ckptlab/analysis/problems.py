@@ -10,13 +10,16 @@ from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.table import UNNAMED, WEIGHT
 from ckptlab.core.topology import Grid
 from ckptlab.models.experts import experts_of
+from ckptlab.models.quantised import quantised_weights
 from ckptlab.sharding.plan import ShardingPlan
-from ckptlab.sharding.planning import blocks_of, whole_shapes
+from ckptlab.sharding.planning import blocks_of, model_cuts, whole_shapes
+from ckptlab.sharding.quantised import parted
 
 
 def problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
     if plan.grid.tp != (index.topology.tp or 1):
         yield from _tensor_problems(index, plan)
+    yield from quantised_problems(index, plan)
     yield from _pipeline_problems(index, plan)
     yield from _expert_problems(index, plan)
     if plan.grid != Grid.of(index.topology) and index.table.states != [WEIGHT]:
@@ -37,6 +40,17 @@ def problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
         yield Finding("info", "weights-only", "The source has no optimizer state, so these sizes are of weights alone.")
     for assumption in index.assumptions:
         yield Finding("info" if assumption.is_usual else "warning", "assumption", assumption.text)
+
+
+def quantised_problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
+    """Yield an error if some tensor rank would get codes without their scales."""
+    tp, shapes = plan.grid.tp, plan.shapes
+    if tp > 1 and quantised_weights(index) and (found := list(parted(index, model_cuts(index, shapes), shapes, tp))):
+        (weight, cause), count = found[0], plural(len(found), "quantised weight")
+        message = f"tp={tp} cannot cut the scales of {count} with them, such as {weight.name}: {cause}."
+        yield Finding(
+            "error", "quantised-cut", f"{message} Choose another tp, or merge with dequantize=True first.", weight.codes
+        )
 
 
 def _divisors(number: int) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,8 @@ from ckptlab.core.table import NO_RANK, state_order
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scan import Scan, run_scans
 from ckptlab.errors import CkptlabError, CkptlabWarning
-from ckptlab.models.layers import layers_of
+from ckptlab.models.quantised import model_layers, quantised_weights
+from ckptlab.transforms.dequantize import real_values
 from ckptlab.view.expressions import Expression
 from ckptlab.view.view import View, unknown_name
 
@@ -33,6 +35,8 @@ def stats(
     if by not in ("tensor", "rank"):
         cause = f"The statistics of {view.path} cannot be by {by!r}"
         raise CkptlabError(f"{cause}. Give 'tensor' or 'rank'.", view.path, "by")
+    names = [names] if isinstance(names, str) else names if names is None else list(dict.fromkeys(names))
+    view = _real(view, names or ())
     chosen = _chosen(view, names, state)
     warn_of_assumptions(view, (state for _, state in chosen))
     return (_by_tensor if by == "tensor" else _by_rank)(view, chosen, options)
@@ -48,15 +52,29 @@ def warn_of_assumptions(view: View, states: Iterable[str]) -> None:
         warnings.warn(f"This result rests on an assumption: {text}", CkptlabWarning, stacklevel=4)
 
 
-def _chosen(view: View, names: str | Iterable[str] | None, state: str | None) -> list[tuple[str, str]]:
+def _real(view: View, asked: Iterable[str]) -> View:
+    """Return the view of the real values. Codes that are asked for by name stand for them, and scales are as stored."""
+    if (real := real_values(view)) is view:
+        return view
+    weights, own = quantised_weights(view.index), {name for name in asked if name in view.states} - real.states.keys()
+
+    def expression(name: str, state: str) -> Expression:
+        if name in own and name not in weights:
+            return view.expression(name, state)
+        return real.expression(weights[name].name if name in own else name, state)
+
+    return replace(real, states={**real.states, **{name: view.states[name] for name in own}}, expression=expression)
+
+
+def _chosen(view: View, names: Sequence[str] | None, state: str | None) -> list[tuple[str, str]]:
     """List names and states, in model order. Unless it is asked for, an alias is left to its owner."""
-    table, layers = view.index.table, layers_of(view.index.table)
+    table, layers = view.index.table, model_layers(view.index)
     view.require_state(state)
     if names is None:
         order = {label: position for position, label in enumerate(layers.labels)}
         wanted = sorted((n for n in view.states if n not in table.ties), key=lambda name: order[layers.of[name]])
     else:
-        wanted = [names] if isinstance(names, str) else list(dict.fromkeys(names))
+        wanted = list(names)
     if unknown := [name for name in wanted if name not in view.states]:
         raise unknown_name(view.path, unknown[0], view.states)
     return [(name, held) for name in wanted for held in view.states[name] if state in (None, held)]
@@ -71,7 +89,7 @@ def _measured(view: View, parts: Sequence[Expression], options: JobOptions) -> l
 
 
 def _by_tensor(view: View, chosen: Sequence[tuple[str, str]], options: JobOptions) -> pd.DataFrame:
-    tensors, layers = [view.tensor(*key) for key in chosen], layers_of(view.index.table)
+    tensors, layers = [view.tensor(*key) for key in chosen], model_layers(view.index)
     rows = [
         (name, state, layers.of[name], tensor.dtype, *measured.cells())
         for (name, state), tensor, measured in zip(chosen, tensors, _measured(view, tensors, options), strict=True)
@@ -82,9 +100,12 @@ def _by_tensor(view: View, chosen: Sequence[tuple[str, str]], options: JobOption
 def _by_rank(view: View, chosen: Sequence[tuple[str, str]], options: JobOptions) -> pd.DataFrame:
     """Measure each piece from its own bytes, even if it is a replica."""
     table, totals = view.index.table, dict[tuple[int, str], Moments]()
-    rows = np.flatnonzero(np.isin(table.tensor, [table.by_name[name][state] for name, state in chosen]))
+    codes = {weight.name: name for name, weight in quantised_weights(view.index).items()}
+    stored = {table.by_name[name if name in table.by_name else codes[name]][state]: name for name, state in chosen}
+    rows = np.flatnonzero(np.isin(table.tensor, list(stored)))
     pieces = [Piece(view.index, row) for row in rows.tolist()]
-    for piece, found in zip(pieces, _measured(view, [piece.own() for piece in pieces], options), strict=True):
+    values = [_values_of(piece, view.tensor(stored[piece.tensor], piece.info.state)) for piece in pieces]
+    for piece, found in zip(pieces, _measured(view, values, options), strict=True):
         key = int(table.rank[piece.row]), piece.info.state
         totals[key] = totals.get(key, Moments()).merged(found)
     keys = sorted(totals, key=lambda key: (key[0] == NO_RANK, key[0], state_order(key[1])))
@@ -92,8 +113,18 @@ def _by_rank(view: View, chosen: Sequence[tuple[str, str]], options: JobOptions)
     return frame.assign(rank=nullable([rank for rank, _ in keys]))
 
 
+def _values_of(piece: Piece, whole: Expression) -> Expression:
+    """Return a piece's own elements, or the real values of its codes. Packed codes are decoded only if it has all."""
+    if whole.is_copy or piece.info.name not in quantised_weights(piece.index):
+        return piece.own()
+    if whole.shape == piece.info.shape:
+        return piece.within(whole)
+    return whole if piece.own().numel == piece.info.numel else piece.own()
+
+
 def histogram(view: View, name: str, state: str | None, bins: int, options: JobOptions) -> pd.DataFrame:
     """Return a row per bin: left, right and count. `attrs` has the tensor's name, state and statistics."""
+    view = _real(view, [name])
     tensor, state = view.tensor(name, state), str(view.state_of(name, state))
     if not is_whole(bins, 1) or bins > MOST_BINS:
         advice = f"Give from 1 to {MOST_BINS:,}."

@@ -15,6 +15,7 @@ from ckptlab.engine.options import JobOptions
 from ckptlab.errors import CkptlabError
 from ckptlab.storage.folders import PathLike
 from ckptlab.transforms.average import Average
+from ckptlab.transforms.dequantize import dequantize
 
 
 def average(
@@ -36,7 +37,7 @@ def average(
     shares = shares_of(weights, len(given))
     stored = options.get("storage_options")
     opened = [one if isinstance(one, Checkpoint) else open(one, storage_options=stored) for one in given]
-    mean = Average([one._view for one in opened], shares)
+    mean = Average([dequantize(one._view, options) for one in opened], shares)
     view = mean.view(JobOptions(cancel=options.get("cancel"), executor=options.get("executor")))
     return merge_view(view, out, dtype=mean.common_dtype() if dtype is None else dtype, **options)
 

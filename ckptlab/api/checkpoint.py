@@ -34,6 +34,7 @@ from ckptlab.formats.named_model import read_model
 from ckptlab.formats.rescue import rescued
 from ckptlab.models.config import Config
 from ckptlab.models.layers import layers_of
+from ckptlab.models.quantised import parameter_counts, quantised_weights
 from ckptlab.pipeline.merge import Merge, merge_options
 from ckptlab.storage.folders import PathLike
 from ckptlab.storage.sinks.outputs import Output
@@ -98,7 +99,7 @@ class Checkpoint(Costs, Described):
         """A row per whole tensor and state."""
         from ckptlab.analysis import frames
 
-        return frames.tensors(self._index.table, layers_of(self._index.table))
+        return frames.tensors(self._index)
 
     @cached_property
     def layers(self) -> pd.DataFrame:
@@ -106,7 +107,9 @@ class Checkpoint(Costs, Described):
         from ckptlab.analysis import frames
 
         index = self._index
-        return frames.layers(index.table, layers_of(index.table), index.coordinates, index.training.buffers)
+        return frames.layers(
+            index.table, layers_of(index.table), index.coordinates, parameter_counts(index, index.table)
+        )
 
     @cached_property
     def shards(self) -> pd.DataFrame:
@@ -174,10 +177,7 @@ class Checkpoint(Costs, Described):
     def summary(self) -> dict[str, str]:
         """The main facts in words, for display. What the files do not give is left out."""
         index, table = self._index, self._index.table
-        uncounted = table.ties.keys() | index.training.buffers
-        parameters = sum(
-            table.tensors[number].numel for name, number in table.select().items() if name not in uncounted
-        )
+        parameters = sum(parameter_counts(index, table).values())
         sizes = {entry.file.inode or entry.file: entry.file.size for entry in index.files}
         trainable = self.trainable
         facts = {
@@ -189,6 +189,7 @@ class Checkpoint(Costs, Described):
             "Parameters": format_count(parameters),
             "Trainable": None if trainable is None else format_count(trainable),
             "Dtype": some(self.dtypes, 2),
+            "Quantised": some(sorted({weight.scheme for weight in quantised_weights(index).values()})),
             "Size on disk": format_bytes(sum(sizes.values())),
         }
         return {name: text for name, text in facts.items() if text}
@@ -240,6 +241,8 @@ class Checkpoint(Costs, Described):
         base: Checkpoint | PathLike | None = None,
         adapter_config: Config = None,
         keep_dtype: str | Sequence[str] | None = None,
+        dequantize: bool = False,
+        quantize: str | None = None,
         overwrite: bool = False,
         sync: bool = True,
         progress: bool | Progress = True,
@@ -257,7 +260,8 @@ class Checkpoint(Costs, Described):
         files do not.
 
         `dtype` casts the floats, on `device`; without it each keeps its most precise copy. It leaves alone the parts of
-        quantised weights, routers that stay in fp32, and names that match `keep_dtype`.
+        quantised weights, routers that stay in fp32, and names that match `keep_dtype`. `dequantize` decodes quantised
+        weights first, and `quantize="fp8"` rounds the projections to FP8 last.
 
         `sync=False` does not wait for the disk. `progress` is a bar, or a function of the bytes done and in all.
         Setting `cancel` stops the job with a `CancelledError`. `executor` is a Dask client or another executor.

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ckptlab.analysis.problems import problems
+from ckptlab.analysis.problems import problems, quantised_problems
 from ckptlab.api.costs import CostPlots, Costs
 from ckptlab.api.options import FORMAT, RESHAPE_OPTIONS, WRITE_OPTIONS
 from ckptlab.api.writing import DryRun, Writing
@@ -28,6 +28,7 @@ from ckptlab.engine.tensors import LazyTensors
 from ckptlab.errors import CkptlabError
 from ckptlab.formats.writers import writer_for
 from ckptlab.models.layers import layers_of
+from ckptlab.models.quantised import parameter_counts
 from ckptlab.sharding.plan import place, place_shares
 from ckptlab.sharding.planning import plan_for
 from ckptlab.storage.folders import PathLike
@@ -98,9 +99,8 @@ class Plan(Costs, Described):
         """A row per layer, with its new stage."""
         from ckptlab.analysis import frames
 
-        return frames.layers(
-            self._placed[0], layers_of(self._index.table), self._grid.coordinates(), self._plan.buffers
-        )
+        index, table = self._index, self._placed[0]
+        return frames.layers(table, layers_of(index.table), self._grid.coordinates(), parameter_counts(index, table))
 
     @cached_property
     def shards(self) -> pd.DataFrame:
@@ -140,6 +140,8 @@ class Plan(Costs, Described):
         if not is_whole(rank, 0) or rank >= self._grid.world:
             raise CkptlabError(f"{self.topology} has no rank {rank!r}. Give 0 to {self._grid.world - 1}.")
         whole, plan, owner = View.of(self._index, self._grid.tp).in_state(state), self._plan, self._index.table.owner
+        for finding in quantised_problems(self._index, plan):
+            raise CkptlabError(f"Cannot reshape {self._index.path}: {finding.message}", self._index.path, "tp")
         tp_rank, stage, dp_rank, _ = self._grid.coordinates()[rank].tolist()
         spreads = plan.spreads(tp_rank, stage) if partitioned else {}
 

@@ -15,8 +15,10 @@ from ckptlab.core.table import UNNAMED, WEIGHT
 from ckptlab.core.topology import Grid, Topology
 from ckptlab.errors import CkptlabError
 from ckptlab.models.layers import EMBEDDING, layers_of
+from ckptlab.models.quantised import decoding_names, quantised_weights
 from ckptlab.models.splits import convention_of, conventional_blocks, conventional_cut, is_vocabulary
 from ckptlab.sharding.plan import FrameworkState, Partition, ShardingPlan
+from ckptlab.sharding.quantised import with_scales
 from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
 
 
@@ -35,7 +37,7 @@ def plan_for(
         zero_stage=topology.zero_stage,
         partition=_partition(index, topology.zero_stage),
         shapes=shapes | padded,
-        cuts=_cuts(index, shapes) if cuts is None else cuts,
+        cuts=with_scales(index, model_cuts(index, shapes), shapes) if cuts is None else cuts,
         stages=_stages(index, shapes, grid.pp, stage_bounds),
         shared=training.pipeline_shared or frozenset(tied),
         groups=_groups(index, shapes),
@@ -64,7 +66,12 @@ def _partition(index: CheckpointIndex, stage: int | None) -> Partition:
     return "tensors" if stage == 3 else "groups" if stage or kept else "none"
 
 
-def _cuts(index: CheckpointIndex, shapes: Mapping[str, Shape]) -> dict[str, ShardSpec]:
+def model_cuts(index: CheckpointIndex, shapes: Mapping[str, Shape]) -> dict[str, ShardSpec]:
+    """Return how each tensor is cut, where anything says. A quantised weight counts as the plain one."""
+    parts, weights = decoding_names(index), quantised_weights(index)
+    if weights:
+        shapes = {name: shape for name, shape in shapes.items() if name not in parts and name not in weights}
+        shapes |= {weight.name: weight.shape for weight in weights.values()}
     convention, hints, model = convention_of(shapes, index.model), index.hints, index.model
 
     def cut_of(name: str) -> ShardSpec | None:

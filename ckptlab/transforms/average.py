@@ -14,7 +14,7 @@ from ckptlab.core.table import MASTER, WEIGHT
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scan import Scan, run_scans
 from ckptlab.errors import CkptlabError
-from ckptlab.models.precision import quantised_names
+from ckptlab.models.precision import is_quantised
 from ckptlab.models.splits import convention_of, is_vocabulary
 from ckptlab.storage.dtypes import TRAINING_FLOATS
 from ckptlab.view.expressions import Expression, Map, cast, sharded
@@ -48,7 +48,6 @@ class Counterparts:
         self._views = views
         held = {view: view.in_state(None).tensors() for view in views}
         self.model = max(views, key=lambda view: (len({*held[view].values()}), len(held[view])))
-        self._quantised = quantised_names(self.model.index)
         self._convention = convention_of(self.model.states, self.model.index.model)
         self._tied: dict[Expression, list[str]] = {}
         for name, _, tensor in self.model.items():
@@ -67,7 +66,7 @@ class Counterparts:
         return replace(self.model, sources=sources, assumptions=assumptions, expression=expression)
 
     def _has_mean(self, tensor: Expression) -> bool:
-        return tensor.dtype in TRAINING_FLOATS and tensor.name not in self._quantised
+        return tensor.dtype in TRAINING_FLOATS and not is_quantised(tensor)
 
     def _mismatch(self, other: View, cause: str, hint: str | None = None) -> CkptlabError:
         advice = self.vocabulary_advice if hint else self.advice
@@ -111,7 +110,7 @@ class Counterparts:
             if term.dtype not in COUNTER_DTYPES:
                 raise CkptlabError(
                     f"{view.path} and {self._views[-1].path} cannot be {self.verb}, as {term.name!r} differs and is "
-                    f"quantised or an integer ({term.dtype}), so it has no mean. Give unquantised checkpoints.",
+                    f"quantised or an integer ({term.dtype}), so it has no mean. Add dequantize=True.",
                     view.path,
                 )
         names = list(dict.fromkeys(term.name for _, term, _ in differing))

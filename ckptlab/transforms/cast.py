@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ckptlab.basics.options import Kind, Option, words
-from ckptlab.models.precision import quantised_names, router_names
+from ckptlab.models.precision import is_quantised, router_names
 from ckptlab.storage.dtypes import SHORT_NAMES, TRAINING_FLOATS, itemsize
 from ckptlab.transforms import Options, Transform, matching
-from ckptlab.view.expressions import cast
+from ckptlab.view.expressions import Expression, cast
 from ckptlab.view.view import View
 
 
@@ -18,9 +18,14 @@ def cast_floats(view: View, options: Options) -> View:
     if dtype is None:
         return view
     for source in view.sources:
-        kept |= quantised_names(source) | (router_names(source) if itemsize(dtype) < 4 else set())
+        kept |= router_names(source) if itemsize(dtype) < 4 else set()
     spared = {tensor for name, _, tensor in view.items() if name in kept or tensor.name in kept} if kept else set()
-    return view.changed(lambda _, one: one if one in spared or one.dtype not in TRAINING_FLOATS else cast(one, dtype))
+
+    def changed(_: str, tensor: Expression) -> Expression:
+        is_kept = tensor in spared or tensor.dtype not in TRAINING_FLOATS or is_quantised(tensor)
+        return tensor if is_kept else cast(tensor, dtype)
+
+    return view.changed(changed)
 
 
 def _dtype(value: object) -> str:

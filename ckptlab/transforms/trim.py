@@ -7,6 +7,7 @@ from dataclasses import replace
 from ckptlab.basics.options import Option, kind
 from ckptlab.basics.units import is_whole
 from ckptlab.errors import CkptlabError, HintError
+from ckptlab.models.precision import is_quantised
 from ckptlab.models.splits import convention_of, vocabulary_axis
 from ckptlab.transforms import Options, Transform
 from ckptlab.view.expressions import Expression, narrow
@@ -27,6 +28,9 @@ def trim(view: View, options: Options) -> View:
             if tensor.shape[axis] < tokens:
                 cause = f"has {tensor.shape[axis]:,} tokens in {name!r}, so it cannot be trimmed to {tokens:,}"
                 raise CkptlabError(f"{path} {cause}. Give trim_vocab the tokenizer's size.", path, "trim_vocab")
+            if is_quantised(tensor):
+                cause = f"{path} holds {name!r} quantised, so it cannot be trimmed"
+                raise CkptlabError(f"{cause}. Add dequantize=True.", path, "dequantize")
             cut[tensor] = narrow(tensor, axis, 0, tokens)
     if not cut:
         cause = f"No tensor to be merged from {path} is known as a vocabulary"

@@ -20,6 +20,8 @@ from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.table import WEIGHT, Role
 from ckptlab.engine.options import JobOptions
 from ckptlab.models.conventions import idle_value
+from ckptlab.models.quantised import quantised_weights
+from ckptlab.models.schemes import FP4, NF4
 from ckptlab.storage.probes import is_fp8_rounding, numbers
 from ckptlab.view.reads import ReadPlan
 
@@ -43,7 +45,9 @@ def deep_findings(index: CheckpointIndex, options: JobOptions) -> Iterator[Findi
 
 def _wrong_values(index: CheckpointIndex, runner: Runner, records: Sequence[int]) -> Iterator[Finding]:
     pieces = (Piece(index, int(row)) for row in np.flatnonzero(np.isin(index.table.record, records)))
-    steps = (CheckStep(piece, _census, (piece.own(),)) for piece in pieces if piece.info.dtype in floats.LAYOUTS)
+    packed = {name for name, weight in quantised_weights(index).items() if weight.scheme in (NF4, FP4)}  # in any dtype
+    of_floats = (piece for piece in pieces if piece.info.dtype in floats.LAYOUTS and piece.info.name not in packed)
+    steps = (CheckStep(piece, _census, (piece.own(),)) for piece in of_floats)
     totals: dict[object, tuple[Piece, Any]] = {}
     for piece, counts in runner.results(steps):
         if (found := np.sum(counts, axis=0) * [1, 1, is_never_negative(piece.info)]).any():

@@ -10,6 +10,7 @@ from ckptlab.basics.units import plural, some
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.errors import DamagedError, unless_unreadable
 from ckptlab.models.config_checks import contradiction, ungathered_names
+from ckptlab.models.quantised import damage
 from ckptlab.storage.containers import protobuf, sniffing
 from ckptlab.storage.files import MAX_TEXT_BYTES, File
 from ckptlab.view.view import View
@@ -30,6 +31,10 @@ def model_findings(index: CheckpointIndex) -> Iterator[Finding]:
     if not index.table.tensors:
         why = "PEFT saves none if the names do not match, as after torch.compile. " * (index.format == "peft")
         yield Finding("error", "no-tensors", f"{index.path} holds no tensors. {why}Use another save.")
+    elif causes := damage(index):
+        name, first = next(iter(causes.items()))
+        message = f"{index.path} has {plural(len(causes), 'quantised weight')} that cannot be decoded: {first}."
+        yield Finding("error", "bad-quantisation", f"{message} Copy the model again from its origin.", name)
     elif names := ungathered_names(View.of(index)):
         message = (
             f"{index.path} has {plural(len(names), 'empty or flattened weight')} ({some(names)}): one rank's part was "

@@ -11,7 +11,7 @@ from ckptlab.core.regions import Shape, dense_strides
 from ckptlab.core.table import MASTER, NO_RANK, WEIGHT, TensorInfo
 from ckptlab.storage.dtypes import TRAINING_FLOATS
 from ckptlab.storage.files import File
-from ckptlab.view.expressions import flat, stored
+from ckptlab.view.expressions import Expression, flat, stored
 from ckptlab.view.lowering import read_plan
 from ckptlab.view.reads import ReadPlan, StridedCopy
 
@@ -50,9 +50,13 @@ class Piece:
 
     def region_of(self, tensor: int) -> ReadPlan:
         """The same elements, from the primaries of a whole tensor of the same shape."""
+        return read_plan(self.within(stored(self.index, tensor)))
+
+    def within(self, whole: Expression) -> Expression:
+        """The same elements of any tensor of the same shape."""
         table, axes = self.index.table, len(self.info.shape)
         offset, size = self._of_box(table.boxes.offset)[:axes], self._of_box(table.boxes.size)[:axes]
-        return read_plan(flat(stored(self.index, tensor).part(offset, size), *self.span))
+        return flat(whole.part(offset, size), *self.span)
 
     def finding(self, severity: Any, code: str, message: str) -> Finding:
         rank = int(self.index.table.rank[self.row])

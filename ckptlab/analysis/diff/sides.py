@@ -13,6 +13,7 @@ from ckptlab.engine.tensors import LazyTensors
 from ckptlab.errors import CkptlabError
 from ckptlab.models.conventions import Convention, unfused_norm_name
 from ckptlab.models.splits import convention_of, is_vocabulary
+from ckptlab.transforms.dequantize import real_values
 from ckptlab.view.expressions import Expression
 from ckptlab.view.view import View
 
@@ -57,6 +58,7 @@ def side_of(source: View | Mapping[Any, Any], state: str | None) -> Side:
         view = source.in_state(state)
     else:
         view = source._view if isinstance(source, LazyTensors) else View.of(index_of_state_dict(source)).in_state(None)
+    view = real_values(view)
     if not view.states:
         advice = f"Give a state of {view.index.table.states}."
         raise CkptlabError(f"{view.path} has no weights to compare. {advice}", view.path, "state")

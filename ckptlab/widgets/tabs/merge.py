@@ -16,6 +16,7 @@ from ckptlab.storage.sinks.outputs import Output
 from ckptlab.storage.urls import is_url
 from ckptlab.transforms import MODEL
 from ckptlab.transforms.average import Average
+from ckptlab.transforms.dequantize import dequantize
 from ckptlab.widgets.code import Name, call
 from ckptlab.widgets.form import Form
 from ckptlab.widgets.job import JobPanel
@@ -88,6 +89,7 @@ class MergeTab(Tab):
             view, given = checkpoint._view, self._with_models(options)
             if paths:
                 views = [view, *(self.open_like(checkpoint, path)._view for path in paths)]
+                views = [dequantize(one, given) for one in views]
                 view = Average(views, shares_of(shares, len(views))).model  # the mean has its names and shapes
             merge, output, job = prepared_merge(view, out or os.curdir, **given)
             Device(job.device).require_present()

@@ -1,0 +1,71 @@
+"""FP8 codes with a scale for each block, as DeepSeek and Qwen publish them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ckptlab.models.schemes import FP8_BLOCK, QuantisedWeight
+from ckptlab.transforms.schemes import Parts, scaled
+from ckptlab.view.expressions import Expression, Map, reshape
+from ckptlab.view.tiles import Tiled, blockwise, tile_counts
+
+E4M3, LARGEST = "float8_e4m3fn", 448.0
+LEAST_SCALE = 2.0**-126  # a GPU's kernels may read a smaller fp32 as 0
+
+
+def decoded(weight: QuantisedWeight, parts: Parts, dtype: str) -> Expression:
+    scales = reshape(parts["scales"], tile_counts(weight.shape, weight.block))
+    return blockwise(scaled, widened(parts["codes"]), scales, weight.block, dtype)
+
+
+def widened(codes: Expression) -> Expression:
+    """Return codes of one byte as fp32."""
+    return Map(codes.shape, "float32", _widened, inputs=(codes,))
+
+
+def _widened(codes: Any) -> Any:
+    """torch converts e4m3 one element at a time on a CPU. Shifted into an fp16, its bits are its value over 256."""
+    import torch
+
+    if codes.dtype != torch.float8_e4m3fn or codes.device.type != "cpu":
+        return codes.float()
+    signed = codes.view(torch.int8)
+    if signed.amax() == 0x7F or codes.view(torch.uint8).amax() == 0xFF:  # a NaN, which the shift would make 480
+        return codes.float()
+    bits = signed.short().mul_(1 << 7).bitwise_and_(~0x4000)  # widening copied the sign into the exponent's top bit
+    return bits.view(torch.float16).float().mul_(256)
+
+
+def encoded(weight: Expression) -> tuple[Expression, Expression]:
+    """Return the codes and the scales of a matrix, or of a stack of matrices."""
+    block, one = (*[1] * (len(weight.shape) - 2), *FP8_BLOCK), (1,) * len(weight.shape)
+    return (
+        Tiled(weight.shape, E4M3, _codes, block, block, inputs=(weight,)),
+        Tiled(tile_counts(weight.shape, block), "float32", _scales, one, block, inputs=(weight,)),
+    )
+
+
+def _blocks(weight: Any) -> Any:
+    """Return the weight as [..., block row, row, block column, column]. Zeros fill the partial blocks."""
+    import torch
+
+    rows, columns = FP8_BLOCK
+    padding = 0, -weight.shape[-1] % columns, 0, -weight.shape[-2] % rows
+    padded = torch.nn.functional.pad(weight, padding) if any(padding) else weight
+    return padded.unflatten(-2, (-1, rows)).unflatten(-1, (-1, columns))
+
+
+def _scales(weight: Any) -> Any:
+    """Map each block's largest magnitude to e4m3's. A block of zeros gets 1."""
+    blocks = _blocks(weight)
+    largest = blocks.amax(-3).maximum(-blocks.amin(-3)).amax(-1).float()
+    # A GPU divides by a constant as a product with its inverse, so only a product gives the same bits everywhere.
+    return (largest * (1 / LARGEST)).clamp_(min=LEAST_SCALE).masked_fill_(largest == 0, 1)
+
+
+def _codes(weight: Any) -> Any:
+    import torch
+
+    scales = _scales(weight := weight.float())[..., None, :, None]
+    codes = _blocks(weight).div_(scales).clamp_(-LARGEST, LARGEST).to(torch.float8_e4m3fn)
+    return codes.flatten(-2).flatten(-3, -2)
