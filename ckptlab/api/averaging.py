@@ -9,13 +9,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from ckptlab.api.checkpoint import Checkpoint, merge_view, open
-from ckptlab.basics.options import literal
+from ckptlab.basics.options import checked, literal
 from ckptlab.engine.jobs import JobResult
 from ckptlab.engine.options import JobOptions
 from ckptlab.errors import CkptlabError
 from ckptlab.storage.folders import PathLike
 from ckptlab.transforms.average import Average
 from ckptlab.transforms.dequantize import dequantize
+from ckptlab.transforms.select import STATES
 
 
 def average(
@@ -37,9 +38,11 @@ def average(
     shares = shares_of(weights, len(given))
     stored = options.get("storage_options")
     opened = [one if isinstance(one, Checkpoint) else open(one, storage_options=stored) for one in given]
-    mean = Average([dequantize(one._view, options) for one in opened], shares)
+    states = checked([STATES], {"states": options.get("states")}, out)["states"]
+    mean = Average([dequantize(one._view, options) for one in opened], shares, states or ())
     view = mean.view(JobOptions(cancel=options.get("cancel"), executor=options.get("executor")))
-    return merge_view(view, out, dtype=mean.common_dtype() if dtype is None else dtype, **options)
+    is_chosen = dtype is not None or options.get("like") is not None
+    return merge_view(view, out, dtype=dtype if is_chosen else mean.common_dtype(), **options)
 
 
 def shares_of(weights: Iterable[Any] | None, count: int) -> list[float]:

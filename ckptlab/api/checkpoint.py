@@ -237,6 +237,7 @@ class Checkpoint(Costs, Described):
         states: str | Sequence[str] | None = None,
         trim_vocab: bool | int = False,
         config: Config = None,
+        like: Checkpoint | PathLike | None = None,
         lora: str | None = None,
         base: Checkpoint | PathLike | None = None,
         adapter_config: Config = None,
@@ -256,6 +257,7 @@ class Checkpoint(Costs, Described):
         `format` is "safetensors", "torch", or "hf" for a folder that `from_pretrained` loads, whose config.json takes
         the keys of `config`. `max_shard_size` is bytes, or such as "5GB". `include` and `exclude` are glob patterns.
         `states` chooses among "weight", "master", "exp_avg" and so on. `trim_vocab` cuts the vocabulary's padding.
+        `like` is the model that was tuned, as a folder or a Hub id: the output gets its names, dtypes and side files.
         `lora` is "fold", into the checkpoint's own base or into `base`, or "extract"; `adapter_config` says what its
         files do not.
 
@@ -396,14 +398,18 @@ def prepared_merge(
     options |= models
     for source in (*view.sources, *(model.index for model in models.values())):
         checks.require_sound(source)
-    if options.get("format") != "hf":  # an export is held to its own config, which the user may give
+    if (
+        options.get("format") != "hf" and "like" not in models
+    ):  # an export is held to its own config, which the user may give
         for finding in checks.model_findings(view.index):
             if finding.severity == "error":
                 warnings.warn(finding.message, CkptlabWarning, stacklevel=3)
     return Merge(view, options), output, job
 
 
-def _named_model(given: Checkpoint | PathLike, option: str, output: Output) -> View:
+def _named_model(given: View | Checkpoint | PathLike, option: str, output: Output) -> View:
+    if isinstance(given, View):
+        return given
     if isinstance(given, Checkpoint):
         return given._view
     return View.of(read_model(given, option, output.options_for(given) if is_url(given) else None))

@@ -59,8 +59,8 @@ class Combining:
 
         stored = Output(out, storage_options=options.get("storage_options"))
         views = [_named_model(one, "models", stored) for one in listed]
-        if options.get("base") is not None:
-            options["base"] = _named_model(options["base"], "base", stored)
+        for name in (name for name in ("base", "like") if options.get(name) is not None):
+            options[name] = _named_model(options[name], name, stored)
         declared = merge_options()
         values = checked(declared, {one.name: options.get(one.name) for one in declared}, None)
         self._combination = Combination(prepared_inputs(views, method, values), method)

@@ -46,7 +46,7 @@ def diff(
     if executor is not None and any(isinstance(side, Mapping) for side in (a, b)):
         cause = "A state dict is in this process, where no worker can see it"
         raise CkptlabError(f"{cause}. Save it, or drop the executor.", None, "executor")
-    ours, theirs = (analysis.side_of(_source(side, storage_options), state) for side in (a, b))
+    ours, theirs = analysis.sides_of(_source(a, storage_options), _source(b, storage_options), state)
     changes = analysis.diff(ours, theirs, JobOptions(device, progress, cancel, executor))
     return changes if kinds is None else changes.assign(allowed=_allowed(changes, kinds))
 

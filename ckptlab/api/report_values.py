@@ -50,9 +50,9 @@ def not_finite(stats: pd.DataFrame) -> list[Finding]:
 
 
 def _compared(ours: View, theirs: View, job: JobOptions) -> pd.DataFrame:
-    from ckptlab.analysis.diff import diff, side_of
+    from ckptlab.analysis.diff import diff, sides_of
 
-    changes = diff(side_of(ours, None), side_of(theirs, None), job)
+    changes = diff(*sides_of(ours, theirs, None), job)
     sides = f"a is this checkpoint, and b is {theirs.path}. Only their most precise weights were compared."
     changes.attrs["notes"] = [sides, *(f"Assumed of b: {text}" for text in theirs.assumed((WEIGHT, MASTER)))]
     return changes

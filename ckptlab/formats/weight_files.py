@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,12 +10,13 @@ from ckptlab.engine.segments import OutputFile, Segment
 from ckptlab.formats import provenance
 from ckptlab.formats.output import NewTensor, json_file, torch_save
 from ckptlab.storage.containers import safetensors
-from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
+from ckptlab.storage.dtypes import itemsize, main_dtype
 from ckptlab.view.expressions import Expression
 from ckptlab.view.view import Step
 
 Tensors = Mapping[str, Expression]
 FILE_NAMES = {"safetensors": "model.safetensors", "torch": "pytorch_model.bin", "adapter": "adapter_model.safetensors"}
+DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 def weight_files(tensors: Tensors, kind: str, most_bytes: int | None, steps: Sequence[Step] = ()) -> list[OutputFile]:
@@ -39,16 +39,23 @@ def weight_files(tensors: Tensors, kind: str, most_bytes: int | None, steps: Seq
     ]
 
 
-def model_folder(
-    tensors: Tensors, config: Mapping[str, Any], most_bytes: int | None, steps: Sequence[Step] = ()
-) -> list[OutputFile]:
-    """Lay out the weights and config.json. The config gets their dtype, or loading would round fp32 masters."""
-    sizes = Counter[str]()
-    for tensor in tensors.values():
-        sizes[tensor.dtype] += tensor.nbytes
-    main = next((dtype for dtype, _ in sizes.most_common() if dtype in TRAINING_FLOATS), None)
-    config = {**config, **({"dtype": main, "torch_dtype": main} if main else {})}
-    return [*weight_files(tensors, "safetensors", most_bytes, steps), json_file("config.json", config)]
+def with_dtype(config: Mapping[str, Any], tensors: Tensors, pattern: Tensors | None = None) -> Mapping[str, Any]:
+    """Return a config that names the weights' dtype, or loading would round fp32 masters.
+
+    If it is the config of the `pattern`, and the weights are mostly in that model's dtype, it stays as it is.
+    """
+    if (main := _main_dtype(tensors)) is None or (pattern and main == _main_dtype(pattern)):
+        return config
+    inner = {
+        key: {**one, **dict.fromkeys(one.keys() & DTYPE_KEYS, main)}
+        for key, one in config.items()
+        if isinstance(one, Mapping) and "model_type" in one
+    }
+    return {**config, **inner, **dict.fromkeys(DTYPE_KEYS, main)}
+
+
+def _main_dtype(tensors: Tensors) -> str | None:
+    return main_dtype((tensor.dtype, tensor.nbytes) for tensor in tensors.values())
 
 
 def _shards(tensors: Tensors, most_bytes: int | None) -> list[dict[str, Expression]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -40,12 +41,13 @@ def _place(name: str) -> tuple[int, str, int]:
 def layers_of(table: Table) -> Layers:
     """Return the embedding, the blocks by number, other modules and the head. Several stacks keep their paths."""
     if table not in _LAYERS:
-        _LAYERS[table] = _layers(table)
+        _LAYERS[table] = layers_in(table.by_name)
     return _LAYERS[table]
 
 
-def _layers(table: Table) -> Layers:
-    named = {name: states.keys() != {UNNAMED} for name, states in table.by_name.items()}
+def layers_in(states: Mapping[str, Collection[str]]) -> Layers:
+    """Return the layers of any names, given with their states."""
+    named = {name: {*held} != {UNNAMED} for name, held in states.items()}
     places = {name: _place(name) if has_name else (4, UNNAMED, -1) for name, has_name in named.items()}
     paths = {path: order for order, path in enumerate(dict.fromkeys(path for _, path, _ in places.values()))}
     ordered = sorted(set(places.values()), key=lambda place: (place[0], paths[place[1]], place[2]))

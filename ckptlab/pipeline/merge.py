@@ -19,7 +19,7 @@ from ckptlab.errors import CkptlabError, CkptlabWarning
 from ckptlab.formats.common.serving_files import CONFIG, serving_files
 from ckptlab.formats.output import json_file
 from ckptlab.formats.rescue import rescue_note
-from ckptlab.formats.weight_files import model_folder, weight_files
+from ckptlab.formats.weight_files import weight_files, with_dtype
 from ckptlab.models.config import GivenConfig
 from ckptlab.pipeline.publish import publish
 from ckptlab.storage.dtypes import TRAINING_FLOATS
@@ -54,16 +54,20 @@ class Merge:
     def __init__(self, source: View, given: Mapping[str, Any]) -> None:
         self._given = given
         self._options = options = checked(merge_options(), given, source.path)
+        if options["like"] and options["format"] == "safetensors":  # the default, which a model's folder has too
+            options["format"] = "hf"
         _require_consistent(source.path, options)
         view = functools.reduce(lambda view, one: one.apply(view, options), transforms(), source)
         is_served = options["format"] == "hf" or options["lora"] == "extract"
-        self._serving = serving = serving_files(view.sources if is_served else ())
+        self._serving = serving = serving_files((view.served_from or view.sources) if is_served else ())
         self._view = view.assuming(serving.missing_code(view.config))
         is_marked = len(options["states"] or ()) > 1
         self._tensors = {f"{name}::{state}" if is_marked else name: tensor for name, state, tensor in view.items()}
         self.files = [*_files(view, self._tensors, options), *serving.copies([CONFIG]), *rescue_note(source.index)]
         paths = tuple(str(one.path) for one in options.values() if isinstance(one, GivenConfig) and one.path)
-        self.protected = Protected.union([Protected(files=paths), *(one.protected for one in view.sources)])
+        self.protected = Protected.union(
+            [Protected(files=paths), *(one.protected for one in (*view.sources, *view.served_from))]
+        )
 
     def of(self, source: View) -> Merge:
         """Return the same merge of another view."""
@@ -85,6 +89,9 @@ def _require_consistent(path: str, options: Options) -> None:
     if (options["format"] == "hf" or options["lora"]) and (options["states"] or [WEIGHT]) not in ([WEIGHT], [MASTER]):
         cause = "format='hf' and lora take weights alone. Let states be 'weight' or 'master', or drop it"
         raise CkptlabError(f"Cannot merge {path}: {cause}.", path, "states")
+    if options["like"] and (options["format"] != "hf" or options["lora"] == "extract"):
+        cause = "like writes a model's folder. Drop format='torch' and lora='extract'"
+        raise CkptlabError(f"Cannot merge {path}: {cause}.", path, "like")
     odd = ["format"] * (options["format"] == "torch") + [
         key for key in ("max_shard_size", "trim_vocab") if options[key]
     ]
@@ -95,8 +102,10 @@ def _require_consistent(path: str, options: Options) -> None:
 
 def _files(view: View, tensors: Mapping[str, Expression], options: Options) -> Sequence[OutputFile]:
     if options["lora"] == "extract":
-        config = json_file("adapter_config.json", view.config)
-        return [*weight_files(tensors, "adapter", None, view.provenance), config]
+        settings = json_file("adapter_config.json", view.config)
+        return [*weight_files(tensors, "adapter", None, view.provenance), settings]
     if options["format"] == "hf":
-        return model_folder(tensors, view.config, options["max_shard_size"], view.provenance)
+        config = with_dtype(view.config, tensors, options["like"] and options["like"].in_state(None).tensors())
+        weights = weight_files(tensors, "safetensors", options["max_shard_size"], view.provenance)
+        return [*weights, *[json_file(CONFIG, config)] * bool(view.config)]
     return weight_files(tensors, options["format"], options["max_shard_size"], view.provenance)

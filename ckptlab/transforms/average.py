@@ -1,4 +1,4 @@
-"""Averaging checkpoints of one model, whose tensors are matched across ties and vocabulary padding."""
+"""Averaging checkpoints of one model, whose tensors are matched across namings, ties and vocabulary padding."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from ckptlab.errors import CkptlabError
 from ckptlab.models.precision import is_quantised
 from ckptlab.models.splits import convention_of, is_vocabulary
 from ckptlab.storage.dtypes import TRAINING_FLOATS
+from ckptlab.transforms.common_names import in_common_names
 from ckptlab.view.expressions import Expression, Map, cast, sharded
 from ckptlab.view.view import View
 
@@ -44,7 +45,9 @@ class Counterparts:
     advice = "Give checkpoints of one model."
     vocabulary_advice = "If the rest is padding, open both with the same hint vocab_size."
 
-    def __init__(self, views: Sequence[View]) -> None:
+    def __init__(self, views: Sequence[View], states: Sequence[str] = ()) -> None:
+        """`states` are those that will be asked for, beside the weights."""
+        views, self._obstacle = in_common_names(views, states)
         self._views = views
         held = {view: view.in_state(None).tensors() for view in views}
         self.model = max(views, key=lambda view: (len({*held[view].values()}), len(held[view])))
@@ -70,6 +73,7 @@ class Counterparts:
 
     def _mismatch(self, other: View, cause: str, hint: str | None = None) -> CkptlabError:
         advice = self.vocabulary_advice if hint else self.advice
+        advice += f" Their names could not be matched: {self._obstacle}" * bool(self._obstacle)
         message = f"{self.model.path} and {other.path} cannot be {self.verb}, as {cause}. {advice}"
         return CkptlabError(message, other.path, *filter(None, [hint]))
 
@@ -121,8 +125,8 @@ class Counterparts:
 class Average(Counterparts):
     """The mean of several views."""
 
-    def __init__(self, views: Sequence[View], weights: Sequence[float]) -> None:
-        super().__init__(views)
+    def __init__(self, views: Sequence[View], weights: Sequence[float], states: Sequence[str] = ()) -> None:
+        super().__init__(views, states)
         self._weights = weights
 
     def view(self, options: JobOptions) -> View:

@@ -29,7 +29,7 @@ def convert(view: View, options: Options) -> View:
             cause = "config is for a model's folder. Use format='hf', without lora='extract'"
             raise CkptlabError(f"Cannot merge {view.path}: {cause}.", view.path, "config")
         return view
-    return to_huggingface(view, given)
+    return view if options.get("like") else to_huggingface(view, given)  # `like` converts to the base's names
 
 
 def to_huggingface(view: View, given_config: Mapping[str, Any] | None = None) -> View:

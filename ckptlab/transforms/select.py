@@ -25,7 +25,8 @@ def select(view: View, options: Options) -> View:
     return replace(view, states=states)
 
 
-STATES = "Take one state, such as `weight` or `exp_avg`, under plain names; or several, as `name::state`."
+HELP = "Take one state, such as `weight` or `exp_avg`, under plain names; or several, as `name::state`."
+STATES = Option("states", words("STATE"), HELP, flag="--state", example="weight, exp_avg", rare=True)
 OPTIONS = (
     Option(
         "include", words("GLOB"), "Take only the names that match these glob patterns.", example="*.mlp.*", rare=True
@@ -33,6 +34,6 @@ OPTIONS = (
     Option(
         "exclude", words("GLOB"), "Leave out the names that match these glob patterns.", example="lm_head.*", rare=True
     ),
-    Option("states", words("STATE"), STATES, flag="--state", example="weight, exp_avg", rare=True),
+    STATES,
 )
 TRANSFORM = Transform(select, 10, OPTIONS)

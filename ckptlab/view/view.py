@@ -34,6 +34,7 @@ class View:
     assumptions: tuple[Assumption, ...]
     config: Mapping[str, Any] = field(default_factory=dict)  # what its config must say, whatever the saved one does
     provenance: tuple[Step, ...] = ()
+    served_from: tuple[CheckpointIndex, ...] = ()  # whose tokenizer and the like go with it, if not just the sources'
 
     @classmethod
     def of(cls, index: CheckpointIndex, ranks: int = 1) -> View:

@@ -13,7 +13,6 @@ from ckptlab.analysis.diff.kinds import Verdict, Vocabulary, judge
 from ckptlab.analysis.diff.sides import Side, matches
 from ckptlab.analysis.frames import TEXT, frame_of, in_order
 from ckptlab.engine.options import JobOptions
-from ckptlab.models.quantised import model_layers
 from ckptlab.view.expressions import Expression
 
 SIZES = {"differing": "Int64", "max_abs_diff": "float64", "diff_norm": "float64", "relative_diff": "float64"}
@@ -33,7 +32,7 @@ def diff(a: Side, b: Side, options: JobOptions) -> pd.DataFrame:
     verdicts = dict(
         zip(inquiries, pursue(list(inquiries.values()), [*a.view.files, *b.view.files], options), strict=True)
     )
-    rows, layers = [], {**model_layers(b.view.index).of, **model_layers(a.view.index).of}
+    rows, layers = [], {**b.layers.of, **a.layers.of}
     for name, ours, theirs in matched:
         if ours is None or theirs is None:
             verdict = Verdict("only_b" if ours is None else "only_a")
@@ -53,8 +52,8 @@ def _vocabulary(a: Side, ours: str, b: Side, theirs: str) -> Vocabulary | None:
 
 def _layer_order(a: Side, b: Side) -> list[str]:
     """A layer that only `b` has follows the one that it follows there."""
-    labels, at = list(model_layers(a.view.index).labels), 0
-    for label in model_layers(b.view.index).labels:
+    labels, at = list(a.layers.labels), 0
+    for label in b.layers.labels:
         if label not in labels:
             labels.insert(at, label)
         at = labels.index(label) + 1

@@ -33,7 +33,7 @@ BESIDE_NESTED = ("dist_ckpt", "lora_adapter", "weights")
 
 # These describe the source's own tensors or its training. Nobody would miss them, so they go unmentioned.
 OF_THE_SOURCE = re.compile(
-    r"((adapter|ds|fsdp)_config|trainer_state|params|metadata|rescue|lora_train_meta|.*\.index(\.\w+)?)\.json"
+    r"((adapter|ds|fsdp)_config|trainer_state|params|metadata|rescue|ckptlab\w*|lora_train_meta|.*\.index(\.\w+)?)\.json"
     r"|latest.*|zero_to_\w+\.py|run_config\.yaml|.*\.(metadata|chk)|\.gitattributes"
 )
 HOLDS_A_SECRET = "may hold a secret"

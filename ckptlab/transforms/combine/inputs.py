@@ -25,7 +25,7 @@ def prepared_inputs(models: Sequence[View], method: Method, options: Options) ->
     _require_consistent(models, method, options)
     views = [*models, *[options["base"]] * method.has_base]
     views = [trim(_folded(select(view, {"states": options["states"]}), options), options) for view in views]
-    if options["format"] == "hf":
+    if options["format"] == "hf" and not options["like"]:  # with `like`, the config may be only the base's
         views = [to_huggingface(view, options["config"]) for view in views]
     return _selected(views, options)
 
