@@ -30,7 +30,7 @@ TABLES = {
     "merge": merge_options(),
     "job": JOB_OPTIONS,
     "hints": options_of(Hints),
-    "reshape": [*options.RESHAPE_OPTIONS, *options.WRITE_OPTIONS[1:]],
+    "reshape": {one.name: one for one in (*options.RESHAPE_OPTIONS, *options.WRITE_OPTIONS)}.values(),
     "traffic": [*options.STEP_SETTINGS, *options.TRAFFIC_OPTIONS],
     "layouts": options.LAYOUTS_OPTIONS,
     "report": options.REPORT_OPTIONS,

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import astuple, replace
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -22,6 +23,7 @@ from ckptlab.core.table import UNNAMED
 from ckptlab.core.topology import AXES, Grid, Topology
 from ckptlab.formats.writers import FOR_ANY_SOURCE, WRITERS, own_format
 from ckptlab.models.experts import has_experts
+from ckptlab.pipeline.renaming import Model, model_for
 from ckptlab.sharding.plan import ShardingPlan, target_states
 from ckptlab.sharding.planning import plan_for
 from ckptlab.view.view import View
@@ -30,6 +32,7 @@ DEGREES = [*AXES, "zero_stage"]
 COSTS = ["accumulation", "memory_bytes", "traffic_bytes", "bubble", "reshape_bytes"]
 USUAL_NODE, TOLERABLE_BUBBLE = 8, 0.2
 BY_NAME = {"deepspeed": "universal", "megatron-legacy": "megatron-dist"}  # a framework's format for any degrees
+IMPORTING = "megatron-dist"
 USUAL_FIGURES = {"micro_batch": 1, "seq_len": 2048}
 
 
@@ -118,10 +121,26 @@ class Advisor:
     def _format(self, plan: ShardingPlan) -> str | None:
         """Return the format nearest to the source's in which the layout can be written and resumed."""
         own, view = own_format(self._index), View.of(self._index)
-        for name in dict.fromkeys((own, BY_NAME.get(own), *FOR_ANY_SOURCE)):
-            if name in WRITERS and not any(map(_bars_a_resume, WRITERS[name].problems(view, plan))):
-                return name
-        return None
+
+        def serves(name: str | None) -> bool:
+            return name in WRITERS and not any(map(_bars_a_resume, WRITERS[name].problems(view, plan)))
+
+        if nearest := next(filter(serves, (own, BY_NAME.get(own))), None):
+            return nearest
+        return IMPORTING if self._can_import(plan) else next(filter(serves, FOR_ANY_SOURCE), None)
+
+    @cached_property
+    def _imported(self) -> Model:
+        return model_for(self._index, WRITERS[IMPORTING], {})
+
+    def _can_import(self, plan: ShardingPlan) -> bool:
+        """Say whether the layout cuts the model itself, which takes a trainer such as Megatron, and fits Megatron."""
+        grid = plan.grid
+        if grid.tp * grid.pp * grid.ep == 1 or plan.zero_stage not in (0, 1) or not self._imported.is_renamed:
+            return False
+        view = self._imported.view
+        theirs = plan_for(view.index, Topology(**vars(grid), zero_stage=plan.zero_stage), cuts=view.index.cuts)
+        return not any(map(_bars_a_resume, [*problems(view.index, theirs), *WRITERS[IMPORTING].problems(view, theirs)]))
 
     def _reshape_bytes(self, plan: ShardingPlan) -> int:
         """Each element of each state that the new checkpoint would have, once."""

@@ -20,6 +20,7 @@ def problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
     if plan.grid.tp != (index.topology.tp or 1):
         yield from _tensor_problems(index, plan)
     yield from quantised_problems(index, plan)
+    yield from _padding(index, plan)
     yield from _pipeline_problems(index, plan)
     yield from _expert_problems(index, plan)
     if plan.grid != Grid.of(index.topology) and index.table.states != [WEIGHT]:
@@ -58,7 +59,7 @@ def _divisors(number: int) -> str:
 
 
 def _tensor_problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
-    tp, model, before = plan.grid.tp, index.model, whole_shapes(index)
+    tp, model = plan.grid.tp, index.model
     advice = f"Choose tp from {_divisors(model.kv_heads or 1)}."
     if model.heads and model.heads % tp:
         yield Finding("error", "heads", f"tp={tp} does not divide the {model.heads} attention heads. {advice}")
@@ -76,9 +77,6 @@ def _tensor_problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Fin
             if unequal
             else Finding("error", "uneven-cut", f"{message} Choose another tp.", names[0])
         )
-    if names := [name for name, shape in plan.shapes.items() if shape != before[name]]:
-        rows = f"from {before[names[0]][0]:,} to {plan.shapes[names[0]][0]:,} rows"
-        yield Finding("info", "vocabulary", f"The vocabulary of {model.vocab_size:,} is padded anew, {rows}.", names[0])
     assumed = plan.cuts.keys() - index.cuts.keys() if tp > 1 and index.hints.split_axis is None else ()
     if names := [name for name, cut in plan.cuts.items() if cut.axis is not None and name in assumed]:
         message = f"The cut of {plural(len(names), 'tensor')} ({some(names, 2)}) is only the usual one for such names."
@@ -86,6 +84,13 @@ def _tensor_problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Fin
     if tp > 1 and (names := [name for name in plan.shapes if name not in plan.cuts]):
         message = f"Nothing says how to cut {plural(len(names), 'tensor')} ({some(names, 2)}); each rank gets a copy."
         yield Finding("warning", "unknown-cut", f"{message} The hint 'split_axis' overrides it.", names[0])
+
+
+def _padding(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
+    before, size = whole_shapes(index), index.model.vocab_size
+    if names := [name for name, shape in plan.shapes.items() if shape != before[name]]:
+        rows = f"from {before[names[0]][0]:,} to {plan.shapes[names[0]][0]:,} rows"
+        yield Finding("info", "vocabulary", f"The vocabulary of {size:,} is padded anew, {rows}.", names[0])
 
 
 def _pipeline_problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:

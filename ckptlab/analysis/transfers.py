@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,14 @@ from numpy.typing import NDArray
 from ckptlab.analysis.frames import nullable, record_files, texts
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.overlap import overlaps
-from ckptlab.core.regions import Ints
+from ckptlab.core.regions import Ints, boxes_of_range
+from ckptlab.core.shards import Shard
 from ckptlab.core.table import Table, sum_by
+from ckptlab.core.table_builder import TableBuilder
 from ckptlab.core.topology import MAX_RANKS
+from ckptlab.view.described import stored_boxes
+from ckptlab.view.expressions import sharded
+from ckptlab.view.view import View
 
 
 def between_ranks(source: Table, target: Table, origins: Ints) -> pd.DataFrame:
@@ -29,6 +35,26 @@ def from_files(index: CheckpointIndex, target: Table, origins: Ints) -> pd.DataF
     file, target_rank, size = _flows(index.table, codes[index.table.record], target, origins)
     order = np.lexsort((file, target_rank))
     return pd.DataFrame({"target_rank": target_rank[order], "file": texts(files)[file[order]], "bytes": size[order]})
+
+
+def traced(view: View, target: Table) -> tuple[Table, Ints]:
+    """Restate what the ranks of `target` take of a renamed view, as pieces of the source's own tensors."""
+    builder, origins = TableBuilder(), dict[tuple[str, str], int]()
+    boxes = target.boxes
+    for number, info in enumerate(target.tensors):
+        whole = view.tensor(info.name, info.state)
+        for row in range(*target.bounds[number : number + 2]):
+            offset, size = (
+                tuple(one[target.box[row], : len(info.shape)].tolist()) for one in (boxes.offset, boxes.size)
+            )
+            piece = sharded(whole, Shard.box(info.shape, offset, size))
+            for part in boxes_of_range(size, int(target.start[row]), int(target.stop[row])):
+                for stored, box in stored_boxes(piece.part(*part)):
+                    read = replace(info, name=str(stored.tensor), shape=stored.shape)
+                    origins[read.name, read.state] = stored.tensor
+                    builder.add(read, box, rank=int(target.rank[row]))
+    table = builder.build()
+    return table, np.array([origins[info.name, info.state] for info in table.tensors], np.int64)
 
 
 def _flows(source: Table, keys: NDArray[Any], target: Table, origins: Ints) -> tuple[Ints, Ints, Ints]:

@@ -73,6 +73,7 @@ class Costs:
         summary: Mapping[str, str],
         frames: dict[str, pd.DataFrame],
         left_out: dict[str, str],
+        source_topology: Topology | None = None,
     ) -> ReportContents:
         """Make a report of `frames` and the costs. A layout that cannot train has none, and the report says why."""
         from ckptlab.report import ReportContents
@@ -84,7 +85,7 @@ class Costs:
             except CkptlabError as error:
                 left_out[name] = str(error)
         facts: dict[str, Any] = {"path": index.path, "format": index.format, "step": index.step}
-        facts |= {"topology": vars(self.topology), "source_topology": vars(index.topology)}
+        facts |= {"topology": vars(self.topology), "source_topology": vars(source_topology or index.topology)}
         assumptions = [assumption.text for assumption in index.assumptions]
         return ReportContents(kind, index.path, summary, facts, assumptions, frames, left_out)
 

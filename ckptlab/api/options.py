@@ -9,6 +9,7 @@ from ckptlab.basics.options import COUNT, FLAG, TEXT, Kind, Option, is_list, kin
 from ckptlab.basics.units import is_whole, parse_bytes
 from ckptlab.core.topology import MAX_RANKS
 from ckptlab.formats.writers import WRITERS
+from ckptlab.models.config import CONFIG
 
 # Each is a stated relation that held for every element. With "changed" or "zeros", any weights would pass.
 ALLOWABLE = ("rounding", "padding", "transposed", "reordered", "scaled", "only_a", "only_b")
@@ -54,13 +55,24 @@ DEGREES = (
 FORMAT = Option(
     "format", TEXT._replace(widget="choice", choices=FORMATS), "The format to write. By default it is the source's."
 )
+IMPORT_OPTIONS = (
+    Option(
+        "layer_spec",
+        one_of("te", "local"),
+        "For an import into Megatron: whose layers will load it. By default they are Transformer Engine's.",
+        rare=True,
+    ),
+    Option("config", CONFIG, "For an import: keys for the model's `config.json`, as a dict or a JSON file.", rare=True),
+)
 RESHAPE_OPTIONS = (
     *DEGREES,
     Option("stage_bounds", BOUNDS, "The layer at which each stage starts, and the end.", example="0, 3, 8", rare=True),
     FORMAT,
+    *IMPORT_OPTIONS,
 )
 WRITE_OPTIONS = (
     FORMAT,
+    *IMPORT_OPTIONS,
     Option("dry_run", FLAG, "Write nothing, and list the files and the format's problems.", False),
     Option("verify", FLAG, "Compare every byte of the output with the source.", False, label="Compare every byte"),
 )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckptlab.analysis.problems import problems, quantised_problems
 from ckptlab.api.costs import CostPlots, Costs
-from ckptlab.api.options import FORMAT, RESHAPE_OPTIONS, WRITE_OPTIONS
+from ckptlab.api.options import FORMAT, IMPORT_OPTIONS, RESHAPE_OPTIONS, WRITE_OPTIONS
 from ckptlab.api.writing import DryRun, Writing
 from ckptlab.basics.display import Described, Description
 from ckptlab.basics.limits import MAX_PIECES
@@ -26,13 +26,16 @@ from ckptlab.engine.jobs import JobResult
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.tensors import LazyTensors
 from ckptlab.errors import CkptlabError
-from ckptlab.formats.writers import writer_for
+from ckptlab.formats.writers import WRITERS, writer_for
+from ckptlab.models.config import Config
 from ckptlab.models.layers import layers_of
 from ckptlab.models.quantised import parameter_counts
+from ckptlab.pipeline.renaming import Model, model_for
 from ckptlab.sharding.plan import place, place_shares
 from ckptlab.sharding.planning import plan_for
 from ckptlab.storage.folders import PathLike
 from ckptlab.storage.sinks.outputs import Output
+from ckptlab.storage.sinks.protected import Protected
 from ckptlab.view.expressions import Expression, flat, sharded
 from ckptlab.view.view import View
 
@@ -42,11 +45,14 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 
-def _target(index: CheckpointIndex, wanted: Topology, stage_bounds: Sequence[int] | None) -> Topology:
-    """Fill in the degrees that are left out, from the bounds or else from the source."""
+def _target(
+    index: CheckpointIndex, wanted: Topology, stage_bounds: Sequence[int] | None, stage: int | None
+) -> Topology:
+    """Fill in the degrees that are left out, from the bounds or else from the source. `stage` is the usual one."""
     given = checked(RESHAPE_OPTIONS, vars(wanted) | {"stage_bounds": stage_bounds}, index.path)
     given["pp"] = given["pp"] or len((stage_bounds or ())[1:])
-    stage = index.topology.zero_stage if given["zero_stage"] is None else given["zero_stage"]
+    given["dp"] = given["dp"] or index.topology.dp or given["ep"]  # expert ranks lie inside the data axis
+    stage = stage if given["zero_stage"] is None else given["zero_stage"]
     tp, pp, dp, ep = (int(given[axis] or getattr(index.topology, axis) or 1) for axis in AXES)
     if tp * pp * dp > MAX_RANKS:
         cause = f"Cannot reshape {index.path} to {tp} x {pp} x {dp} = {tp * pp * dp:,} ranks"
@@ -63,18 +69,24 @@ class Plan(Costs, Described):
         wanted: Topology,
         stage_bounds: Sequence[int] | None = None,
         format: str | None = None,
+        **import_options: Any,
     ) -> None:
-        self._index, self._stage_bounds = index, stage_bounds
+        self._source, self._wanted, self._stage_bounds = index, wanted, stage_bounds
         checked([FORMAT], {"format": format}, index.path)
+        self._import_options, options = import_options, checked(IMPORT_OPTIONS, import_options, index.path)
         self.format = None if format is None else writer_for(index, format)[0]
+        self._model = model_for(index, WRITERS[self.format], options) if self.format else Model(View.of(index))
+        self._index = self._model.view.index  # of the model as it will be written
+        config_file = getattr(options["config"], "path", None)
+        self._protected = Protected.union([index.protected, Protected(files=(str(config_file),) * bool(config_file))])
         self.source_topology = index.topology
-        self.topology = _target(index, wanted, stage_bounds)
+        self.topology = _target(index, wanted, stage_bounds, self._index.topology.zero_stage)
         self._grid = Grid.of(self.topology)
-        self._plan = plan_for(index, self.topology, stage_bounds)
+        self._plan = plan_for(self._index, self.topology, stage_bounds)
 
     @cached_property
     def _writing(self) -> Writing:
-        return Writing(self._index, self._plan, self.format)
+        return Writing(self._model, self._plan, self.format)
 
     @cached_property
     def _placed(self) -> tuple[Table, Ints]:
@@ -84,8 +96,15 @@ class Plan(Costs, Described):
             cause = f"at {self.topology} would have {pieces:,} pieces, and a preview holds {MAX_PIECES:,}"
             raise CkptlabError(f"{self._index.path} {cause}. Choose a smaller tp or dp.", self._index.path, "tp", "dp")
         if shares:
-            return place_shares(self._index.table, shares(View.of(self._index), self._plan))
+            return place_shares(self._index.table, shares(self._model.view, self._plan))
         return place(self._index.table, self._plan)
+
+    @cached_property
+    def _taken(self) -> tuple[Table, Ints]:
+        """What each new rank takes, as pieces of the source's own tensors."""
+        from ckptlab.analysis import transfers
+
+        return transfers.traced(self._model.view, self._placed[0]) if self._model.is_renamed else self._placed
 
     @cached_property
     def ranks(self) -> pd.DataFrame:
@@ -114,14 +133,14 @@ class Plan(Costs, Described):
         """A row per source rank and target rank that have bytes in common."""
         from ckptlab.analysis import transfers
 
-        return transfers.between_ranks(self._index.table, *self._placed)
+        return transfers.between_ranks(self._source.table, *self._taken)
 
     @cached_property
     def sources(self) -> pd.DataFrame:
         """A row per new rank and old file that it reads from."""
         from ckptlab.analysis import transfers
 
-        return transfers.from_files(self._index, *self._placed)
+        return transfers.from_files(self._source, *self._taken)
 
     @cached_property
     def problems(self) -> pd.DataFrame:
@@ -139,9 +158,10 @@ class Plan(Costs, Described):
         """
         if not is_whole(rank, 0) or rank >= self._grid.world:
             raise CkptlabError(f"{self.topology} has no rank {rank!r}. Give 0 to {self._grid.world - 1}.")
-        whole, plan, owner = View.of(self._index, self._grid.tp).in_state(state), self._plan, self._index.table.owner
-        for finding in quantised_problems(self._index, plan):
+        for finding in quantised_problems(self._index, self._plan):
             raise CkptlabError(f"Cannot reshape {self._index.path}: {finding.message}", self._index.path, "tp")
+        model = self._model.view if self._model.is_renamed else View.of(self._index, self._grid.tp)
+        whole, plan, owner = model.in_state(state), self._plan, self._index.table.owner
         tp_rank, stage, dp_rank, _ = self._grid.coordinates()[rank].tolist()
         spreads = plan.spreads(tp_rank, stage) if partitioned else {}
 
@@ -164,6 +184,8 @@ class Plan(Costs, Described):
         format: str | None = None,
         device: Any = "auto",
         *,
+        layer_spec: str | None = None,
+        config: Config = None,
         dry_run: bool = False,
         verify: bool = False,
         overwrite: bool = False,
@@ -177,14 +199,24 @@ class Plan(Costs, Described):
 
         `format` is by default the plan's, or else the source's. The output is opened and checked before it is moved
         into place; `verify` also compares every byte with the source. `dry_run` writes nothing, and gives the files,
-        their size and the format's problems. The rest is as for `Checkpoint.merge`.
+        their size and the format's problems. `layer_spec` and `config` are by default the plan's. After an import, the
+        result has the `launch_flags` that load it. The rest is as for `Checkpoint.merge`.
         """
         checked(WRITE_OPTIONS, {"format": format, "dry_run": dry_run, "verify": verify}, self._index.path)
-        writing = Writing(self._index, self._plan, self.format if format is None else format)
+        plan = self._for(format, layer_spec=layer_spec, config=config)
+        writing = Writing(plan._model, plan._plan, plan.format)
         if dry_run:
-            return writing.dry_run()
-        sink = Output(out or "", overwrite, sync, storage_options, self._index.store).sink(self._index.protected)
+            return writing.dry_run(str(out or "OUT"))
+        sink = Output(out or "", overwrite, sync, storage_options, self._index.store).sink(plan._protected)
         return writing.run(sink, JobOptions(device, progress, cancel, executor), verify)
+
+    def _for(self, format: str | None, **options: Any) -> Plan:
+        """Return the plan of these degrees for a write, which may name another format or other options."""
+        format = writer_for(self._source, self.format if format is None else format)[0]
+        given = {name: value for name, value in options.items() if value is not None}
+        if format == self.format and not given:
+            return self
+        return Plan(self._source, self._wanted, self._stage_bounds, format, **self._import_options | given)
 
     @property
     def plot(self) -> PlanPlots:
@@ -197,11 +229,11 @@ class Plan(Costs, Described):
         from ckptlab.analysis.frames import ranks
         from ckptlab.report import LAYOUT, write_report
 
-        before = ranks(self._index.table, self._index.coordinates)
+        before = ranks(self._source.table, self._source.coordinates)
         frames = {"findings": self.problems, "layers": self.layers, "source_ranks": before, "ranks": self.ranks}
         frames |= {"transfers": self.transfers, "shards": self.shards}
         output = Output(path, overwrite, True, storage_options, self._index.store)
-        contents = self._contents("plan", self._description()[1], frames, {}).covering(LAYOUT)
+        contents = self._contents("plan", self._description()[1], frames, {}, self.source_topology).covering(LAYOUT)
         return write_report(output, contents, self._index.protected)
 
     def _description(self) -> Description:
@@ -234,7 +266,7 @@ class PlanPlots(CostPlots):
         from ckptlab import plots
         from ckptlab.analysis import frames
 
-        plan, source = self._plan, self._plan._index
+        plan, source = self._plan, self._plan._source
         before = frames.ranks(source.table, source.coordinates)
         return plots.before_after(before, plan.ranks, f"before ({plan.source_topology})", f"after ({plan.topology})")
 

@@ -142,7 +142,7 @@ def reshape(args: argparse.Namespace) -> int:
         result = plan.write(args.out, **_job_options(args, WRITE_OPTIONS))
         show(args, result, {}, True, **vars(result))
         return 0
-    subject: Any = plan.write(format=args.format, dry_run=True) if args.dry_run or args.format else plan
+    subject: Any = plan.write(args.out, args.format, dry_run=True) if args.dry_run or args.format else plan
     tables = {name: getattr(subject, name) for name in ("ranks" if subject is plan else "files", "problems")}
     show(args, subject, tables, False, topology=vars(plan.topology))
     return FOUND_FAULT if "error" in set(subject.problems["severity"]) else 0

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import html
 import operator
+import shlex
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -50,6 +51,7 @@ class JobResult:
     unused: tuple[str, ...] = ()  # a sentence for each file of the sources that has tensors which were not read
     cautions: tuple[str, ...] = ()  # the warnings about what else lies in the output's folder
     left_behind: tuple[str, ...] = ()  # the files of a model's folder that were not copied, each with the reason
+    launch_flags: tuple[str, ...] = ()  # after an import: the words of a command line that loads the output
 
     def __repr__(self) -> str:
         written = f"{format_bytes(self.bytes)} in {plural(len(self.files), 'file')}"
@@ -58,7 +60,8 @@ class JobResult:
         spared = f". Not cast: {some(list(self.not_cast))}" * bool(self.not_cast)
         unused = f". Unused: {some([text.rstrip('.') for text in self.unused])}" * bool(self.unused)
         left = f". Left behind: {some(list(self.left_behind), 6)}" * bool(self.left_behind)
-        return f"Wrote {written} to {self.path} ({how}){spared}{unused}{left}"
+        flags = f". Launch with: {shlex.join(self.launch_flags)}" * bool(self.launch_flags)
+        return f"Wrote {written} to {self.path} ({how}){spared}{unused}{left}{flags}"
 
     def _repr_html_(self) -> str:
         return f"<p>{html.escape(repr(self))}</p>"

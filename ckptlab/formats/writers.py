@@ -28,9 +28,10 @@ def own_format(index: CheckpointIndex) -> str:
 
 
 def writer_for(index: CheckpointIndex, format: str | None) -> tuple[str, Writer]:
-    """None is the source's own format; a family's name, such as "megatron", is the source's kind of it."""
+    """None is the source's own format. "megatron" is the source's kind of it, or else torch_dist."""
     own = own_format(index)
     name = own if format is None or (format not in WRITERS and own.startswith(f"{format}-")) else format
+    name = "megatron-dist" if name == "megatron" else name
     if name in WRITERS:
         return name, WRITERS[name]
     cause = f"is {index.format}, which is not written" if format is None else f"cannot be written as {format!r}"

@@ -30,7 +30,8 @@ def plan_for(
 ) -> ShardingPlan:
     """Make a plan by the general rules and the habits of the source's framework. Another plan's `cuts` save time."""
     grid, training, shapes = Grid.of(topology), index.training, whole_shapes(index)
-    padded, dtype = _padded_vocabularies(index, shapes, grid.tp), training.dtype or "float32"
+    padded = {} if grid.tp == (index.topology.tp or 1) else padded_vocabularies(index, shapes, grid.tp)
+    dtype = training.dtype or "float32"
     tied = {owner for owner in index.table.ties.values() if layers_of(index.table).of[owner] == EMBEDDING}
     plan = ShardingPlan(
         grid=grid,
@@ -92,10 +93,10 @@ def vocabularies(index: CheckpointIndex, shapes: Mapping[str, Shape]) -> list[st
     return [name for name, shape in shapes.items() if size and shape >= (size,) and is_vocabulary(name, convention)]
 
 
-def _padded_vocabularies(index: CheckpointIndex, shapes: Mapping[str, Shape], tp: int) -> dict[str, Shape]:
+def padded_vocabularies(index: CheckpointIndex, shapes: Mapping[str, Shape], tp: int) -> dict[str, Shape]:
     """Return the shapes that change because Megatron pads the vocabulary to a multiple that depends on tp."""
     size, multiple = index.model.vocab_size, index.model.vocab_multiple
-    if not (size and multiple) or tp == (index.topology.tp or 1):
+    if not (size and multiple):
         return {}
     rows = -(-size // (multiple * tp)) * multiple * tp
     return {name: (rows, *shapes[name][1:]) for name in vocabularies(index, shapes)}

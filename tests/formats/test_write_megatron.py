@@ -193,7 +193,7 @@ def test_buckets_whose_padding_is_not_known_are_refused(tmp_path):
 @pytest.mark.parametrize("format", [LEGACY, DIST])
 def test_other_sources_and_zero_stages_are_refused_before_any_file(tmp_path, format):
     with pytest.raises(CkptlabError, match="'dcp' or 'universal'"):
-        write(case("ds-zero0-bf16-dp2").open(), tmp_path / "out", format)
+        write(case("ds-zero0-bf16-dp2").open(), tmp_path / "out", LEGACY)
     with pytest.raises(CkptlabError, match="no ZeRO stage 2"):
         write(case(FLAT).open(), tmp_path / "out", format, zero_stage=2)
     assert list(tmp_path.iterdir()) == []

@@ -7,7 +7,8 @@ from typing import Any
 
 from ckptlab.basics.settings import first_whole
 from ckptlab.core.hints import Hints
-from ckptlab.core.index import ModelFacts
+from ckptlab.core.index import Group, ModelFacts
+from ckptlab.storage.containers.plain import plain
 
 STEP_KEYS = ("global_step", "global_steps", "step", "iteration", "iter_num", "iter")
 SPELLINGS = {
@@ -17,6 +18,11 @@ SPELLINGS = {
     "vocab_size": ("original_vocab_size", "vocab_size"),
     "vocab_multiple": ("make_vocab_size_divisible_by",),
 }
+
+
+def adam_step(group: Group) -> Any:
+    """Return a group's count of updates, or None. Fused optimizers keep it in the group, not for each parameter."""
+    return plain(group.scalars.get("step", group.settings.get("step")))
 
 
 def model_facts(hints: Hints, *settings: Any) -> ModelFacts:

@@ -10,7 +10,7 @@ from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import plural, some
 from ckptlab.core.index import CheckpointIndex, Group
 from ckptlab.core.table import MASTER, UNNAMED, WEIGHT, Table
-from ckptlab.formats.common.settings import STEP_KEYS
+from ckptlab.formats.common.settings import STEP_KEYS, adam_step
 from ckptlab.formats.dcp.framework_state import DcpOutput, Item
 from ckptlab.formats.dcp.metadata import Path
 from ckptlab.formats.output import NewTensor, torch_save
@@ -86,15 +86,10 @@ def _is_adam(table: Table, group: Group) -> bool:
     return any("exp_avg_sq" in table.by_name[name] and "exp_avg" in table.by_name[name] for name in group.names)
 
 
-def _saved_step(group: Group) -> Any:
-    """Fused optimizers count in the group, not for each parameter."""
-    return plain(group.scalars.get("step", group.settings.get("step")))
-
-
 def _states(index: CheckpointIndex, group: Group) -> Iterator[Item]:
     scalars = plain(group.scalars)
     if _is_adam(index.table, group):
-        scalars["step"] = (index.step or 0) if (saved := _saved_step(group)) is None else saved
+        scalars["step"] = (index.step or 0) if (saved := adam_step(group)) is None else saved
     tensors = {state: NewTensor.scalar(value) for state, value in scalars.items() if isinstance(value, int | float)}
     for name in group.names:
         if states := _optimizer_states(index.table, name):
@@ -127,7 +122,7 @@ def _optimizer_findings(index: CheckpointIndex, groups: list[Group]) -> Iterator
     if lacking := [key for key in HYPERPARAMETERS if any(key not in group.settings for group in adams)]:
         message = f"The source does not save the optimizer's {', '.join(lacking)}, so AdamW's defaults are written."
         yield Finding("warning", "default-settings", f"{message} Set the run's own after loading.")
-    if any(_saved_step(group) is None for group in adams):
+    if any(adam_step(group) is None for group in adams):
         written = "0" if index.step is None else f"the run's step, {index.step:,},"
         message = f"The source does not save Adam's count of updates, so {written} is written."
         yield Finding("warning", "default-step", f"{message} Bias correction rests on it: check it after loading.")

@@ -32,6 +32,7 @@ class MegatronState(FrameworkState):
     slots: Mapping[str, Slot] = field(default_factory=dict)  # by name, if the source is torch_dist
     other_keys: Sequence[str] = ()  # of torch_dist, for what is none of the above
     recipe: Recipe = field(default_factory=lambda: Recipe({}))
+    is_imported: bool = False  # all this was made for another framework's model
 
     def adapt(self, index: CheckpointIndex, plan: ShardingPlan) -> ShardingPlan:
         if plan.zero_stage not in (0, 1):

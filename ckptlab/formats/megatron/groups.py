@@ -18,7 +18,8 @@ IDENTITY = ("wd_mult", "lr_mult", OF_EXPERTS, "is_decoupled_lr", "max_lr", "min_
 OTHER_DECAY_RULES = ("apply_wd_to_qk_layernorm", "no_weight_decay_cond_type")  # of `args`
 
 
-def _decays(name: str, shape: Shape) -> bool:
+def decays(name: str, shape: Shape) -> bool:
+    """Say whether Megatron's standard rule gives a parameter weight decay."""
     return len(shape) != 1 and not name.endswith(".bias")
 
 
@@ -62,7 +63,7 @@ def by_rule(job: MegatronJob, settings: Sequence[Mapping[str, Any]], trained: Co
     kinds = [(group.settings.get("wd_mult") != 0, is_of_experts(group.settings)) for group in groups]
     apart = any(expert for _, expert in kinds)
     kind_of = {
-        name: (_decays(name, shape), apart and expert_number(name) is not None)
+        name: (decays(name, shape), apart and expert_number(name) is not None)
         for name, shape in job.shapes.items()
         if name in trained
     }

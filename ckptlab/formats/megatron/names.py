@@ -18,7 +18,7 @@ OPTIMIZER_KEY = re.compile(r"(?:chained_[0-9]+\.)*optimizer\.")  # how its torch
 
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 OUTPUT_STATE = "output_layer._extra_state"
-PREDICTION_STACK = "mtp.layers."
+DECODER_STACK, PREDICTION_STACK = "decoder.layers.", "mtp.layers."
 LAYER = re.compile(r"((?:[^.]+\.)*?layers\.)([0-9]+)\.")  # its stack, and its number
 STACKED_LAYERS, STACKED_EXPERTS = re.compile(r"(?<![^.])layers\.(?![0-9])"), ".experts.experts."
 # Siblings, in the order in which Megatron-Core's modules define them.

@@ -76,6 +76,8 @@ def parameter_step(target: MegatronTarget) -> NewTensor | None:
 
 def param_group(target: MegatronTarget, group: NewGroup) -> dict[str, Any]:
     step = step_of(target)
+    if target.source.is_imported:  # either kind of optimizer may load it
+        return {**group.settings, "step": int(step or 0)}
     return dict(group.settings) | ({} if step is None or parameter_step(target) else {"step": step})
 
 

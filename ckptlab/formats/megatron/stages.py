@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.shards import even_widths
 from ckptlab.formats.megatron import names
 from ckptlab.formats.megatron.job import recorded_degrees
 from ckptlab.sharding.plan import ShardingPlan
@@ -34,6 +35,23 @@ def layers_per_stage(plan: ShardingPlan) -> list[int]:
     layers = {layer: stage for name, stage in plan.stages.items() if (layer := names.layer_of(name))}
     counts = Counter(stage for (stack, _), stage in layers.items() if stack != names.PREDICTION_STACK)
     return [counts[stage] for stage in range(plan.grid.pp)]
+
+
+def dealt(held: Collection[str], pp: int) -> dict[str, int]:
+    """Give each name a stage, as evenly as Megatron's flags allow: only the first and the last stage may differ."""
+    layers = names.layer_counts(held).get(names.DECODER_STACK, 0)
+    middle = round(layers / pp)
+    if layers - middle * (pp - 2) < 2:
+        middle = layers // pp
+    first, last = even_widths(layers - middle * (pp - 2), 2)
+    counts = [layers] if pp == 1 else [first, *[middle] * (pp - 2), last]
+    by_layer = [stage for stage, count in enumerate(counts) for _ in range(count)]
+
+    def stage_of(name: str) -> int:
+        stack, number = names.layer_of(name) or ("", 0)
+        return by_layer[number] if stack == names.DECODER_STACK else 0 if name.startswith("embedding.") else pp - 1
+
+    return {name: stage_of(name) for name in held}
 
 
 def stage_args(index: CheckpointIndex, plan: ShardingPlan) -> Mapping[str, Any] | None:

@@ -29,6 +29,11 @@ OF_OLD_RANKS = ("rerun_state_machine",)
 TRAIN_STATE = "train_state.pt"  # counters
 
 
+def experts_stay_whole(args: Mapping[str, Any]) -> bool:
+    """Say whether the experts have biases, with which Megatron refuses to cut them across tensor ranks."""
+    return bool(args.get("num_experts") and args.get("add_bias_linear"))
+
+
 @dataclass(frozen=True)
 class MegatronTarget:
     view: View
@@ -98,24 +103,26 @@ class MegatronTarget:
 
     @property
     def _is_release(self) -> bool:
-        return self.index.path.rstrip("/").rpartition("/")[2] == names.RELEASE
+        return not self.source.is_imported and self.index.path.rstrip("/").rpartition("/")[2] == names.RELEASE
 
     def common(self, rank: int = 0) -> dict[str, Any]:
         """The top-level dict, without the model, the optimizer and the generators."""
         top = self.source.top.items()
         kept = {key: value for key, value in top if key not in REMADE + OF_OLD_RANKS}
         common = {key: value for key, value in kept.items() if not CHUNK_KEY.fullmatch(str(key))}
-        return edited(common, {"args": edited(common.get("args"), self._new_args | {"rank": rank})})
+        return edited(common, {"args": edited(common.get("args"), self.new_args | {"rank": rank})})
 
     @cached_property
-    def _new_args(self) -> dict[str, Any]:
+    def new_args(self) -> dict[str, Any]:
+        """The arguments that the plan decides. Those that the source's `args` lack are not saved."""
         grid, context = self.plan.grid, self.args.get("context_parallel_size") or 1
         context = 1 if grid.dp % context else context
+        expert_tp = 1 if experts_stay_whole(self.args) and self.sharded else grid.tp
         changes = {
             "tensor_model_parallel_size": grid.tp,
             "tensor_parallel_num_weight_shards": grid.tp,
-            "expert_tensor_parallel_size": grid.tp,
-            "expert_tensor_parallel_num_weight_shards": grid.tp,
+            "expert_tensor_parallel_size": expert_tp,
+            "expert_tensor_parallel_num_weight_shards": expert_tp,
             "pipeline_model_parallel_size": grid.pp,
             "transformer_pipeline_model_parallel_size": grid.pp,
             "expert_model_parallel_size": grid.ep,
@@ -130,6 +137,8 @@ class MegatronTarget:
             "no_save_optim": not self.trained,
             "no_save_rng": not self.generators,
         }
+        if self.args.get("num_experts") and self.source.is_imported:  # it refuses to train experts at tp > 1 without
+            changes["sequence_parallel"] = grid.tp > 1
         if names.EMBEDDING in self.plan.shapes:
             changes["padded_vocab_size"] = self.plan.shapes[names.EMBEDDING][0]
         return changes | dict(stage_args(self.index, self.plan) or {})
@@ -138,7 +147,7 @@ class MegatronTarget:
         for file in (entry.file for entry in self.index.files if entry.file.name == TRAIN_STATE):
             yield copy_of(f"{self.folder}/{TRAIN_STATE}", file)
             yield copy_of(f"latest_{TRAIN_STATE}", file)  # the source's own may be of a later step
-        yield from self.source.recipe.files(self.folder, self._new_args)
+        yield from self.source.recipe.files(self.folder, self.new_args)
         if self.source.recipe.context:
             return
         tracked = self.folder if self.folder == names.RELEASE else str(self.index.step)

@@ -32,7 +32,8 @@ def problems(target: MegatronTarget) -> Iterator[Finding]:
 def _source(target: MegatronTarget) -> Iterator[tuple[str, str]]:
     index, stage = target.index, target.plan.zero_stage
     if not isinstance(index.framework_state, MegatronState):
-        yield "not-megatron", f"The source is {index.format}, so it lacks Megatron's names and args. {ANY_SOURCE}"
+        message = f"The source is {index.format}, so it lacks Megatron's names and args."
+        yield "not-megatron", f"{message} Give format='megatron-dist', which imports it, or 'dcp' or 'universal'."
     elif not any(".linear_fc1." in name or ".linear_proj." in name for name in target.plan.shapes):
         first = next(iter(target.plan.shapes), "")
         yield "not-megatron", f"The source's names, such as {first!r}, are not Megatron-Core's. {ANY_SOURCE}"
@@ -50,6 +51,11 @@ def _model(target: MegatronTarget) -> Iterator[tuple[str, str]]:
             yield "interleaved", f"The model has {kind}, whose cut is not known. Convert it with Megatron-LM."
     if not target.sharded and plan.grid.pp > 1 and len(stacks := names.layer_counts(held)) > 1:
         yield "stacks", f"The stages of several stacks of layers ({some(list(stacks), 3)}) are not known. {BY_NAME}."
+    elif target.source.is_imported and 0 in (counts := stages.layers_per_stage(plan)):
+        yield (
+            "stages",
+            f"Stage {counts.index(0)} would have no decoder layer. Choose a smaller pp or other stage_bounds.",
+        )
     elif stages.stage_args(target.index, plan) is None:
         yield (
             "stages",
@@ -120,8 +126,24 @@ def _notes(target: MegatronTarget) -> Iterator[Finding]:
     if not target.sharded and plan.grid.tp != index.topology.tp and not index.model.vocab_size:
         message = "The vocabulary's size is not saved, so it keeps its padding, which Megatron may not expect."
         yield Finding("warning", "vocabulary", f"{message} Give the hint 'vocab_size'.")
+    if source.is_imported:
+        yield from _import_notes(target)
+        return
     changes = stages.stage_args(index, plan) or {}
     if flags := [f"--{key.replace('_', '-')} {value!r}" for key, value in changes.items() if value]:
         yield Finding("warning", "uneven-stages", f"The stages are uneven. Resume with {' '.join(flags)}.")
     if changes and target.args.get(stages.VIRTUAL):
         yield Finding("warning", "virtual-stages", "The new stages are not interleaved. Resume without virtual stages.")
+
+
+def _import_notes(target: MegatronTarget) -> Iterator[Finding]:
+    args, tokens = target.args, target.args["vocab_size"]
+    if target.trained and (extra := target.plan.shapes[names.EMBEDDING][0] - tokens) > 0:
+        message = f"The {extra:,} rows of padding take part in Megatron's softmax, so the loss starts a little higher."
+        advice = f" Launch with --padded-vocab-size {tokens} to leave them out." * (not tokens % target.plan.grid.tp)
+        yield Finding("warning", "padding", message + advice)
+    if args.get("use_rope_scaling") and (factor := args.get("rope_scaling_factor", 8)) != 8:
+        message = (
+            f"The model's rotary scaling factor is {factor:g}. Megatron-LM 0.16's pretrain_gpt.py ignores the flag"
+        )
+        yield Finding("warning", "rope-factor", f"{message} and uses 8. Use a later release, or pass it to GPTModel.")

@@ -12,7 +12,7 @@ from ckptlab.core.shards import Shard
 from ckptlab.core.table import MASTER, WEIGHT
 from ckptlab.engine.segments import OutputFile
 from ckptlab.formats.dcp.files import NewBlob, NewChunk, dcp_files
-from ckptlab.formats.megatron import names, new_optimizer, validation
+from ckptlab.formats.megatron import importing, launch, names, new_optimizer, validation
 from ckptlab.formats.megatron.framework_state import Slot
 from ckptlab.formats.megatron.slots import slots_of
 from ckptlab.formats.megatron.target import MegatronTarget
@@ -114,4 +114,8 @@ def problems(view: View, plan: ShardingPlan) -> Iterator[Finding]:
     return validation.problems(MegatronTarget(view, plan, sharded=True))
 
 
-WRITER = Writer(problems, files, shares=shares)
+def launch_flags(view: View, plan: ShardingPlan, folder: str) -> list[str]:
+    return launch.launch_flags(MegatronTarget(view, plan, sharded=True), folder)
+
+
+WRITER = Writer(problems, files, shares=shares, naming=importing.NAMING, launch_flags=launch_flags)

@@ -1,13 +1,15 @@
 """The Reshape tab: the degrees and the format, a preview of what they give, and writing it."""
 
 import re
+import shlex
+from dataclasses import replace
 from html import escape
 from typing import Any, cast
 
 import ipywidgets
 import pandas as pd
 
-from ckptlab.api.options import RESHAPE_OPTIONS, WRITE_OPTIONS
+from ckptlab.api.options import IMPORT_OPTIONS, RESHAPE_OPTIONS, WRITE_OPTIONS
 from ckptlab.api.plan import Plan
 from ckptlab.api.writing import DryRun
 from ckptlab.basics.options import options_of
@@ -38,6 +40,10 @@ DEGREES = {
     "zero_stage": ("ZeRO stage", (0, 1, 2, 3)),
 }
 OF_THE_PLAN = [one.name for one in RESHAPE_OPTIONS]
+LABELS: dict[str, dict[str, Any]] = {
+    "format": {name: name for name in WRITERS},
+    "layer_spec": {"Transformer Engine": None, "local": "local"},
+}
 NO_BOX = ("dry_run", "executor", "storage_options")  # the first is under Files; the last may hold secrets
 OPTION_NAME = re.compile(r"\w+(?==)|\w+_\w+")
 MOST_PROBLEMS = 5
@@ -59,7 +65,7 @@ class ReshapeTab(Tab):
         own = {keyword: degree.text for keyword, degree in self.degrees.items()} | {"overwrite": self.overwrite}
         of_the_job = (*options_of(JobOptions), *options_of(Output))
         options = [*RESHAPE_OPTIONS, *WRITE_OPTIONS, *(one._replace(rare=True) for one in of_the_job)]
-        self.form = Form(options, without=NO_BOX, labels={"format": {name: name for name in WRITERS}}, own=own)
+        self.form = Form(options, without=NO_BOX, labels=LABELS, own=own)
         self.heading, self.problems = caption(""), Notice()
         self.preview, self.sizes, self.transfers = Panel(self.heading, self.problems), Plot(), Plot()
         self.writer = JobPanel("Write", self._write, self.out, self.overwrite)
@@ -110,7 +116,10 @@ class ReshapeTab(Tab):
 
     def _adopt(self, row: pd.Series) -> None:
         degrees = {keyword: None if pd.isna(row[keyword]) else int(row[keyword]) for keyword in DEGREES}
-        self._show_layout(degrees | {"format": self._layout()["format"] if pd.isna(row["format"]) else row["format"]})
+        shown = self._layout()
+        format = shown["format"] if pd.isna(row["format"]) else row["format"]
+        kept = {one.name: shown.get(one.name) for one in IMPORT_OPTIONS if format == shown["format"]}
+        self._show_layout(degrees | kept | {"format": format})
 
     def _show_layout(self, layout: dict[str, Any]) -> None:
         """Fill in all the boxes, and then plan once."""
@@ -179,6 +188,7 @@ class ReshapeTab(Tab):
         words = [f"{axis}{degree}" for axis in AXES if (degree := getattr(topology, axis)) > 1 or axis == "dp"]
         words += [f"zero{topology.zero_stage}"] * (topology.zero_stage is not None)
         words += ["stages" + "_".join(map(str, bounds))] if bounds else []
+        words += ["local"] * (self._layout().get("layer_spec") == "local")
         return "-".join(words + [str(plan.format)] * (plan.format != own_format(self.checkpoint._index)))
 
     def _messages(self, problems: pd.DataFrame) -> Outcome:
@@ -207,8 +217,9 @@ class ReshapeTab(Tab):
         layout = f"{plan.topology}, as {plan.format}"
 
         def outcome(result: JobResult) -> Outcome:
-            (kind, text), *rest = written(result)
-            return [(kind, f"{layout}: {text}"), *rest]
+            (kind, text), *rest = written(replace(result, launch_flags=()))
+            flags: Outcome = [("info", f"Launch with: {shlex.join(result.launch_flags)}")]
+            return [(kind, f"{layout}: {text}"), *flags * bool(result.launch_flags), *rest]
 
         self.writer.start(f"Writing {layout}, to {out}", lambda **job: plan.write(out, **options, **job), outcome)
 

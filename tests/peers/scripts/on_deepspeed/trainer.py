@@ -85,11 +85,12 @@ def parameter_names(model_types):
     return {kind: [name for name, _ in model.named_parameters()] for kind, model in models.items()}
 
 
-def train(family, stage, save=None, resume=None, frozen=None, zero=(), config=(), bf16=True):
+def train(family, stage, save=None, resume=None, frozen=None, zero=(), config=(), bf16=True, **settings):
     """Return the loss of each step that this run took. `stage` is ZeRO's, or "fsdp" or "ddp", which run in fp32.
 
     The folder `save` gets checkpoint-3. Parameters with `frozen` in their name are frozen, and yet given to the
-    optimizer. `config` is added to DeepSpeed's config, and `zero` to its `zero_optimization`.
+    optimizer. `config` is added to DeepSpeed's config, and `zero` to its `zero_optimization`. `settings` go to the
+    Trainer's arguments.
     """
     if isinstance(stage, int):
         backend = under_deepspeed(stage, bf16, zero, config)
@@ -110,7 +111,7 @@ def train(family, stage, save=None, resume=None, frozen=None, zero=(), config=()
         report_to=[],
         disable_tqdm=True,
         dataloader_pin_memory=False,
-        **backend,
+        **backend | settings,
     )
     tokens = (torch.arange(GLOBAL_BATCH * STEPS)[:, None] + 5 * torch.arange(16)) % SIZES["vocab_size"]
     rows, recorder = [{"input_ids": row, "labels": row} for row in tokens], Recorder(bool(save))

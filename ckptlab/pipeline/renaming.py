@@ -1,0 +1,44 @@
+"""Giving a writer the model under its own framework's names, when the source has another's."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ckptlab.basics.findings import Finding
+from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.table import UNNAMED
+from ckptlab.errors import CkptlabError
+from ckptlab.formats.output import Writer
+from ckptlab.transforms import Options
+from ckptlab.transforms.convert import from_huggingface
+from ckptlab.view.view import View
+
+
+class Model(NamedTuple):
+    """The model that a writer gets. If it could not be renamed, it is the source's, and a finding says why."""
+
+    view: View
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def is_renamed(self) -> bool:
+        return self.view.index is not self.view.sources[0]
+
+
+def model_for(index: CheckpointIndex, writer: Writer, options: Options) -> Model:
+    """Return the model as `writer` wants it. `options` are those of an import; None means not given."""
+    view, naming = View.of(index), writer.naming
+    if naming is None or naming.is_native(index):
+        if given := [name for name, value in options.items() if value is not None]:
+            message = f"This write keeps the source's names, and {given[0]}= is for an import, which changes them."
+            return Model(view, (Finding("error", "not-an-import", f"{message} Leave it out."),))
+        return Model(view)
+    if UNNAMED in index.table.states:
+        message = "Some optimizer state is tied to no parameter, so it cannot be renamed."
+        advice = "Give the hint 'optimizer_groups', or merge with format='hf' and import the weights alone."
+        return Model(view, (Finding("error", "unnamed-state", f"{message} {advice}"),))
+    try:
+        renamed = from_huggingface(view, naming.name, options.get("layer_spec") or "te", options.get("config"))
+        return Model(*naming.adopt(renamed, options))
+    except CkptlabError as error:
+        return Model(view, (Finding("error", f"not-{naming.name}", str(error)),))
