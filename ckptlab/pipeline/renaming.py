@@ -13,6 +13,8 @@ from ckptlab.transforms import Options
 from ckptlab.transforms.convert import from_huggingface
 from ckptlab.view.view import View
 
+OF_A_MERGE = {"lora", "exclude"}  # options that a conversion's error may advise, and that a write lacks
+
 
 class Model(NamedTuple):
     """The model that a writer gets. If it could not be renamed, it is the source's, and a finding says why."""
@@ -41,4 +43,5 @@ def model_for(index: CheckpointIndex, writer: Writer, options: Options) -> Model
         renamed = from_huggingface(view, naming.name, options.get("layer_spec") or "te", options.get("config"))
         return Model(*naming.adopt(renamed, options))
     except CkptlabError as error:
-        return Model(view, (Finding("error", f"not-{naming.name}", str(error)),))
+        advice = " That is for a merge, whose output you can then import." * bool(OF_A_MERGE & {*error.options})
+        return Model(view, (Finding("error", f"not-{naming.name}", f"{error}{advice}"),))

@@ -1,5 +1,6 @@
 """Importing another framework's model into Megatron. In tests/peers, the real Megatron-Core resumes from it."""
 
+import itertools
 import json
 import shutil
 
@@ -30,7 +31,7 @@ def mixture(tmp_path_factory):
 def flags_of(result):
     """Return each flag with its value, or with True."""
     words = [*result.launch_flags, "--"]
-    pairs = zip(words, words[1:], strict=False)
+    pairs = itertools.pairwise(words)
     return {flag: value.startswith("--") or value for flag, value in pairs if flag.startswith("--")}
 
 
@@ -83,7 +84,7 @@ def test_the_preview_is_of_the_imported_model(mixture, tmp_path):
     gate, up = (ck.tensor(f"model.layers.1.mlp.experts.3.{role}_proj.weight")[6:] for role in ("gate", "up"))
     assert identical(last["decoder.layers.1.mlp.experts.local_experts.3.linear_fc1.weight"], torch.cat([gate, up]))
     report = json.loads(plan.report(tmp_path / "plan.json").read_text())
-    assert report["source_topology"] == vars(ck.topology) and len(plan.memory()) == 8
+    assert report["facts"]["source_topology"] == vars(ck.topology) and len(plan.memory()) == 8
     dry, result = plan.write(tmp_path / "out", dry_run=True), plan.write(tmp_path / "out", **QUIET)
     assert (dry.bytes, dry.launch_flags) == (result.bytes, result.launch_flags)
 
@@ -158,7 +159,7 @@ def test_the_trainers_schedule_goes_on():
     plan = ckptlab.open(SAMPLES["hf-trainer"]).reshape(pp=2, format=DIST)
     wanted = {"--lr": "0.01", "--lr-decay-style": "linear", "--train-iters": "3", "--clip-grad": "1.0"}
     assert flags_of(plan.write(dry_run=True)).items() >= wanted.items()
-    assert findings(plan, "warning").keys() == {"padding"}
+    assert findings(plan, "warning").keys() == {"assumption", "padding"}
 
 
 def with_optimizer(folder, change):

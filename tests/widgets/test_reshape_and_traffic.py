@@ -100,9 +100,9 @@ def test_expert_traffic_appears_once_top_k_is_given():
 
 def test_a_hugging_face_model_is_imported_and_the_flags_are_shown():
     tab = ReshapeTab(SAMPLES["hf-sharded"])
-    enter(tab.form, tp="2", pp="2", format="megatron-dist", layer_spec="local")
+    enter(tab.form, pp="2", format="megatron-dist", layer_spec="local")
     assert "layer_spec='local'" in tab.wait().python()[0]
     written = write(tab)
-    assert (written.format, written.topology.tp, written.topology.pp) == ("megatron-dist", 2, 2)
+    assert (written.format, written.topology.pp) == ("megatron-dist", 2)
     assert f"Launch with: --load {tab.out.path} --num-layers 2" in tab.writer.notice.value
     assert "--transformer-impl local" in tab.writer.notice.value

@@ -136,13 +136,17 @@ def _kind(name: str) -> str:
 
 def _model_args(view: View, layer_spec: str | None, dtype: str) -> dict[str, Any]:
     dropout = view.config.get("attention_dropout")
-    return megatron_args(view.config) | JOB_ARGS | {
-        "attention_dropout": float(dropout) if isinstance(dropout, int | float) else 0.0,
-        "hidden_dropout": 0.0,  # Megatron's default is 0.1
-        "transformer_impl": "local" if layer_spec == "local" else "transformer_engine",
-        "bf16": dtype == "bfloat16",
-        "fp16": dtype == "float16",
-    }
+    return (
+        megatron_args(view.config)
+        | JOB_ARGS
+        | {
+            "attention_dropout": float(dropout) if isinstance(dropout, int | float) else 0.0,
+            "hidden_dropout": 0.0,  # Megatron's default is 0.1
+            "transformer_impl": "local" if layer_spec == "local" else "transformer_engine",
+            "bf16": dtype == "bfloat16",
+            "fp16": dtype == "float16",
+        }
+    )
 
 
 def _cuts(index: CheckpointIndex, args: Mapping[str, Any]) -> dict[str, ShardSpec]:
