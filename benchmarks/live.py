@@ -11,7 +11,7 @@ from harness import CKPTLAB, synthetic_zero
 from playwright.sync_api import Locator, expect, sync_playwright
 
 PATIENCE_MS = 120_000
-PRIVATE_FOLDERS = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
+PRIVATE_FOLDERS = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR", "XDG_CACHE_HOME")
 
 
 def hollow_70b(scratch: Path) -> Path:

@@ -44,6 +44,12 @@ class Camera:
                 slider(self.app, "Data parallel").press(key)
             self.take(name)
 
+    def run(self, name: str) -> None:
+        choose(self.app, bundled.run())
+        show_tab(self.app, "Run")
+        self.app.get_by_text("Restart from").wait_for()
+        self.take(name)
+
     def theme(self, name: str) -> None:
         self.app.page.get_by_role("menuitem", name="Settings", exact=True).click()
         for item in ("Theme", f"JupyterLab {name}"):
@@ -62,7 +68,9 @@ def everything(camera: Camera, large: Path) -> None:
     for drawer in ("Browse", "Hints", "Report"):
         app.locator(".ckptlab-header button", has_text=drawer).click()
         camera.take(f"light-{drawer.lower()}")
+    camera.run("light-run")
     camera.theme("Dark")
+    camera.run("dark-run")
     choose(app, large)
     camera.tour(names("dark-1024"))
     camera.theme("Light")
@@ -87,6 +95,7 @@ def main() -> None:
             camera.take("explorer")
             choose(app, bundled.samples()["deepspeed-zero3"])
             camera.tour(MANUAL, key="ArrowRight")
+            camera.run("run")
 
 
 if __name__ == "__main__":

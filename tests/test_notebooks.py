@@ -12,6 +12,7 @@ SHOWS = {
     "choose-a-layout": ["all fit", "on 16 ranks"],
     "export-for-inference": ["LlamaForCausalLM", "self_attn.q_proj.weight"],
     "find-what-is-wrong": ["bad-latest", "/global_step3\n"],
+    "from-spike-to-restart": ["Sampled: 1", "layer 2 left", "2.mlp.down_proj", "Restart from checkpoint-50"],
     "paddle-sharding-programs": ["Empty DataFrame", "all_reduce"],
     "pandas-on-the-frames": ["replica", "tensor(["],
     "resume-on-other-gpus": ["master {'equal': 21}", "exp_avg_sq {'equal': 21}"],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from ckptlab.analysis.runs.logged import log_of, saved_entry
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.table import MASTER, UNNAMED, WEIGHT
 from ckptlab.models.config import saved_config
@@ -35,6 +36,12 @@ def dtypes(index: CheckpointIndex) -> list[str]:
             is_whole &= index.training.dtype is not None
     least = elements.total() * LEAST_SHARE
     return [dtype for dtype, count in elements.most_common() if count > least] if is_whole else []
+
+
+def loss(index: CheckpointIndex) -> tuple[float | None, int | None]:
+    """Return the last training loss that was saved, and the step at which it was logged."""
+    log = log_of(index)
+    return saved_entry(index, log).loss, max(log, default=index.step)
 
 
 def trainable(index: CheckpointIndex) -> int | None:

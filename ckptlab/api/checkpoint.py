@@ -174,16 +174,23 @@ class Checkpoint(Costs, Described):
         return headline.trainable(self._index)
 
     @property
+    def loss(self) -> float | None:
+        """The last training loss that the trainer saved with this step."""
+        return headline.loss(self._index)[0]
+
+    @property
     def summary(self) -> dict[str, str]:
         """The main facts in words, for display. What the files do not give is left out."""
         index, table = self._index, self._index.table
         parameters = sum(parameter_counts(index, table).values())
         sizes = {entry.file.inode or entry.file: entry.file.size for entry in index.files}
-        trainable = self.trainable
+        trainable, (loss, logged_at) = self.trainable, headline.loss(index)
+        when = "" if logged_at == self.step else f" at step {logged_at:,}"
         facts = {
             "Architecture": self.architecture,
             "Format": self.format,
             "Step": "not recorded" if self.step is None else f"{self.step:,}",
+            "Loss": None if loss is None else f"{loss:.4g}{when}",
             "Layout": str(self.topology),
             "Ranks": f"{len(index.coordinates):,}",
             "Parameters": format_count(parameters),

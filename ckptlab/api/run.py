@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptlab.analysis.checks.resuming import TRAINER_STEP
@@ -20,11 +22,14 @@ from ckptlab.basics.units import plural, some
 from ckptlab.core.index import FaultsError
 from ckptlab.engine.options import JobOptions
 from ckptlab.errors import CkptlabError, UnknownNameError
-from ckptlab.storage.folders import PathLike
+from ckptlab.storage.folders import PathLike, locate
+from ckptlab.storage.sinks.outputs import Output
+from ckptlab.storage.sinks.protected import Protected
 from ckptlab.storage.urls import without_secrets
 
 if TYPE_CHECKING:
     import pandas as pd
+    from plotly.graph_objects import Figure
 
 USUAL_SHARE = 0.01
 
@@ -52,7 +57,7 @@ def open_run(
     if len(runs) > 1:
         names = some([run.rows[0]["run"] for run in runs])
         raise CkptlabError(f"{shown} holds {len(runs)} runs: {names}. Give one of them.", shown)
-    return Run(runs[0], options)
+    return Run(runs[0], options, storage_options)
 
 
 class _Reading(NamedTuple):
@@ -66,7 +71,8 @@ class _Reading(NamedTuple):
 class Run(Described):
     """The steps that a run had saved when it was opened. Made by `ckptlab.open_run`."""
 
-    def __init__(self, series: Series, options: JobOptions) -> None:
+    def __init__(self, series: Series, options: JobOptions, storage_options: Mapping[str, Any] | None) -> None:
+        self._storage_options = storage_options
         self._series, self._readings = series, dict[float, _Reading]()
         self._unread = series.marked(series.judge(), None, options)
         self.path: str = series.rows[0]["run"]
@@ -157,6 +163,34 @@ class Run(Described):
         step = self.check().attrs["newest_good_step"]
         return None if step is None else self.open(step)
 
+    @property
+    def plot(self) -> RunPlots:
+        return RunPlots(self)
+
+    def report(
+        self,
+        path: PathLike,
+        *,
+        sample: bool | float = False,
+        overwrite: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+        **job: Any,
+    ) -> Path | str:
+        """Write the verdict, the timeline and the findings, in any format of `Checkpoint.report`.
+
+        The steps are read first, unless they have been. `sample` and `job` are as for `history`.
+        """
+        from ckptlab.report import incident_report, require_room, write_report
+
+        folder, _ = locate(self.path.partition("/*/")[0], self._storage_options)
+        linked = (row["path"] for row in self._series.rows if folder.is_local)  # a step may be a link to elsewhere
+        protect = Protected((*folder.addresses, *linked))
+        require_room(output := Output(path, overwrite, True, storage_options, folder.store), protect)
+        frames = {"findings": self.check(sample, **job), "steps": self.steps}
+        frames |= {"history": self.history(sample), "log": self.log}
+        timeline = partial(self.plot._timeline, frames["history"], frames["findings"])
+        return write_report(output, incident_report(self.path, self._description()[1], frames, timeline), protect)
+
     def _read(self, sample: bool | float, job: Mapping[str, Any]) -> _Reading:
         for _ in self.iter_history(sample, **job):
             pass
@@ -185,6 +219,37 @@ class Run(Described):
         if not self._readings:
             return f"Run {self.path}", facts, ["Its values have not been read. `check()` gives a verdict."]
         return f"Run {self.path}", facts, [self.check(max(self._readings)).attrs["verdict"]]
+
+
+class RunPlots:
+    """Each method returns a plotly Figure."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def timeline(
+        self, measure: str = "relative_update", layer: str | None = None, sample: bool | float = False, **job: Any
+    ) -> Figure:
+        """The loss above a heat map of layers by steps, with the suspect and the step to go back to.
+
+        `measure` is a column of `Run.history`, which takes `sample` and `job`. With a `layer`, rows are its experts.
+        """
+        from ckptlab.plots.timeline import measure_name
+
+        measure_name(measure)  # refuses a wrong one before any data is read
+        return self._timeline(self._run.history(sample, **job), self._run.check(sample), measure, layer)
+
+    def _timeline(
+        self, history: pd.DataFrame, findings: pd.DataFrame | None, measure: str, layer: str | None
+    ) -> Figure:
+        from ckptlab import plots
+
+        log = self._run.log
+        saved = [step for step, entry in self._run._series.log.items() if entry.loss is not None]
+        return plots.timeline(history, self._run.steps, log[log["step"].isin(saved)], findings, measure, layer)
+
+    def __repr__(self) -> str:
+        return "Plots of a run: timeline()"
 
 
 def _job_options(job: Mapping[str, Any], path: str) -> JobOptions:

@@ -130,7 +130,7 @@ class _Scanner:
             except (CancelledError, StoreError):
                 raise
             except CkptlabError as error:  # it may not be listed
-                rows, children = [_place(str(folder)) | {"verdict": "unknown", "reason": str(error)}], []
+                rows, children = [place_of(str(folder)) | {"verdict": "unknown", "reason": str(error)}], []
             yield from rows
             for child in children:
                 (pending.append if child.is_local and os.path.islink(str(child)) else pending.appendleft)(child)
@@ -158,7 +158,7 @@ class _Scanner:
         if is_step and not (files or has_parts):
             reason = f"{folder} is named like a step, but holds no weights. Its save may not have ended."
             facts = {"bytes": _size(folder.walk()), "verdict": "error", "can_resume": False, "reason": reason}
-            return [_place(str(folder)) | facts], []
+            return [place_of(str(folder)) | facts], []
         rows = []
         for file in files:
             with contextlib.suppress(NoTensorsError):
@@ -174,7 +174,7 @@ class _Scanner:
 
     def row(self, folder: Folder, file: File | None) -> tuple[Row, CheckpointIndex | None]:
         path = str(file or folder)
-        row = _place(path) | {"bytes": file.size if file else _size(folder.walk())}
+        row = place_of(path) | {"bytes": file.size if file else _size(folder.walk())}
         read = partial(detect.read_at, folder, file, None if file else detect.ITSELF, self._hints)
         try:
             index, found = examine(read, self._deep, self._options)
@@ -214,7 +214,7 @@ def _size(files: Iterator[File]) -> int:
     return sum({file.inode or file: file.size for file in files}.values())
 
 
-def _place(path: str) -> Row:
+def place_of(path: str) -> Row:
     """A run is the folder above the parts of the path that name a step, such as `checkpoint-3/global_step3`."""
     *above, parent, name = ["", *path.split("/")]
     if STEP_NAME.fullmatch(parent) and not parent[0].isdigit():

@@ -75,10 +75,13 @@ def parser() -> Parser:
     verb.set_defaults(run=commands.scan)
 
     verb = verbs.add_parser(
-        "run", parents=[common, _only("device", "executor")], help="say where a run went wrong, and where to restart"
+        "run",
+        parents=[common, _only("device", "executor", "overwrite")],
+        help="say where a run went wrong, and where to restart",
     )
     verb.add_argument("source", metavar="FOLDER", help="the folder that holds the run's steps, or its URL")
     verb.add_argument("--newest-good", action="store_true", help="print only the path to restart from; exit 1 if none")
+    verb.add_argument("--report", metavar="OUT", help="also write the incident report, such as incident.html")
     _add_options(verb, [SAMPLE_OPTION])
     verb.set_defaults(run=commands.run)
 

@@ -12,7 +12,7 @@ from ckptlab.api.options import DEGREES, REPORT_OPTIONS, RESHAPE_OPTIONS, WRITE_
 from ckptlab.basics.display import printable
 from ckptlab.basics.options import Option, literal, options_of
 from ckptlab.basics.units import plural
-from ckptlab.cli.printing import findings_text, records, rounded, run_text, scan_text, show
+from ckptlab.cli.printing import findings_text, records, rounded, run_text, say, scan_text, show
 from ckptlab.engine.options import JobOptions
 from ckptlab.errors import CkptlabError
 from ckptlab.formats.writers import WRITERS, own_format
@@ -92,6 +92,9 @@ def run(args: argparse.Namespace) -> int:
     from ckptlab.api.run import open_run
 
     opened = open_run(args.source, **_opening(args))
+    if args.report:  # first, so that a place that is taken is refused before the run is read
+        writing = {"overwrite": args.overwrite, "storage_options": _storage_options(args), "device": args.device}
+        say("wrote", opened.report(args.report, sample=args.sample, **writing, **_running(args)))
     found = opened.check(args.sample, device=args.device, **_running(args))
     if args.newest_good:
         print(f"ckptlab: {printable(found.attrs['verdict'])}", file=sys.stderr)

@@ -8,6 +8,7 @@ from ckptlab.plots.matrix import traffic_matrix, transfers
 from ckptlab.plots.messages import message_sizes
 from ckptlab.plots.scatter import layouts
 from ckptlab.plots.stages import layers
+from ckptlab.plots.timeline import timeline
 from ckptlab.plots.treemap import treemap
 from ckptlab.plots.values import value_histogram
 
@@ -22,6 +23,7 @@ __all__ = [
     "message_sizes",
     "rank_sizes",
     "stats_by_layer",
+    "timeline",
     "traffic",
     "traffic_matrix",
     "transfers",

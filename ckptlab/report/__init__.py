@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 
 from ckptlab.errors import CkptlabError
-from ckptlab.report.contents import EVERY_BYTE, HEADERS, LAYOUT, UNREADABLE, Coverage, ReportContents
+from ckptlab.report.contents import EVERY_BYTE, HEADERS, LAYOUT, UNREADABLE, ReportContents
 from ckptlab.report.folders import csv_files, parquet_files, stale_tables
+from ckptlab.report.incident import incident_report
 from ckptlab.report.json_file import json_document
 from ckptlab.report.markdown import markdown_page
 from ckptlab.report.page import html_page
@@ -20,8 +21,8 @@ __all__ = [
     "HEADERS",
     "LAYOUT",
     "UNREADABLE",
-    "Coverage",
     "ReportContents",
+    "incident_report",
     "require_room",
     "write_report",
 ]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
 import pandas as pd
+from plotly.graph_objects import Figure
 
 from ckptlab.basics.findings import SEVERITIES
 from ckptlab.basics.units import plural
@@ -21,6 +22,9 @@ CAPTIONS = {
     "optimizer_groups": "A row for each parameter group of the optimizer.",
     "stats": "A row for each tensor and state, with the statistics of its values.",
     "diff": "A row for each tensor, with the kind and size of its difference.",
+    "steps": "A row for each saved step.",
+    "history": "A row for each step and layer, and for each expert.",
+    "log": "A row for each step that the trainer logged.",
     "listing": "A row for each file that is there.",
     "memory": "A row for each rank, with the bytes that it holds in training.",
     "traffic": "A row for each rank, axis and op of one optimizer step.",
@@ -70,6 +74,7 @@ class ReportContents:
     frames: Mapping[str, pd.DataFrame]  # "findings" is always one
     left_out: Mapping[str, str] = field(default_factory=dict)  # why a table could not be worked out
     coverage: Coverage = HEADERS
+    timeline: Sequence[Figure] = ()  # of a run
 
     def covering(self, coverage: Coverage) -> Self:
         return replace(self, coverage=coverage)
@@ -93,6 +98,11 @@ class ReportContents:
         if self.coverage is HEADERS and "stats" in self.frames:
             extent = "headers and statistics"
         return f"{' and '.join(found) or 'No errors or warnings'}, from {extent}"
+
+    @property
+    def conclusion(self) -> str:
+        """Of a run: where it went wrong, and where to restart."""
+        return self.frames["findings"].attrs.get("verdict", "")
 
     @property
     def gaps(self) -> list[str]:

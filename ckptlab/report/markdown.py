@@ -20,6 +20,8 @@ def markdown_page(contents: ReportContents) -> bytes:
 def _blocks(contents: ReportContents) -> Iterator[str]:
     yield f"# {contents.heading}: {_literal(contents.title)}"
     yield _bullets(f"{name}: {value}" for name, value in {**contents.summary, "Findings": contents.verdict}.items())
+    if contents.conclusion:
+        yield _literal(contents.conclusion)
     yield "## Assumptions"
     yield _bullets(contents.assumptions) or "None was needed."
     yield from map(_literal, contents.gaps)

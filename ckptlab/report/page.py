@@ -12,7 +12,7 @@ from ckptlab.core.table import MASTER, WEIGHT
 from ckptlab.plots.browser import draw_script, plotly_script
 from ckptlab.plots.style import add_notes, take_notes
 from ckptlab.report.cells import columns_of
-from ckptlab.report.contents import EVERY_BYTE, ReportContents, label
+from ckptlab.report.contents import ReportContents, label
 
 MOST_ROWS = 5_000  # of a table: every tensor of a 70B model and the traffic of 1,024 ranks, in a page fit to send
 MOST_LISTED = 12  # findings at the top of the page; their table has the rest
@@ -29,12 +29,13 @@ def html_page(contents: ReportContents) -> bytes:
     environment.filters["thousands"] = "{:,}".format
     findings = contents.frames["findings"]
     listed = findings[(findings["severity"] != "info") | (findings["code"] != "assumption")]
-    no_fault = "fine" if contents.coverage.name == EVERY_BYTE.name else "info"  # green is for what was read in full
+    no_fault = "fine" if contents.coverage.name.startswith("every") else "info"  # green is for what was read in full
     page = environment.get_template("report.html").render(
         contents=contents,
         gravest=next((severity for severity in SEVERITIES[:2] if severity in set(findings["severity"])), no_fault),
         findings=listed.head(MOST_LISTED).to_dict("records"),
         unlisted=max(len(listed) - MOST_LISTED, 0),
+        timeline=[figure.to_json() for figure in contents.timeline],
         sections={
             "Values": [figure.to_json() for figure in _values(contents)],
             "Size": [figure.to_json() for figure in _sizes(contents)],

@@ -39,6 +39,8 @@ def _add_summary(book: Any, contents: ReportContents, shown: dict[str, int]) -> 
 def _summary(contents: ReportContents, shown: dict[str, int]) -> Iterator[tuple[str, ...]]:
     yield contents.heading, contents.title
     yield from contents.summary.items()
+    if contents.conclusion:
+        yield "Verdict", contents.conclusion
     yield "Findings", f"{contents.verdict}. {contents.scope}"
     yield from (("Assumed", text) for text in contents.assumptions)
     yield from (("Note", text) for text in contents.gaps)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import ipywidgets
 import traitlets
@@ -31,3 +32,8 @@ class Chart(Listener):
         """`callback` gets the label of the bar."""
         self.add_class("ckptlab-clickable")
         self.on_msg(lambda _, content, __: callback(str(content["label"])))
+
+    def on_cell(self, callback: Callable[[list[Any]], object]) -> None:
+        """`callback` gets the `customdata` of the mark that is clicked, if it has any."""
+        self.add_class("ckptlab-clickable")
+        self.on_msg(lambda _, content, __: content.get("cell") and callback(content["cell"]))

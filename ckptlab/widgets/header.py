@@ -57,6 +57,7 @@ class Header(ipywidgets.VBox):
         self._quick: Verdict | None = None
         self._checkpoint: Checkpoint | None = None
         self._samples = {name: str(path) for name, path in bundled.samples().items()}
+        self._samples[bundled.run().name] = str(bundled.run())
         self.sample = ipywidgets.Dropdown(description="Sample", options=[("Choose…", ""), *self._samples.items()])
         self.path = PathField("Path", placeholder="A run folder, a step folder, one file or a URL")
         self.button = ipywidgets.Button(description="Open", button_style="primary")
@@ -168,7 +169,10 @@ class Header(ipywidgets.VBox):
         known = filter(None, (self._verdicts.deep(self._checkpoint), self._quick))
         verdict = min(known, key=lambda one: ("error", "warning", None).index(one.gravest))
         scope = "Deep check" if verdict.is_deep else "Quick check, headers only"
-        self.verdict.value = _facts({scope: verdict.words}, mark=verdict.gravest or "good")
+        if verdict.gravest != "error" and self._verdicts.ruled_out(self._checkpoint):
+            self.verdict.value = _facts({"Run check": "ruled out"}, mark="error")
+        else:
+            self.verdict.value = _facts({scope: verdict.words}, mark=verdict.gravest or "good")
 
     def _show_health(self, findings: pd.DataFrame) -> None:
         self._quick = Verdict(findings, is_deep=False)

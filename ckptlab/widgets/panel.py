@@ -156,6 +156,13 @@ class Plot(Panel):
     def draw(self, figure: Callable[[], go.Figure], activity: str = "Drawing…") -> None:
         self.ask(lambda _: drawing_of(figure()), self.show, activity)
 
+    def show_now(self, drawing: Drawing) -> None:
+        """Replace what is on show, and any answer that is on its way, without dimming it first."""
+        self._superseded.set()
+        self.notice.clear()
+        self.show(drawing)
+        self._settle(answered=True)
+
     def show(self, drawing: Drawing) -> None:
         self.title.value, self.subtitle.value = escape(drawing.title), escape(drawing.subtitle)
         self.notes.value = notes_list(drawing.notes)

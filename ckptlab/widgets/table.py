@@ -27,6 +27,8 @@ class TableWidget(Listener):
     sort_by = traitlets.Unicode().tag(sync=True)
     descending = traitlets.Bool().tag(sync=True)
     page = traitlets.Int().tag(sync=True)
+    has_ticks = traitlets.Bool().tag(sync=True)
+    ticked = traitlets.List(traitlets.Int()).tag(sync=True)  # positions in the frame
     view = traitlets.Dict().tag(sync=True)
 
     def __init__(self, caption: str = "") -> None:
@@ -46,6 +48,11 @@ class TableWidget(Listener):
         """Let rows be clicked. `callback` gets the row."""
         self._on_pick = callback
         self.on_msg(lambda _, content, __: self.pick(content["row"], content["edition"]))
+
+    def on_tick(self, callback: Callable[[], object]) -> None:
+        """Give each row that can be clicked a tick box too. `callback` is called when `ticked` changes."""
+        self.has_ticks = True
+        self.observe(lambda _: callback(), "ticked")
 
     def pick(self, row: int, edition: int | None = None) -> None:
         """A click on a frame that has since been replaced is dropped."""

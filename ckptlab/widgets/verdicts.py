@@ -1,6 +1,6 @@
 """What the checks have found, kept so that every part of the page gives the same verdict."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 import pandas as pd
@@ -30,6 +30,16 @@ class Verdicts:
     def __init__(self, on_change: Callable[[], object] = lambda: None) -> None:
         self._on_change = on_change
         self._deep: dict[int, Verdict] = {}
+        self._ruled_out: Mapping[str, str] = {}
+
+    def rule_out(self, reasons: Mapping[str, str]) -> None:
+        """Keep what the Run tab holds against each step, by its path, in place of what it held before."""
+        if reasons != self._ruled_out:
+            self._ruled_out = reasons
+            self._on_change()
+
+    def ruled_out(self, checkpoint: Checkpoint) -> str:
+        return self._ruled_out.get(checkpoint.path, "")
 
     def deep(self, checkpoint: Checkpoint) -> Verdict | None:
         return self._deep.get(_identity(checkpoint)) if self._deep else None
@@ -42,7 +52,8 @@ class Verdicts:
     def objection(self, checkpoint: Checkpoint) -> str:
         """Return the reason not to write from `checkpoint`, if one is known. A job finds the quick errors itself."""
         if (verdict := self.deep(checkpoint)) is None or verdict.gravest != "error":
-            return ""
+            reason = self.ruled_out(checkpoint)
+            return reason and f"The Run tab rules out {checkpoint.path}. {reason}"
         return f"The deep check found {verdict.words} in {checkpoint.path}. An output made from it may be damaged too."
 
 

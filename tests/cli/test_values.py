@@ -1,6 +1,7 @@
 """`ckptlab stats`, `ckptlab diff --allow`, and the facts that `inspect` gives."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -63,6 +64,15 @@ def test_inspect_gives_the_architecture_the_dtype_and_the_trainable_count(capsys
     facts = json.loads(capsys.readouterr().out)
     parameters = sum(row["parameters"] for row in facts["layers"])
     assert (facts["architecture"], facts["dtypes"], facts["trainable"]) == ("LlamaForCausalLM", ["float32"], parameters)
+
+
+def test_a_loss_that_was_logged_earlier_says_so(tmp_path):
+    step = shutil.copytree(bundled.samples()["hf-trainer"], tmp_path / "run", copy_function=shutil.copyfile)
+    path = next(step.rglob("trainer_state.json"))
+    state = json.loads(path.read_text())
+    path.write_text(json.dumps(state | {"log_history": [{"step": 1, "loss": 2.5}, {"step": 2, "eval_loss": 9.0}]}))
+    ck = ckptlab.open(path.parent)
+    assert (ck.loss, ck.summary["Loss"]) == (2.5, "2.5 at step 1")
 
 
 def test_what_is_not_saved_is_not_shown(tmp_path):

@@ -15,7 +15,7 @@ async function render({ model, el }) {
     if (!div.clientWidth || !model.get("spec")) return; // a hidden chart is drawn when it is shown
     const wanted = [div.clientWidth, getComputedStyle(div).color, model.get("spec")].join();
     if (wanted !== drawn) drawFigure(div, model.get("spec"));
-    if (!drawn) div.on("plotly_click", ({ points }) => model.send({ label: points[0].x ?? "" }));
+    if (!drawn) div.on("plotly_click", ({ points }) => model.send({ label: points[0].x ?? "", cell: points[0].customdata }));
     drawn = wanted;
   };
   const drawSoon = () => {

@@ -56,11 +56,18 @@ function render({ model, el }) {
     if (MARKED_COLUMNS.includes(column.name)) td.dataset.mark = text;
     return td;
   };
+  const tickBox = (position, label) => {
+    const others = () => model.get("ticked").filter((one) => one !== position);
+    const box = element("input", { type: "checkbox", ariaLabel: `Tick ${label}`, checked: model.get("ticked").includes(position) });
+    box.onchange = () => change({ ticked: box.checked ? [...others(), position] : others() });
+    return element("td", { className: "ckptlab-tick", onclick: (event) => event.stopPropagation() }, element("label", {}, box));
+  };
   const line = (_, row) => {
     const { columns, rows, picked, edition } = view();
     const tr = element("tr", {}, ...columns.map((column) => cell(column, row)));
     if (!rows) return tr;
     tr.firstChild.replaceChildren(element("button", { textContent: columns[0].cells[row] || "unknown" })); // for the keyboard
+    if (model.get("has_ticks")) tr.prepend(tickBox(rows[row], `${columns[0].name} ${columns[0].cells[row]}`));
     return Object.assign(tr, {
       className: "ckptlab-pickable",
       ariaCurrent: String(rows[row] === picked),
@@ -70,10 +77,11 @@ function render({ model, el }) {
 
   const draw = () => {
     const { columns, page, pages } = view();
-    const focused = [...table.querySelectorAll("button")].indexOf(document.activeElement);
+    const focused = [...table.querySelectorAll("button, input")].indexOf(document.activeElement);
     const rows = (columns[0]?.cells ?? []).map(line);
-    table.replaceChildren(element("thead", {}, element("tr", {}, ...columns.map(heading))), element("tbody", {}, ...rows));
-    table.querySelectorAll("button")[focused]?.focus();
+    const headings = [...(model.get("has_ticks") ? [element("th")] : []), ...columns.map(heading)];
+    table.replaceChildren(element("thead", {}, element("tr", {}, ...headings)), element("tbody", {}, ...rows));
+    table.querySelectorAll("button, input")[focused]?.focus();
     status.textContent = view().status;
     caption.textContent = model.get("caption");
     for (const button of back) button.disabled = page === 0;
@@ -85,7 +93,7 @@ function render({ model, el }) {
   };
   model.on("change:query", showQuery);
   showQuery();
-  model.on("change:view change:caption change:sort_by change:descending", draw);
+  model.on("change:view change:ticked change:caption change:sort_by change:descending", draw);
   draw();
 }
 

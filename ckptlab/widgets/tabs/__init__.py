@@ -6,6 +6,7 @@ from ckptlab.widgets.tabs.merge import MergeTab
 from ckptlab.widgets.tabs.overview import OverviewTab
 from ckptlab.widgets.tabs.ranks import RanksTab
 from ckptlab.widgets.tabs.reshape import ReshapeTab
+from ckptlab.widgets.tabs.run import RunTab
 from ckptlab.widgets.tabs.tensors import TensorsTab
 from ckptlab.widgets.tabs.traffic import TrafficTab
 
@@ -16,6 +17,7 @@ __all__ = [
     "OverviewTab",
     "RanksTab",
     "ReshapeTab",
+    "RunTab",
     "Source",
     "Tab",
     "TensorsTab",
@@ -30,4 +32,5 @@ TABS: dict[str, type[Tab]] = {
     "Reshape": ReshapeTab,
     "Merge": MergeTab,
     "Health": HealthTab,
+    "Run": RunTab,  # the style sheet takes it to be the last
 }

@@ -70,6 +70,11 @@ class HealthTab(Tab):
             return [check]
         return [check, f"changes = {self._comparing}", "from ckptlab import plots", "plots.diff_by_layer(changes)"]
 
+    def compare(self, other: str) -> None:
+        """Start a comparison with another checkpoint."""
+        self.other.show(other)
+        self.comparer.button.click()
+
     def _list_findings(self) -> None:
         checkpoint, deep = self.checkpoint, self.verdicts.deep(self.checkpoint)
         self._deep = deep is not None

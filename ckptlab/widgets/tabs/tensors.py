@@ -1,6 +1,7 @@
 """The Tensors tab: every tensor, and a close look at one."""
 
 import ipywidgets
+import numpy as np
 import pandas as pd
 
 from ckptlab.widgets.code import call
@@ -34,6 +35,18 @@ class TensorsTab(Tab):
     def python(self) -> list[str]:
         calls = () if self.tensor is None else ("ck.plot.cut", "ck.plot.histogram", "ck.stats")
         return [f"ck.{self._attribute}", *(call(function, *self.tensor or ()) for function in calls)]
+
+    def find(self, layer: str | None, name: str | None = None) -> None:
+        """List the tensors of a layer, and look at the weights of one of them."""
+        self.which.value, checkpoint, table = "Whole tensors", self.checkpoint, self.rows.table
+
+        def show(tensors: pd.DataFrame) -> None:
+            self.rows.show(tensors)
+            table.query = "" if layer is None else f"layer={layer}"
+            if len(rows := np.flatnonzero(tensors["name"] == name)):
+                table.pick(int(rows[0]))
+
+        self.rows.ask(lambda _: checkpoint.tensors, show)
 
     @property
     def _attribute(self) -> str:
