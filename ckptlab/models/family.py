@@ -253,6 +253,7 @@ def _family(table: dict[str, Any], own: Mapping[str, Any]) -> Family:
         role: config.setdefault(bias, ConfigKey(bias)).setting if isinstance(bias, str) else bias
         for role, bias in table.get("biases", {}).items()
     }
+    table["constants"] = {key: value for key, value in table.get("constants", {}).items() if key not in config}
     table |= {"roles": roles, "namings": namings, "trainers": trainers, "config": config, "biases": biases}
     return Family(**table)
 

@@ -29,6 +29,7 @@ LATENT_YARN = {"factor": ("rotary_scaling_factor",)} | {
     key: (key,) for key in (rotary.LENGTH, "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
 }
 USUAL_YARN = rotary.YARN | {rotary.LENGTH: 4096}
+LATENT_EPS = ("attention_latent_norm_epsilon", "layernorm_epsilon", "norm_epsilon")
 ACTIVATIONS = {
     (True, "silu"): {"swiglu": True},  # by whether the MLP has a gate
     (True, "quick_gelu"): {"quick_geglu": True},
@@ -226,8 +227,8 @@ ARGUMENTS = (
     _same("head_dim", "v_head_dim", when=LATENT),
     _follows(
         "latent_eps",
-        (EPS := ("attention_latent_norm_epsilon", "layernorm_epsilon", "norm_epsilon")),
-        lambda args: _first(args, EPS),
+        LATENT_EPS,
+        lambda args: _first(args, LATENT_EPS),
         LATENT,
     ),
     # Megatron-DeepSpeed has a list, which no family expresses.
@@ -269,7 +270,8 @@ def settings_in(args: Args, path: str) -> dict[str, Any]:
             try:
                 value = argument.read(args)
             except (ArithmeticError, LookupError, TypeError, ValueError):
-                quoted = said(argument.setting, args) or f"no {argument.names[0]}"
+                name = argument.names[0]
+                quoted = f"no {name}" if args.get(name) is None else said(argument.setting, args)
                 cause = f"has {quoted}, which does not fit its other arguments"
                 advice = "Give the true ones, as in config={'args': {...}}."
                 raise CkptlabError(f"{path} {cause}. {advice}", path, "config") from None
@@ -323,8 +325,13 @@ def convertible_family(config: Mapping[str, Any], naming: str) -> Family:
         raise UnsupportedError(f"{cause}. The manual's page on families shows how to add one.", None, "format")
     if config.get("quantization_config"):
         raise UnsupportedError("The config has a quantization_config. Dequantise the model first.", None, "format")
-    for key, value in family.constants.items():
-        if config.get(key) not in (None, value):
-            cause = f"The config has {key}={config[key]!r:.80}, and {family.name} converts only with {value!r}"
+    settings_of(family, config)  # refuses a key of the wrong type
+    said_keys = rotary.flattened(config)
+    required = {
+        key: family.requires[one.setting] for key, one in family.config.items() if one.setting in family.requires
+    }
+    for key, value in {**family.constants, **required}.items():
+        if said_keys.get(key) not in (None, value):
+            cause = f"The config has {key}={said_keys[key]!r:.80}, and {family.name} converts only with {value!r}"
             raise UnsupportedError(f"{cause}. Keep Hugging Face's format.", None, "format")
     return family

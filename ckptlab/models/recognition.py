@@ -48,7 +48,7 @@ def recognise(view: View, given: Settings) -> Recognised | None:
         settings["interleaved"] = bool(interleaved)
     parts = parts if family is nearest else _parts(view, family, naming, family.name)
     assumed += _unrecorded(view, naming, family, settings, record, parts)
-    settings["rotary_fraction"] = settings_of(family, config)["rotary_fraction"]
+    settings["rotary_fraction"] = settings_of(family, config)["rotary_fraction"]  # the user may have given it
     layout = {"interleaved": family.trainers[naming].interleaved, "qkv_layout": view.index.model.qkv_layout}
     return Recognised(family, parts, layout | settings, config, assumed)
 
@@ -244,7 +244,7 @@ def _unrecorded(
 ) -> Iterator[str]:
     trainer = family.trainers[naming]
     for setting, value in family.requires.items():
-        if setting not in settings:
+        if setting not in settings and setting not in COMPUTED:
             yield f"The files do not record the {setting}, which is always {value} in {family.name}."
     if (
         any(role.rotary for role in family.roles.values())

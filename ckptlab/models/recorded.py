@@ -18,9 +18,13 @@ UNEXPRESSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("apply_residual_connection_post_layernorm", "use_qk_norm", "qk_l2_norm", "use_mup"), ()),
     **dict.fromkeys(("sliding_window", "attention_chunk_size", "softmax_scale", "no_rope_freq", "mrope_section"), ()),
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "attention_output_gate", "moe"), ()),
-    **dict.fromkeys(("experimental_attention_variant", "nope_layer_interval", "enable_hyper_connections"), ()),
+    **dict.fromkeys(("experimental_attention_variant", "nope_layer_interval", "enable_mhc_connections"), ()),
+    **dict.fromkeys(
+        ("wide_residual_num_streams", "activation_func_tanh_clamp_scale_linear", "hybrid_layer_pattern"), ()
+    ),
     **dict.fromkeys(("squared_relu", "activation_func_tanh_clamp_scale", "mtp_use_repeated_layer"), ()),
-    **dict.fromkeys(("is_hybrid_model", "hybrid_override_pattern", "heterogeneous_layers_config_path"), ()),
+    **dict.fromkeys(("is_hybrid_model", "hybrid_override_pattern", "heterogeneous_block_specs"), ()),
+    **dict.fromkeys(("heterogeneous_layers_config_path", "heterogeneous_layers_config_encoded_json"), ()),
     **dict.fromkeys(("activation_func", "rope_bands"), ()),  # what a YAML config has and no argument can say
     "rotary_seq_len_interpolation_factor": (1,),
     "glu_activation": ("quick_gelu",),

@@ -23,6 +23,8 @@ def scaling_of(said: Mapping[str, Any] | None, context: int | None) -> Scaling |
     """Return what transformers makes of a config's `rope_scaling`."""
     scaling = {key: value for key, value in (said or {}).items() if value is not None}
     kind = scaling.pop("rope_type", scaling.pop("type", "default"))
+    if any(isinstance(value, Mapping) for value in scaling.values()):
+        return {"rope_type": "by layer type", **scaling}
     if kind != "yarn":
         return None if kind == "default" else {"rope_type": kind, **scaling}
     scaling = {LENGTH: context} | scaling

@@ -18,18 +18,20 @@ from ckptlab.models.rotary import flattened, scaling_of
 PLAIN: dict[str, Any] = {
     **dict.fromkeys(("qkv_bias", "attention_bias", "mlp_bias", "qk_norm", "sinks", "zero_centred_norms"), False),
     **dict.fromkeys(("rope_scaling", "window", "glu_limit", "q_rank", "kv_rank", "latent_eps"), None),
-    **dict.fromkeys(("attention_softcap", "logit_softcap", "attention_scalar", "scores_per_group"), None),
-    **dict.fromkeys(("shared_gate", "router_bias", "scaled_embedding"), False),
+    **dict.fromkeys(("shared_gate", "router_bias"), False),
     **dict.fromkeys(("experts", "shared_ffn", "prediction_layers", "glu_offset"), 0),
     **dict.fromkeys(("groups", "top_groups"), 1),
     **dict.fromkeys(("rotary_fraction", "routed_scale"), 1.0),
     "full_layers": [],  # those that a window does not apply to
     "dense_layers": [],  # those of a mixture that have no experts
+    "scores_per_group": None,  # how many of its best scores are summed to rank a group of experts
     "router_score": "softmax",
     "normalised_scores": True,
 }
 SIZES = {"vocab", "hidden", "ffn", "layers", "heads", "kv_heads", "head_dim", "position_rows"}
 SIZES |= {"experts", "expert_ffn", "shared_ffn", "q_rank", "kv_rank", "nope_dim", "rope_dim"}
+COUNTS = SIZES | {"prediction_layers", "top_experts", "groups", "top_groups", "window", "context"}
+NUMBERS = {"eps", "rope_theta", "rotary_fraction", "routed_scale", "glu_limit"}
 MAX_LAYERS = 100_000
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -47,6 +49,7 @@ COMPUTED: dict[str, Callable[[Settings], Any]] = {
     "full-rank queries": lambda s: not s["q_rank"],
     "routed experts": lambda s: bool(s["experts"]),
     "shared experts": lambda s: bool(s["shared_ffn"]),
+    "clamped gate": lambda s: s["glu_limit"] is not None,
     "bias on QKV alone": lambda s: s["qkv_bias"] and not s["attention_bias"],
     "queries per key": lambda s: s["heads"] // s["kv_heads"],
     "attention width / hidden": lambda s: s["q_width"] / s["hidden"],
@@ -87,6 +90,7 @@ SPELLINGS = {
         lambda _: 1,
         lambda n, s: {"dense_layers": [i for i in _layers(s) if (i + 1) % n or i in s["dense_layers"]]},
     ),
+    "explicit_window": Spelling("window", lambda s: s["window"] or s.get("context"), lambda n, _: {"window": n}),
     "uses_window": Spelling("window", lambda s: bool(s["window"]), lambda on, _: {} if on else {"window": None}),
     "leading_full_layers": Spelling(
         "full_layers", lambda s: _leading(s["full_layers"]), lambda n, s: {"full_layers": [*_layers(s)[:n]]}
@@ -134,11 +138,10 @@ def settings_of(family: Family, config: Mapping[str, Any]) -> dict[str, Any]:
     settings, key = {**PLAIN, "positions": family.positions, **family.requires}, "rope_parameters"
     try:
         config = flattened(config)
-        settings["rotary_fraction"] = config.get("partial_rotary_factor", 1.0)
         for key, (setting, also, _) in family.config.items():
             if (value := config.get(key, config.get(also or key, family.absent.get(key)))) is None:
                 continue
-            if setting in (*SIZES, "prediction_layers") and not is_whole(value, 0):
+            if not _has_its_type(setting, value):
                 raise ValueError
             settings |= SPELLINGS[setting].read(value, settings) if setting in SPELLINGS else {setting: value}
         key = "rope_scaling"
@@ -148,6 +151,10 @@ def settings_of(family: Family, config: Mapping[str, Any]) -> dict[str, Any]:
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         cause = f"The config's {key}={config.get(key)!r:.80} does not fit a {family.name} model with its other keys"
         raise CkptlabError(f"{cause}. Mend config.json.", None, "config") from None
+
+
+def _has_its_type(setting: str, value: Any) -> bool:
+    return is_whole(value, 0) if setting in COUNTS else setting not in NUMBERS or isinstance(value, int | float)
 
 
 def _implied(family: Family, settings: Settings) -> dict[str, Any]:

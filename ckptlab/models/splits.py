@@ -23,10 +23,13 @@ def convention_of(names: Collection[str], facts: ModelFacts | None = None) -> Co
         return guess
     family, naming = fit
     queries = next(module for module in family.namings[naming] if {"q", "kv_up"} & {*module.roles})
+    # Megatron's local layer spec, which has this norm apart, cuts two projections that all others repeat.
+    is_local = "kv_up" in family.roles and any(".self_attention.kv_layernorm." in name for name in names)
+    local = [Rule("linear_(q|kv)_down_proj", "column")] * is_local
     return replace(
         guess,
         name=family.name if guess is NO_CONVENTION else guess.name,
-        rules=(*_rules(family, naming), *guess.rules),
+        rules=(*local, *_rules(family, naming), *guess.rules),
         qkv_layout="per_head" if queries.join == "per_head" else "blocks",
         output_axis=int(queries.transposed),
     )

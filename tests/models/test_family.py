@@ -1,6 +1,8 @@
 """Family files: what `extends` and `false` do, and which mistakes are refused when a file is loaded."""
 
+import re
 from importlib import resources
+from pathlib import Path
 
 import pytest
 
@@ -63,3 +65,39 @@ def test_a_mistake_is_refused_with_its_file(load, tmp_path, text, complaint):
     with pytest.raises(CkptlabError, match=complaint) as caught:
         load(mine=text)
     assert caught.value.file == str(tmp_path / "mine.toml")
+
+
+def test_the_manual_lists_every_family_with_its_trainers():
+    page = (Path(__file__).parents[2] / "docs/families.md").read_text()
+    rows = [
+        [cell.strip() for cell in line.split("|")[1:4]]
+        for line in page.splitlines()
+        if re.match(r"\| [^|`]+\| `\w+` \|", line)
+    ]
+    listed = {(name, kind.strip("`"), frozenset(filter(None, titles.split(", ")))) for name, kind, titles in rows[1:]}
+    assert listed == {
+        (
+            one.name,
+            one.model_type,
+            frozenset(one.trainers[naming].title for naming in one.namings.keys() & one.trainers),
+        )
+        for one in load_families([OURS])
+    }
+
+
+def test_a_child_with_an_order_of_its_own_does_not_lend_it_to_its_bases_relatives(load):
+    found = load(mine=HEAD + 'parameter_order = "norm layers"')
+    assert "phi3" in found["Llama"].ordered_alike
+    assert found["Mine"].ordered_alike == ()
+
+
+def test_a_further_naming_may_stack_roles_and_experts(load):
+    text = """
+    trainers.other = { title = "Other", like = "megatron" }
+    [other]
+    "decoder.layers.{layer}.mlp.experts.local_experts.{expert}.linear_fc1" = false
+    "decoder.layers.{layer}.w13" = { concat = ["expert_gate", "expert_up"], join = "stacked" }
+    """
+    mine = load(mine=HEAD.replace('"llama"', '"mixtral"') + text)["Mine"]
+    place = mine.place_of("other", "decoder.layers.3.w13.weight")
+    assert mine.shape(place, {"experts": 5, "expert_ffn": 7, "hidden": 11}) == (5, 2, 7, 11)

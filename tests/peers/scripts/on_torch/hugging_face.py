@@ -5,7 +5,7 @@ from pathlib import Path
 
 import peft
 import torch
-from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 SIZES = {"vocab_size": 67, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
 CONFIGS = {"gpt2": GPT2Config, "llama": partial(LlamaConfig, intermediate_size=20)}
@@ -39,3 +39,12 @@ def load(folder, tokens, base=None):
         unfit = [*report.missing_keys, *report.unexpected_keys]
     logits = model.float().eval()(torch.tensor(tokens)).logits.detach()
     return {"class": type(model).__name__, "unfit": unfit, "logits": logits}
+
+
+def save_families(folder, configs):
+    """Save a random model of each config: as published, and with its experts fused. Return each type's defaults."""
+    for name, keys in configs.items():
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**keys))
+        model.save_pretrained(Path(folder, name))
+        model.save_pretrained(Path(folder, f"{name}-fused"), save_original_format=False)
+    return {keys["model_type"]: AutoConfig.for_model(keys["model_type"]).to_dict() for keys in configs.values()}
