@@ -6,14 +6,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ckptlab.models.config import overridden
+from ckptlab.models.config import overridden, size_keys
 from ckptlab.models.rotary import flattened
 from ckptlab.models.settings import SIZES, keys_of, settings_of
 from ckptlab.models.ties import family_of
 
 # These say how a model was saved or trained, or are for the tensors and the tokenizer to decide.
 BOOKKEEPING = re.compile(
-    r"_.*|(torch_)?dtype|\w+_version|use_cache|architectures|model_type|auto_map|quantization_config|pretraining_tp"
+    r"_.*|(torch_)?dtype|\w+_version|use_cache|architectures|(model|\w*(processor|extractor))_(type|class)|auto_map|quantization_config|pretraining_tp"
     r"|.*(dropout|pdrop|_loss_|_token_id|checkpointing|attn_implementation|initializer).*|output_.*|return_dict"
     r"|vocab_size|tie_word_embeddings|num_nextn_predict_layers"
 )
@@ -24,12 +24,12 @@ OF_THE_TENSORS = (SIZES - {"heads", "kv_heads", "head_dim"}) | {"tied", "predict
 def changed_settings(own: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
     """Return the keys of `own` that make another model than `base` does. Another spelling of a setting is no change."""
     ours, theirs = _flat(own), _flat(base)
-    changed: dict[str, Any] = {}
+    changed: dict[str, Any] = {}  # a size that is null follows from the others, so it is no change
     for key in (key for key in ours if key in theirs and not BOOKKEEPING.fullmatch(key)):
         if key.endswith("_config") and isinstance(ours[key], Mapping) and isinstance(theirs[key], Mapping):
             inner = changed_settings(ours[key], theirs[key])
             changed |= {key: overridden(theirs[key], inner)} if inner else {}
-        elif ours[key] != theirs[key]:
+        elif ours[key] != theirs[key] and (key not in size_keys() or None not in (ours[key], theirs[key])):
             changed[key] = ours[key]
     if (family := family_of(base)) and family is family_of(own):
         changed = {key: value for key, value in changed.items() if key not in family.config}

@@ -35,12 +35,14 @@ from ckptlab.storage.containers import sniffing
 from ckptlab.storage.dtypes import TRAINING_FLOATS
 from ckptlab.transforms import MODEL, Options, Transform
 from ckptlab.transforms.common_names import as_saved, config_of_view, respelt
+from ckptlab.transforms.disk_names import VISION_PREFIX
 from ckptlab.view.expressions import Expression, narrow
 from ckptlab.view.view import View
 
 Tensors = dict[str, Expression]
 TIED, VOCAB = "tie_word_embeddings", "vocab_size"
 CONSTANT = re.compile(rf"{DERIVED.pattern}|.*\.(position_ids|attention\.(masked_)?bias)")  # only old releases save it
+OTHER_CONFIG = re.compile(r"(generation|\w*processor)_config\.json")
 PROBES, PROBED_ROWS = 8, 4
 
 
@@ -71,6 +73,9 @@ class _Fitting:
         self.has_tokenizer, self.new_tokenizer = ours.has_vocabulary, tokenizer_change(ours.files, theirs.files)
         if self.new_tokenizer and theirs.has_vocabulary:
             self._note(f"The run's {self.new_tokenizer} is not the base's, so the run's tokenizer is written.")
+        for name in filter(OTHER_CONFIG.fullmatch, ours.files) if not self.new_tokenizer else ():
+            if name in theirs.files and (keys := changed_settings(ours.files[name].json(), theirs.files[name].json())):
+                self._note(f"{name} is the base's, though the run's own differs in {some([*keys])}.")
 
     def view(self) -> View:
         names = self._tie()
@@ -81,19 +86,20 @@ class _Fitting:
         self._keep_settings()
         tensors, run, base = {name: self.tensors[name] for name in names}, self.run, self.base.index
         given = {key: value for key, value in self.given.items() if key not in (ARGS, ROTARY_ORDER)}
+        inherited = (*run.assumptions, *(one for one in base.assumptions if not one.optimizer_only))
         fitted = replace(
             run.with_weights(tensors, tensors.__getitem__),
             config=overridden(overridden(self.base_config or self.own_config, self.config), given),
             sources=(*run.sources, *[base] * borrowed),
             served_from=(*run.sources, base) if self.new_tokenizer else (base, *run.sources),
-            assumptions=(*run.assumptions, *(one for one in base.assumptions if not one.optimizer_only), *self.notes),
+            assumptions=(*(one for one in inherited if one.text != VISION_PREFIX), *self.notes),
         )
         if given.keys() & size_keys().keys() - {VOCAB}:
             require_fit(fitted, given)
         return fitted
 
-    def _note(self, text: str, is_usual: bool = False) -> None:
-        self.notes.append(Assumption(text, is_usual=is_usual))
+    def _note(self, text: str) -> None:
+        self.notes.append(Assumption(text))
 
     def _refusal(self, cause: str, advice: str, *options: str) -> CkptlabError:
         message = f"{self.run.path} cannot be written like {self.base.path}, as {cause}. {advice}"

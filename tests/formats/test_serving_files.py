@@ -81,6 +81,13 @@ def test_a_folder_that_is_no_models_gives_nothing(tmp_path):
     assert set(contents(result.path)) == {"config.json", "model.safetensors"}
 
 
+def test_a_file_that_a_live_run_rewrites_does_not_stop_the_export(tmp_path):
+    source = HUB.copy(tmp_path)
+    ck = ckptlab.open(plant(source.path, {"status.json": "1"}))
+    plant(source.path, {"status.json": "20"})
+    assert ck.merge(tmp_path / "out", format="hf", **QUIET).left_behind == ("status.json (is still being written)",)
+
+
 def test_a_nested_model_folder_is_flattened(tmp_path):
     source = ZERO.copy(tmp_path)
     plant(source.path / "huggingface", SERVING | {"config.json": "{}"})

@@ -143,6 +143,13 @@ def test_settings_that_the_run_changed_are_kept_and_its_bookkeeping_is_not(expor
         export(weights(1), {"config": CONFIG | {"model_type": "other"}})
 
 
+def test_a_processor_that_the_run_changed_is_pointed_out(export, base):
+    (base / "preprocessor_config.json").write_text('{"size": 224, "image_processor_type": "A"}')
+    export(weights(1), {"preprocessor_config": {"size": 224, "image_processor_type": "AFast"}})
+    with pytest.warns(CkptlabWarning, match="preprocessor_config.json is the base's.*differs in size"):
+        export(weights(1), {"preprocessor_config": {"size": 448}})
+
+
 def test_old_spellings_constants_and_prediction_layers_follow_the_base(export, tmp_path):
     only_there = {"h.0.attn.bias": torch.ones(2, dtype=torch.bool), "mtp.fc.weight": torch.ones(2)}
     other = model(tmp_path / "other", {"h.0.ln.gamma": torch.zeros(2)} | only_there, config={"model_type": "old"})

@@ -152,6 +152,8 @@ def _unfit(file: File, home: Folder) -> str | None:
         return f"has {format_bytes(file.size)}"
     if file.is_local and _leads_outside(file.path, home):
         return "links to elsewhere"
+    if file.is_local and _has_changed(file):  # as a live run's files do
+        return "is still being written"
     with unless_unreadable():
         if accounting.may_hold_weights(file):
             return "holds tensors"
@@ -169,6 +171,13 @@ def _unfit_folder(folder: Folder) -> str | None:
                 return "too large"
         return None
     return "cannot be read"
+
+
+def _has_changed(file: File) -> bool:
+    try:
+        return File.local(file.path, os.stat(file.path)) != file
+    except OSError:
+        return True
 
 
 def _leads_outside(path: str, home: Folder) -> bool:
