@@ -33,6 +33,7 @@ def require_fit(view: View, given: Mapping[str, Any]) -> None:
         cause = f"{view.path} has only an empty or flattened part of {some(names)}, which no loader takes"
         raise CkptlabError(f"{cause}. Export the sharded checkpoint of this step.", view.path)
     if (described := _described(view)) is None:
+        _require_some_known_name(view)
         _require_given_sizes(view, given)
         return
     family, sizes = described
@@ -159,6 +160,15 @@ def _misshapen(
         is_sized = sized.issuperset(place.module.roles)
         if is_sized and (found := weight_of(view, name).shape) != (shape := family.shape(place, sizes)):
             yield name, shape, found
+
+
+def _require_some_known_name(view: View) -> None:
+    """Refuse another program's names under the config of a known family, even one that gives no sizes."""
+    config, family = view.config, family_of(view.config)
+    if family and _is_plain(config) and architecture_of(config) in ("", family.architecture):
+        known = {OPTIONAL_PREFIX.sub("", name) for name in family.patterns[HUGGING_FACE]}
+        if known.isdisjoint(NUMBER.sub("#", OPTIONAL_PREFIX.sub("", name)) for name in view.states):
+            raise no_place(view.path, [*view.states], family.architecture)
 
 
 def _require_given_sizes(view: View, given: Mapping[str, Any]) -> None:

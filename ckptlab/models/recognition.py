@@ -147,8 +147,8 @@ def _proved_settings(view: View, family: Family, parts: Parts, saved: Settings, 
 def _sizes(view: View, family: Family, parts: Parts, given: Settings) -> dict[str, Any]:
     """Read the length of each named axis from the first weight that has it and is not fused."""
     path, sizes, firsts = view.path, dict[str, Any](), dict[str, Place]()
-    heads = view.index.model.heads or first_whole([given], [*keys_of(family, "heads")], 1)
-    kv_heads = view.index.model.kv_heads or first_whole([given], [*keys_of(family, "kv_heads")], 1) or heads
+    heads = view.index.model.heads or first_whole([given], _keys("heads"), 1)
+    kv_heads = view.index.model.kv_heads or first_whole([given], _keys("kv_heads"), 1) or heads
     if heads is None or kv_heads is None:
         advice = "Open it with the hint 'heads', and 'kv_heads' if they are grouped."
         raise HintError(f"{path} does not record its number of attention heads. {advice}", path, "heads", "kv_heads")
@@ -170,6 +170,11 @@ def _sizes(view: View, family: Family, parts: Parts, given: Settings) -> dict[st
         sizes |= {"kv_heads": heads, "rope_dim": sizes["kv_down_width"] - sizes["kv_rank"]}
         sizes["nope_dim"] = sizes["kv_up_width"] // heads - sizes["head_dim"]
     return sizes
+
+
+def _keys(size: str) -> list[str]:
+    """Return every family's keys for a size. The nearest family by names need not be the model's."""
+    return [key for key, setting in size_keys().items() if setting == size]
 
 
 def _family(

@@ -16,7 +16,7 @@ from ckptlab.models.rotary import flattened
 from ckptlab.models.settings import keys_of
 from ckptlab.models.splits import is_vocabulary
 from ckptlab.models.ties import family_of
-from ckptlab.transforms.convert import to_huggingface
+from ckptlab.transforms.convert import to_huggingface, without_wrapper
 from ckptlab.transforms.disk_names import to_disk_names
 from ckptlab.view.expressions import narrow
 from ckptlab.view.view import View
@@ -85,7 +85,7 @@ def as_saved(view: View, config: Config, given: Config | None = None) -> View:
     unsaid = [setting for setting, is_said in said.items() if not is_said]
     if family:
         lent |= {key: flat[key] for one in (*unsaid, "top_experts") for key in keys_of(family, one) if key in flat}
-    if (model := recognise(view, {**lent, **given})) is None:
+    if (model := recognise(without_wrapper(view), {**lent, **given})) is None:
         return replace(to_disk_names(replace(view, config=config)), config=view.config)
     recorded = {key for setting in model.settings.keys() - unsaid for key in keys_of(model.family, setting)}
     lent |= {key: flat[key] for key in model.family.config if key in flat}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from ckptlab.errors import CkptlabError, UnsupportedError
 from ckptlab.models.adapters import has_adapters
 from ckptlab.models.config import CONFIG, overridden, saved_config, size_keys, typed
 from ckptlab.models.config_checks import require_fit
-from ckptlab.models.family import HUGGING_FACE, MEGATRON_CORE
+from ckptlab.models.family import HUGGING_FACE, MEGATRON_CORE, best_fit, trainers
 from ckptlab.models.megatron_args import megatron_args
 from ckptlab.models.recognition import described, recognise, weight_of
 from ckptlab.models.ties import tied_names
@@ -19,6 +20,8 @@ from ckptlab.transforms import Options, Transform
 from ckptlab.transforms.disk_names import to_disk_names
 from ckptlab.transforms.rearrange import rearranged
 from ckptlab.view.view import View
+
+WRAPPER = re.compile(r"((model|module)\.)+")
 
 
 def convert(view: View, options: Options) -> View:
@@ -41,12 +44,24 @@ def to_huggingface(view: View, given_config: Mapping[str, Any] | None = None) ->
     if has_adapters(view.states):
         advice = "Give lora='fold' for a model, or lora='extract'."
         raise CkptlabError(f"{view.path} has LoRA adapters. {advice}", view.path, "lora")
-    if (model := recognise(view, given)) is None:
+    if (model := recognise(view := without_wrapper(view), given)) is None:
         return _passed_through(view, given)
     if index.format == "deepspeed-universal" and (index.topology.tp or 1) > 1 and index.model.qkv_layout == "blocks":
         cause = "may hold each rank's Q, K and V in turn, as ds_to_universal joins them"
         raise UnsupportedError(f"{view.path} {cause}. Export the checkpoint that it was made from.", view.path)
     return rearranged(view, model, HUGGING_FACE)
+
+
+def without_wrapper(view: View) -> View:
+    """Drop a prefix that every name has, such as NeMo 1's `model.`, if that uncovers a trainer's names."""
+    prefixes = {found[0] if (found := WRAPPER.match(name)) else "" for name in view.states if view.state_of(name)}
+    if len(prefixes) != 1 or not (prefix := prefixes.pop()):
+        return view
+    old = {name.removeprefix(prefix): name for name in view.states}
+    if best_fit(view.states, (HUGGING_FACE, *trainers())) or not best_fit(old, trainers()):
+        return view
+    states = {name: view.states[full] for name, full in old.items()}
+    return replace(view, states=states, expression=lambda name, state: view.expression(old[name], state))
 
 
 def from_huggingface(

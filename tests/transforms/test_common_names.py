@@ -69,3 +69,22 @@ def test_names_that_cannot_be_converted_are_explained(tmp_path):
     save_file(MEGATRON.weights(), tmp_path / "bare.safetensors")
     with pytest.warns(ckptlab.CkptlabWarning, match="names could not be matched.*attention heads"):
         kinds(tmp_path / "bare.safetensors", {"model.norm.weight": torch.ones(8)})
+
+
+@pytest.mark.parametrize("prefix", ["model.", "model.module."])
+def test_a_wrapper_around_megatrons_names_is_dropped(tmp_path, prefix):
+    out = MEGATRON.open().merge(tmp_path / "hf", format="hf", **QUIET).path
+    save_file({prefix + name: one.clone() for name, one in MEGATRON.weights().items()}, tmp_path / "nemo.safetensors")
+    wrapped = ckptlab.open(
+        tmp_path / "nemo.safetensors",
+        hints={"ties": {f"{prefix}output_layer.weight": f"{prefix}embedding.word_embeddings.weight"}},
+    )
+    again = wrapped.merge(tmp_path / "again", like=out, **QUIET).path
+    assert_same(load_file(again / "model.safetensors"), load_file(out / "model.safetensors"))
+    assert set(kinds(wrapped, out).values()) == {"equal"}
+
+
+def test_names_that_cannot_be_converted_are_not_exported_under_a_familys_config(tmp_path):
+    save_file({"backbone.block.0.weight": torch.ones(2, 2)}, tmp_path / "own.safetensors")
+    with pytest.raises(ckptlab.CkptlabError, match="no place in LlamaForCausalLM"):
+        ckptlab.open(tmp_path / "own.safetensors").merge(tmp_path / "out", format="hf", config={"model_type": "llama"})
