@@ -1,5 +1,7 @@
 """Train a tiny model under the real Trainer, with DeepSpeed, FSDP2 or neither. Its batches do not depend on dp."""
 
+import json
+
 import accelerate
 import torch
 import torch.distributed as dist
@@ -83,6 +85,11 @@ def parameter_names(model_types):
     with torch.device("meta"):
         models = {kind: transformers.AutoModelForCausalLM.from_config(config) for kind, config in configs.items()}
     return {kind: [name for name, _ in model.named_parameters()] for kind, model in models.items()}
+
+
+def config_of(family):
+    kind, sizes = MODELS[family]
+    return json.loads(kind.config_class(**SIZES | sizes).to_json_string())
 
 
 def train(family, stage, save=None, resume=None, frozen=None, zero=(), config=(), bf16=True, **settings):

@@ -122,6 +122,9 @@ def resume(folder, batches):
     state = dist_checkpointing.load(wanted, step)
     model.load_state_dict(state["model"], strict=True)
     optimizer.load_state_dict(state["optimizer"])
+    for part in optimizer.chained_optimizers:
+        for held in part.optimizer.state.values():  # Megatron gives them all one tensor, which each would count up
+            held["step"] = held["step"].clone()
     scheduler.load_state_dict(state["opt_param_scheduler"])
 
     losses = {}
