@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
@@ -63,6 +64,13 @@ IMPORT_OPTIONS = (
         rare=True,
     ),
     Option("config", CONFIG, "For an import: keys for the model's `config.json`, as a dict or a JSON file.", rare=True),
+    Option(
+        "schedule",
+        kind("a dict of Megatron's arguments", lambda value: isinstance(value, Mapping), "json", metavar="JSON"),
+        "For an import in mid-run: what the files do not say of the learning rate's schedule and the batch.",
+        example='{"global_batch_size": 512}',
+        rare=True,
+    ),
 )
 RESHAPE_OPTIONS = (
     *DEGREES,

@@ -186,6 +186,7 @@ class Plan(Costs, Described):
         *,
         layer_spec: str | None = None,
         config: Config = None,
+        schedule: Mapping[str, Any] | None = None,
         dry_run: bool = False,
         verify: bool = False,
         overwrite: bool = False,
@@ -199,11 +200,11 @@ class Plan(Costs, Described):
 
         `format` is by default the plan's, or else the source's. The output is opened and checked before it is moved
         into place; `verify` also compares every byte with the source. `dry_run` writes nothing, and gives the files,
-        their size and the format's problems. `layer_spec` and `config` are by default the plan's. After an import, the
+        their size and the format's problems. An import's options are by default the plan's, and its
         result has the `launch_flags` that load it. The rest is as for `Checkpoint.merge`.
         """
         checked(WRITE_OPTIONS, {"format": format, "dry_run": dry_run, "verify": verify}, self._index.path)
-        plan = self._for(format, layer_spec=layer_spec, config=config)
+        plan = self._for(format, layer_spec=layer_spec, config=config, schedule=schedule)
         writing = Writing(plan._model, plan._plan, plan.format)
         if dry_run:
             return writing.dry_run(str(out or "OUT"))

@@ -162,6 +162,19 @@ def test_the_trainers_schedule_goes_on():
     assert findings(plan, "warning").keys() == {"assumption", "padding"}
 
 
+def test_a_given_schedule_is_held_to_the_saved_rate():
+    def planned(**schedule):
+        return ckptlab.open(SAMPLES["deepspeed-zero3"]).reshape(format=DIST, schedule=schedule)
+
+    plan = planned(lr=0.005, min_lr=0.001, lr_decay_style="cosine", lr_warmup_iters=1, train_iters=5)  # half way down
+    assert findings(plan, "warning").keys() == {"padding"}
+    assert flags_of(plan.write(dry_run=True)).items() >= {"--lr": "0.005", "--min-lr": "0.001"}.items()
+    warned = findings(planned(lr_decay_style="linear", train_iters=6), "warning")
+    assert "0.0015 at step 3; the source had 0.003" in warned["schedule"]
+    assert "needs train_iters" in findings(planned(lr_decay_style="linear"), "error")["not-megatron"]
+    assert "Did you mean 'train_iters'" in findings(planned(train_iter=6), "error")["not-megatron"]
+
+
 def with_optimizer(folder, change):
     copy = shutil.copytree(SAMPLES["hf-trainer"], folder / "run")
     (file,) = copy.rglob("optimizer.pt")

@@ -30,9 +30,11 @@ def test_megatron_resumes_at_the_unbroken_runs_losses(peer, tmp_path, name):
     model, backend, settings, reshapes = RUNS[name]
     unbroken = peer("on_deepspeed.trainer.train", model, backend, tmp_path / "run", ranks=2, **settings, **IN_ORDER)[0]
     same = pytest.approx({step: unbroken[step] for step in range(4, 8)}, abs=5e-3 if settings["bf16"] else 2e-5, rel=0)
-    # Under FSDP, the Trainer saves no config.json.
-    config = peer("on_deepspeed.trainer.config_of", model)[0] if backend == "fsdp" else None
+    unsaved = {}
+    if backend == "fsdp":  # there the Trainer saves neither the model's config nor its own arguments
+        unsaved["config"] = peer("on_deepspeed.trainer.config_of", model)[0]
+        unsaved["schedule"] = {"lr_decay_style": "linear", "global_batch_size": 12}
     for number, degrees in enumerate(reshapes):
-        plan = ckptlab.open(tmp_path / "run/checkpoint-3").reshape(**degrees, format="megatron-dist", config=config)
+        plan = ckptlab.open(tmp_path / "run/checkpoint-3").reshape(**degrees, **unsaved, format="megatron-dist")
         out = plan.write(tmp_path / str(number), verify=True, progress=False).path
         assert peer("on_megatron.imported.resume", out, BATCHES, ranks=len(plan.ranks))[0] == same, degrees

@@ -12,8 +12,9 @@ from ckptlab.core.index import CheckpointIndex, Group
 from ckptlab.errors import UnsupportedError
 from ckptlab.formats.common.settings import adam_step
 from ckptlab.formats.megatron import groups
-from ckptlab.formats.megatron.schedule import global_batch, schedule_of
+from ckptlab.formats.megatron.schedule import schedule_of
 from ckptlab.storage.containers.unpickling import fields
+from ckptlab.view.described import groups_of
 from ckptlab.view.view import View
 
 NEEDED = ("lr", "betas", "eps", "weight_decay")
@@ -32,23 +33,24 @@ class Run(NamedTuple):
 NONE = Run(None, (), {}, {}, ())
 
 
-def converted(view: View, source: Sequence[Group], trained: Sequence[str], model: Mapping[str, Any]) -> Run:
-    """Return the run under Megatron's two groups, with and without weight decay. `source` has the view's names."""
-    index, source = view.index, [group for group in source if group.names]
+def converted(view: View, trained: Sequence[str], options: Mapping[str, Any]) -> Run:
+    """Return the run under Megatron's two groups, with and without weight decay. `options` are the import's."""
+    index, source = view.index, [group for group in groups_of(view) if group.names]
     decaying = {name for name in trained if groups.decays(name, view.tensor(name).shape)}
     main = max(source, key=lambda group: len(decaying.intersection(group.names)), default=Group((), {}))
     count = index.step if (saved := adam_step(main)) is None else int(saved)
     if lacking := [key for key in NEEDED if not _is_usable(key, main.settings.get(key))] + ["step"] * (count is None):
         cause = f"does not save the optimizer's {', '.join(lacking)}, so the run cannot go on as it was"
         raise UnsupportedError(f"{view.path} {cause}. Merge it with format='hf', and import those weights.", view.path)
-    step, batch = index.step or count or 0, global_batch(index)
-    schedule = schedule_of(index, main.settings, step, batch)
+    step = index.step or count or 0
+    schedule, findings = schedule_of(index, main.settings, step, options.get("schedule") or {})
+    batch = schedule.global_batch_size
     lr, (beta1, beta2), eps, decay = (main.settings[key] for key in NEEDED)
     shared = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "bias_correction": True, "default_config": True}
     shared |= {"lr_mult": 1.0, groups.OF_EXPERTS: False, "is_decoupled_lr": False}
-    shared |= {"max_lr": schedule.peak, "min_lr": 0.0}
+    shared |= {"max_lr": schedule.lr, "min_lr": schedule.min_lr}
     # Transformer Engine's Adam counts in an int for each group. Without it, torch's counts in a float tensor.
-    scalars = {"step": float(count or 0) if model["transformer_impl"] == "local" else count}
+    scalars = {"step": float(count or 0) if options.get("layer_spec") == "local" else count}
     new = [
         Group(
             tuple(name for name in trained if (name in decaying) == decays),
@@ -58,10 +60,11 @@ def converted(view: View, source: Sequence[Group], trained: Sequence[str], model
         for decays in (True, False)
     ]
     args = {"weight_decay": decay, "adam_beta1": beta1, "adam_beta2": beta2, "adam_eps": eps}
-    args |= {"clip_grad": _clipping(index), "global_batch_size": batch, "consumed_train_samples": step * (batch or 0)}
-    top = {"opt_param_scheduler": schedule.state(step, batch or 0)}
-    findings = [*_changes(index, source, new), *schedule.findings, *_guesses(step, batch, saved)]
-    return Run(step, new, args | schedule.args(), top, findings)
+    args |= {"clip_grad": _clipping(index), "consumed_train_samples": step * (batch or 0)}
+    args |= schedule._asdict() | {"override_opt_param_scheduler": True}
+    top = {"opt_param_scheduler": schedule.state(step)}
+    findings += [*_changes(index, source, new), *_guesses(step, batch, saved)]
+    return Run(step, new, args, top, findings)
 
 
 def _is_usable(key: str, value: Any) -> bool:
@@ -100,4 +103,4 @@ def _guesses(step: int, batch: int | None, saved_count: Any) -> Iterator[Finding
         yield Finding("warning", "default-step", message)
     if batch is None:
         message = "The source does not save its global batch, so Megatron will count its samples from 0."
-        yield Finding("warning", "global-batch", f"{message} Launch with the run's own --global-batch-size.")
+        yield Finding("warning", "global-batch", f"{message} Give it, as in schedule={{'global_batch_size': 512}}.")

@@ -14,7 +14,7 @@ from ckptlab.core.index import CheckpointIndex, Group, Training
 from ckptlab.core.shards import REPLICATED, ShardSpec
 from ckptlab.core.table import MASTER, REMAINDER, WEIGHT
 from ckptlab.core.topology import Topology
-from ckptlab.errors import UnsupportedError
+from ckptlab.errors import CkptlabError, UnsupportedError
 from ckptlab.formats.common.settings import model_facts
 from ckptlab.formats.megatron import imported_optimizer, names, stages
 from ckptlab.formats.megatron.framework_state import MegatronState
@@ -28,7 +28,7 @@ from ckptlab.sharding.planning import padded_vocabularies, whole_shapes
 from ckptlab.storage.containers.pickling import instance
 from ckptlab.storage.containers.unpickling import fields, stand_in_class
 from ckptlab.storage.dtypes import TRAINING_FLOATS, main_dtype
-from ckptlab.view.described import described, groups_of
+from ckptlab.view.described import described
 from ckptlab.view.expressions import Expression, cast
 from ckptlab.view.view import View
 
@@ -69,7 +69,10 @@ def adopt(view: View, options: Mapping[str, Any]) -> tuple[View, tuple[Finding, 
     ties = {} if args["untie_embeddings_and_output_weights"] else {names.OUTPUT: names.EMBEDDING}
     view = replace(view, states={name: held for name, held in view.states.items() if name not in ties})
     trained = _trained(view, buffers)
-    run = imported_optimizer.converted(view, groups_of(view), trained, args) if trained else imported_optimizer.NONE
+    if options.get("schedule") and not trained:
+        cause = "has no optimizer state, so its training starts anew. Leave schedule out, and give Megatron its flags"
+        raise CkptlabError(f"{view.path} {cause}.", view.path, "schedule")
+    run = imported_optimizer.converted(view, trained, options) if trained else imported_optimizer.NONE
     args |= run.args
     training = Training("megatron", config=args, dtype=dtype, groups=run.groups, buffers=buffers)
     view = described(_in_megatrons_states(view, trained, buffers, dtype), training, ties)
