@@ -178,7 +178,7 @@ def _states(optimizer: Any) -> dict[str, Any]:
 
 def _values(builder: IndexBuilder, world: int) -> dict[str, Any]:
     """The first rank's scheduler and random state, and the settings that verl keeps beside them."""
-    values = builder.side_files(["fsdp_config"])
+    values = builder.side_files(["fsdp_config", "lora_train_meta"])
     extras = builder.folder.matching(re.compile(rf"extra_state_world_size_{world}_rank_([0-9]+)\.pt"))
     for match, file in extras:
         builder.note(file, "metadata", int(match[1]))

@@ -37,6 +37,8 @@ ENTRIES = tuple(entry for name in WEIGHT_FILES for entry in (name, f"{name}.inde
 INDEX = re.compile(r".+\.(safetensors|bin)\.index(\.\w+)?\.json")
 SHARD = re.compile(r"(?!shard-)(.+)-([0-9]{5})-of-([0-9]{5})\.(safetensors|bin)")
 VARIANT = re.compile(r"(.+)\.index\.\w+\.json|.+\.\w+-[0-9]{5}-of-.+")
+# What else a LoRA run trained, as LLaVA, its descendants and LongLoRA save it.
+BESIDE_AN_ADAPTER = ("non_lora_trainables.bin", "non_lora_state_dict.bin", "trainable_params.bin")
 OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin")  # the second is Accelerate's, and the Trainer's under FSDP
 
 
@@ -83,6 +85,10 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
         if saved is not None:
             weights |= _checked(builder, file, tensors_in(saved, file), weights, listed)
     builder.losses += [LostTensor(name, WEIGHT) for name in listed if name not in weights]
+    if entry.name.startswith("adapter_"):
+        for file in filter(None, map(builder.folder.files.get, BESIDE_AN_ADAPTER)):
+            if (saved := builder.load(file, "weights", 0)) is not None:
+                weights = tensors_in(saved, file) | weights
     weights = unwrapped(weights, builder)
     note_placeholders(builder, entry, weights)
     owners = place_whole(builder, weights)

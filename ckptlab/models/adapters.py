@@ -7,10 +7,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ckptlab.basics.units import some
-from ckptlab.core.regions import Shape
 from ckptlab.core.table import WEIGHT
 from ckptlab.errors import CkptlabError, DamagedError, UnsupportedError
 from ckptlab.models.config import saved_config, typed
@@ -20,19 +20,24 @@ from ckptlab.view.view import View
 PREFIX = "base_model.model."
 # A live model's names have the adapter's own name in them, and a saved adapter's do not.
 FACTOR = re.compile(r"(.+)\.lora_(?:([AB])(?:\.([^.]+))?\.weight|embedding_([AB])(?:\.([^.]+))?)")
+MAGNITUDES = re.compile(r"(.+)\.lora_magnitude_vector(?:\.(?!weight$)([^.]+))?(?:\.weight)?")
+BIAS = re.compile(r"(.+)\.lora_B(?:\.([^.]+))?\.bias")
+TOKENS = re.compile(r"(.+)\.token_adapter\.trainable_tokens_delta(?:\.([^.]+))?")
+TOKENS_BEFORE = re.compile(r".+\.token_adapter\.trainable_tokens_original.*")  # kept to undo a merge
+WRAPPER = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.|$)")
 REPLACEMENT = re.compile(r"(.+)\.modules_to_save\.([^.]+)\.(.+)")
 OF_AN_ADAPTER = re.compile(r"\.(lora_|ia3_l|hada_|lokr_|oft_|boft_|vera_|trainable_tokens_)|^prompt_e")
 # Any other `use_*` or `*_config` that is set is a variant, so that one which is newer than us is refused too.
-HARMLESS = {"use_rslora", "eva_config", "loftq_config", "corda_config", "lora_ga_config"}
-VARIANTS = {"lora_bias", "alora_invocation_tokens", "layer_replication", "target_parameters", "trainable_token_indices"}
-
-CONV1D = re.compile(r".*\.(c_attn|q_attn|c_fc|c_proj)")  # GPT-2's layers, which are [in, out]; GPTBigCode's are not
+HARMLESS = {"use_rslora", "use_dora", "astra_config", "eva_config", "loftq_config", "corda_config", "lora_ga_config"}
+VARIANTS = {"alora_invocation_tokens", "layer_replication"}
 
 
 class Factors(NamedTuple):
     a: Expression  # [rank, in]
     b: Expression  # [out, rank]
     of_embedding: bool
+    magnitudes: Expression | None = None  # DoRA's, [out]
+    bias: Expression | None = None  # B's, with lora_bias
 
     @property
     def rank(self) -> int:
@@ -47,15 +52,44 @@ class Adapter:
     config: dict[str, Any]
     is_alone: bool  # an adapter's own folder, which may hold an embedding but never the base
     assumptions: list[str] = field(default_factory=list)
-    factors: dict[str, Factors] = field(default_factory=dict)  # by module
+    factors: dict[str, Factors] = field(default_factory=dict)  # by module; PEFT nests the wrappers of its parameters
+    tokens: dict[str, Expression] = field(default_factory=dict)  # the trainable rows of an embedding, by module
     replacements: dict[str, Expression] = field(default_factory=dict)  # PEFT's modules_to_save
     wrapped: set[str] = field(default_factory=set)  # the modules of those, where the names show them
     base: dict[str, Expression] = field(default_factory=dict)
     optimized: set[str] = field(default_factory=set)  # the names of the base that have optimizer state
 
-    @property
+    @cached_property
+    def modules(self) -> list[str]:
+        """The modules of the base that it changes."""
+        return list(dict.fromkeys(map(unwrapped, (*self.factors, *self.tokens))))
+
+    @cached_property
     def holds_base(self) -> bool:
-        return not self.is_alone and all(f"{module}.weight" in self.base for module in self.factors)
+        held = {name.rpartition(".")[0] for name in self.base if not name.endswith("bias")}
+        return not self.is_alone and held.issuperset(self.modules)
+
+    @property
+    def keeps_ties(self) -> bool:
+        """Whether what it does to the embedding, it does to a tied head too."""
+        return bool(self.config.get("ensure_weight_tying"))
+
+    def targets_parameter(self, name: str) -> bool:
+        return any(f".{name}".endswith(f".{one}") for one in self.config.get("target_parameters") or ())
+
+    def token_indices(self, module: str) -> list[int]:
+        """Return the tokens whose rows a module trained."""
+        tokens = self.config.get("trainable_token_indices")
+        if isinstance(tokens, Mapping):  # a tied head that is not named has the embedding's
+            tokens = next((tokens[key] for key in tokens if module.endswith(key)), next(iter(tokens.values()), None))
+        is_valid = isinstance(tokens, list) and all(type(token) is int and token >= 0 for token in tokens)
+        if not (is_valid and isinstance(tokens, list) and (len(tokens),) == self.tokens[module].shape[:1]):
+            raise CkptlabError(
+                f"{self.path} has trainable tokens of shape {self.tokens[module].shape} for {module}, and its config "
+                "does not say which they are. Give adapter_config the run's trainable_token_indices.",
+                *(self.path, "adapter_config"),
+            )
+        return tokens
 
     def trained_base(self) -> dict[str, Expression]:
         """Return what a base from elsewhere would lack. A checkpoint that leaves its base out holds only that."""
@@ -66,8 +100,9 @@ class Adapter:
         is_trained_bias = biases == "all" or (biases == "lora_only" and name.removesuffix(".bias") in self.factors)
         return name in self.optimized or (name.endswith(".bias") and is_trained_bias)
 
-    def scale(self, module: str) -> float:
-        config, rank = self.config, self.factors[module].rank
+    def scale(self, module: str, rank: int) -> float:
+        """Return the factor of the update to a module, or to one of `target_parameters`."""
+        config = self.config
         alphas = config.get("alpha_pattern") or {}
         try:
             alpha = next((alphas[key] for key in alphas if re.match(rf"(.*\.)?({key})$", module)), config["lora_alpha"])
@@ -83,23 +118,48 @@ class Adapter:
             for letter, weight in (("A", factors.a), ("B", factors.b)):
                 name = f"lora_embedding_{letter}" if factors.of_embedding else f"lora_{letter}.weight"
                 weights[f"{module}.{name}"] = weight
+            extras = {"lora_magnitude_vector": factors.magnitudes, "lora_B.bias": factors.bias}
+            weights |= {f"{module}.{name}": weight for name, weight in extras.items() if weight is not None}
+        weights |= {f"{module}.token_adapter.trainable_tokens_delta": rows for module, rows in self.tokens.items()}
         for name, weight in self.trained_base().items():
             module, _, kind = name.rpartition(".")
+            wrapper = ".token_adapter.base_layer" if module in self.tokens else ".base_layer" * (module in self.factors)
             if name not in self.replacements:
-                weights[f"{module}.base_layer.{kind}" if module in self.factors else name] = weight
+                weights[f"{module}{wrapper}.{kind}"] = weight
         return {PREFIX + name: weight for name, weight in (weights | self.replacements).items()}
 
     def whole_config(self) -> dict[str, Any]:
         """Return its config, with what the tensors prove where that lacks a key."""
-        ranks = {module: factors.rank for module, factors in self.factors.items()}
-        usual = self.config.get("r") or Counter(ranks.values()).most_common(1)[0][0]
+        layers = {module for module in self.factors if not self.holds_base or f"{module}.weight" in self.base}
+        if "target_parameters" not in self.config and any(
+            one not in layers or WRAPPER.search(one) for one in self.factors
+        ):
+            raise CkptlabError(
+                f"{self.path} has adapters on parameters, such as stacked experts, and no adapter_config.json to say "
+                "which. Give adapter_config the run's target_parameters and r, or the path of that file.",
+                *(self.path, "adapter_config"),
+            )
+        ranks = {
+            module: factors.rank
+            for module, factors in self.factors.items()
+            if module in layers and not WRAPPER.search(module) and not self.targets_parameter(f"{module}.weight")
+        }
+        first = next(iter(self.factors.values()))
+        usual = self.config.get("r") or Counter(ranks.values() or [first.rank]).most_common(1)[0][0]
         return {
             "peft_type": "LORA",
             "r": usual,
             "rank_pattern": {f"^{re.escape(module)}": rank for module, rank in ranks.items() if rank != usual},
             "target_modules": list(ranks),
             "modules_to_save": sorted(self.wrapped) or None,
+            **({"use_dora": True} if first.magnitudes is not None else {}),
+            **({"lora_bias": True} if first.bias is not None else {}),
         } | self.config
+
+
+def unwrapped(name: str) -> str:
+    """Return a name without the words that PEFT's wrappers add."""
+    return WRAPPER.sub("", name)
 
 
 def has_adapters(names: Iterable[str]) -> bool:
@@ -108,7 +168,7 @@ def has_adapters(names: Iterable[str]) -> bool:
 
 def adapter_in(view: View, given: Mapping[str, Any]) -> Adapter:
     """Sort a view's tensors into an adapter and its base. `given` has the user's keys for adapter_config.json."""
-    path, saved = view.path, saved_config(view.index, "adapter_config")
+    path, saved = view.path, saved_config(view.index, "adapter_config") or _recorded_by_verl(view)
     config = typed("adapter_config", {**saved, **given}, {})
     _refuse_variants(view, config)
     adapter = Adapter(path, config, is_alone=view.index.format == "peft")
@@ -118,6 +178,14 @@ def adapter_in(view: View, given: Mapping[str, Any]) -> Adapter:
         if match := FACTOR.fullmatch(name):
             halves.setdefault(match[1], {})[match[2] or f"embedding_{match[4]}"] = weight
             owners.add(match[3] or match[5])
+        elif match := MAGNITUDES.fullmatch(name) or BIAS.fullmatch(name):
+            halves.setdefault(match[1], {})["bias" if match.re is BIAS else "magnitudes"] = weight
+            owners.add(match[2])
+        elif match := TOKENS.fullmatch(name):
+            adapter.tokens[unwrapped(match[1])] = weight
+            owners.add(match[2])
+        elif TOKENS_BEFORE.fullmatch(name):
+            continue
         elif match := REPLACEMENT.fullmatch(name):
             adapter.replacements[f"{match[1]}.{match[3]}"] = weight
             adapter.wrapped.add(match[1])
@@ -125,7 +193,7 @@ def adapter_in(view: View, given: Mapping[str, Any]) -> Adapter:
         elif adapter.is_alone and any(f"{module}." in name for module in config.get("modules_to_save") or ()):
             adapter.replacements[name] = weight
         else:
-            adapter.base[name := re.sub(r"\.(base_layer|original_module)\.", ".", name)] = weight
+            adapter.base[name := unwrapped(name)] = weight
             if {*view.index.table.by_name.get(key, ())} - {WEIGHT}:
                 adapter.optimized.add(name)
     if not halves:
@@ -134,26 +202,34 @@ def adapter_in(view: View, given: Mapping[str, Any]) -> Adapter:
         cause = f"{path} has several adapters: {some(sorted(map(str, owners)))}"
         raise UnsupportedError(f"{cause}. Leave all but one out with exclude.", path)
     adapter.factors = {module: _paired(path, module, found) for module, found in halves.items()}
+    _require_parts(adapter)
     _require_scale(path, adapter, has_saved_config=bool(saved))
     return adapter
+
+
+def _recorded_by_verl(view: View) -> Mapping[str, Any]:
+    """Return the settings in verl's lora_train_meta.json. It writes 0 for one that it does not know."""
+    meta = saved_config(view.index, "lora_train_meta")
+    return {key: meta[key] for key in ("r", "lora_alpha", "task_type") if meta.get(key)}
 
 
 def _refuse_variants(view: View, config: Mapping[str, Any]) -> None:
     found = [f"peft_type={config['peft_type']}"] if str(config.get("peft_type", "LORA")).upper() != "LORA" else []
     for key, value in config.items():
         if value and key not in HARMLESS and (key in VARIANTS or re.fullmatch("use_.*|.*_config", key)):
-            found.append("DoRA (use_dora)" if key == "use_dora" else key)
+            found.append(key)
     for name in view.states:
-        if OF_AN_ADAPTER.search(name) and not FACTOR.fullmatch(name):
-            found.append(f"DoRA ({name})" if "lora_magnitude_vector" in name else name)
+        is_known = any(one.fullmatch(name) for one in (FACTOR, MAGNITUDES, BIAS, TOKENS, TOKENS_BEFORE))
+        if OF_AN_ADAPTER.search(name) and not is_known:
+            found.append(name)
     if found:
-        cause = f"{view.path} has an adapter that is not plain LoRA: {found[0]}"
+        cause = f"{view.path} has an adapter of a kind that ckptlab does not know: {found[0]}"
         raise UnsupportedError(f"{cause}. Use PEFT itself, or merge without the option lora.", view.path)
 
 
 def _paired(path: str, module: str, found: Mapping[str, Expression]) -> Factors:
     stem = "embedding_" * ("embedding_A" in found)
-    if found.keys() != {f"{stem}A", f"{stem}B"}:
+    if found.keys() - {"magnitudes", "bias"} != {f"{stem}A", f"{stem}B"}:
         raise DamagedError(f"{path} has only one of lora_A and lora_B for {module}. Check include and exclude.", path)
     a, b = found[f"{stem}A"], found[f"{stem}B"]
     if len(a.shape) != 2 or len(b.shape) != 2 or not 0 < a.shape[0] == b.shape[1]:
@@ -161,7 +237,27 @@ def _paired(path: str, module: str, found: Mapping[str, Expression]) -> Factors:
             f"{path} has factors of shapes {a.shape} and {b.shape} for {module}, which are not those of a linear "
             "layer or an embedding. For LoRA on a convolution, use PEFT itself."
         )
-    return Factors(a, b, bool(stem))
+    for part in ("magnitudes", "bias"):
+        if part in found and found[part].shape != b.shape[:1]:
+            cause = f"{path} has {part} of shape {found[part].shape} for {module}, whose lora_B has {b.shape}"
+            raise DamagedError(f"{cause}. Use a save that gathered the whole adapter.", path)
+    return Factors(a, b, bool(stem), found.get("magnitudes"), found.get("bias"))
+
+
+def _require_parts(adapter: Adapter) -> None:
+    """Refuse an adapter that lacks what its config promises, as its fold would be another model."""
+    factors = adapter.factors.values()
+    is_dora = adapter.config.get("use_dora") or any(one.magnitudes is not None for one in factors)
+    lacks = {
+        "DoRA's lora_magnitude_vector": is_dora and any(one.magnitudes is None for one in factors),
+        "lora_B's bias": adapter.config.get("lora_bias") and all(one.bias is None for one in factors),
+        "trainable_tokens_delta": adapter.config.get("trainable_token_indices") and not adapter.tokens,
+    }
+    if part := next((part for part, is_absent in lacks.items() if is_absent), None):
+        cause = f"{adapter.path} lacks {part}, which its adapter needs"
+        raise DamagedError(f"{cause}. Check include, exclude and adapter_config.", adapter.path)
+    for module in adapter.tokens:
+        adapter.token_indices(module)
 
 
 def _require_scale(path: str, adapter: Adapter, has_saved_config: bool) -> None:
@@ -178,11 +274,3 @@ def _require_scale(path: str, adapter: Adapter, has_saved_config: bool) -> None:
             "The adapters are scaled by lora_alpha / r. If they were trained with rank-stabilised LoRA, add "
             "'use_rslora': True to adapter_config."
         )
-
-
-def is_in_by_out(module: str, update: Shape, weights: Mapping[str, Expression]) -> bool:
-    """Return whether a layer's weight is [in, out]. Its shape tells, or if it is square, its neighbours' do."""
-    if update[0] != update[1]:
-        return weights[f"{module}.weight"].shape != update
-    widening = (one.shape for name, one in weights.items() if name.endswith(".c_attn.weight"))
-    return bool(CONV1D.fullmatch(module)) and any(len(one) == 2 and one[0] < one[1] for one in widening)

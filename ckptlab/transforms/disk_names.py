@@ -52,7 +52,7 @@ def to_disk_names(view: View) -> View:
 
     @functools.lru_cache(maxsize=8)  # the experts of a stack are asked for one after another
     def saved(rule: Rule, names: tuple[str, ...], state: str) -> Tensors:
-        return _converted(view.path, rule, [[view.expression(name, state)] for name in names], config, saving=True)
+        return converted(view.path, rule, [[view.expression(name, state)] for name in names], config, saving=True)
 
     def expression(name: str, state: str) -> Expression:
         names, rule, position, number = sources[name]
@@ -92,7 +92,6 @@ def _saved_as(
     if (converter := next(converts, None)) is None:
         return {name_saved(name, rules): _Source((name,))}
     rule, found = converter
-    _require_known(view.path, rule, name)
     names = tuple(found.spelt(spelling) for spelling in rule.memory) if len(rule.memory) > 1 else (name,)
     if absent := [one for one in names if one not in view.states]:
         cause = f"{view.path} has {name!r} without {some(absent)}, and transformers saves them as one tensor"
@@ -127,9 +126,10 @@ def _require_known(path: str, rule: Rule, name: str) -> None:
         )
 
 
-def _converted(path: str, rule: Rule, tensors: Tensors, config: Mapping[str, Any], saving: bool) -> Tensors:
+def converted(path: str, rule: Rule, tensors: Tensors, config: Mapping[str, Any], saving: bool) -> Tensors:
     """Take tensors through a rule's steps: forwards to load them, or backwards to save them."""
     first = tensors[0][0]
+    _require_known(path, rule, first.name)
     try:
         for step in rule.steps[::-1] if saving else rule.steps:
             tensors = _step(step, tensors, rule.disk if saving else rule.memory, config, saving)
@@ -148,6 +148,8 @@ STEPS = ("stack", "concat", "chunk", "split", "transpose", "deinterleave", "keep
 
 def _step(step: Step, tensors: Tensors, wanted: Collection[Any], config: Mapping[str, Any], saving: bool) -> Tensors:
     match step, saving:
+        case ("keep",), _:
+            return tensors
         case ("stack",), False:
             return [[stack(experts)] for experts in tensors]
         case ("stack",), True:

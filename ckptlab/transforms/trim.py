@@ -18,7 +18,7 @@ def trim(view: View, options: Options) -> View:
     """Cut the embedding, the head and whatever is tied to them."""
     if (size := options["trim_vocab"]) is False:
         return view
-    path, tokens = view.path, view.index.model.vocab_size if size is True else int(size)
+    path, tokens = view.path, view.config.get("vocab_size", view.index.model.vocab_size) if size is True else int(size)
     if tokens is None:
         advice = "Give it, as in trim_vocab=32000."
         raise HintError(f"{path} does not record its vocabulary's size. {advice}", path, "trim_vocab")

@@ -1,4 +1,4 @@
-"""Folding and extracting LoRA adapters. tests/peers/test_export.py has PEFT judge both."""
+"""Folding and extracting LoRA adapters. tests/peers/test_lora.py has PEFT judge both."""
 
 import json
 import re
@@ -84,7 +84,10 @@ def test_refusals_name_their_cause(tmp_path, source, options, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"x.lora_magnitude_vector.default.weight": torch.ones(4)}, "DoRA"),
+        ({"x.lora_magnitude_vector.default.weight": torch.ones(3)}, r"magnitudes of shape \(3,\)"),
+        ({"x.lora_B.default.bias": torch.ones(4)}, "no x.bias to add it to"),
+        ({"x.lora_E.default": torch.ones(2, 1)}, "does not know: x.lora_E"),
+        ({"x.token_adapter.trainable_tokens_delta.default": torch.ones(1, 3)}, "trainable_token_indices"),
         ({"x.lora_A.other.weight": torch.ones(2, 3)}, "several adapters: default, other"),
         ({"x.lora_A.default.weight": torch.ones(2, 3, 1, 1)}, "convolution"),
         ({"x.base_layer.weight": torch.ones(6, 1, dtype=torch.uint8)}, "quantized"),

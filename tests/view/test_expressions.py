@@ -15,7 +15,7 @@ from ckptlab.engine.devices import Device
 from ckptlab.engine.segments import OutputFile
 from ckptlab.engine.tensors import read_tensor
 from ckptlab.transforms.average import WeightedSum
-from ckptlab.transforms.lora import LowRankUpdate
+from ckptlab.transforms.lora.updates import LowRankUpdate
 from ckptlab.view import expressions as ex
 
 # Tensor parallelism, ZeRO's flat partitions and both at once.

@@ -1,0 +1,49 @@
+"""Folding LoRA adapters into their base, or taking them out as PEFT would save them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ckptlab.basics.options import Option, one_of
+from ckptlab.errors import CkptlabError
+from ckptlab.models.adapters import adapter_in
+from ckptlab.models.config import ADAPTER_CONFIG
+from ckptlab.transforms import MODEL, Options, Transform
+from ckptlab.transforms.lora.fold import folded
+from ckptlab.transforms.lora.recorded import recorded_base
+from ckptlab.transforms.select import select
+from ckptlab.view.view import View
+
+
+def lora(view: View, options: Options) -> View:
+    path, action, base = view.path, options["lora"], options["base"]
+    if base is not None and action != "fold":
+        cause = f"Cannot merge {path}: base is what adapters are folded into"
+        raise CkptlabError(f"{cause}. Add lora='fold'.", path, "lora")
+    if options["adapter_config"] is not None and not action:
+        raise CkptlabError(f"Cannot merge {path}: adapter_config is for adapters. Add the option lora.", path, "lora")
+    if not action:
+        return view
+    adapter = adapter_in(view, options["adapter_config"] or {})
+    view = view.assuming(adapter.assumptions)
+    if action == "extract":
+        saved = adapter.as_peft_saves()
+        return replace(view.with_weights(saved, saved.__getitem__), config=adapter.whole_config())
+    if base is None and not adapter.holds_base:
+        base = recorded_base(adapter)
+    return folded(view, adapter, base and select(base, {}))
+
+
+BASE = "The model to fold adapters into. By default it is the checkpoint's own, or the one that the adapter names."
+OPTIONS = (
+    Option("lora", one_of("fold", "extract"), "Fold adapters into their base, or extract them for PEFT.", label="LoRA"),
+    Option("base", MODEL, BASE, rare=True),
+    Option(
+        "adapter_config",
+        ADAPTER_CONFIG,
+        "Keys for `adapter_config.json`, as a dict or a JSON file.",
+        example='{"lora_alpha": 16}',
+        rare=True,
+    ),
+)
+TRANSFORM = Transform(lora, 20, OPTIONS)
