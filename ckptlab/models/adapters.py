@@ -25,7 +25,7 @@ BIAS = re.compile(r"(.+)\.lora_B(?:\.([^.]+))?\.bias")
 TOKENS = re.compile(r"(.+)\.token_adapter\.trainable_tokens_delta(?:\.([^.]+))?")
 TOKENS_BEFORE = re.compile(r".+\.token_adapter\.trainable_tokens_original.*")  # kept to undo a merge
 WRAPPER = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.|$)")
-REPLACEMENT = re.compile(r"(.+)\.modules_to_save\.([^.]+)\.(.+)")
+REPLACEMENT = re.compile(r"(.+)\.modules_to_save\.(?:([^.]+)\.)?(.+)")
 OF_AN_ADAPTER = re.compile(r"\.(lora_|ia3_l|hada_|lokr_|oft_|boft_|vera_|trainable_tokens_)|^prompt_e")
 # Any other `use_*` or `*_config` that is set is a variant, so that one which is newer than us is refused too.
 HARMLESS = {"use_rslora", "use_dora", "astra_config", "eva_config", "loftq_config", "corda_config", "lora_ga_config"}
@@ -173,6 +173,7 @@ def adapter_in(view: View, given: Mapping[str, Any]) -> Adapter:
     _refuse_variants(view, config)
     adapter = Adapter(path, config, is_alone=view.index.format == "peft")
     halves, owners = dict[str, dict[str, Expression]](), set[str | None]()
+    copied = config.get("modules_to_save") or ()
     for key, weight in view.tensors().items():
         name = key.removeprefix(PREFIX)
         if match := FACTOR.fullmatch(name):
@@ -190,7 +191,7 @@ def adapter_in(view: View, given: Mapping[str, Any]) -> Adapter:
             adapter.replacements[f"{match[1]}.{match[3]}"] = weight
             adapter.wrapped.add(match[1])
             owners.add(match[2])
-        elif adapter.is_alone and any(f"{module}." in name for module in config.get("modules_to_save") or ()):
+        elif adapter.is_alone and name == unwrapped(name) and any(f"{module}." in name for module in copied):
             adapter.replacements[name] = weight
         else:
             adapter.base[name := unwrapped(name)] = weight

@@ -75,6 +75,15 @@ def knows_inner_models(config: Mapping[str, Any]) -> bool:
     return ["", "?"] not in _group(config)["scopes"]
 
 
+def may_lack_rules(config: Mapping[str, Any]) -> bool:
+    """Return whether a config's class is unknown, and either its model type has rules or it is newer than they are."""
+    versions = (
+        re.findall(r"[0-9]{1,9}", str(one))[:2] for one in (config.get("transformers_version"), _data()["transformers"])
+    )
+    theirs, ours = (tuple(map(int, version)) for version in versions)
+    return "classes" not in _group(config) and (str(config.get("model_type")) in _data()["models"] or theirs > ours)
+
+
 def name_loaded(name: str, rules: Iterable[Rule]) -> str:
     """Return a name on disk after the rules that only rename."""
     for rule in rules:

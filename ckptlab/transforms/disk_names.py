@@ -6,6 +6,7 @@ The two differ for most mixtures of experts, whose experts are stacked in memory
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from ckptlab.basics.units import some
 from ckptlab.core.index import Assumption
 from ckptlab.errors import UnsupportedError
 from ckptlab.models.config import saved_config
-from ckptlab.models.name_rules import OPTIONAL, Rule, Step, knows_inner_models, name_saved, rules_of
+from ckptlab.models.name_rules import OPTIONAL, Rule, Step, knows_inner_models, may_lack_rules, name_saved, rules_of
 from ckptlab.view.expressions import Expression, concat, narrow, permute, reshape, stack, unstacked
 from ckptlab.view.view import View
 
@@ -23,6 +24,11 @@ Tensors = list[list[Expression]]  # for each spelling of a rule's side, a tensor
 VISION_PREFIX = (
     "The vision tower's names lack `vision_model.`, as in transformers 5. transformers 4 needs that prefix: to get "
     "it, give the published model as `like`."
+)
+OFTEN_IN_MEMORY = re.compile(r"\.experts\.gate_up_proj$|^model\.language_model\.")
+NO_RULES = (
+    "Names such as {!r} are written as they are, since ckptlab has no rules for this class. save_pretrained may write "
+    "others. For the published names, give that model as `like`."
 )
 UNKNOWN_INNER = (
     "The inner models of a {} model may keep the names that they have in memory, as ckptlab knows only the outer "
@@ -47,6 +53,8 @@ def to_disk_names(view: View) -> View:
     config = view.config if "model_type" in view.config else saved_config(view.index)
     rules = [rule for rule in rules_of(config) if rule.steps != (("keep",),)]
     saving = [rule for rule in reversed(rules) if OPTIONAL not in rule.steps]
+    if may_lack_rules(config) and (name := next(filter(OFTEN_IN_MEMORY.search, view.states), None)):
+        return view.assuming([NO_RULES.format(name)])
     if not saving or not (in_memory := _in_memory(view.states, saving)):
         return view
 

@@ -51,7 +51,11 @@ RUNS = {
     "bare-bert": ("BertModel", {"task_type": "SEQ_CLS"}, {"tuned": "BertForSequenceClassification", "labels": 1}),
     "roberta": ("RobertaForMaskedLM", {"task_type": "SEQ_CLS"}, {"tuned": "RobertaForSequenceClassification"}),
     "experts": (MIXTRAL, {"target_modules": "all-linear"}, {}),
-    "experts-rslora": ("Qwen3MoeForCausalLM", STACKS | {"use_rslora": True, "rank_pattern": {"down_proj": 3}}, {}),
+    "experts-rslora": (
+        "Qwen3MoeForCausalLM",
+        STACKS | {"use_rslora": True, "rank_pattern": {"down_proj": 3}},
+        {"base": {"moe_intermediate_size": 12}},
+    ),
     "experts-flipped": ("GptOssForCausalLM", STACKS, {"base": SQUARE}),
     "experts-square": (MIXTRAL, STACKS | {"target_parameters": ["experts.down_proj"]}, {"base": SQUARE}),
     "experts-square-flipped": ("GptOssForCausalLM", STACKS | {"target_parameters": ["down_proj"]}, {"base": SQUARE}),

@@ -31,10 +31,10 @@ def lora(view: View, options: Options) -> View:
         return replace(view.with_weights(saved, saved.__getitem__), config=adapter.whole_config())
     if base is None and not adapter.holds_base:
         base = recorded_base(adapter)
-    return folded(view, adapter, base and select(base, {}))
+    return folded(view, adapter, base and select(base, {}), options.get("config") or {})
 
 
-BASE = "The model to fold adapters into. By default it is the checkpoint's own, or the one that the adapter names."
+BASE = "The model that was tuned: adapters are folded into it, and `combine` adds changes to it."
 OPTIONS = (
     Option("lora", one_of("fold", "extract"), "Fold adapters into their base, or extract them for PEFT.", label="LoRA"),
     Option("base", MODEL, BASE, rare=True),

@@ -24,13 +24,16 @@ KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 OF_THE_RUN = {"quantization_config", "_name_or_path"}  # keys of a run's config that do not hold for the folded model
 
 
-def folded(view: View, adapter: Adapter, named: View | None) -> View:
-    """Return the adapted model under its base's names. The base is `named`, or the one that `view` holds."""
+def folded(view: View, adapter: Adapter, named: View | None, given: Mapping[str, Any]) -> View:
+    """Return the adapted model under its base's names. The base is `named`, or the one that `view` holds.
+
+    `given` has the user's keys for config.json.
+    """
     own_config = saved_config(view.index)
     if named is None:
-        base = Base(view.path, adapter.base, {**own_config, **view.config}, adapter.modules)
+        base = Base(view.path, adapter.base, _config(view, given), adapter.modules)
     else:
-        base = _named_base(adapter, named)
+        base = _named_base(adapter, named, given)
         kept = (one for one in named.assumptions if one.hint != "lora")  # that the base is read without an adapter
         view = replace(named, sources=(*view.sources, *named.sources), assumptions=(*view.assumptions, *kept))
     _require_unquantised(view, adapter, base)
@@ -55,7 +58,13 @@ def folded(view: View, adapter: Adapter, named: View | None) -> View:
     return replace(view, config={**view.config, **config})
 
 
-def _named_base(adapter: Adapter, named: View) -> Base:
+def _config(base: View, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the base's config. The user's keys stand in for those that it lacks, and name a classifier's labels."""
+    labels = {key: given[key] for key in given.keys() & {"id2label"}}
+    return {**given, **saved_config(base.index), **base.config, **labels}
+
+
+def _named_base(adapter: Adapter, named: View, given: Mapping[str, Any]) -> Base:
     if has_adapters(weights := named.tensors()):
         raise UnsupportedError(f"The base {named.path} has adapters of its own. Fold them first.", named.path, "base")
     if (start := adapter.config.get("init_lora_weights", True)) not in KEEPS_THE_BASE:
@@ -64,7 +73,7 @@ def _named_base(adapter: Adapter, named: View) -> Base:
             "changed base, give adapter_config={'init_lora_weights': True}; otherwise use PEFT itself.",
             *(adapter.path, "adapter_config"),
         )
-    base = Base(named.path, weights, {**saved_config(named.index), **named.config}, adapter.modules)
+    base = Base(named.path, weights, _config(named, given), adapter.modules)
     if absent := [module for module in adapter.modules if not base.parameters(module)]:
         raise _lacking(adapter, base, absent)
     return base
@@ -129,7 +138,8 @@ def _put_tokens(adapter: Adapter, base: Base) -> None:
         if rows.shape[1:] != table.shape[1:] or beyond != list(range(table.shape[0], table.shape[0] + len(beyond))):
             raise _lacking(adapter, base, [f"{name} of shape {(max(tokens) + 1, *rows.shape[1:])}"])
         others = [one for one in adapter.tokens if tables[one] == table and adapter.token_indices(one) != tokens]
-        base.set(name, updates.with_rows(table, rows, tokens), with_ties=not others and base[name] == table)
+        if base[name] == table:  # otherwise it has followed the embedding
+            base.set(name, updates.with_rows(table, rows, tokens), with_ties=not others)
 
 
 def _put_updates(view: View, adapter: Adapter, base: Base, found: Collection[Target]) -> list[str]:
