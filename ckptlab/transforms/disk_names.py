@@ -64,7 +64,9 @@ def to_disk_names(view: View) -> View:
 
     def expression(name: str, state: str) -> Expression:
         names, rule, position, number = sources[name]
-        return saved(rule, names, state)[position][number] if rule else view.expression(names[0], state)
+        if not (tensor := view.expression(names[0], state)).shape or rule is None:
+            return tensor  # a scalar, such as the optimizer's step, holds for every part
+        return saved(rule, names, state)[position][number]
 
     sources: dict[str, _Source] = {}
     for name in view.states:
@@ -100,6 +102,7 @@ def _saved_as(
     if (converter := next(converts, None)) is None:
         return {name_saved(name, rules): _Source((name,))}
     rule, found = converter
+    _require_known(view.path, rule, name)
     names = tuple(found.spelt(spelling) for spelling in rule.memory) if len(rule.memory) > 1 else (name,)
     if absent := [one for one in names if one not in view.states]:
         cause = f"{view.path} has {name!r} without {some(absent)}, and transformers saves them as one tensor"
@@ -160,11 +163,11 @@ def _step(step: Step, tensors: Tensors, wanted: Collection[Any], config: Mapping
             return tensors
         case ("stack",), False:
             return [[stack(experts)] for experts in tensors]
-        case ("stack",), True:
+        case ("stack",), True if len(tensors[0][0].shape) > 1:
             return [[unstacked(whole, at) for at in range(whole.shape[0])] for (whole,) in tensors]
         case (("concat", axis, *_), False) | (("chunk" | "split", axis), True):
             parts = [one for group in tensors for one in group]
-            return [[concat(parts, axis % len(parts[0].shape))]]
+            return [[concat(parts, range(len(parts[0].shape))[axis])]]
         case ("concat", axis, key), True:
             return [_chunks(tensors[0][0], axis, first_whole([config.get("text_config"), config], [key], 1) or 0)]
         case (("concat", axis), True) | (("chunk", axis), False):
@@ -180,7 +183,7 @@ def _step(step: Step, tensors: Tensors, wanted: Collection[Any], config: Mapping
 
 
 def _chunks(tensor: Expression, axis: int, count: int) -> list[Expression]:
-    axis %= max(len(tensor.shape), 1)
+    axis = range(len(tensor.shape))[axis]
     if not count or tensor.shape[axis] % count:
         raise ValueError(f"{tensor.shape} has no {count} equal parts")
     length = tensor.shape[axis] // count
