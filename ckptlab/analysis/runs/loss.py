@@ -16,6 +16,7 @@ SMOOTHING, NOISE_WINDOW = 5, 20  # entries of the log
 # A rise clears the lowest level so far by all of these: a share of that level, a multiple of the noise of its
 # entries, and a share of the run's whole descent, which matters once the loss is near zero.
 OF_LEVEL, OF_NOISE, OF_DESCENT = 0.15, 4, 0.1
+FAINT = 0.4  # of that multiple of the noise
 RUINOUS = 1.5  # times the first loss
 LEAST_RUINOUS = 1.0  # above the first loss, as that of reinforcement learning wanders about zero
 
@@ -38,8 +39,11 @@ class Rise(NamedTuple):
         return f"The loss rose from {self.level:.3g} at step {self.first:,}, reaching {self.peak:.3g}; {ending}."
 
 
-def rises(log: Mapping[int, Entry]) -> Iterator[Rise]:
-    """Yield each rise that most of the next few entries share. One bad batch is none."""
+def rises(log: Mapping[int, Entry], faint: bool = False) -> Iterator[Rise]:
+    """Yield each rise that most of the next few entries share. One bad batch is none.
+
+    `faint` adds those that noise alone may explain, and that mean something only beside other evidence.
+    """
     steps = [step for step in sorted(log) if log[step].loss is not None]
     raw = np.array([log[step].loss for step in steps], float)
     losses = np.where(np.isnan(raw), np.inf, raw).tolist()
@@ -47,8 +51,8 @@ def rises(log: Mapping[int, Entry]) -> Iterator[Rise]:
     start = next(filter(math.isfinite, losses), math.nan)
     recent, level, at = list[float](), math.inf, 0
     while at < len(steps):
-        margin = max(OF_LEVEL * abs(level), OF_NOISE * _noise(recent), OF_DESCENT * (start - level))
-        margin *= 2 if len(steps) - at < SMOOTHING else 1  # fewer entries bear it out
+        doubt = FAINT if faint else 2 if len(steps) - at < SMOOTHING else 1  # at the end, few entries bear a rise out
+        margin = max(OF_LEVEL * abs(level), doubt * OF_NOISE * _noise(recent), OF_DESCENT * (start - level))
         if not _starts_rise(min(losses[at : at + 2]) - level, ahead[at] - level, margin):
             if math.isfinite(losses[at]):
                 recent = [*recent[1 - NOISE_WINDOW :], losses[at]]

@@ -47,7 +47,8 @@ class Judge:
     """Takes a run's steps in order. Given none, it judges by the logged loss alone."""
 
     def __init__(self, log: Mapping[int, Entry], steps: Sequence[int]) -> None:
-        self._rises, self._last_logged = list(rises(log)), max(log, default=-1)
+        self._rises, self._faint_rises = list(rises(log)), list(rises(log, faint=True))
+        self._last_logged = max((step for step in log if log[step].loss is not None), default=-1)
         self._trend: Trend | None = None
         self._motions: dict[int, Motion | None] = dict.fromkeys(steps)
         self._unread: dict[int, str] = {}
@@ -91,13 +92,13 @@ class Judge:
     def verdict(self) -> Verdict:
         departures = next(iter(self._off.values()), [])
         errors = [_finding(one, "At step {:,}, layer {} left the run's trend") for one in departures]
-        warnings = []
-        for rise in self._rises:
-            steps = [step for step in self._motions if rise.covers(step)]
-            if steps and (rise.is_ruinous or self._is_from_weights(rise, steps[:2])):
-                errors.append(self._divergence(rise, steps))
-            elif steps and rise.is_steep:
-                warnings.append(RunFinding("warning", "loss-rose", steps[0], None, None, None, str(rise)))
+        diverged = [*filter(self._has_diverged, self._rises), *filter(self._has_swelled, self._faint_rises)]
+        errors += [self._divergence(min(diverged, key=lambda rise: rise.first))] if diverged else []
+        warnings = [
+            RunFinding("warning", "loss-rose", steps[0], None, None, None, str(rise))
+            for rise in self._rises
+            if rise.is_steep and (steps := self._steps_in(rise)) and all(rise.first < one.first for one in diverged)
+        ]
         errors.sort(key=lambda one: one.step or 0)
         opening = "Step {:,} is damaged in layer {}, though the run went on soundly"
         damaged = {step: _finding(found[0]._replace(step=step), opening) for step, found in self._damaged.items()}
@@ -107,17 +108,27 @@ class Judge:
         findings = [*errors, *damaged.values(), *warnings, *self._idle]
         return Verdict(findings, next(iter(errors), None), {step: one.message for step, one in damaged.items()})
 
-    def _is_from_weights(self, rise: Rise, steps: Sequence[int]) -> bool:
-        """Say whether the weights changed their ways as the loss rose. If only the data did, they would not."""
-        motions = list(filter(None, (self._motions[step] for step in steps)))
-        if rise.end is None and any(step in self._off for step in steps):
-            return True
-        has_sped_up = rise.end is None and any(motion.speedup > SPEEDUP for motion in motions)
-        return has_sped_up or (not rise.is_overcome and any(motion.growth > SWELLING for motion in motions))
+    def _steps_in(self, rise: Rise) -> list[int]:
+        return [step for step in self._motions if rise.covers(step)]
 
-    def _divergence(self, rise: Rise, steps: Sequence[int]) -> RunFinding:
+    def _motions_in(self, rise: Rise) -> list[Motion]:
+        """Return how the model moved as the loss began to rise."""
+        return list(filter(None, (self._motions[step] for step in self._steps_in(rise)[:2])))
+
+    def _has_diverged(self, rise: Rise) -> bool:
+        """Say whether a rise lasts, and is either ruinous or came with a change in the weights. New data makes none."""
+        if rise.end is not None or not (steps := self._steps_in(rise)):
+            return False
+        has_sped_up = any(motion.speedup > SPEEDUP for motion in self._motions_in(rise))
+        return rise.is_ruinous or has_sped_up or any(step in self._off for step in steps[:2])
+
+    def _has_swelled(self, rise: Rise) -> bool:
+        """Say whether the whole model grew as the loss rose, and learnt no more after that."""
+        return not rise.is_overcome and any(motion.growth > SWELLING for motion in self._motions_in(rise))
+
+    def _divergence(self, rise: Rise) -> RunFinding:
         """Name the part that moved furthest as the loss rose."""
-        motions = filter(None, (self._motions[step] for step in steps))
+        steps, motions = self._steps_in(rise), self._motions_in(rise)
         message = f"At step {steps[0]:,}, the run has diverged. {rise}"
         if (furthest := next((motion.furthest for motion in motions if motion.furthest), None)) is None:
             return RunFinding("error", "diverged", steps[0], None, None, None, message)
