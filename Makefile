@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 NEWEST := build/newest-python
-BENCHMARKS ?= merge opening reshape convert advisor checks stats explorer remote cluster
+BENCHMARKS ?= merge opening reshape convert advisor checks stats runs explorer remote cluster
 
 .PHONY: lab test test-peers test-newest s3-server fuzz lint benchmarks screenshots tables
 

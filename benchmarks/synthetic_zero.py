@@ -84,7 +84,7 @@ def optimizer_state(masters: list[torch.Tensor], stage: int, dp: int, hollow: bo
     }
 
 
-def write(out: Path, stage: int, dp: int, size: str, hollow: bool) -> None:
+def write(out: Path, stage: int, dp: int, size: str, hollow: bool, step: int) -> None:
     shapes = llama_shapes(size)
     groups = [{n: s for n, s in shapes.items() if len(s) == ndim} for ndim in (2, 1)]
     lengths = [partition_length(group, stage, dp) for group in groups]
@@ -97,7 +97,7 @@ def write(out: Path, stage: int, dp: int, size: str, hollow: bool) -> None:
         "zero_optimization": {"stage": stage},
     }
     stamp = {"ds_config": config, "ds_version": "0.20.3"}
-    tag = out / f"global_step{STEP}"
+    tag = out / f"global_step{step}"
     tag.mkdir(parents=True)
 
     def save(state: dict[str, Any], path: Path) -> None:
@@ -106,7 +106,7 @@ def write(out: Path, stage: int, dp: int, size: str, hollow: bool) -> None:
 
     whole: list[list[torch.Tensor]] = [[] for _ in groups]
     for rank in range(dp):
-        torch.manual_seed(rank)
+        torch.manual_seed(rank + (step - STEP) * dp)
         masters = [torch.empty(n) if hollow else torch.randn(n).mul_(0.02) for n in lengths]
         state = {"optimizer_state_dict": optimizer_state(masters, stage, dp, hollow)} | stamp
         save(state, tag / f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
@@ -126,7 +126,7 @@ def write(out: Path, stage: int, dp: int, size: str, hollow: bool) -> None:
         "shared_params": {},
         "dp_world_size": dp,
         "mp_world_size": 1,
-        "global_steps": STEP,
+        "global_steps": step,
         "skipped_steps": 0,
     }
     if stage == 2:
@@ -150,4 +150,5 @@ if __name__ == "__main__":
     parser.add_argument("--dp", type=int, default=4)
     parser.add_argument("--size", choices=SIZES, default="300m")
     parser.add_argument("--hollow", action="store_true")
+    parser.add_argument("--step", type=int, default=STEP, help="another step has other values")
     write(**vars(parser.parse_args()))

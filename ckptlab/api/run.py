@@ -289,4 +289,7 @@ def _in_words(judge: Judge, count: int, newest: Row | None, read: str) -> str:
     else:
         advice = f"{'Go back to' if verdict.suspect else 'The newest good one is'} step {newest['age']:,}"
         advice += "." if newest["can_resume"] else ", which has no optimizer state."
-    return f"{finding} {advice} This is from {read}, in {measured:,} of {plural(count, 'step')}."
+    basis = f"This is from {read}, in {measured:,} of {plural(count, 'step')}."
+    if judge.renamed:
+        basis += f" Weights with a new name or size at step {some(list(map(str, judge.renamed)))} start a new trend."
+    return f"{finding} {advice} {basis}"

@@ -51,9 +51,10 @@ def rises(log: Mapping[int, Entry], faint: bool = False) -> Iterator[Rise]:
     start = next(filter(math.isfinite, losses), math.nan)
     recent, level, at = list[float](), math.inf, 0
     while at < len(steps):
-        doubt = FAINT if faint else 2 if len(steps) - at < SMOOTHING else 1  # at the end, few entries bear a rise out
+        left = len(steps) - at  # near the end, few entries can bear a rise out
+        doubt = FAINT if faint and left > 1 else 2 if left < SMOOTHING else 1
         margin = max(OF_LEVEL * abs(level), doubt * OF_NOISE * _noise(recent), OF_DESCENT * (start - level))
-        if not _starts_rise(min(losses[at : at + 2]) - level, ahead[at] - level, margin):
+        if not _starts_rise(min(losses[at : at + 2]) - level, float(ahead[at]) - level, margin):
             if math.isfinite(losses[at]):
                 recent = [*recent[1 - NOISE_WINDOW :], losses[at]]
                 level = min(level if len(recent) > SMOOTHING else math.inf, median(recent[-SMOOTHING:]))

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ckptlab.analysis.runs import kernels
 from ckptlab.analysis.runs.kernels import BUCKETS, LARGEST, NON_FINITE, NORM, SKETCH, Floats
 from ckptlab.analysis.runs.logged import number
-from ckptlab.analysis.runs.parts import Part, parts_of
+from ckptlab.analysis.runs.parts import MOMENTS, Part, parts_of
 from ckptlab.basics.limits import current_limits
 from ckptlab.core.index import CheckpointIndex, Group
 from ckptlab.core.table import WEIGHT
@@ -26,7 +26,6 @@ from ckptlab.storage.dtypes import TRAINING_FLOATS
 from ckptlab.view.expressions import Expression
 from ckptlab.view.view import View
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
 USUAL_EPSILON = 1e-8
 ROUNDING = 1e-6  # of a sketch, relative to the norm; a smaller distance is none
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ckptlab.core.table import MASTER, WEIGHT
+from ckptlab.core.table import MASTER, UNNAMED, WEIGHT
 from ckptlab.models.conventions import idle_value
 from ckptlab.models.experts import expert_number, is_stack_of_experts
 from ckptlab.models.layers import layers_of
@@ -16,6 +16,7 @@ from ckptlab.view.expressions import Expression, concat, flat
 from ckptlab.view.view import View
 
 NO_EXPERT = -1
+MOMENTS = ("exp_avg", "exp_avg_sq")
 LEAST_SAMPLED = 1024  # elements; a smaller tensor is read whole
 LEAST_STRETCH, MOST_STRETCHES = 2**17, 8  # each stretch of a sample costs a seek or a request
 MASK_NAME = re.compile(r"(mask|masked_bias)$")
@@ -48,10 +49,7 @@ def parts_of(view: View, share: float) -> Iterator[tuple[Part, dict[str, Express
         is_buffer = name in index.training.buffers or MASK_NAME.search(name) or idle_value(name) is not None
         if is_buffer or name in index.table.ties:
             continue
-        states = {state: view.tensor(name, state) for state in view.states[name]}
-        if MASTER in states:
-            states[WEIGHT] = states.pop(MASTER)
-        if not (states := {state: one for state, one in states.items() if DTYPES[one.dtype].mantissa and one.numel}):
+        if not (states := {state: one for state, one in _states(view, name).items() if _is_measured(one)}):
             continue
         main, own = states.get(WEIGHT) or next(iter(states.values())), expert_number(name)
         count = _experts_in(view, name, main, routers) if own is None else 1
@@ -59,6 +57,22 @@ def parts_of(view: View, share: float) -> Iterator[tuple[Part, dict[str, Express
             expert = at if count > 1 else NO_EXPERT if own is None else own
             part = Part(name, layers.of[name], expert, main.numel // count, len(main.shape) > 1)
             yield part, {state: _sample(one, at, count, share) for state, one in states.items()}
+
+
+def _states(view: View, name: str) -> dict[str, Expression]:
+    """Return a name's states. Adam's moments whose parameter is not known lie under two names, and are paired here."""
+    states = {state: view.tensor(name, state) for state in view.states[name]}
+    if MASTER in states:
+        states[WEIGHT] = states.pop(MASTER)
+    stem, _, last = name.rpartition(".")
+    pair = {state: f"{stem}.{state}" for state in MOMENTS}
+    if last in MOMENTS and all(UNNAMED in view.states.get(one, ()) for one in pair.values()):
+        return {state: view.tensor(one, UNNAMED) for state, one in pair.items() if last == MOMENTS[0]}
+    return states
+
+
+def _is_measured(tensor: Expression) -> bool:
+    return bool(DTYPES[tensor.dtype].mantissa and tensor.numel)
 
 
 def _experts_in(view: View, name: str, tensor: Expression, routers: dict[str, str]) -> int:

@@ -29,7 +29,7 @@ OUTLIER_GROWTH = 10  # of the largest value
 FIRST_PACE = 0.01  # in one step, where no pace is known yet; it is above any usual learning rate
 VECTOR_SIZE = 0.25  # the least that a bias or a gain is held against: a steady gradient can take it far in one interval
 TINY = 1e-30
-ABSURD = 1000  # no trained matrix is this large
+ABSURD_MATRIX, ABSURD_VECTOR = 1e3, 1e5  # no trained tensor is this large
 ODD_AT_FIRST = 100  # times the size of the usual matrix
 
 
@@ -70,13 +70,16 @@ class Trend(NamedTuple):
 def faults_of(step: int, figures: Figures) -> list[Departure]:
     """Return what is wrong with a step whatever came before it."""
     found = []
-    for row in np.flatnonzero((figures.bad_weights + figures.bad_state > 0) | (figures.rms > ABSURD)).tolist():
+    for row in np.flatnonzero((figures.bad_weights + figures.bad_state > 0) | (figures.rms > ABSURD_MATRIX)).tolist():
         part, counts = figures.parts[row], (figures.bad_weights[row], figures.bad_state[row])
+        is_trained = part.name.endswith("weight") or not math.isnan(figures.adam_ratio[row])  # and so is no scale
         places = zip(counts, ("weights", "optimizer state"), strict=True)
         if held := " and ".join(f"{count:,.0f} in its {place}" for count, place in places if count):
-            found.append(Departure(step, "not-finite", part, f"has NaN or infinite values: {held}", counts[0]))
-        elif part.is_matrix and (part.name.endswith("weight") or not math.isnan(figures.adam_ratio[row])):
-            text = f"has a root mean square of {figures.rms[row]:.3g}, far beyond any trained matrix"
+            found.append(
+                Departure(step, "not-finite", part, f"has NaN or infinite values: {held}", counts[0] / part.numel)
+            )
+        elif is_trained and (part.is_matrix or figures.rms[row] > ABSURD_VECTOR):
+            text = f"has a root mean square of {figures.rms[row]:.3g}, far beyond any trained tensor"
             found.append(Departure(step, "left-trend", part, text, figures.rms[row]))
     return found
 
@@ -90,13 +93,15 @@ class Interval:
         self.moved, self._before = figures.moved_from(trend.figures), self._aligned(trend.figures.rms)
         self._is_matrix = np.array([part.is_matrix for part in figures.parts], bool)
         # What starts at zero, such as LoRA's B, is held against the usual matrix and not against itself.
-        self._usual = _median(self._before[self._is_matrix & (self._before > 0)], _median(self._before, 0))
+        self._usual = _quartile(self._before[self._is_matrix], _median(self._before, 0))
         self._least = np.maximum(np.where(self._is_matrix, TINY, VECTOR_SIZE), self._usual)
         self._size = np.maximum(self._before, self._least)
         with np.errstate(all="ignore"):
             self._pace, self._common = self._own_pace(), _median(self.moved[self.moved > 0], 0)
             self._speedup = _median((self.moved / self._pace)[self.moved > 0], math.nan)
-            self._expected = np.maximum(self._pace * np.fmax(self._speedup, 1), self._common)
+            # Adam walks a matrix at random, but a vector may go straight, as a key's bias does, and so much further.
+            drift = np.where(self._is_matrix, 0, self._common * math.sqrt(self._length))
+            self._expected = np.maximum(self._pace * np.fmax(self._speedup, 1), np.maximum(self._common, drift))
             self._times = self.moved / self._expected
         since, is_astray = self._aligned(trend.since), self._times > ASTRAY
         goes_on = is_astray & ~np.isnan(since)
@@ -116,8 +121,7 @@ class Interval:
         pace = np.full(len(self.moved), np.nan)
         for length, moved in self._trend.intervals:
             pace = np.fmax(pace, self._aligned(moved) * max(self._length / length, math.sqrt(self._length / length)))
-        busy = np.quantile(pace[pace > 0], 0.75, method="lower") if (pace > 0).any() else math.nan
-        return np.maximum(np.nan_to_num(pace), busy)
+        return np.maximum(np.nan_to_num(pace), _quartile(pace, math.nan))
 
     @property
     def next_trend(self) -> Trend:
@@ -126,6 +130,10 @@ class Interval:
         is_off = self._times > np.where(self._now.rms > CREEP * self._size, 1, OUTRUNS[0][0])
         intervals = (*kept, (self._length, np.where(is_off, self._expected, self.moved)))
         return Trend(self._step, self._now, intervals, self._since, self._size_before, self._travelled)
+
+    @property
+    def has_new_weights(self) -> bool:
+        return bool(((self._rows < 0) & ~np.isnan(self._now.rms)).any())
 
     @property
     def motion(self) -> Motion:
@@ -150,11 +158,16 @@ class Interval:
     def _grew(self, is_loss_sound: bool) -> NDArray[np.bool_]:
         """Find what multiplied in size, even if everything else did too."""
         has_pace = ~np.isnan(self._pace)
-        pace = np.where(has_pace, self._pace, FIRST_PACE * math.sqrt(self._length))
+        pace = np.where(has_pace, self._pace * self._warm_up(), FIRST_PACE * math.sqrt(self._length))
         growth = np.where(has_pace, GROWTH, FIRST_GROWTH) * self._size
         is_with_others = self.moved < FIRST_GROWTH * self._common
         limit = np.where(is_with_others & is_loss_sound, SURE_GROWTH * self._size, growth)
         return (self._now.rms > limit) & (self.moved > GROWTH * pace)
+
+    def _warm_up(self) -> float:
+        """Return how much faster this interval is than the last if the learning rate still rises from zero."""
+        last, start = self._trend.intervals[-1][0] if self._trend.intervals else 0, self._trend.step
+        return max((start + self._length / 2) / max(start - last / 2, 0.5), 1)
 
     def _collapsed(self) -> NDArray[np.bool_]:
         """Find what was wiped. Weight decay does that too, but at a steady pace."""
@@ -189,3 +202,8 @@ def _median(values: Floats, default: float) -> float:
     """Return the lower median of the values that are not NaN, so that one of two cannot set it."""
     known = np.sort(values[~np.isnan(values)])
     return float(known[(len(known) - 1) // 2]) if len(known) else default
+
+
+def _quartile(values: Floats, default: float) -> float:
+    """Return the upper quartile of the values above 0. Half of LoRA's matrices start near 0, and hardly move."""
+    return float(np.quantile(values[values > 0], 0.75, method="nearest")) if (values > 0).any() else default

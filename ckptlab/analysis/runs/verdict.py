@@ -15,7 +15,7 @@ from ckptlab.analysis.runs.trend import Departure, Interval, Motion, Trend, faul
 from ckptlab.basics.units import plural
 
 MOST_LAYERS = 8  # that are listed for one step
-RETURNED = 0.25  # of a departure's distance; training cannot undo that much of it in one interval
+RETURNED = 0.5  # of a departure's distance; training cannot undo that much of it in one interval
 SPEEDUP, SWELLING = 3, 1.5  # of the whole model; either shows that a rise of the loss comes from the weights
 IDLE = 0.01  # of the usual expert's Adam ratio or update
 
@@ -53,6 +53,7 @@ class Judge:
         self._motions: dict[int, Motion | None] = dict.fromkeys(steps)
         self._unread: dict[int, str] = {}
         self.measured: set[int] = set()
+        self.renamed: list[int] = []  # steps with weights that the step before has under no such name and size
         self._off: dict[int, list[Departure]] = {}  # the steps since the trend's last, all of which are off it
         self._distances: dict[Part, float] = {}  # how far the first of those moved the parts that departed
         self._damaged: dict[int, list[Departure]] = {}
@@ -68,6 +69,7 @@ class Judge:
         interval = Interval(self._trend, step, figures) if self._trend else None
         self._motions[step] = interval.motion if interval else None
         if interval:
+            self.renamed += [step] * interval.has_new_weights
             is_loss_sound = step <= self._last_logged and not any(rise.covers(step) for rise in self._rises)
             departures = interval.departures(is_loss_sound)
             departed = {one.part for one in departures}
@@ -124,7 +126,8 @@ class Judge:
 
     def _has_swelled(self, rise: Rise) -> bool:
         """Say whether the whole model grew as the loss rose, and learnt no more after that."""
-        return not rise.is_overcome and any(motion.growth > SWELLING for motion in self._motions_in(rise))
+        swellings = [motion for motion in self._motions_in(rise) if motion.growth > SWELLING]
+        return not rise.is_overcome and any(rise.is_steep or motion.speedup > SPEEDUP for motion in swellings)
 
     def _divergence(self, rise: Rise) -> RunFinding:
         """Name the part that moved furthest as the loss rose."""
