@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 NEWEST := build/newest-python
-BENCHMARKS ?= merge opening reshape convert advisor checks stats runs explorer remote cluster
+MERGEKIT := build/mergekit
+BENCHMARKS ?= merge combine opening reshape convert advisor checks stats runs explorer remote cluster
 
 .PHONY: lab test test-peers test-newest s3-server fuzz lint benchmarks screenshots tables
 
@@ -39,7 +40,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-benchmarks: .venv/installed .venv-peers/installed s3-server
+benchmarks: .venv/installed .venv-peers/installed $(MERGEKIT)/installed s3-server
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py $(ARGS); done
 
 # Rewrites the manual's tables of options and hints from their declarations.
@@ -60,4 +61,11 @@ screenshots: .venv/installed
 	test -x $(PEERS)/pip || $(PYTHON) -m venv .venv-peers
 	$(PEERS)/pip install --quiet -c constraints.txt torch setuptools wheel ninja
 	$(PEERS)/pip install --quiet -c constraints.txt -r requirements-peers.txt
+	touch $@
+
+# The peer of benchmarks/combine.py. It borrows torch and transformers from the frameworks' environment.
+$(MERGEKIT)/installed: .venv-peers/installed
+	$(PYTHON) -m venv $(MERGEKIT)
+	echo $(CURDIR)/.venv-peers/lib/python*/site-packages > $$(echo $(MERGEKIT)/lib/python*/site-packages)/peers.pth
+	$(MERGEKIT)/bin/pip install --quiet -c constraints.txt mergekit==0.1.5
 	touch $@
