@@ -17,7 +17,9 @@ COMPARE = """
 import sys, torch
 from pathlib import Path
 from safetensors.torch import load_file
-ours, theirs = ({k: v for f in Path(out).glob("*.safetensors") for k, v in load_file(f).items()} for out in sys.argv[1:3])
+def read(out):
+    return {name: one for file in Path(out).glob("*.safetensors") for name, one in load_file(file).items()}
+ours, theirs = map(read, sys.argv[1:3])
 if ours.keys() != theirs.keys():
     sys.exit("The names differ.")
 same = sum(int((ours[name] == theirs[name]).sum()) for name in ours) / sum(map(torch.numel, ours.values()))

@@ -23,19 +23,21 @@ from ckptlab.core.hints import Hints
 from ckptlab.errors import HintError
 from ckptlab.pipeline.merge import merge_options
 from ckptlab.storage.dtypes import DTYPES, TRAINING_FLOATS
+from ckptlab.transforms.combine import OPTIONS as COMBINE_OPTIONS
 
 PAGES = sorted(Path(__file__).parent.parent.glob("docs/*.md"))
 MARKED = re.compile(r"(<!-- options: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 TABLES = {
     "merge": merge_options(),
     "job": JOB_OPTIONS,
+    "combine": COMBINE_OPTIONS,
     "hints": options_of(Hints),
     "reshape": {one.name: one for one in (*options.RESHAPE_OPTIONS, *options.WRITE_OPTIONS)}.values(),
     "traffic": [*options.STEP_SETTINGS, *options.TRAFFIC_OPTIONS],
     "layouts": options.LAYOUTS_OPTIONS,
     "report": options.REPORT_OPTIONS,
 }
-VERBS = {"merge": "merge", "job": "merge", "reshape": "reshape", "report": "report"}
+VERBS = {"merge": "merge", "job": "merge", "combine": "combine", "reshape": "reshape", "report": "report"}
 SAMPLE = "ds-zero2-bf16-dp4-accum2"
 
 

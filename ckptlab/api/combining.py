@@ -67,7 +67,7 @@ class Combining:
 
         applied = {name: options.pop(name) for name in APPLIED if options.get(name) is not None}
         recorded = {"base": applied["base"].path} if "base" in applied else {}
-        recorded |= {name: values[name] for name in applied if name not in ("base", "adapter_config")}
+        recorded |= {name: values[name] for name in applied if name not in ("base", "adapter_config") and values[name]}
         self._view = self._combination.view().recording(
             method.name, [one.path for one in views], **method.settings, **recorded
         )

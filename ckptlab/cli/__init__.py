@@ -18,8 +18,10 @@ BAD_INPUT, INTERRUPTED = 2, 130
 
 @contextlib.contextmanager
 def _as_a_command() -> Iterator[None]:
-    """Warnings take one line."""
-    with warnings.catch_warnings():
+    """Warnings take one line, and garbage is collected seldom: Python's default slows torch's import by a fifth."""
+    with warnings.catch_warnings(), contextlib.ExitStack() as restoring:
+        restoring.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(100_000)
         warnings.simplefilter("always", CkptlabWarning)
         warnings.showwarning = lambda message, *_, **__: say("warning", message)
         yield

@@ -17,6 +17,7 @@ from ckptlab.engine.options import JobOptions
 from ckptlab.errors import CkptlabError
 from ckptlab.formats.writers import WRITERS, own_format
 from ckptlab.pipeline.merge import merge_options
+from ckptlab.storage.remote.hub import HubModel
 from ckptlab.storage.sinks.outputs import Output
 from ckptlab.storage.urls import without_secrets
 from ckptlab.transforms import matching
@@ -129,8 +130,11 @@ def average(args: argparse.Namespace) -> int:
 def combine(args: argparse.Namespace) -> int:
     from ckptlab.api import combining
 
-    models = [_open(args, source) if args.hint or args.tag else source for source in args.source]
-    result = combining.combine(models, args.out, **_job_options(args, [*COMBINE_OPTIONS, *merge_options()]))
+    models = [source if HubModel.named(source) else _open(args, source) for source in args.source]
+    options = _job_options(args, [*COMBINE_OPTIONS, *merge_options()])
+    if args.base and not HubModel.named(args.base):  # it has the models' hints, and is not of their step
+        options["base"] = open(args.base, **_opening(args))
+    result = combining.combine(models, args.out, **options)
     show(args, result, {}, True, **vars(result))
     return 0
 

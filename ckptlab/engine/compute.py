@@ -8,6 +8,7 @@ from typing import Any
 
 from ckptlab.core.regions import bands, dense_strides, dot
 from ckptlab.view.expressions import Expression
+from ckptlab.view.positioned import PositionedMap
 from ckptlab.view.reads import ReadPlan
 
 
@@ -47,6 +48,11 @@ class Compute:
     @property
     def reads(self) -> list[ReadPlan]:
         return [node for node in self.nodes if isinstance(node, ReadPlan)]
+
+    @property
+    def has_many_steps(self) -> bool:
+        """Whether it goes over its values so often that they had better stay in the processor's cache."""
+        return self.function is not None or any(isinstance(node, PositionedMap) for node in self.nodes)
 
     def parts(self, limit: int) -> list[Compute]:
         """Cut the work into parts whose tensors have about `limit` bytes each, unless that would read much twice."""

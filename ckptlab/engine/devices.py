@@ -83,7 +83,7 @@ class Device:
     def run(self, compute: Compute) -> Iterator[tuple[Compute, torch.Tensor]]:
         """Yield the parts of a computation in order, each with a result that lasts until the next is asked for."""
         self.start()
-        cpu_limit = self._limits.slice_bytes if compute.function else self._limits.output_slice_bytes
+        cpu_limit = self._limits.slice_bytes if compute.has_many_steps else self._limits.output_slice_bytes
         name, stream_limit = self._name_here(), self._gpu_slice
         for part in compute.parts(cpu_limit if name == CPU else stream_limit):
             usable = name == CPU or (name in self.choice.names and stream_limit == self._gpu_slice)

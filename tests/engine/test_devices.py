@@ -109,6 +109,33 @@ def test_an_average_is_the_same_on_every_device(tmp_path, device):
     assert result.device == device
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"method": "linear", "weights": [0.3, 0.9]},
+        {"method": "slerp", "t": 0.3},
+        {"method": "task_arithmetic", "weights": [0.3, -0.9], "scale": 0.7},
+        {"method": "ties", "weights": [0.3, 0.9], "density": 0.3},
+        {"method": "dare_linear", "density": 0.3, "seed": 1},
+        {"method": "dare_ties", "density": 0.3, "seed": 1, "normalize": True},
+    ],
+    ids=lambda settings: settings["method"],
+)
+def test_a_combination_is_the_same_on_every_device(tmp_path, device, settings):
+    torch.manual_seed(0)
+    *models, base = paths = [tmp_path / f"{name}.safetensors" for name in ("a", "b", "base")]
+    for path in paths:  # the grid has many equal magnitudes
+        state = {"plain": torch.randn(31, 17), "grid": torch.randn(900).mul(4).round().bfloat16()}
+        save_file(state | {"mask": torch.tensor([1, -torch.inf]), "scalar": torch.randn(())}, path)
+    options = {**settings, "base": None if settings["method"] in ("linear", "slerp") else base, "progress": False}
+    with pytest.warns(CkptlabWarning, match="infinity in '?mask") as warned:
+        result = ckptlab.combine(models, tmp_path / "out", device=device, sync=False, **options)
+        with ckptlab.limits(task_bytes=2**20, slice_bytes=2**20):
+            want = ckptlab.combine(models, tmp_path / "want", device="cpu", sync=False, **options)
+    assert (result.device, len(warned)) == (device, 2)  # a pass that falls back to the CPU warns too
+    assert_same(load_file(result.files[0]), load_file(want.files[0]))
+
+
 def test_statistics_and_diffs_are_the_same_on_every_device(tmp_path, device):
     values = torch.randn(5000, generator=torch.manual_seed(0))
     a = {"balanced": torch.cat([values[:50], -values[:50]]), "offset": values + 1000, "half": values.bfloat16()}

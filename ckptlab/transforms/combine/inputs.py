@@ -10,24 +10,26 @@ from ckptlab.errors import CkptlabError
 from ckptlab.models.adapters import has_adapters
 from ckptlab.transforms import Options, matching
 from ckptlab.transforms.combine.method import Method
-from ckptlab.transforms.convert import to_huggingface
+from ckptlab.models.config import overridden
+from ckptlab.transforms.common_names import as_saved, config_of_view, in_common_names
+from ckptlab.transforms.dequantize import dequantized
 from ckptlab.transforms.lora import lora
 from ckptlab.transforms.select import select
 from ckptlab.transforms.trim import trim
 from ckptlab.view.view import View
 
 # These options of a merge act on each model before it is combined. The others act on the result.
-APPLIED = ("base", "states", "lora", "adapter_config", "trim_vocab", "include", "exclude")
+APPLIED = ("base", "dequantize", "states", "lora", "adapter_config", "trim_vocab", "include", "exclude")
 
 
 def prepared_inputs(models: Sequence[View], method: Method, options: Options) -> list[View]:
     """Return the models, and then the base if the method has one. `options` has a value for each option of a merge."""
     _require_consistent(models, method, options)
-    views = [*models, *[options["base"]] * method.has_base]
+    options = {**options, "base": options["base"] and dequantized(options["base"])}
+    views = [*map(dequantized, models), *[options["base"]] * method.has_base]
     views = [trim(_folded(select(view, {"states": options["states"]}), options), options) for view in views]
-    if options["format"] == "hf" and not options["like"]:  # with `like`, the config may be only the base's
-        views = [to_huggingface(view, options["config"]) for view in views]
-    return _selected(views, options)
+    views = in_common_names(views).views
+    return _selected(_exported(views, options) if options["format"] == "hf" or options["like"] else views, options)
 
 
 def _require_consistent(models: Sequence[View], method: Method, options: Options) -> None:
@@ -53,6 +55,17 @@ def _require_consistent(models: Sequence[View], method: Method, options: Options
 
 def _folded(view: View, options: Options) -> View:
     return lora(view, options) if has_adapters(view.states) else view
+
+
+def _exported(views: Sequence[View], options: Options) -> list[View]:
+    """Give every view the output's names now, since SLERP and TIES would take a fused tensor as one."""
+    configs = map(config_of_view, [*filter(None, [options["like"]]), *views])
+    lent, exported = next((config for config in configs if "model_type" in config), {}), []
+    for view in views:
+        has_own = "model_type" in (own := config_of_view(view))
+        saved = as_saved(view, own if has_own else overridden(lent, options["config"] or {}), options["config"])
+        exported.append(saved if has_own or options["like"] else replace(saved, config=overridden(lent, saved.config)))
+    return exported
 
 
 def _selected(views: Sequence[View], options: Options) -> list[View]:

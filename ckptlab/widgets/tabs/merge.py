@@ -1,4 +1,4 @@
-"""The Merge tab: whole weights from the shards, alone or averaged with other steps."""
+"""The Merge tab: whole weights from the shards, alone, averaged with other steps, or combined with other models."""
 
 import os
 from typing import Any
@@ -6,12 +6,16 @@ from typing import Any
 import ipywidgets
 
 from ckptlab.api.averaging import average, shares_of
-from ckptlab.api.checkpoint import prepared_merge
+from ckptlab.api.checkpoint import Checkpoint, prepared_merge
+from ckptlab.api.combining import Combining, combine
+from ckptlab.storage.remote.hub import HubModel
+from ckptlab.transforms.combine import METHODS
+from ckptlab.transforms.combine import OPTIONS as COMBINE_OPTIONS
 from ckptlab.basics.options import Option, literal, options_of, words
 from ckptlab.engine.devices import Device
 from ckptlab.engine.jobs import JobResult
 from ckptlab.engine.options import JobOptions
-from ckptlab.pipeline.merge import merge_options
+from ckptlab.pipeline.merge import Merge, merge_options
 from ckptlab.storage.sinks.outputs import Output
 from ckptlab.storage.urls import is_url
 from ckptlab.transforms import MODEL
@@ -20,7 +24,7 @@ from ckptlab.transforms.dequantize import dequantize
 from ckptlab.widgets.code import Name, call
 from ckptlab.widgets.form import Form
 from ckptlab.widgets.job import JobPanel, Outcome
-from ckptlab.widgets.parts import box, caption, card, field, on_enter, tick
+from ckptlab.widgets.parts import box, caption, card, field, on_enter, set_visible, tick
 from ckptlab.widgets.paths import PathField, PathLines, require_room, suggested_output
 from ckptlab.widgets.tabs.base import Tab, opened
 
@@ -30,7 +34,7 @@ LABELS: dict[str, dict[str, Any]] = {
     "lora": {"leave as saved": None, "fold in": "fold", "extract": "extract"},
     "device": {"automatic": "auto", "CPU": "cpu", "GPU": "cuda"},
 }
-WEIGHTS = Option("weights", words("N"), "The share of each step in the mean.")
+METHOD_LABELS = {"average of steps": None} | {name: name for name in METHODS}
 FOR_ANY_MODEL = ("format", "max_shard_size", "dtype", "device")  # these stay when another checkpoint is opened
 NOT_TYPED = ("executor", "storage_options")  # one is an object, and the other may hold secrets
 
@@ -39,27 +43,36 @@ class MergeTab(Tab):
     def build(self) -> list[ipywidgets.Widget]:
         self.out, self.overwrite = PathField("Folder"), tick("Replace an earlier output")
         self.others = PathLines(
-            description="Other steps", placeholder="A path on each line", rows=2, continuous_update=False
+            description="The others", placeholder="A path on each line", rows=2, continuous_update=False
         )
-        self.weights = field("Their shares", "Equal; or such as 2, 1, 1, with this checkpoint first")
-        options = [*merge_options(), *options_of(JobOptions), *options_of(Output), WEIGHTS]
+        self.weights = field("Weights", "Equal; or such as 2, 1, 1, with this checkpoint first")
+        options = [*merge_options(), *options_of(JobOptions), *options_of(Output)]
         self._model_options = [option.name for option in options if option.kind is MODEL]
-        own = {"overwrite": self.overwrite, "weights": self.weights.add_class("ckptlab-grow")}
-        self.form = Form(options, without=NOT_TYPED, labels=LABELS, own=own)
+        self.form = Form(options, without=NOT_TYPED, labels=LABELS, own={"overwrite": self.overwrite})
+        self.settings = Form(
+            [option._replace(default=None) for option in COMBINE_OPTIONS],  # with no method, it is an average
+            labels={"method": METHOD_LABELS},
+            own={"weights": self.weights.add_class("ckptlab-grow")},
+            unset="as the method does",
+        )
+        self.method = self.settings.fields["method"]
+        self._base = box("row")  # shows the form's own box a second time, for the methods that need it
         self.writer = JobPanel("Merge", self._start, self.out, self.overwrite)
-        self.watch(*self.form.fields.values(), self.out, self.others, then=self._vet)
+        self.watch(*self.form.fields.values(), *self.settings.fields.values(), self.out, self.others, then=self._vet)
         self.form.submit_with(self.writer.button)
+        self.settings.submit_with(self.writer.button)
         on_enter(self.out, self.writer.button)
         return [
             caption("Joins the shards into whole weights, in a new folder. The source is only read."),
             self.form,
             self.writer,
-            card("Average with other steps, if you wish", self.others, box("row", self.weights)),
+            card("Average or combine with others, if you wish", self.others, self.settings, self._base, box("row", self.weights)),
         ]
 
     def reset(self) -> None:
         super().reset()
         self.form.show({name: value for name, value in self.form.values.items() if name in FOR_ANY_MODEL})
+        self.settings.show()
         self.others.show()
 
     def fill(self) -> None:
@@ -67,42 +80,61 @@ class MergeTab(Tab):
         self._vet()
 
     def python(self) -> list[str]:
-        out, options = self.out.path, self._options()
+        out, options, paths = self.out.path, self._options(), self.others.paths
         for name, url in self._model_urls(options).items():
             options[name] = Name(call("ckptlab.open", url, storage_options=self.storage_options))
-        if not (paths := self.others.paths):
+        if "method" in options:
+            models = ", ".join(["ck", *(repr(one) if HubModel.named(one) else self.opening_like(one) for one in paths)])
+            return [f"models = [{models}]", call("ckptlab.combine", Name("models"), out, **options)]
+        if not paths:
             return [call("ck.merge", out, **options)]
         steps = ", ".join(["ck", *map(self.opening_like, paths)])
         return [f"steps = [{steps}]", call("ckptlab.average", Name("steps"), out, **options)]
 
-    def offer_average(self, others: list[str], remarks: Outcome) -> None:
-        """Fill the form in for an average with other steps. The user starts it."""
-        self.others.show(*others)
-        self.out.show(suggested_output(self.checkpoint, "averaged"))
-        self.notice.show_all(remarks)
+    def _settings_taken(self) -> list[str]:
+        method = METHODS.get(self.method.value)
+        return ["method", *(method.defaults if method else ["weights"] * bool(self.others.paths))]
 
     def _options(self) -> dict[str, Any]:
-        options = self.form.values
-        if (shares := options.pop("weights", None)) and self.others.paths:
-            options["weights"] = [literal(share.strip("[]()")) for share in shares]
-        return options
+        """Return what is filled in. A setting that is out of sight, as its method is not chosen, is left out."""
+        taken = self._settings_taken()
+        return {name: value for name, value in self.settings.values.items() if name in taken} | self.form.values
+
+    def _show_settings(self) -> None:
+        method, taken = METHODS.get(self.method.value), self._settings_taken()
+        for name, widget in self.settings.fields.items():
+            set_visible(widget, name in taken)
+        self._base.children = [self.form.fields["base"]] if method and method.has_base else []
+        set_visible(self._base, bool(self._base.children))
 
     def _vet(self) -> None:
         checkpoint, out, paths, options = self.checkpoint, self.out.path, self.others.paths, self._options()
-        shares = options.pop("weights", None)
 
         def trial() -> None:
-            view, given = checkpoint._view, self._with_models(options)
-            if paths:
-                views = [view, *(self.open_like(checkpoint, path)._view for path in paths)]
-                views = [dequantize(one, given) for one in views]
-                view = Average(views, shares_of(shares, len(views))).model  # the mean has its names and shapes
-            merge, output, job = prepared_merge(view, out or os.curdir, **given)
+            merge, output, job = self._prepared(checkpoint, paths, out or os.curdir, self._with_models(options))
             Device(job.device).require_present()
             require_room(out, merge.protected, output.overwrite, lambda: (file.name for file in merge.files))
 
+        self._show_settings()
         self.form.unmark()
+        self.settings.unmark()
         self.writer.vet(trial)
+
+    def _prepared(
+        self, checkpoint: Checkpoint, paths: list[str], out: str, given: dict[str, Any]
+    ) -> tuple[Merge, Output, JobOptions]:
+        if "method" in given:
+            combining = Combining(self._models(checkpoint, paths), out, given)
+            return combining.merge, combining.output, combining.job
+        view, shares = checkpoint._view, given.pop("weights", None)
+        if paths:
+            views = [view, *(self.open_like(checkpoint, path)._view for path in paths)]
+            views = [dequantize(one, given) for one in views]
+            view = Average(views, shares_of(shares, len(views))).model  # the mean has its names and shapes
+        return prepared_merge(view, out, **given)
+
+    def _models(self, checkpoint: Checkpoint, paths: list[str]) -> list[Checkpoint | str]:
+        return [checkpoint, *(path if HubModel.named(path) else self.open_like(checkpoint, path) for path in paths)]
 
     def _model_urls(self, options: dict[str, Any]) -> dict[str, str]:
         """Return the models that are named by a URL. These need the explorer's storage options."""
@@ -120,9 +152,12 @@ class MergeTab(Tab):
 
         def work(**job: Any) -> JobResult:
             job |= self._with_models(options)
+            if "method" in options:
+                return combine(self._models(checkpoint, paths), out, **job)
             if paths:
                 steps = [checkpoint, *(self.open_like(checkpoint, path) for path in paths)]
                 return average(steps, out, **job)
             return checkpoint.merge(out, **job)
 
-        self.writer.start(f"{'Averaging' if paths else 'Merging'} {checkpoint.path}", work)
+        activity = "Combining" if "method" in options else "Averaging" if paths else "Merging"
+        self.writer.start(f"{activity} {checkpoint.path}", work)
