@@ -8,9 +8,9 @@ from dataclasses import replace
 from ckptlab.core.table import MASTER, WEIGHT
 from ckptlab.errors import CkptlabError
 from ckptlab.models.adapters import has_adapters
+from ckptlab.models.config import overridden
 from ckptlab.transforms import Options, matching
 from ckptlab.transforms.combine.method import Method
-from ckptlab.models.config import overridden
 from ckptlab.transforms.common_names import as_saved, config_of_view, in_common_names
 from ckptlab.transforms.dequantize import dequantized
 from ckptlab.transforms.lora import lora

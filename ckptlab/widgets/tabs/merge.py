@@ -8,22 +8,22 @@ import ipywidgets
 from ckptlab.api.averaging import average, shares_of
 from ckptlab.api.checkpoint import Checkpoint, prepared_merge
 from ckptlab.api.combining import Combining, combine
-from ckptlab.storage.remote.hub import HubModel
-from ckptlab.transforms.combine import METHODS
-from ckptlab.transforms.combine import OPTIONS as COMBINE_OPTIONS
-from ckptlab.basics.options import Option, literal, options_of, words
+from ckptlab.basics.options import options_of
 from ckptlab.engine.devices import Device
 from ckptlab.engine.jobs import JobResult
 from ckptlab.engine.options import JobOptions
 from ckptlab.pipeline.merge import Merge, merge_options
+from ckptlab.storage.remote.hub import HubModel
 from ckptlab.storage.sinks.outputs import Output
 from ckptlab.storage.urls import is_url
 from ckptlab.transforms import MODEL
 from ckptlab.transforms.average import Average
+from ckptlab.transforms.combine import METHODS
+from ckptlab.transforms.combine import OPTIONS as COMBINE_OPTIONS
 from ckptlab.transforms.dequantize import dequantize
 from ckptlab.widgets.code import Name, call
 from ckptlab.widgets.form import Form
-from ckptlab.widgets.job import JobPanel, Outcome
+from ckptlab.widgets.job import JobPanel
 from ckptlab.widgets.parts import box, caption, card, field, on_enter, set_visible, tick
 from ckptlab.widgets.paths import PathField, PathLines, require_room, suggested_output
 from ckptlab.widgets.tabs.base import Tab, opened
@@ -66,7 +66,13 @@ class MergeTab(Tab):
             caption("Joins the shards into whole weights, in a new folder. The source is only read."),
             self.form,
             self.writer,
-            card("Average or combine with others, if you wish", self.others, self.settings, self._base, box("row", self.weights)),
+            card(
+                "Average or combine with others, if you wish",
+                self.others,
+                self.settings,
+                self._base,
+                box("row", self.weights),
+            ),
         ]
 
     def reset(self) -> None:

@@ -167,7 +167,8 @@ def test_progress_rises_once_through_all_passes_and_a_pass_can_be_cancelled(set_
 
 
 @pytest.mark.parametrize(
-    "options", [{"overwrite": False}, {"out": "0.safetensors"}, {"format": "hf"}, {"keep_dtype": "x"}, {"device": "cuda:99"}]
+    "options",
+    [{"overwrite": False}, {"out": "0.safetensors"}, {"format": "hf"}, {"keep_dtype": "x"}, {"device": "cuda:99"}],
 )
 def test_a_refusal_comes_before_any_pass(scanned, options):
     save_random()
