@@ -32,6 +32,7 @@ JOBS = {
     "merge": lambda ck, other, out, **how: ck.merge(out, "bf16", **how),
     "reshape": lambda ck, other, out, **how: ck.reshape(dp=3).write(out, verify=True, **how),
     "average": lambda ck, other, out, **how: ckptlab.average([ck, other], out, [1, 2], **how),
+    "combine": lambda ck, other, out, **how: ckptlab.combine([ck], out, "ties", base=other, density=0.3, **how),
     "check": lambda ck, other, out, **how: ck.check(deep=True, **how),
     "stats": lambda ck, other, out, **how: ck.stats(**how),
     "diff": lambda ck, other, out, **how: ckptlab.diff(ck, other, **how),

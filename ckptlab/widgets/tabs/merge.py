@@ -23,7 +23,7 @@ from ckptlab.transforms.combine import OPTIONS as COMBINE_OPTIONS
 from ckptlab.transforms.dequantize import dequantize
 from ckptlab.widgets.code import Name, call
 from ckptlab.widgets.form import Form
-from ckptlab.widgets.job import JobPanel
+from ckptlab.widgets.job import JobPanel, Outcome
 from ckptlab.widgets.parts import box, caption, card, field, on_enter, set_visible, tick
 from ckptlab.widgets.paths import PathField, PathLines, require_room, suggested_output
 from ckptlab.widgets.tabs.base import Tab, opened
@@ -96,6 +96,13 @@ class MergeTab(Tab):
             return [call("ck.merge", out, **options)]
         steps = ", ".join(["ck", *map(self.opening_like, paths)])
         return [f"steps = [{steps}]", call("ckptlab.average", Name("steps"), out, **options)]
+
+    def offer_average(self, others: list[str], remarks: Outcome) -> None:
+        """Fill the form in for an average with other steps. The user starts it."""
+        self.settings.show()
+        self.others.show(*others)
+        self.out.show(suggested_output(self.checkpoint, "averaged"))
+        self.notice.show_all(remarks)
 
     def _settings_taken(self) -> list[str]:
         method = METHODS.get(self.method.value)
