@@ -194,3 +194,10 @@ def test_a_bias_may_drift_far_further_than_the_matrices(tmp_path):
         tensors = {f"layers.{at}.weight": one.clone() for at, one in enumerate(matrices)}
         save_file(tensors | {"layers.0.bias": torch.full([20], bias)}, tmp_path / f"step{step}.safetensors")
     assert ckptlab.open_run(tmp_path).check(**QUIET).empty
+
+
+def test_a_run_that_loses_all_it_learnt_has_diverged_from_the_first_rise():
+    """The real Trainer logged these when its learning rate went from 0.03 to 0.3 at step 37."""
+    losses = [3.65, 2.56, 1.35, 0.44, 0.14, 0.04, 0.01, 1.13, 5.08, 4.95]
+    log = {5 * at: Entry(loss) for at, loss in enumerate(losses, 1)}
+    assert [(one.code, one.step) for one in Judge(log, list(log)).verdict().findings] == [("diverged", 40)]

@@ -17,8 +17,8 @@ SMOOTHING, NOISE_WINDOW = 5, 20  # entries of the log
 # entries, and a share of the run's whole descent, which matters once the loss is near zero.
 OF_LEVEL, OF_NOISE, OF_DESCENT = 0.15, 4, 0.1
 FAINT = 0.4  # of that multiple of the noise
-RUINOUS = 1.5  # times the first loss
-LEAST_RUINOUS = 1.0  # above the first loss, as that of reinforcement learning wanders about zero
+RUINOUS = 1.5  # times the level
+LEAST_RUINOUS = 1.0  # above the level, as the loss of reinforcement learning wanders about zero
 
 
 class Rise(NamedTuple):
@@ -28,7 +28,7 @@ class Rise(NamedTuple):
     peak: float
     is_steep: bool  # it is twice as high as a rise need be
     is_overcome: bool  # the log ends clearly below that level
-    is_ruinous: bool  # it lasts, and the loss ends as NaN or far above where the run began
+    is_ruinous: bool  # it lasts, and the loss ends as NaN, or far up and above where the run began
 
     def covers(self, step: int) -> bool:
         """Say whether the weights of a step gave a loss of this rise. A loss comes from the step before it."""
@@ -64,7 +64,7 @@ def rises(log: Mapping[int, Entry], faint: bool = False) -> Iterator[Rise]:
         length = int(is_down.argmax()) or len(is_down)
         high, end = raw[at : at + length], steps[at + length] if is_down.any() else None
         is_overcome = bool(median(losses[-SMOOTHING:]) < level - margin)
-        is_ruinous = end is None and _is_ruinous(high, start)
+        is_ruinous = end is None and _is_ruinous(high, level, start)
         is_steep = bool(ahead[at : at + length].max() > level + 2 * margin)
         yield Rise(steps[at], end, level, float(np.fmax.reduce(high)), is_steep, is_overcome, is_ruinous)
         if length > NOISE_WINDOW:  # the run may have a new level, as on new data, and can rise from that too
@@ -83,7 +83,7 @@ def _noise(losses: list[float]) -> float:
     return fmean([abs(after - before) for before, after in pairwise(changes)] or [0]) / 2
 
 
-def _is_ruinous(high: np.ndarray, start: float) -> bool:
+def _is_ruinous(high: np.ndarray, level: float, start: float) -> bool:
     """One entry alone may be of a bad batch."""
-    limit, last = max(RUINOUS * start, start + LEAST_RUINOUS), high[-SMOOTHING:]
+    limit, last = max(start, RUINOUS * level, level + LEAST_RUINOUS), high[-SMOOTHING:]
     return len(last) > 1 and not np.median(last) <= limit

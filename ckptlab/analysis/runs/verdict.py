@@ -94,7 +94,8 @@ class Judge:
     def verdict(self) -> Verdict:
         departures = next(iter(self._off.values()), [])
         errors = [_finding(one, "At step {:,}, layer {} left the run's trend") for one in departures]
-        diverged = [*filter(self._has_diverged, self._rises), *filter(self._has_swelled, self._faint_rises)]
+        diverged = [self._from_its_start(rise) for rise in self._rises if self._has_diverged(rise)]
+        diverged += filter(self._has_swelled, self._faint_rises)
         errors += [self._divergence(min(diverged, key=lambda rise: rise.first))] if diverged else []
         warnings = [
             RunFinding("warning", "loss-rose", steps[0], None, None, None, str(rise))
@@ -123,6 +124,11 @@ class Judge:
             return False
         has_sped_up = any(motion.speedup > SPEEDUP for motion in self._motions_in(rise))
         return rise.is_ruinous or has_sped_up or any(step in self._off for step in steps[:2])
+
+    def _from_its_start(self, rise: Rise) -> Rise:
+        """Return the faint rise that led into this one, if it began at most one save earlier."""
+        earlier = (one for one in self._faint_rises if one.end is None and one.first < rise.first)
+        return next((one for one in earlier if len(self._steps_in(one)) <= len(self._steps_in(rise)) + 1), rise)
 
     def _has_swelled(self, rise: Rise) -> bool:
         """Say whether the whole model grew as the loss rose, and learnt no more after that."""
