@@ -44,17 +44,20 @@ class Series:
 
     def marked(self, judge: Judge, checked: str | None, options: JobOptions) -> list[Row]:
         """Return copies of the rows with the run's verdict in them. `checked` is what `judge` saw of each step."""
-        verdict, rows, own = judge.verdict(), [dict(row) for row in self.rows], {row["path"] for row in self.steps}
+        verdict, rows = judge.verdict(), [dict(row) for row in self.rows]
+        seen = {row["path"] for row in self.steps if row["age"] in judge.measured}
         for row in rows:
-            if checked and row["path"] in own and row["age"] in judge.measured:
+            if checked and row["path"] in seen:
                 row["checked"] = checked
             # A model with no number, such as a final one, may be from after the run went wrong.
             if row["age"] == UNNUMBERED and verdict.suspect:
                 row["is_ruled_out"] = True
             elif (reason := verdict.against(row["age"])) and row["verdict"] != "error":
                 row |= {"verdict": "error", "reason": reason}
-        while (newest := newest_good(rows)) and newest["checked"] == HEADERS and self._is_of_training(newest):
-            newest["checked"] = SPOTS
+        # Whatever would be marked gets a look at its values first.
+        while (newest := newest_good(rows)) and self._is_of_training(newest) and newest["path"] not in seen:
+            seen.add(newest["path"])
+            newest["checked"] = SPOTS if newest["checked"] == HEADERS else newest["checked"]
             if fault := spot_check(newest["open"], replace(options, device="cpu", progress=False, executor=None)):
                 newest |= {"verdict": "error", "reason": f"{newest['path']}: {fault}"}
         return [row | {"newest_good": row is newest} for row in rows]

@@ -201,3 +201,15 @@ def test_a_run_that_loses_all_it_learnt_has_diverged_from_the_first_rise():
     losses = [3.65, 2.56, 1.35, 0.44, 0.14, 0.04, 0.01, 1.13, 5.08, 4.95]
     log = {5 * at: Entry(loss) for at, loss in enumerate(losses, 1)}
     assert [(one.code, one.step) for one in Judge(log, list(log)).verdict().findings] == [("diverged", 40)]
+
+
+@pytest.mark.parametrize("noise", [0.05, 0.5])
+def test_a_noisy_loss_is_no_divergence(noise):
+    for draws in torch.randn(20, 120, generator=torch.Generator().manual_seed(0)):
+        log = {step: Entry(loss) for step, loss in enumerate((1.5 * (draws * noise).exp()).tolist(), 1)}
+        assert Judge(log, range(20, 121, 20)).verdict().findings == []
+
+
+def test_a_deep_scan_does_not_mark_a_lone_step_that_has_blown_up(tmp_path):
+    shutil.copytree(bundled.run() / "checkpoint-80", tmp_path / "checkpoint-80")
+    assert starred(ckptlab.scan(tmp_path, deep=True, **QUIET)) == []

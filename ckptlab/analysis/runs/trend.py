@@ -141,10 +141,10 @@ class Interval:
         furthest = self._departure(int(relative.argmax()), self._step) if relative.any() else None
         return Motion(self._speedup, _median((self._now.rms / self._size)[is_moving], 1), furthest)
 
-    def departures(self, is_loss_sound: bool) -> list[Departure]:
-        """Return the parts that are off their trend. A loss that is known to be sound excuses some growth."""
+    def departures(self, is_learning: bool) -> list[Departure]:
+        """Return the parts that are off their trend. A loss that has fallen excuses some growth."""
         with np.errstate(all="ignore"):
-            outran, sudden = self._outran(), self._grew(is_loss_sound) | self._collapsed() | self._has_outlier()
+            outran, sudden = self._outran(), self._grew(is_learning) | self._collapsed() | self._has_outlier()
         found = []
         for row in np.flatnonzero(outran | sudden).tolist():
             step = int(np.fmin(self._since[row], self._step))
@@ -155,13 +155,13 @@ class Interval:
         distance = self._travelled / self._size_before
         return np.logical_or.reduce([(self._times > pace) & (distance > size) for pace, size in OUTRUNS])
 
-    def _grew(self, is_loss_sound: bool) -> NDArray[np.bool_]:
+    def _grew(self, is_learning: bool) -> NDArray[np.bool_]:
         """Find what multiplied in size, even if everything else did too."""
         has_pace = ~np.isnan(self._pace)
         pace = np.where(has_pace, self._pace * self._warm_up(), FIRST_PACE * math.sqrt(self._length))
         growth = np.where(has_pace, GROWTH, FIRST_GROWTH) * self._size
         is_with_others = self.moved < FIRST_GROWTH * self._common
-        limit = np.where(is_with_others & is_loss_sound, SURE_GROWTH * self._size, growth)
+        limit = np.where(is_with_others & is_learning, SURE_GROWTH * self._size, growth)
         return (self._now.rms > limit) & (self.moved > GROWTH * pace)
 
     def _warm_up(self) -> float:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckptlab.analysis.runs.logged import Entry
-from ckptlab.analysis.runs.loss import Rise, rises
+from ckptlab.analysis.runs.loss import Rise, has_fallen, rises
 from ckptlab.analysis.runs.measuring import Figures
 from ckptlab.analysis.runs.parts import NO_EXPERT, Part
 from ckptlab.analysis.runs.trend import Departure, Interval, Motion, Trend, faults_of
@@ -48,7 +48,7 @@ class Judge:
 
     def __init__(self, log: Mapping[int, Entry], steps: Sequence[int]) -> None:
         self._rises, self._faint_rises = list(rises(log)), list(rises(log, faint=True))
-        self._last_logged = max((step for step in log if log[step].loss is not None), default=-1)
+        self._log = log
         self._trend: Trend | None = None
         self._motions: dict[int, Motion | None] = dict.fromkeys(steps)
         self._unread: dict[int, str] = {}
@@ -68,10 +68,11 @@ class Judge:
         found = faults_of(step, figures)
         interval = Interval(self._trend, step, figures) if self._trend else None
         self._motions[step] = interval.motion if interval else None
-        if interval:
+        if self._trend and interval:
             self.renamed += [step] * interval.has_new_weights
-            is_loss_sound = step <= self._last_logged and not any(rise.covers(step) for rise in self._rises)
-            departures = interval.departures(is_loss_sound)
+            departures = interval.departures(is_learning=False)
+            if departures and not any(rise.covers(step) for rise in self._rises):
+                departures = interval.departures(has_fallen(self._log, self._trend.step, step))
             departed = {one.part for one in departures}
             found = departures + [one for one in found if one.code == "not-finite" or one.part not in departed]
         moved = dict(zip(figures.parts, interval.moved.tolist(), strict=True)) if interval else {}
