@@ -17,9 +17,9 @@ from ckptlab.sharding.quantised import parted
 
 
 def problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
+    yield from quantised_problems(index, plan)
     if plan.grid.tp != (index.topology.tp or 1):
         yield from _tensor_problems(index, plan)
-    yield from quantised_problems(index, plan)
     yield from _padding(index, plan)
     yield from _pipeline_problems(index, plan)
     yield from _expert_problems(index, plan)

@@ -293,18 +293,20 @@ class Checkpoint(Costs, Described):
         layer_spec: str | None = None,
         config: Config = None,
         schedule: Mapping[str, Any] | None = None,
+        dequantize: bool = False,
     ) -> Plan:
         """Preview another layout, which the plan can then write. A degree left out stays as it is.
 
         `stage_bounds` has the layer number at which each pipeline stage starts, and then the end. With a `format`, the
         sizes and problems are those of writing it; without one, those of the layout alone. "megatron-dist" imports
         another framework's model: `layer_spec` is "te" or "local", `config` says what its config.json does not, and
-        `schedule` what the run did not save of its learning rates and its batch.
+        `schedule` what the run did not save of its learning rates and its batch. A quantised model needs `dequantize`.
         """
         from ckptlab.api.plan import Plan
 
         wanted = Topology(tp, pp, dp, ep, zero_stage)
-        return Plan(self._index, wanted, stage_bounds, format, layer_spec=layer_spec, config=config, schedule=schedule)
+        options = {"layer_spec": layer_spec, "config": config, "schedule": schedule, "dequantize": dequantize}
+        return Plan(self._index, wanted, stage_bounds, format, **options)
 
     def layouts(
         self, gpus: int, gpu_memory: float | str | None = None, *, illegal: bool = False, **settings: Any

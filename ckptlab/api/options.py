@@ -71,6 +71,7 @@ IMPORT_OPTIONS = (
         example='{"global_batch_size": 512}',
         rare=True,
     ),
+    Option("dequantize", FLAG, "For an import: decode quantised weights to plain ones.", False, rare=True),
 )
 RESHAPE_OPTIONS = (
     *DEGREES,

@@ -187,6 +187,7 @@ class Plan(Costs, Described):
         layer_spec: str | None = None,
         config: Config = None,
         schedule: Mapping[str, Any] | None = None,
+        dequantize: bool = False,
         dry_run: bool = False,
         verify: bool = False,
         overwrite: bool = False,
@@ -204,7 +205,7 @@ class Plan(Costs, Described):
         result has the `launch_flags` that load it. The rest is as for `Checkpoint.merge`.
         """
         checked(WRITE_OPTIONS, {"format": format, "dry_run": dry_run, "verify": verify}, self._index.path)
-        plan = self._for(format, layer_spec=layer_spec, config=config, schedule=schedule)
+        plan = self._for(format, layer_spec=layer_spec, config=config, schedule=schedule, dequantize=dequantize)
         writing = Writing(plan._model, plan._plan, plan.format)
         if dry_run:
             return writing.dry_run(str(out or "OUT"))
@@ -214,7 +215,7 @@ class Plan(Costs, Described):
     def _for(self, format: str | None, **options: Any) -> Plan:
         """Return the plan of these degrees for a write, which may name another format or other options."""
         format = writer_for(self._source, self.format if format is None else format)[0]
-        given = {name: value for name, value in options.items() if value is not None}
+        given = {name: value for name, value in options.items() if value not in (None, False)}
         if format == self.format and not given:
             return self
         return Plan(self._source, self._wanted, self._stage_bounds, format, **self._import_options | given)

@@ -11,10 +11,12 @@ from ckptlab.basics.settings import first_whole
 from ckptlab.basics.units import plural, some
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.regions import Shape
-from ckptlab.errors import CkptlabError
+from ckptlab.errors import CkptlabError, DamagedError
 from ckptlab.models.adapters import has_adapters
 from ckptlab.models.config import saved_config, size_keys
 from ckptlab.models.family import DERIVED, HUGGING_FACE, NUMBER, Family, Place, Settings
+from ckptlab.models.precision import is_quantised
+from ckptlab.models.quantised import quantised_weights
 from ckptlab.models.recognition import lacking, no_place, weight_of
 from ckptlab.models.settings import settings_of
 from ckptlab.models.splits import convention_of, is_vocabulary
@@ -50,6 +52,19 @@ def require_fit(view: View, given: Mapping[str, Any]) -> None:
             "sizes, or use trim_vocab for padding.",
             *(view.path, "config", "trim_vocab"),
         )
+
+
+def require_scales(view: View) -> None:
+    """Refuse a model that has the codes of a quantised weight without all that decodes them."""
+    for name, weight in quantised_weights(view.index).items():
+        if name not in view.states or not view.state_of(name) or not is_quantised(view.tensor(name)):
+            continue
+        if weight.damage:
+            cause = f"{view.path} has a weight that no loader could decode: {weight.damage}"
+            raise DamagedError(f"{cause}. Copy the model again from its origin.", view.path)
+        if left_out := [part for part in weight.parts.values() if part not in view.states]:
+            cause = f"{name!r} of {view.path} is quantised, and means nothing without {left_out[0]!r}"
+            raise CkptlabError(f"{cause}. Select both, or add dequantize=True.", view.path, "include", "exclude")
 
 
 def ungathered_names(view: View) -> list[str]:

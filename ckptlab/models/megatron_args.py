@@ -324,7 +324,7 @@ def convertible_family(config: Mapping[str, Any], naming: str) -> Family:
         cause = f"No family gives {naming}'s names for the model_type {config.get('model_type')!r:.80}"
         raise UnsupportedError(f"{cause}. The manual's page on families shows how to add one.", None, "format")
     if config.get("quantization_config"):
-        raise UnsupportedError("The config has a quantization_config. Dequantise the model first.", None, "format")
+        raise UnsupportedError("The config has a quantization_config. Add dequantize=True.", None, "dequantize")
     settings_of(family, config)  # refuses a key of the wrong type
     said_keys = rotary.flattened(config)
     required = {

@@ -9,8 +9,10 @@ from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.table import UNNAMED
 from ckptlab.errors import CkptlabError
 from ckptlab.formats.output import Writer
+from ckptlab.models.quantised import quantised_weights
 from ckptlab.transforms import Options
 from ckptlab.transforms.convert import from_huggingface
+from ckptlab.transforms.dequantize import dequantize
 from ckptlab.view.view import View
 
 OF_A_MERGE = {"lora", "exclude"}  # options that a conversion's error may advise, and that a write lacks
@@ -28,10 +30,10 @@ class Model(NamedTuple):
 
 
 def model_for(index: CheckpointIndex, writer: Writer, options: Options) -> Model:
-    """Return the model as `writer` wants it. `options` are those of an import; None means not given."""
+    """Return the model as `writer` wants it. `options` are those of an import; None and False mean not given."""
     view, naming = View.of(index), writer.naming
     if naming is None or naming.is_native(index):
-        if given := [name for name, value in options.items() if value is not None]:
+        if given := [name for name, value in options.items() if value not in (None, False)]:
             message = f"This write keeps the source's names, and {given[0]}= is for an import, which changes them."
             return Model(view, (Finding("error", "not-an-import", f"{message} Leave it out."),))
         return Model(view)
@@ -39,8 +41,15 @@ def model_for(index: CheckpointIndex, writer: Writer, options: Options) -> Model
         message = "Some optimizer state is tied to no parameter, so it cannot be renamed."
         advice = "Give the hint 'optimizer_groups', or merge with format='hf' and import the weights alone."
         return Model(view, (Finding("error", "unnamed-state", f"{message} {advice}"),))
+    if (weights := quantised_weights(index)) and not options.get("dequantize"):
+        message = (
+            f"{index.path} is quantised with {next(iter(weights.values())).scheme}, and a trainer loads plain weights."
+        )
+        return Model(view, (Finding("error", "quantised", f"{message} Add dequantize=True."),))
     try:
-        renamed = from_huggingface(view, naming.name, options.get("layer_spec") or "te", options.get("config"))
+        renamed = from_huggingface(
+            dequantize(view, options), naming.name, options.get("layer_spec") or "te", options.get("config")
+        )
         return Model(*naming.adopt(renamed, options))
     except CkptlabError as error:
         advice = " That is for a merge, whose output you can then import." * bool(OF_A_MERGE & {*error.options})

@@ -6,6 +6,7 @@ from ckptlab.basics.options import Kind, Option, words
 from ckptlab.models.precision import is_quantised, router_names
 from ckptlab.storage.dtypes import SHORT_NAMES, TRAINING_FLOATS, itemsize, main_dtype
 from ckptlab.transforms import Options, Transform, matching
+from ckptlab.transforms.like import base_of
 from ckptlab.view.expressions import Expression, cast
 from ckptlab.view.view import View
 
@@ -15,7 +16,7 @@ def cast_floats(view: View, options: Options) -> View:
     dtype, patterns = options["dtype"], options["keep_dtype"]
     names = {*view.states, *(tensor.name for _, _, tensor in view.items())} if patterns else set()
     kept = matching(view.path, names, "keep_dtype", patterns)
-    of_base = _dtypes_like(base, dtype) if (base := options.get("like")) else {}
+    of_base = _dtypes_like(base, dtype) if (base := base_of(options)) else {}
     if dtype is None and not of_base:
         return view
     for source in view.sources:

@@ -11,7 +11,7 @@ from ckptlab.basics.options import Option
 from ckptlab.errors import CkptlabError, UnsupportedError
 from ckptlab.models.adapters import has_adapters
 from ckptlab.models.config import CONFIG, overridden, saved_config, size_keys, typed
-from ckptlab.models.config_checks import require_fit
+from ckptlab.models.config_checks import require_fit, require_scales
 from ckptlab.models.family import HUGGING_FACE, MEGATRON_CORE, best_fit, trainers
 from ckptlab.models.megatron_args import megatron_args
 from ckptlab.models.recognition import described, recognise, weight_of
@@ -88,6 +88,7 @@ def _passed_through(view: View, given: Mapping[str, Any]) -> View:
             "model's, give its config, as in config='path/to/config.json'.",
             *(view.path, "config"),
         )
+    require_scales(view)
     ties = tied_names(config, view.states).items()
     aliases = {
         alias for alias, name in ties if alias in view.states and weight_of(view, alias) == weight_of(view, name)

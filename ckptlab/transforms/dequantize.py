@@ -53,7 +53,9 @@ def dequantized(view: View) -> View:
         return view
     if (lost := lost_codes(index)) and not index.is_rescued:
         raise _damaged(view.path, damage(index)[next(iter(lost))])
-    plain = _with_decoded(view, weights, _model_dtype(index)).recording("dequantize", schemes=_schemes(weights))
+    plain = _with_decoded(view, weights, _model_dtype(index))
+    if schemes := sorted({weight.scheme for weight in weights.values()}):
+        plain = plain.recording("dequantize", schemes=schemes)
     leftovers = tuple(f"{name}{mark}" for name in lost for mark in ("_scale", "_shape", "_zero_point", "_g_idx", "."))
     dropped = {*activation_scales(index), *(name for name in plain.states if name.startswith(leftovers))}
     metadata = index.metadata | ({"config": without_quantization(saved_config(index))} if saved_config(index) else {})
@@ -87,10 +89,6 @@ def _still_coded(view: View) -> dict[str, QuantisedWeight]:
     return {
         name: weights[name] for name, one in held if isinstance(one, Stored) and one.index.table is view.index.table
     }
-
-
-def _schemes(weights: Mapping[str, QuantisedWeight]) -> list[str]:
-    return sorted({weight.scheme for weight in weights.values()})
 
 
 def _with_decoded(view: View, weights: Mapping[str, QuantisedWeight], dtype: str) -> View:

@@ -27,7 +27,7 @@ from ckptlab.models.config import overridden, saved_config, size_keys
 from ckptlab.models.config_changes import changed_settings
 from ckptlab.models.config_checks import require_fit
 from ckptlab.models.family import DERIVED, NUMBER
-from ckptlab.models.precision import quantised_names
+from ckptlab.models.precision import is_quantised, quantised_names
 from ckptlab.models.recognition import ARGS, ROTARY_ORDER
 from ckptlab.models.splits import is_vocabulary
 from ckptlab.models.ties import family_of, tied_names
@@ -35,6 +35,7 @@ from ckptlab.storage.containers import sniffing
 from ckptlab.storage.dtypes import TRAINING_FLOATS
 from ckptlab.transforms import MODEL, Options, Transform
 from ckptlab.transforms.common_names import as_saved, config_of_view, respelt
+from ckptlab.transforms.dequantize import dequantized
 from ckptlab.transforms.disk_names import VISION_PREFIX
 from ckptlab.view.expressions import Expression, narrow
 from ckptlab.view.view import View
@@ -48,12 +49,18 @@ PROBES, PROBED_ROWS = 8, 4
 
 def like(view: View, options: Options) -> View:
     """Return the view as the base would hold it, or refuse it with the names that do not fit."""
-    if (base := options["like"]) is None:
+    if (base := base_of(options)) is None:
         return view
     for one, advice, option in ((view, "Give lora='fold'.", "lora"), (base, "Give the whole model as like.", "like")):
         if has_adapters(one.states):
             raise CkptlabError(f"{one.path} has LoRA adapters. {advice}", one.path, option)
     return _Fitting(view, base.in_state(None), options["config"] or {}).view()
+
+
+def base_of(options: Options) -> View | None:
+    """Return the model to be like. If the job decodes or makes codes, that is the plain form of a quantised base."""
+    base = options.get("like")
+    return dequantized(base) if base and (options.get("dequantize") or options.get("quantize")) else base
 
 
 class _Fitting:
@@ -141,7 +148,11 @@ class _Fitting:
         missing = [name for name in names if name not in self.tensors]
         if missing and (scales := quantised_names(self.base.index).intersection(missing)):
             cause = f"the base is quantised ({some(sorted(scales), 1)}), and the run is not"
-            raise self._refusal(cause, "Give the unquantised model as like.")
+            advice = "Add quantize='fp8' to quantise what it does, or dequantize=True for plain weights."
+            raise self._refusal(cause, advice, "quantize", "dequantize")
+        if coded := [name for name, one in self.tensors.items() if name not in self.pattern and is_quantised(one)]:
+            cause = f"it is quantised ({some(coded, 1)}), and the base is not, or not in the same way"
+            raise self._refusal(cause, "Add dequantize=True.", "dequantize")
         written = {self.tensors[name]: name for name in names if name in self.tensors}
         tables = [tensor for tensor, name in written.items() if is_vocabulary(name)]
         extra = [

@@ -7,6 +7,7 @@ import warnings
 import zlib
 
 import pytest
+import quantised
 import torch
 from cases import assert_same, case, identical
 from safetensors.torch import load_file, save_file
@@ -134,6 +135,19 @@ def test_a_combination_is_the_same_on_every_device(tmp_path, device, settings):
             want = ckptlab.combine(models, tmp_path / "want", device="cpu", sync=False, **options)
     assert (result.device, len(warned)) == (device, 2)  # a pass that falls back to the CPU warns too
     assert_same(load_file(result.files[0]), load_file(want.files[0]))
+@pytest.mark.parametrize("name", quantised.DECODED)
+def test_dequantising_is_the_same_on_every_device(tmp_path, device, name):
+    ck = ckptlab.open(quantised.folder(name))
+    result = ck.merge(tmp_path / "out", "fp32", dequantize=True, device=device, **quantised.QUIET)
+    assert_same(load_file(result.files[0]), {key: value.float() for key, value in quantised.truth(name).items()})
+    assert result.device == device
+
+
+def test_quantising_is_the_same_on_every_device(tmp_path, device):
+    name, ck = f"{quantised.MODULE}.weight", ckptlab.open(quantised.INPUTS / "fp8/truth.safetensors")
+    result = ck.merge(tmp_path / "out", quantize="fp8", device=device, **quantised.QUIET)
+    quantised.assert_nearest(load_file(result.files[0]), name, ck.tensor(name))
+    assert result.device == device
 
 
 def test_statistics_and_diffs_are_the_same_on_every_device(tmp_path, device):

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
+from ckptlab.core.regions import Shape
 from ckptlab.models.schemes import FP8_BLOCK, QuantisedWeight
 from ckptlab.transforms.schemes import Parts, scaled
 from ckptlab.view.expressions import Expression, Map, reshape
 from ckptlab.view.tiles import Tiled, blockwise, tile_counts
 
 E4M3, LARGEST = "float8_e4m3fn", 448.0
+FP32_MANTISSA = 23
 LEAST_SCALE = 2.0**-126  # a GPU's kernels may read a smaller fp32 as 0
 
 
@@ -36,36 +39,45 @@ def _widened(codes: Any) -> Any:
     return bits.view(torch.float16).float().mul_(256)
 
 
-def encoded(weight: Expression) -> tuple[Expression, Expression]:
-    """Return the codes and the scales of a matrix, or of a stack of matrices."""
-    block, one = (*[1] * (len(weight.shape) - 2), *FP8_BLOCK), (1,) * len(weight.shape)
-    return (
-        Tiled(weight.shape, E4M3, _codes, block, block, inputs=(weight,)),
-        Tiled(tile_counts(weight.shape, block), "float32", _scales, one, block, inputs=(weight,)),
-    )
+@dataclass(frozen=True)
+class Encoder:
+    """Rounds a matrix, or a stack of matrices, to e4m3. Each block's largest magnitude becomes e4m3's largest."""
 
+    block: Shape = FP8_BLOCK
+    scale_dtype: str = "float32"
+    scale_mantissa: int = FP32_MANTISSA  # the bits that a scale keeps; with none it is a power of two
 
-def _blocks(weight: Any) -> Any:
-    """Return the weight as [..., block row, row, block column, column]. Zeros fill the partial blocks."""
-    import torch
+    def encoded(self, weight: Expression) -> tuple[Expression, Expression]:
+        """Return the codes and the scales."""
+        block, one = (*[1] * (len(weight.shape) - 2), *self.block), (1,) * len(weight.shape)
+        return (
+            Tiled(weight.shape, E4M3, self._codes, block, block, inputs=(weight,)),
+            Tiled(tile_counts(weight.shape, block), self.scale_dtype, self._scales, one, block, inputs=(weight,)),
+        )
 
-    rows, columns = FP8_BLOCK
-    padding = 0, -weight.shape[-1] % columns, 0, -weight.shape[-2] % rows
-    padded = torch.nn.functional.pad(weight, padding) if any(padding) else weight
-    return padded.unflatten(-2, (-1, rows)).unflatten(-1, (-1, columns))
+    def _blocks(self, weight: Any) -> Any:
+        """Return the weight as [..., block row, row, block column, column]. Zeros fill the partial blocks."""
+        import torch
 
+        rows, columns = self.block
+        padding = 0, -weight.shape[-1] % columns, 0, -weight.shape[-2] % rows
+        padded = torch.nn.functional.pad(weight, padding) if any(padding) else weight
+        return padded.unflatten(-2, (-1, rows)).unflatten(-1, (-1, columns))
 
-def _scales(weight: Any) -> Any:
-    """Map each block's largest magnitude to e4m3's. A block of zeros gets 1."""
-    blocks = _blocks(weight)
-    largest = blocks.amax(-3).maximum(-blocks.amin(-3)).amax(-1).float()
-    # A GPU divides by a constant as a product with its inverse, so only a product gives the same bits everywhere.
-    return (largest * (1 / LARGEST)).clamp_(min=LEAST_SCALE).masked_fill_(largest == 0, 1)
+    def _scales(self, weight: Any) -> Any:
+        """Return the scales in fp32, rounded up to the bits that they keep. A block of zeros gets 1."""
+        import torch
 
+        blocks = self._blocks(weight.float())
+        largest = blocks.amax(-3).maximum(-blocks.amin(-3)).amax(-1)
+        # A GPU divides by a constant as a product with its inverse, so only a product gives the same bits everywhere.
+        scales = (largest * (1 / LARGEST)).clamp_(min=LEAST_SCALE).masked_fill_(largest == 0, 1)
+        dropped = (1 << (FP32_MANTISSA - self.scale_mantissa)) - 1
+        return ((scales.view(torch.int32) + dropped) & ~dropped).view(torch.float32).where(scales.isfinite(), scales)
 
-def _codes(weight: Any) -> Any:
-    import torch
+    def _codes(self, weight: Any) -> Any:
+        import torch
 
-    scales = _scales(weight := weight.float())[..., None, :, None]
-    codes = _blocks(weight).div_(scales).clamp_(-LARGEST, LARGEST).to(torch.float8_e4m3fn)
-    return codes.flatten(-2).flatten(-3, -2)
+        scales = self._scales(weight := weight.float())[..., None, :, None]
+        codes = self._blocks(weight).div_(scales).clamp_(-LARGEST, LARGEST).to(torch.float8_e4m3fn)
+        return codes.flatten(-2).flatten(-3, -2)

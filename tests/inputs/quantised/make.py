@@ -78,7 +78,10 @@ def ordered():
     blocks = weight[:, groups.argsort()].unflatten(1, (-1, 16))
     scale, _ = calculate_qparams(blocks.amin(-1), blocks.amax(-1), args)
     compressor = PackedQuantizationCompressor()
-    parts = compressor.compress_weight(weight, scale, args, g_idx=groups) | {"weight_scale": scale, "weight_g_idx": groups}
+    parts = compressor.compress_weight(weight, scale, args, g_idx=groups) | {
+        "weight_scale": scale,
+        "weight_g_idx": groups,
+    }
     described = {"group_0": {"targets": ["Linear"], "weights": args.model_dump(mode="json", exclude_none=True)}}
     config = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": described}
     write("packed4-ordered", parts, compressor.decompress_weight(parts, args), config)
@@ -126,7 +129,9 @@ def gptq_and_awq():
     gptq.pack(layer, scales, zeros, gptq.g_idx)
     write("gptq", gptq.state_dict(), layer.weight, {"quant_method": "gptq", "bits": 4, "group_size": 32})
     awq = only_file("awq", "modules/linear/gemm.py").WQLinear_GEMM.from_linear(layer, 4, 32, False, scales.T, zeros.T)
-    write("awq", awq.state_dict(), layer.weight, {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm"})
+    write(
+        "awq", awq.state_dict(), layer.weight, {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm"}
+    )
 
 
 def main():
@@ -140,7 +145,13 @@ def main():
     compressed("packed4-rows", "pack-quantized", (12, 43), num_bits=4, strategy="channel")
     compressed("packed3-asymmetric", "pack-quantized", (35, 48), num_bits=3, symmetric=False, **groups)
     compressed("packed8", "pack-quantized", (12, 48), num_bits=8, **groups)
-    micro = {"type": "float", "strategy": "group", "group_size": 32, "scale_dtype": torch.uint8, "zp_dtype": torch.uint8}
+    micro = {
+        "type": "float",
+        "strategy": "group",
+        "group_size": 32,
+        "scale_dtype": torch.uint8,
+        "zp_dtype": torch.uint8,
+    }
     compressed("mxfp4-packed", "mxfp4-pack-quantized", (12, 96), num_bits=4, **micro)
     compressed("mxfp8", "mxfp8-quantized", (12, 96), num_bits=8, **micro)
     small = {"type": "float", "strategy": "tensor_group", "group_size": 16, "scale_dtype": torch.float8_e4m3fn}
