@@ -35,7 +35,7 @@ def edited(source, out, tensors=None, **keys):
     shutil.copytree(source, out, ignore=shutil.ignore_patterns("*.safetensors*"))
     state = {name: one.contiguous() for name, one in (weights(source) | (tensors or {})).items() if one is not None}
     save_file(state, out / "model.safetensors")
-    (out / "config.json").write_text(json.dumps({k: v for k, v in (config(source) | keys).items() if v is not None}))
+    (out / "config.json").write_text(json.dumps({k: v for k, v in (config(source) | keys).items() if keys.get(k, k)}))
     return out
 
 

@@ -135,6 +135,8 @@ def test_a_combination_is_the_same_on_every_device(tmp_path, device, settings):
             want = ckptlab.combine(models, tmp_path / "want", device="cpu", sync=False, **options)
     assert (result.device, len(warned)) == (device, 2)  # a pass that falls back to the CPU warns too
     assert_same(load_file(result.files[0]), load_file(want.files[0]))
+
+
 @pytest.mark.parametrize("name", quantised.DECODED)
 def test_dequantising_is_the_same_on_every_device(tmp_path, device, name):
     ck = ckptlab.open(quantised.folder(name))

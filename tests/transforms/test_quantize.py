@@ -87,7 +87,8 @@ def test_like_quantises_exactly_what_the_base_does(tmp_path, dtype, settings):
         assert_nearest(got, plain := name.removesuffix("_scale_inv"), run.weights()[plain])
         assert (got[name].frexp().mantissa == 0.5).all() == ("scale_fmt" in settings)
     plain = run.open().merge(tmp_path / "plain", like=base, dequantize=True, **QUIET).path
-    assert (kinds(plain), config(plain)) == (kinds(LLAMA.path), config(LLAMA.path))
+    assert kinds(plain) == kinds(LLAMA.path)
+    assert config(plain) == {key: value for key, value in config(base).items() if key != "quantization_config"}
 
 
 def test_weights_that_are_the_bases_own_keep_their_codes(tmp_path):

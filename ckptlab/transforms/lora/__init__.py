@@ -9,6 +9,7 @@ from ckptlab.errors import CkptlabError
 from ckptlab.models.adapters import adapter_in
 from ckptlab.models.config import ADAPTER_CONFIG
 from ckptlab.transforms import MODEL, Options, Transform
+from ckptlab.transforms.dequantize import dequantize
 from ckptlab.transforms.lora.fold import folded
 from ckptlab.transforms.lora.recorded import recorded_base
 from ckptlab.transforms.select import select
@@ -31,7 +32,7 @@ def lora(view: View, options: Options) -> View:
         return replace(view.with_weights(saved, saved.__getitem__), config=adapter.whole_config())
     if base is None and not adapter.holds_base:
         base = recorded_base(adapter)
-    return folded(view, adapter, base and select(base, {}), options.get("config") or {})
+    return folded(view, adapter, base and select(dequantize(base, options), {}), options.get("config") or {})
 
 
 BASE = "The model that was tuned: adapters are folded into it, and `combine` adds changes to it."

@@ -11,7 +11,7 @@ from ckptlab.engine.tensors import read_tensor
 from ckptlab.errors import CkptlabError, UnsupportedError
 from ckptlab.models.adapters import Adapter, has_adapters
 from ckptlab.models.config import overridden, saved_config
-from ckptlab.models.precision import quantised_names
+from ckptlab.models.precision import is_quantised
 from ckptlab.storage.dtypes import TRAINING_FLOATS
 from ckptlab.transforms.lora import configs, updates
 from ckptlab.transforms.lora.base import Base
@@ -75,7 +75,8 @@ def _named_base(adapter: Adapter, named: View, given: Mapping[str, Any]) -> Base
         )
     base = Base(named.path, weights, _config(named, given), adapter.modules)
     if absent := [module for module in adapter.modules if not base.parameters(module)]:
-        raise _lacking(adapter, base, absent)
+        is_packed = any(map(is_quantised, weights.values()))  # packed codes have names of their own
+        raise _quantised(named.path, absent[0]) if is_packed else _lacking(adapter, base, absent)
     return base
 
 
@@ -85,12 +86,15 @@ def _lacking(adapter: Adapter, base: Base, names: list[str]) -> CkptlabError:
 
 
 def _require_unquantised(view: View, adapter: Adapter, base: Base) -> None:
-    quantised = quantised_names(view.index)
     for module in adapter.modules:
         for tensor in (base[name] for name in base.parameters(module)):
-            if tensor.dtype not in TRAINING_FLOATS or (tensor.is_copy and tensor.name in quantised):
-                cause = f"{view.path} holds {module} quantized, as {tensor.dtype}"
-                raise UnsupportedError(f"{cause}. Give the unquantized model as base.", view.path, "base")
+            if tensor.dtype not in TRAINING_FLOATS or is_quantised(tensor):
+                raise _quantised(view.path, module)
+
+
+def _quantised(path: str, module: str) -> UnsupportedError:
+    advice = "Add dequantize=True, or give the unquantized model as base."
+    return UnsupportedError(f"{path} holds {module} quantized. {advice}", path, "dequantize", "base")
 
 
 def _put_trained(adapter: Adapter, base: Base, trained: Mapping[str, Expression]) -> list[str]:

@@ -101,7 +101,8 @@ def bitsandbytes_4bit(folder, shape, **settings):
 
     codes, state = quantize_4bit(random(*shape), **settings)
     parts = {"weight": codes} | {f"weight.{key}": value for key, value in state.as_dict(packed=True).items()}
-    write(folder, parts, dequantize_4bit(codes, state), {"quant_method": "bitsandbytes", "load_in_4bit": True})
+    truth = dequantize_4bit(codes, state) + 0.0  # its FP4 kernel has a code for -0, where the saved table has 0
+    write(folder, parts, truth, {"quant_method": "bitsandbytes", "load_in_4bit": True})
 
 
 def bitsandbytes_int8():
