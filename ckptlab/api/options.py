@@ -91,7 +91,13 @@ OTHER = kind(
 REPORT_OPTIONS = (
     Option("deep", FLAG, "Run the deep check, which reads every byte.", False, label="Deep check"),
     Option("stats", FLAG, "Add the statistics of every tensor.", False, label="Statistics"),
-    Option("diff", OTHER, "Add the difference from this other checkpoint.", label="Compare with"),
+    Option(
+        "diff",
+        OTHER,
+        "Add the difference from this other checkpoint.",
+        label="Compare with",
+        example="out/checkpoint-500",
+    ),
 )
 ALLOW = Option(
     "allow",

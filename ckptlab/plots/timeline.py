@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
-from numpy.typing import NDArray
 
 from ckptlab.basics.units import plural
 from ckptlab.errors import CkptlabError
 from ckptlab.plots import style
-
-Floats = NDArray[np.float64]
+from ckptlab.plots.wide_scale import colour_scale, places_of, short, usual_value
 
 # The columns of a history that can be drawn, each with its name for people.
 MEASURES = {
@@ -24,8 +22,7 @@ MEASURES = {
     "adam_step": "Adam's step",
     "adam_ratio": "Adam's ratio",
 }
-SAFE, HOT = "#009E73", "#E8417A"  # the step to go back to, and a value far above the usual
-USUAL = "rgba(118, 96, 200, 0.38)"
+SAFE = "#009E73"  # the step to go back to
 # What a cell is when it has no place on the colour scale.
 COLOURED, EMPTY, NOT_FINITE = 0, 1, 2
 BACKGROUNDS = [[0, "rgba(0, 0, 0, 0)"], [0.5, "rgba(128, 128, 128, 0.14)"], [1, "#F2D024"]]
@@ -185,14 +182,14 @@ def _add_map(
     notes += ["Blank columns are steps that have not been read, or cannot be."] * (len(set(x)) < len(numbers))
     is_dark, is_yellow = np.zeros(len(kinds), bool), kinds == NOT_FINITE
     if (is_coloured := kinds == COLOURED).any():
-        usual = _usual(values[is_coloured], x[is_coloured])
-        places = _place(np.where(is_coloured, values, usual), usual)
+        usual = usual_value(values[is_coloured], x[is_coloured])
+        places = places_of(np.where(is_coloured, values, usual), usual)
         z = grid(round(float(place), 3) if shown else None for place, shown in zip(places, is_coloured, strict=True))
-        figure.add_heatmap(z=z, hoverinfo="skip", **_scale(places, usual, figure.layout.yaxis.domain[1]), **gaps)
+        figure.add_heatmap(z=z, hoverinfo="skip", **colour_scale(places, usual, figure.layout.yaxis.domain[1]), **gaps)
         is_dark = is_coloured & (values > 5 * usual)
     if len(numbers) <= MOST_COLUMNS_WITH_TEXT and row_height >= LABEL_HEIGHT:
         texts = np.array(
-            ["NaN/inf" if kind == NOT_FINITE else _short(one) for one, kind in zip(values, kinds, strict=True)]
+            ["NaN/inf" if kind == NOT_FINITE else short(one) for one, kind in zip(values, kinds, strict=True)]
         )
         # No text is empty, as plotly would leave that point's place empty in later figures too.
         is_plain = ~(is_dark | is_yellow | np.isnan(values))
@@ -208,38 +205,6 @@ def _words(value: float, non_finite: int) -> str:
     return "no such figure" if math.isnan(value) else f"{value:.3g}"
 
 
-def _short(value: float) -> str:
-    """Return a number in two digits, such as 0.27, 410 or 2.3e4."""
-    if value == 0 or 1e-3 <= value < 1e4:
-        return f"{float(f'{value:.2g}'):g}"
-    digits, _, power = f"{value:.1e}".partition("e")
-    return f"{digits.removesuffix('.0')}e{int(power or 0)}"
-
-
-def _usual(values: Floats, columns: NDArray[np.intp]) -> float:
-    """Return a healthy value. It comes from the run's first third, as all the rest may have blown up."""
-    return float(np.median(values[columns <= np.quantile(columns, 1 / 3)]))
-
-
-def _place(values: Floats, usual: float) -> Floats:
-    """Return places on the colour scale. Each further power of ten takes less room, so a first tenfold rise shows."""
-    return np.arcsinh(2 * (np.log10(values) - math.log10(usual)))
-
-
-def _scale(places: Floats, usual: float, top: float) -> dict[str, Any]:
-    """Return a colour scale that spans at least a tenth to a hundred times the usual, so that noise looks calm."""
-    tenth, tenfold, hundredfold = _place(usual * np.array([0.1, 10, 100]), usual)
-    low, high = min(places.min(), tenth), max(places.max(), hundredfold)
-    stops = [(low, "rgba(118, 96, 200, 0.04)"), (0, USUAL), (tenfold, "#A64FB4"), (hundredfold, HOT), (high, "#C2153F")]
-    powers = np.sinh(np.linspace(low, high, 7)) / 2 + math.log10(usual)
-    powers = np.unique([np.ceil(powers[0]), *np.round(powers[1:-1]), np.floor(powers[-1])]).clip(-307, 308)
-    ticks = {power: at for power, at in zip(powers, _place(10.0**powers, usual), strict=True) if low <= at <= high}
-    bar: dict[str, Any] = {"tickvals": list(ticks.values()), "ticktext": [_short(10**power) for power in ticks]}
-    bar |= {"thickness": 10, "outlinewidth": 0, "y": 0, "yanchor": "bottom", "len": top, "ypad": 0}
-    colours = [[float((place - low) / (high - low)), colour] for place, colour in stops]
-    return {"colorscale": colours, "zmin": low, "zmax": high, "colorbar": bar}
-
-
 def _row_axis(rows: Sequence[str], row_height: int, wanted: set[int], title: str) -> dict[str, Any]:
     """Label as many rows as there is room for: first those that are wanted, then the ends, then evenly."""
     apart, ticks = math.ceil(LABEL_HEIGHT / row_height), list[int]()
@@ -248,9 +213,9 @@ def _row_axis(rows: Sequence[str], row_height: int, wanted: set[int], title: str
     for at in (*wanted, 0, len(rows) - 1, *even):
         if all(abs(at - other) >= apart for other in ticks):
             ticks.append(at)
-    short = (row if len(row) <= LONGEST_LABEL else f"…{row[1 - LONGEST_LABEL :]}" for row in (rows[at] for at in ticks))
+    cut = (row if len(row) <= LONGEST_LABEL else f"…{row[1 - LONGEST_LABEL :]}" for row in (rows[at] for at in ticks))
     labels = [
-        f"<b>{text}</b>" if at in wanted else text for at, text in zip(ticks, map(style.literal, short), strict=True)
+        f"<b>{text}</b>" if at in wanted else text for at, text in zip(ticks, map(style.literal, cut), strict=True)
     ]
     return {
         "tickvals": ticks,

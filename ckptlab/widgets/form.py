@@ -149,7 +149,8 @@ def _box(option: Option, labels: Mapping[str, Any] | None, unset: str) -> ipywid
         widget = tick(option.title)
         widget.value = bool(default)
     elif kind.argument.get("metavar") == "PATH":
-        widget = PathField(option.title, placeholder="A path, a URL or a Hub id", continuous_update=False)
+        wanted = f"e.g. {option.example}" if option.example else "A path, a URL or a Hub id"
+        widget = PathField(option.title, placeholder=wanted, continuous_update=False)
         widget.add_class("ckptlab-wide")
     else:
         widget = field(option.title, f"e.g. {option.example}" if option.example else str(default or ""))

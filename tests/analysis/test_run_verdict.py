@@ -53,7 +53,8 @@ def walk(folder, steps=range(1, 11), pace=lambda step, layer: 1e-3, change=lambd
 def test_the_sample_blows_up_in_layer_2_after_step_50():
     run = ckptlab.open_run(bundled.run())
     found = run.check(**QUIET)
-    assert found[["code", "step", "layer", "name"]].values.tolist() == [["left-trend", 60, "2", CULPRIT]]
+    expected = [["left-trend", 60, "2", CULPRIT], ["diverged", 70, "2", CULPRIT]]  # the loss follows the weights
+    assert found[["code", "step", "layer", "name"]].values.tolist() == expected
     size = load_file(bundled.run() / "checkpoint-60/model.safetensors")[CULPRIT].square().mean().sqrt()
     assert f"to {size:.3g} at step 60" in found.attrs["verdict"] and "Go back to step 50." in found.attrs["verdict"]
     assert run.newest_good.path == found.attrs["newest_good"] == str(bundled.run() / "checkpoint-50")

@@ -23,3 +23,10 @@ def test_a_tensor_named_in_html_stays_text(page, tmp_path):
     page.locator("#tensors summary").click()
     expect(page.locator("#tensors td").first).to_have_text(name)
     expect(page.locator("img")).to_have_count(0)
+
+
+def test_the_incident_report_draws_its_timeline_offline(page, tmp_path):
+    page.goto(ckptlab.open_run(bundled.run()).report(tmp_path / "incident.html", progress=False).as_uri())
+    expect(page.locator(".conclusion")).to_contain_text("Go back to step 50")
+    expect(page.locator("figure .hm image").first).to_be_visible()
+    expect(page.locator("figure .annotation", has_text="Went wrong: step 60").first).to_be_visible()

@@ -5,6 +5,8 @@ import shutil
 import threading
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import ckptlab
 from ckptlab import bundled
@@ -116,6 +118,19 @@ def test_a_large_run_waits_to_be_asked_and_then_is_sampled(monkeypatch):
     assert tab.wait().timeline.subtitle.value.startswith("Every value")
     tab.open_cell(50, "1")
     assert tab.wait().below.children[0].body.children[1].checkpoint.step == 50
+
+
+def test_a_layers_experts_can_be_the_rows(tmp_path):
+    experts = torch.randn(4, 8, 8, generator=torch.Generator().manual_seed(0))
+    for step in (1, 2, 3):
+        (folder := tmp_path / f"step-{step}").mkdir()
+        save_file({"model.layers.0.mlp.experts.down_proj": experts + step / 100}, folder / "model.safetensors")
+    tab = RunTab(tmp_path)
+    tab.rows.label = "experts of layer 0"
+    assert tab.wait().timeline.title.value.endswith("by expert of layer 0")
+    assert "layer='0'" in tab.code.source
+    tab.open_cell(2, "3")
+    assert tab.wait().below.children[0].body.children[1].rows.table.query == "layer=0"
 
 
 def test_a_cancel_keeps_what_was_read_and_gives_no_verdict(monkeypatch):

@@ -10,6 +10,7 @@ from widgets.test_widgets import cells, messages, run, type_path
 
 from ckptlab import bundled
 from ckptlab.api.checkpoint import Checkpoint
+from ckptlab.errors import CkptlabError
 from ckptlab.widgets import MergeTab, explore
 from ckptlab.widgets.parts import descendants
 
@@ -55,6 +56,17 @@ def top(tmp_path, monkeypatch):
 def state(widget):
     """All that is sent to the page, and so may be saved with the notebook."""
     return "".join(str(one.get_state()) for one in descendants(widget))
+
+
+def test_a_run_at_a_url_has_its_tab_and_its_report(top, tmp_path):
+    fsspec.filesystem("memory").put(str(bundled.run()), f"{top.removeprefix('locked://')}/run", recursive=True)
+    explorer = explore(f"{top}/run/checkpoint-30", OPTIONS)
+    tab = explorer.select("Run")
+    assert tab.findings.attrs["newest_good"] == f"{top}/run/checkpoint-50"
+    assert f"open_run('{top}/run', storage_options=storage_options)" in tab.code.source
+    assert SECRET not in state(explorer) + tab.run.report(tmp_path / "incident.md").read_text()
+    with pytest.raises(CkptlabError, match="source"):
+        tab.run.report(f"{top}/run/incident.md")
 
 
 def test_every_tab_shows_a_url_with_python_that_names_the_options(top):

@@ -199,7 +199,7 @@ class RunTab(Tab):
             drawing = drawing_of(self._figure(run, history, None))
             with DRAWING:
                 if run is self.run:
-                    self._history = history
+                    self._history = history if self.findings is None else self._history  # they are drawn together
                     self.timeline.show_now(drawing)
                     set_visible(self._view, True)
 
@@ -222,7 +222,7 @@ class RunTab(Tab):
                 self._sample = sample
                 self.act(self._show_reading, *answer)
                 self.extent.value = False  # all that is left to ask for
-            return []
+            return [("info", f"Read {answer[1].attrs['read']}.")]
 
         self.reader.start(f"Reading the steps of {run.path}", work, outcome)
 
