@@ -34,6 +34,7 @@ class Scan(NamedTuple):
     # From the sizes of a result's figures, the size that each one's rounding error follows; by default its own.
     error_scale: Callable[[Any], Any] | None = None
     takes_start: bool = False  # the function first gets the position of the chunk's first element
+    join: Callable[[list[Any]], Any] | None = None  # makes one result of a task's, so that the worker sends less
 
     @property
     def footprint(self) -> int:
@@ -52,6 +53,7 @@ class _ScanStep(NamedTuple):
     has_arithmetic: bool
     compute: Compute
     nbytes: int
+    join: Callable[[list[Any]], Any] | None
 
     @property
     def reads(self) -> list[ReadPlan]:
@@ -63,7 +65,10 @@ class _ScanStep(NamedTuple):
         else:
             parts = self.compute.parts(current_limits().slice_bytes)
             results = ((part, part.call(filled(part.reads))) for part in parts)
-        return [ChunkResult(self.scan, one.start, one.start + one.operands[0].numel, got) for one, got in results]
+        chunks = [ChunkResult(self.scan, one.start, one.start + one.operands[0].numel, got) for one, got in results]
+        if self.join is None:
+            return chunks
+        return [ChunkResult(self.scan, chunks[0].start, chunks[-1].stop, self.join([one.result for one in chunks]))]
 
 
 def run_scans(
@@ -93,4 +98,4 @@ def _steps(position: int, scan: Scan) -> Iterator[_ScanStep]:
     for start, stop in spans(0, count, count if scan.whole else count * current_limits().task_bytes // max(size, 1)):
         operands = tuple(lowered(one if scan.whole else flat(one, start, stop)) for one in scan.inputs)
         compute = Compute(operands, scan.function, start, not scan.whole, scan.error_scale, scan.takes_start)
-        yield _ScanStep(position, not scan.raw, compute, size * stop // count - size * start // count)
+        yield _ScanStep(position, not scan.raw, compute, size * stop // count - size * start // count, scan.join)

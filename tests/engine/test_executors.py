@@ -150,7 +150,7 @@ def test_tasks_may_run_twice(source, tmp_path, job):
         assert_equal(run(job, source, tmp_path / "twice", executor=executor), run(job, source, tmp_path / "once"))
 
 
-@pytest.mark.parametrize("job", [job for job in JOBS if job != "reshape"])
+@pytest.mark.parametrize("job", [job for job in JOBS if job not in ("reshape", "combine")])
 def test_tasks_go_in_batches_and_carry_no_tensor_data(tmp_path, set_limits, job):
     set_limits(task_bytes=2**19)
     for name in "ab":
@@ -160,6 +160,14 @@ def test_tasks_go_in_batches_and_carry_no_tensor_data(tmp_path, set_limits, job)
         JOBS[job](a, b, tmp_path / "out", executor=executor, progress=False)
     assert 8 < len(executor.sizes) < 64
     assert sum(executor.sizes) < 2**25 / 100
+
+
+def test_the_passes_of_a_combination_send_little_back(tmp_path):
+    for name in "ab":
+        torch.save({"w": torch.randn(2048, 4096)}, tmp_path / f"{name}.pt")
+    with Twice() as executor, ckptlab.limits(task_bytes=2**24):
+        JOBS["combine"](tmp_path / "a.pt", tmp_path / "b.pt", tmp_path / "out", executor=executor, progress=False)
+    assert sum(executor.sizes) < 2**26 / 100
 
 
 def test_a_pool_of_processes_serves_and_one_that_breaks_is_an_error(tmp_path):

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptlab.basics.limits import current_limits
 from ckptlab.engine.passes import Passes, Statistic
 from ckptlab.engine.scan import ChunkResult, Scan
 from ckptlab.errors import CkptlabError
@@ -79,12 +78,13 @@ def find_cuts(tensors: Sequence[Terms], counts: Sequence[int], passes: Passes) -
 
 
 def _high_digits(terms: Terms, count: int) -> Statistic:
-    return Statistic(Scan(_count_high, terms), partial(_choose_high, len(terms) - 1, count))
+    return Statistic(Scan(_count_high, terms, join=_added), partial(_choose_high, len(terms) - 1, count))
 
 
 def _boundaries(terms: Terms, highs: Sequence[Sequence[int]]) -> Statistic:
     digits, ranks = zip(*highs, strict=True)
-    return Statistic(Scan(partial(_count_low, digits), terms), partial(_choose_low, digits, ranks, terms[0].numel))
+    scan = Scan(partial(_count_low, digits), terms, join=_added)
+    return Statistic(scan, partial(_choose_low, digits, ranks, terms[0].numel))
 
 
 def _last_kept(terms: Terms, boundary: _Boundary) -> Statistic:
@@ -92,7 +92,7 @@ def _last_kept(terms: Terms, boundary: _Boundary) -> Statistic:
     return Statistic(Scan(partial(_mark_equal, boundary.bits), section), partial(_choose_last, boundary))
 
 
-# These run on the job's device, on one chunk.
+# These run on a worker: the counting on its device, chunk by chunk.
 
 
 def _magnitude_bits(*tensors: Any) -> list[Any]:
@@ -113,14 +113,14 @@ def _count_low(highs: Sequence[int], *tensors: Any) -> Any:
 
 
 def _histograms(digits: Sequence[Any]) -> Any:
-    """Return three rows: the model, a digit that occurs, and how often. Most digits do not, so this is small."""
+    """Return two rows: the bins that are not empty, and their counts. Each model has a bin for each digit."""
     import torch
 
     columns = []
     for model, own in enumerate(digits):
         counts = own.bincount()
         seen = counts.nonzero().flatten()
-        columns.append(torch.stack([torch.full_like(seen, model), seen, counts[seen]]))
+        columns.append(torch.stack([seen + model * DIGITS, counts[seen]]))
     return torch.cat(columns, dim=1)
 
 
@@ -133,28 +133,35 @@ def _mark_equal(bits: int, tuned: Any, base: Any) -> Any:
     return (marks * marks.new_tensor([128, 64, 32, 16, 8, 4, 2, 1])).sum(dim=1).to(torch.uint8)
 
 
+def _added(histograms: Sequence[Any]) -> NDArray[Any]:
+    """Return the sum of a task's histograms, in the same two rows."""
+    bins, counts = np.concatenate([one.numpy() for one in histograms], axis=1)
+    total = np.bincount(bins, counts)  # in fp64, which counts exactly up to 2**53
+    rows = np.stack([seen := np.flatnonzero(total), total[seen].astype(np.int64)])
+    return rows.astype(np.min_scalar_type(rows.max(initial=0)))
+
+
 # These take the chunks of one tensor, in order.
 
 
 def _choose_high(models: int, count: int, chunks: Iterator[ChunkResult]) -> list[tuple[int, int]]:
     counts = np.zeros((models, DIGITS), np.int64)
     for chunk in chunks:
-        model, digit, times = chunk.result.numpy()
-        counts[model, digit] += times
+        bins, times = chunk.result
+        counts.flat[bins] += times.astype(np.int64)
     return [_digit_at(own, count) for own in counts]
 
 
 def _choose_low(
     highs: Sequence[int], ranks: Sequence[int], numel: int, chunks: Iterator[ChunkResult]
 ) -> list[_Boundary]:
-    least = max(numel / MOST_SECTIONS, current_limits().slice_bytes // 4)  # elements, of a section
     starts, sections = list[int](), list[NDArray[np.int64]]()
     for chunk in chunks:
-        if not starts or chunk.start - starts[-1] >= least:
+        if not starts or chunk.start - starts[-1] >= numel / MOST_SECTIONS:
             starts.append(chunk.start)
             sections.append(np.zeros((len(highs), DIGITS), np.int64))
-        model, digit, times = chunk.result.numpy()
-        sections[-1][model, digit] += times
+        bins, times = chunk.result
+        sections[-1].flat[bins] += times.astype(np.int64)
     edges, boundaries = [*starts, numel], []
     for model, (high, rank) in enumerate(zip(highs, ranks, strict=True)):
         low, wanted = _digit_at(sum(section[model] for section in sections), rank)

@@ -53,10 +53,9 @@ class MergeTab(Tab):
             [option._replace(default=None) for option in COMBINE_OPTIONS],  # with no method, it is an average
             labels={"method": METHOD_LABELS},
             own={"weights": self.weights.add_class("ckptlab-grow")},
-            unset="as the method does",
+            unset="by method",
         )
         self.method = self.settings.fields["method"]
-        self._base = box("row")  # shows the form's own box a second time, for the methods that need it
         self.writer = JobPanel("Merge", self._start, self.out, self.overwrite)
         self.watch(*self.form.fields.values(), *self.settings.fields.values(), self.out, self.others, then=self._vet)
         self.form.submit_with(self.writer.button)
@@ -70,7 +69,6 @@ class MergeTab(Tab):
                 "Average or combine with others, if you wish",
                 self.others,
                 self.settings,
-                self._base,
                 box("row", self.weights),
             ),
         ]
@@ -114,11 +112,9 @@ class MergeTab(Tab):
         return {name: value for name, value in self.settings.values.items() if name in taken} | self.form.values
 
     def _show_settings(self) -> None:
-        method, taken = METHODS.get(self.method.value), self._settings_taken()
+        taken = self._settings_taken()
         for name, widget in self.settings.fields.items():
             set_visible(widget, name in taken)
-        self._base.children = [self.form.fields["base"]] if method and method.has_base else []
-        set_visible(self._base, bool(self._base.children))
 
     def _vet(self) -> None:
         checkpoint, out, paths, options = self.checkpoint, self.out.path, self.others.paths, self._options()
