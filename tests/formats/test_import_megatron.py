@@ -137,6 +137,12 @@ def test_only_the_first_and_the_last_stage_differ(mixture, tmp_path, pp, counts)
     assert [int(flags[f"--decoder-{end}-pipeline-num-layers"]) for end in ("first", "last")] == [counts[0], counts[-1]]
 
 
+def test_a_flag_that_is_on_by_default_is_only_ever_switched_off():
+    flags = flags_of(ckptlab.open(SAMPLES["deepspeed-3d-gpt"]).reshape(format=DIST).write(dry_run=True))
+    assert flags["--position-embedding-type"] == "learned_absolute"
+    assert not flags.keys() & {"--add-bias-linear", "--disable-bias-linear", "--bias-gelu-fusion"}
+
+
 def test_a_zero_run_brings_its_masters_moments_and_groups(tmp_path):
     ck = ckptlab.open(SAMPLES["deepspeed-zero3"])
     plan = ck.reshape(tp=2, format=DIST)

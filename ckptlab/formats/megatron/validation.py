@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import some
 from ckptlab.core.table import MASTER, REMAINDER, UNNAMED
-from ckptlab.formats.megatron import names, new_optimizer, stages
+from ckptlab.formats.megatron import launch, names, new_optimizer, stages
 from ckptlab.formats.megatron.buckets import ALIGNMENT
 from ckptlab.formats.megatron.framework_state import MegatronState
 from ckptlab.formats.megatron.recipes import RUN_CONFIG
@@ -142,6 +142,9 @@ def _import_notes(target: MegatronTarget) -> Iterator[Finding]:
         message = f"The {extra:,} rows of padding take part in Megatron's softmax, so the loss starts a little higher."
         advice = f" Launch with --padded-vocab-size {tokens} to leave them out." * (not tokens % target.plan.grid.tp)
         yield Finding("warning", "padding", message + advice)
+    if unsaid := " and ".join(f"{key}={args[key]!r}" for key in launch.ONLY_IN_CODE if key in args):
+        message = f"Megatron-LM has no flag for the model's {unsaid}, and its defaults give other logits."
+        yield Finding("warning", "no-flag", f"{message} Set that on the MLATransformerConfig in your script.")
     if args.get("use_rope_scaling") and (factor := args.get("rope_scaling_factor", 8)) != 8:
         message = (
             f"The model's rotary scaling factor is {factor:g}. Megatron-LM 0.16's pretrain_gpt.py ignores the flag"
