@@ -176,7 +176,8 @@ def test_a_sample_reads_its_share_and_says_so(tmp_path):
 
 
 def test_the_cpu_needs_no_torch():
-    program = "import ckptlab, sys; ckptlab.open_run(sys.argv[1]).check(True); assert 'torch' not in sys.modules"
+    program = "import ckptlab, sys; run = ckptlab.open_run(sys.argv[1]); run.check(True); run.check(device='cpu')"
+    program += "; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", program, bundled.run()], check=True, capture_output=True)
 
 

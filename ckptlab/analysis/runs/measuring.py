@@ -19,6 +19,7 @@ from ckptlab.analysis.runs.parts import MOMENTS, Part, parts_of
 from ckptlab.basics.limits import current_limits
 from ckptlab.core.index import CheckpointIndex, Group
 from ckptlab.core.table import WEIGHT
+from ckptlab.engine.devices import DEVICE
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scan import Scan, run_scans
 from ckptlab.storage.containers.plain import plain
@@ -86,7 +87,8 @@ def measure(view: View, share: float, options: JobOptions) -> Figures:
     listed = list(parts_of(view, share))
     parts, adam = [part for part, _ in listed], _adam_by_name(view.index)
     nbytes = sum(one.nbytes for _, states in listed for one in states.values())
-    on_cpu = options.device == "cpu" or (options.device == "auto" and nbytes < current_limits().gpu_from_bytes)
+    wanted = DEVICE.clean(options.device)
+    on_cpu = wanted == ["cpu"] or (wanted == ["auto"] and nbytes < current_limits().gpu_from_bytes)
     scans, owners = [], list[tuple[int, str]]()
     for row, (part, states) in enumerate(listed):
         for kind, kernel, inputs in _reads(states, adam(part.name).epsilon):
