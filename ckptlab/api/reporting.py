@@ -93,6 +93,7 @@ def _of_damage(
     facts |= dict.fromkeys(("topology", "source_topology"), vars(index.topology if index else Topology()))
     summary = {"State": "too damaged to open", "Format": facts["format"], "Step": facts["step"]}
     summary |= {"Files": f"{len(files):,}", "Size on disk": format_bytes(listing["bytes"].sum())}
+    what_is_left = report.EVERY_BYTE._replace(words="every byte that could be read")
     absent = [*TABLES, "memory", "traffic", *["stats"] * stats, *["diff"] * (other is not None)]
     contents = report.ReportContents(
         "checkpoint",
@@ -104,5 +105,5 @@ def _of_damage(
         dict.fromkeys(
             absent, "The checkpoint is too damaged to open. A rescue may recover the tensors that are whole."
         ),
-    ).covering(report.UNREADABLE if index is None else report.EVERY_BYTE if deep else report.HEADERS)
+    ).covering(report.UNREADABLE if index is None else what_is_left if deep else report.HEADERS)
     return Written(report.write_report(output, contents, protect), findings)

@@ -87,7 +87,7 @@ class ReportContents:
     def scope(self) -> str:
         """What the findings cover, so that none is not taken for more than it is."""
         resume = self.frames["findings"].attrs.get("resume")
-        return " ".join(filter(None, (self.coverage.meaning, resume)))
+        return " ".join(filter(None, (resume, self.coverage.meaning)))
 
     @property
     def verdict(self) -> str:
