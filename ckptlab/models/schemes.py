@@ -118,7 +118,9 @@ class Recogniser:
         """Recognise FP8 or int8 codes, which have the weight's own shape."""
         is_fp8 = self._method == FP8 or (not self._method and self._has_fp8_scales)
         usual = f"{name}_scale_inv" if is_fp8 else f"{name}_scale"
-        others = f"{name}_scale_inv", f"{name}_scale", f"{module}scale", f"{module}qscale_weight"
+        others = [f"{name}_scale_inv", f"{name}_scale"]
+        if name == f"{module}weight" and (is_fp8 or codes.dtype != "int8"):  # DeepSeek's and Mistral's own code
+            others += [f"{module}scale", f"{module}qscale_weight"]
         if (scales := next((one for one in others if one in self._numbers), None)) is None:
             is_expected = self._method == COMPRESSED or (is_fp8 and codes.dtype != "int8")
             if not (is_expected and name.endswith(("weight", "proj"))):
@@ -161,6 +163,8 @@ class Recogniser:
         parts = {"scales": scales, "shape": recorded, "zeros": f"{name}_zero_point", "groups": f"{name}_g_idx"}
         guess = words * 32 // (self._groups[0].bits if self._groups else 4)
         weight = self._found(name, PACKED, (*outer, guess), f"{name}_packed", **parts)
+        if (formats := formats_of(self._config)) and PACKED not in formats:  # such as Marlin's order
+            return replace(weight, scheme=formats[0])
         # The config usually gives the width, which saves a read for each of up to 100,000 weights.
         count = self._tensor(scales).shape[-1:] if scales in self._numbers else ()
         widths = {(n * group.block[-1], group.bits) for group in self._groups for n in count if group.block[0] == 1}

@@ -17,6 +17,7 @@ from ckptlab.core.index import Assumption
 from ckptlab.errors import UnsupportedError
 from ckptlab.models.config import saved_config
 from ckptlab.models.name_rules import OPTIONAL, Rule, Step, knows_inner_models, may_lack_rules, name_saved, rules_of
+from ckptlab.models.precision import is_quantised
 from ckptlab.view.expressions import Expression, concat, narrow, permute, reshape, stack, unstacked
 from ckptlab.view.view import View
 
@@ -57,6 +58,8 @@ def to_disk_names(view: View) -> View:
         return view.assuming([NO_RULES.format(name)])
     if not saving or not (in_memory := _in_memory(view.states, saving)):
         return view
+    if any(is_quantised(view.expression(name, state)) for name in in_memory for state in view.states[name]):
+        return view  # the rules would part codes from their scales
 
     @functools.lru_cache(maxsize=8)  # the experts of a stack are asked for one after another
     def saved(rule: Rule, names: tuple[str, ...], state: str) -> Tensors:

@@ -71,11 +71,9 @@ def test_every_fp8_code_has_torchs_value(tmp_path, count, sign):
 
 def test_workers_in_other_processes_give_the_same_bytes(tmp_path):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        for name in ("packed4-ordered", "nf4-nested", "mxfp4"):
-            far = plain(
-                folder(name), tmp_path / f"far {name}", quantize="fp8" * ("mx" not in name) or None, executor=pool
-            )
-            near = plain(folder(name), tmp_path / name, quantize="fp8" * ("mx" not in name) or None)
+        for name, again in {"packed4-ordered": "fp8", "nf4-nested": None, "mxfp4": None}.items():
+            far = plain(folder(name), tmp_path / f"far {name}", quantize=again, executor=pool)
+            near = plain(folder(name), tmp_path / name, quantize=again)
             assert contents(far) == contents(near)
 
 
@@ -120,6 +118,16 @@ def test_a_selection_goes_by_plain_names_and_activation_scales_are_left_out(tmp_
     assert list(weights(plain(source, tmp_path / "some", include="*_proj.weight"))) == [WEIGHT]
     with pytest.raises(CkptlabError, match="means nothing without"):
         ckptlab.open(source).merge(tmp_path / "out", format="hf", exclude="*_scale", **QUIET)
+
+
+def test_stacked_experts_stay_with_their_scales(tmp_path):
+    experts, codes = "model.layers.0.mlp.experts", torch.randn(2, 130, 8).to(torch.float8_e4m3fn)
+    stack = {f"{experts}.down_proj": codes, f"{experts}.down_proj_scale_inv": torch.rand(2, 2, 1)}
+    source = edited(
+        folder("fp8"), tmp_path / "in", dict.fromkeys(weights(folder("fp8"))) | stack, model_type="qwen3_moe"
+    )
+    assert_same(weights(ckptlab.open(source).merge(tmp_path / "kept", format="hf", **QUIET).path), stack)
+    assert_same(weights(plain(source, tmp_path / "stack", "fp32")), from_fp8(stack))
 
 
 def test_a_plain_model_keeps_its_bytes_and_a_decoded_one_says_how_it_was_made(tmp_path):

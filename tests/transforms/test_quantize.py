@@ -1,5 +1,9 @@
 """Writing FP8 in blocks. tests/peers has transformers load the result."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from cases import assert_same, case, identical
@@ -97,6 +101,20 @@ def test_weights_that_are_the_bases_own_keep_their_codes(tmp_path):
         weights(base.merge(tmp_path / "out", like=base, dequantize=True, quantize="fp8", **QUIET).path),
         weights(base.path),
     )
+
+
+def test_a_job_that_is_killed_resumes_to_the_same_bytes(tmp_path, set_limits):
+    script = """if True:
+        import os, sys, ckptlab
+        stop = lambda done, total: done > total / 2 and os._exit(9)
+        ckptlab.open(sys.argv[1]).merge(sys.argv[2], dequantize=True, quantize="fp8", sync=False, progress=stop)
+    """
+    source, environment = folder("nf4-nested"), os.environ | {"CKPTLAB_LIMITS": "task_bytes=2000"}
+    assert subprocess.run([sys.executable, "-c", script, source, tmp_path / "out"], env=environment).returncode == 9
+    set_limits(task_bytes=2000)
+    result = ckptlab.open(source).merge(tmp_path / "out", dequantize=True, quantize="fp8", **QUIET)
+    assert result.resumed_bytes > 0
+    assert_nearest(weights(result.path), WEIGHT, truth("nf4-nested")[WEIGHT])
 
 
 def test_another_scheme_becomes_fp8_in_one_job(tmp_path):
