@@ -9,7 +9,7 @@ import numpy as np
 
 import ckptlab
 from ckptlab.analysis.checks.floats import LAYOUTS
-from ckptlab.analysis.checks.pieces import Piece
+from ckptlab.analysis.checks.pieces import each_piece
 from ckptlab.view.expressions import stored
 from ckptlab.view.lowering import read_plan
 
@@ -47,7 +47,7 @@ def contents(ck):
 
 def element(ck, rng, wanted=lambda piece: True):
     """A float piece that lies plainly in its file, and the byte at which one of its runs starts."""
-    pieces = [Piece(ck._index, row) for row in range(len(ck._index.table))]
+    pieces = list(each_piece(ck._index, ck._index.table.pieces()))
     rng.shuffle(pieces)
     for piece in (piece for piece in pieces if piece.info.dtype in LAYOUTS and wanted(piece)):
         move = rng.choice(piece.own().copies)
@@ -131,9 +131,9 @@ def value_trials(case):
     trials = {
         "not-finite": (lambda p: p.info.name not in buffers, lambda _, f: rng.choice([f.sign - 1, f.first_special])),
         "negative-moment": (lambda p: p.info.state == "exp_avg_sq", lambda bits, f: bits | f.sign | 1),
-        "replicas-differ": (lambda p: table.role[p.row] == 1, lambda bits, f: bits ^ 1),
+        "replicas-differ": (lambda p: p.role == 1, lambda bits, f: bits ^ 1),
         "weight-not-master": (
-            lambda p: p.info.state == "weight" and not table.role[p.row] and "master" in table.by_name[p.info.name],
+            lambda p: p.info.state == "weight" and not p.role and "master" in table.by_name[p.info.name],
             lambda bits, f: bits ^ 64,
         ),
         "bad-checksum": (lambda p: p.file.head(2) == b"PK", lambda bits, f: bits ^ 1),

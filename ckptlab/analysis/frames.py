@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ckptlab.basics.findings import SEVERITIES, Finding
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.regions import Ints
-from ckptlab.core.table import NO_RANK, Role, Table, stage_of_tensors, sum_by
+from ckptlab.core.table import NO_RANK, Pieces, Role, Table, stage_of_tensors, sum_by
 from ckptlab.core.topology import AXES, UNKNOWN
 from ckptlab.models.layers import Layers, layers_of
 from ckptlab.models.quantised import decoding_names, quantised_weights
@@ -66,7 +66,8 @@ def _splits(table: Table) -> list[str]:
     primary = table.role == Role.PRIMARY
     used, narrowed = np.zeros((2, len(table.boxes.tensor)), bool)
     used[table.box[primary]] = True
-    narrowed[table.box[primary & (table.stop - table.start < table.boxes.size.prod(1)[table.box])]] = True
+    is_flat = (table.counts > 1) | (table.stop - table.start < table.boxes.size.prod(1)[table.box])
+    narrowed[table.box[primary & is_flat]] = True
     cut = np.zeros((len(table.tensors), table.axes + 1), bool)
     signs = np.column_stack([table.boxes.size < table.shapes[table.boxes.tensor], narrowed])
     np.logical_or.at(cut, table.boxes.tensor[used], signs[used])
@@ -90,56 +91,65 @@ def tensors(index: CheckpointIndex) -> pd.DataFrame:
     return frame_of(rows, TENSOR_COLUMNS | {"layer": in_order(layers.labels)})
 
 
-def _by_state(table: Table, keys: NDArray[Any], length: int, tensor: NDArray[Any], nbytes: Ints) -> dict[str, Ints]:
-    """The bytes of each key, a column per state and then their sum."""
-    states = table.states
-    state_of = np.array([states.index(info.state) for info in table.tensors], np.int32)
-    sums = sum_by(keys * len(states) + state_of[tensor], nbytes, length * len(states)).reshape(length, len(states))
-    return {f"{state}_bytes": sums[:, column] for column, state in enumerate(states)} | {"bytes": sums.sum(1)}
+def _state_numbers(table: Table) -> Ints:
+    """Return the position of each tensor's state in `table.states`."""
+    position = {state: at for at, state in enumerate(table.states)}
+    return np.array([position[info.state] for info in table.tensors], np.int64)
+
+
+def _by_state(table: Table, sums: Ints) -> dict[str, Ints]:
+    """Name the columns of `sums`, which has one for each state, and add their sum."""
+    return {f"{state}_bytes": sums[:, at] for at, state in enumerate(table.states)} | {"bytes": sums.sum(1)}
 
 
 def layers(table: Table, layers: Layers, coordinates: Ints, parameters: Mapping[str, int]) -> pd.DataFrame:
     position, count = {label: at for at, label in enumerate(layers.labels)}, len(layers.labels)
     layer = np.array([position[layers.of[info.name]] for info in table.tensors], np.int64)
     counted = np.array([position[layers.of[name]] for name in parameters], np.int64)
-    nbytes = np.array([info.nbytes for info in table.tensors], np.int64)
+    sums = np.zeros((count, len(table.states)), np.int64)
+    np.add.at(sums, (layer, _state_numbers(table)), table.shapes.prod(1) * table.itemsizes)
     stages = pd.Series(nullable(stage_of_tensors(table, coordinates))).groupby(layer).min().reindex(range(count))
     columns = {
         "layer": pd.Categorical(layers.labels, dtype=in_order(layers.labels)),
         "parameters": sum_by(counted, np.array([*parameters.values()], np.int64), count),
-        **_by_state(table, layer, count, np.arange(len(layer)), nbytes),
+        **_by_state(table, sums),
         "pp_rank": stages.array,
     }
     return pd.DataFrame(columns)
 
 
-def shards(table: Table, coordinates: Ints, files: Sequence[str] | None = None) -> pd.DataFrame:
+def shards(pieces: Pieces, coordinates: Ints, files: Sequence[str] | None = None) -> pd.DataFrame:
     """`files` has the file of each record; a plan has none."""
-    ndims = [len(table.tensors[tensor].shape) for tensor in table.boxes.tensor.tolist()]
-    places = _with_unknown(coordinates)
+    table, places, rank = pieces.table, _with_unknown(coordinates), pieces.rank
+    box, boxes = pd.factorize(pieces.box)
+    tensors = [table.tensors[tensor] for tensor in table.boxes.tensor[boxes].tolist()]
+    ndims = [len(info.shape) for info in tensors]
     columns = {
-        "name": _categories([info.name for info in table.tensors], table.tensor),
-        "state": _categories([info.state for info in table.tensors], table.tensor),
-        "rank": nullable(table.rank),
-        **{column: nullable(places[:, axis][table.rank]) for axis, column in enumerate(COORDINATES)},
-        "role": _categories([role.name.lower() for role in Role], table.role),
-        "shape": _tuples(table.boxes.size, ndims)[table.box],
-        "offset": _tuples(table.boxes.offset, ndims)[table.box],
-        "start": table.start.copy(),
-        "stop": table.stop.copy(),
-        "bytes": table.nbytes.copy(),
+        "name": _categories([info.name for info in tensors], box),
+        "state": _categories([info.state for info in tensors], box),
+        "rank": nullable(rank),
+        **{column: nullable(places[:, axis][rank]) for axis, column in enumerate(COORDINATES)},
+        "role": _categories([role.name.lower() for role in Role], pieces.role),
+        "shape": _tuples(table.boxes.size[boxes], ndims)[box],
+        "offset": _tuples(table.boxes.offset[boxes], ndims)[box],
+        "start": pieces.start,
+        "stop": pieces.stop,
+        "bytes": pieces.nbytes,
     }
     if files is not None:
-        columns["file"] = _categories(files, table.record)
+        columns["file"] = _categories(files, pieces.record)
     return pd.DataFrame(columns, copy=False)
 
 
 def ranks(table: Table, coordinates: Ints) -> pd.DataFrame:
-    world = len(coordinates)
+    world, states = len(coordinates), _state_numbers(table)[table.tensor]
+    sums = np.zeros((world + 1, len(table.states)), np.int64)
+    for state in range(len(table.states)):
+        sums[:, state] = sum_by(table.holders.rank % (world + 1), table.bytes_by_holder(states == state), world + 1)
     columns = {
         "rank": nullable(np.append(np.arange(world), NO_RANK)),
         **{column: nullable(_with_unknown(coordinates)[:, axis]) for axis, column in enumerate(COORDINATES)},
-        **_by_state(table, table.rank % (world + 1), world + 1, table.tensor, table.nbytes),
+        **_by_state(table, sums),
     }
     frame = pd.DataFrame(columns)
     return frame if frame["bytes"].iloc[-1] else frame.iloc[:-1].copy()
@@ -156,8 +166,9 @@ def files(index: CheckpointIndex) -> pd.DataFrame:
     position = {entry.file: at for at, entry in enumerate(entries)}
     file = np.array([position[record.file] for record in index.records], np.int64)
     on_disk = np.array([record.disk_bytes for record in index.records], np.int64)
-    payload = np.minimum(sum_by(table.record, table.nbytes * (table.role == Role.PRIMARY), count), on_disk)
-    used = np.minimum(sum_by(table.record, table.nbytes, count), on_disk)
+    record = table.holders.record  # a lost one is -1, and has no bytes
+    payload = np.minimum(sum_by(record, table.bytes_by_holder(table.role == Role.PRIMARY), count), on_disk)
+    used = np.minimum(sum_by(record, table.bytes_by_holder(), count), on_disk)
     parts = {"payload_bytes": payload, "copy_bytes": used - payload, "padding_bytes": on_disk - used}
     sums = {column: sum_by(file, values, len(entries)) for column, values in parts.items()}
     link_to = _links(index, sums["payload_bytes"] + sums["copy_bytes"] > 0)

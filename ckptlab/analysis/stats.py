@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ckptlab.analysis.checks.pieces import Piece
+from ckptlab.analysis.checks.pieces import Piece, pieces_of
 from ckptlab.analysis.frames import TEXT, frame_of, in_order, nullable
 from ckptlab.analysis.stats_moments import Binning, Moments, error_scale, moments
 from ckptlab.basics.units import is_whole
@@ -103,10 +103,10 @@ def _by_rank(view: View, chosen: Sequence[tuple[str, str]], options: JobOptions)
     codes = {weight.name: name for name, weight in quantised_weights(view.index).items()}
     stored = {table.by_name[name if name in table.by_name else codes[name]][state]: name for name, state in chosen}
     rows = np.flatnonzero(np.isin(table.tensor, list(stored)))
-    pieces = [Piece(view.index, row) for row in rows.tolist()]
+    pieces = list(pieces_of(view.index, rows))
     values = [_values_of(piece, view.tensor(stored[piece.tensor], piece.info.state)) for piece in pieces]
     for piece, found in zip(pieces, _measured(view, values, options), strict=True):
-        key = int(table.rank[piece.row]), piece.info.state
+        key = piece.rank, piece.info.state
         totals[key] = totals.get(key, Moments()).merged(found)
     keys = sorted(totals, key=lambda key: (key[0] == NO_RANK, key[0], state_order(key[1])))
     frame = frame_of(((*key, *totals[key].cells()) for key in keys), {"rank": "int64", "state": TEXT} | MEASURES)

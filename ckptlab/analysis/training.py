@@ -227,7 +227,7 @@ class TrainingSetup:
         return [
             RankGroup(
                 stage,
-                np.add.outer(grid.data_group(0, stage), tp_ranks).ravel(),
+                np.add.outer(grid.data_ranks(0, stage), tp_ranks).ravel(),
                 self._held(
                     names, tp_ranks[0], _group_numbers(plan.stage_groups[stage]) if plan.stage_groups else common
                 ),

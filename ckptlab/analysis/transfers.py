@@ -24,7 +24,7 @@ from ckptlab.view.view import View
 
 def between_ranks(source: Table, target: Table, origins: Ints) -> pd.DataFrame:
     """The bytes of each target rank, by the rank that saved their primary."""
-    rank, target_rank, size = _flows(source, source.rank, target, origins)
+    rank, target_rank, size = _flows(source, source.holders.rank, target, origins)
     frame = pd.DataFrame({"source_rank": nullable(rank), "target_rank": target_rank, "bytes": size})
     return frame.sort_values(["source_rank", "target_rank"], ignore_index=True)
 
@@ -32,7 +32,7 @@ def between_ranks(source: Table, target: Table, origins: Ints) -> pd.DataFrame:
 def from_files(index: CheckpointIndex, target: Table, origins: Ints) -> pd.DataFrame:
     """The bytes of each target rank, by the file that they are read from."""
     codes, files = pd.factorize(np.array(record_files(index), object))
-    file, target_rank, size = _flows(index.table, codes[index.table.record], target, origins)
+    file, target_rank, size = _flows(index.table, codes[index.table.holders.record], target, origins)
     order = np.lexsort((file, target_rank))
     return pd.DataFrame({"target_rank": target_rank[order], "file": texts(files)[file[order]], "bytes": size[order]})
 
@@ -43,27 +43,26 @@ def traced(view: View, target: Table) -> tuple[Table, Ints]:
     boxes = target.boxes
     for number, info in enumerate(target.tensors):
         whole = view.tensor(info.name, info.state)
-        for row in range(*target.bounds[number : number + 2]):
-            offset, size = (
-                tuple(one[target.box[row], : len(info.shape)].tolist()) for one in (boxes.offset, boxes.size)
-            )
+        pieces = target.pieces(np.arange(*target.bounds[number : number + 2]))
+        columns = pieces.box, pieces.start, pieces.stop, pieces.rank
+        for at, start, stop, rank in zip(*(column.tolist() for column in columns), strict=True):
+            offset, size = (tuple(one[at, : len(info.shape)].tolist()) for one in (boxes.offset, boxes.size))
             piece = sharded(whole, Shard.box(info.shape, offset, size))
-            for part in boxes_of_range(size, int(target.start[row]), int(target.stop[row])):
+            for part in boxes_of_range(size, start, stop):
                 for stored, box in stored_boxes(piece.part(*part)):
                     read = replace(info, name=str(stored.tensor), shape=stored.shape)
                     origins[read.name, read.state] = stored.tensor
-                    builder.add(read, box, rank=int(target.rank[row]))
+                    builder.add(read, box, rank=rank)
     table = builder.build()
     return table, np.array([origins[info.name, info.state] for info in table.tensors], np.int64)
 
 
 def _flows(source: Table, keys: NDArray[Any], target: Table, origins: Ints) -> tuple[Ints, Ints, Ints]:
-    """Each pair of a source piece's key and a target rank, with their bytes in the target's dtype."""
-    itemsizes = np.array([info.itemsize for info in target.tensors], np.int64)
+    """Each pair of a source holder's key and a target rank, with their bytes in the target's dtype."""
     pairs, sizes = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
-    for overlap in overlaps(source, target, origins):
-        pair = keys[overlap.source].astype(np.int64) * MAX_RANKS + target.rank[overlap.target]
-        pair, size = _totals(pair, overlap.count * itemsizes[target.tensor[overlap.target]])
+    for overlap in overlaps(source, keys, target, origins):
+        pair = keys[overlap.source].astype(np.int64) * MAX_RANKS + target.holders.rank[overlap.target]
+        pair, size = _totals(pair, overlap.nbytes)
         pairs.append(pair)
         sizes.append(size)
     pair, size = _totals(np.concatenate(pairs), np.concatenate(sizes))

@@ -116,7 +116,7 @@ class Checkpoint(Costs, Described):
         """A row per saved piece of a tensor."""
         from ckptlab.analysis import frames
 
-        return frames.shards(self._index.table, self._index.coordinates, frames.record_files(self._index))
+        return frames.shards(self._index.table.pieces(), self._index.coordinates, frames.record_files(self._index))
 
     @cached_property
     def ranks(self) -> pd.DataFrame:

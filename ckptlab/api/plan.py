@@ -14,7 +14,7 @@ from ckptlab.api.costs import CostPlots, Costs
 from ckptlab.api.options import FORMAT, IMPORT_OPTIONS, RESHAPE_OPTIONS, WRITE_OPTIONS
 from ckptlab.api.writing import DryRun, Writing
 from ckptlab.basics.display import Described, Description
-from ckptlab.basics.limits import MAX_PIECES
+from ckptlab.basics.limits import MAX_RUNS
 from ckptlab.basics.options import checked
 from ckptlab.basics.progress import Progress
 from ckptlab.basics.units import format_bytes, is_whole
@@ -91,10 +91,9 @@ class Plan(Costs, Described):
     @cached_property
     def _placed(self) -> tuple[Table, Ints]:
         shares = self._writing.writer.shares if self.format and not self._writing.errors else None
-        grid, cut_by_dp = self._grid, bool(shares) or self._plan.partition in ("tensors", "rows")
-        if (pieces := len(self._index.table.tensors) * grid.tp * (grid.dp if cut_by_dp else 1)) > MAX_PIECES:
-            cause = f"at {self.topology} would have {pieces:,} pieces, and a preview holds {MAX_PIECES:,}"
-            raise CkptlabError(f"{self._index.path} {cause}. Choose a smaller tp or dp.", self._index.path, "tp", "dp")
+        if (runs := len(self._index.table.tensors) * self._grid.tp) > MAX_RUNS:
+            cause = f"at {self.topology} would have {runs:,} shards, and a preview holds {MAX_RUNS:,}"
+            raise CkptlabError(f"{self._index.path} {cause}. Choose a smaller tp.", self._index.path, "tp")
         if shares:
             return place_shares(self._index.table, shares(self._model.view, self._plan))
         return place(self._index.table, self._plan)
@@ -126,7 +125,7 @@ class Plan(Costs, Described):
         """A row per piece that a new rank would own."""
         from ckptlab.analysis import frames
 
-        return frames.shards(self._placed[0], self._grid.coordinates())
+        return frames.shards(self._placed[0].pieces(), self._grid.coordinates())
 
     @cached_property
     def transfers(self) -> pd.DataFrame:

@@ -13,7 +13,7 @@ from ckptlab.basics.options import SIZE, Option, checked
 
 MAX_AXES = 32
 MAX_ELEMENTS = 2**42  # of one tensor; so the bytes of a million tensors still add up in int64
-MAX_PIECES = 50_000_000  # working with a table takes about 100 bytes for each
+MAX_RUNS = 50_000_000  # rows of a table, in which the even partitions of a tensor count as one
 VARIABLE = "CKPTLAB_LIMITS"
 
 

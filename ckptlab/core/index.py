@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ckptlab.basics.units import plural
 from ckptlab.core.hints import Hints
-from ckptlab.core.overlap import coverage_fault
+from ckptlab.core.overlap import coverage_fault, whole_tensors
 from ckptlab.core.regions import Ints
 from ckptlab.core.shards import Shard, ShardSpec
 from ckptlab.core.table import Table, stage_of_tensors
@@ -163,6 +163,11 @@ class CheckpointIndex:
         """The pipeline stage that owns each name, where that is known."""
         stages = zip(self.table.tensors, stage_of_tensors(self.table, self.coordinates).tolist(), strict=True)
         return {info.name: stage for info, stage in stages if stage >= 0}
+
+    def find_whole(self) -> None:
+        """Check the cover of all tensors together, which is far quicker than one by one."""
+        if len(self.found_whole) < len(self.table.tensors):
+            self.found_whole.update(whole_tensors(self.table))
 
     def coverage_fault(self, tensor: int) -> tuple[str, str] | None:
         """Say how the pieces of a tensor fail to cover it exactly once, if they do."""

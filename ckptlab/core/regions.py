@@ -10,14 +10,12 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 Shape = tuple[int, ...]
-Column = int | NDArray[Any]  # one value for every piece, or a value each
 
 
 def dense_strides(size: Sequence[int]) -> Shape:
@@ -27,6 +25,13 @@ def dense_strides(size: Sequence[int]) -> Shape:
 def padded(rows: Sequence[Sequence[int]], axes: int, fill: int) -> Ints:
     """Stack shapes or offsets of any length in one array. Trailing axes of size 1 do not change row-major order."""
     return np.array([(*row, *[fill] * (axes - len(row))) for row in rows], np.int64).reshape(len(rows), axes)
+
+
+def ranges(starts: NDArray[np.integer], stops: NDArray[np.integer]) -> tuple[Ints, Ints]:
+    """Return every number of every range, and the range that each came from."""
+    lengths = np.maximum(stops - starts, 0)
+    which = np.arange(len(starts)).repeat(lengths)
+    return np.arange(len(which)) + (starts - lengths.cumsum() + lengths)[which], which
 
 
 def inner_sizes(size: Ints) -> Ints:

@@ -7,9 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
-from ckptlab.core.regions import Column, Regions, Shape
+from ckptlab.core.regions import Shape, count_before
 
 
 class Block(NamedTuple):
@@ -37,14 +35,42 @@ class Shard:
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    def span_in(self, block: Block, start: Column, stop: Column) -> tuple[Column, Column]:
-        """Convert flat ranges of the shard into flat ranges of one of its blocks."""
+    def span_in(self, block: Block, start: int, stop: int) -> tuple[int, int]:
+        """Convert a flat range of the shard into a flat range of one of its blocks."""
         if block.size == self.shape:
             return start, stop
-        local = Regions.one((), self.shape, 0, 0, len(self.shape))
-        offset, size = np.array([block.local_offset]), np.array([block.size])
-        start, stop = (local.count_before(np.atleast_1d(position), offset, size) for position in (start, stop))
-        return start, stop
+        if not self.numel:
+            return 0, 0
+        first, last = (count_before(position, self.shape, block.local_offset, block.size) for position in (start, stop))
+        return first, last
+
+
+class FlatPartition(NamedTuple):
+    """How the row-major elements of a shard are dealt out to partitions: `width` to each in turn.
+
+    This is ZeRO's arithmetic at every stage, and FSDP's.
+    """
+
+    numel: int
+    width: int  # at least 1
+    before: int = 0  # the elements of other shards that were dealt out first
+    position: int = 0  # in each partition, of the first of its `width` elements
+
+    @property
+    def parts(self) -> range:
+        """The partitions that hold some of the shard."""
+        first = self.before // self.width
+        return range(first, -(-(self.before + self.numel) // self.width) if self.numel else first)
+
+    def span_of(self, part: int) -> tuple[int, int]:
+        """Return the range of elements that one partition holds, which may be empty."""
+        first = part * self.width - self.before
+        start, stop = max(first, 0), min(first + self.width, self.numel)
+        return (start, stop) if start < stop else (0, 0)
+
+    def position_in(self, part: int) -> int:
+        """Return where in one of `parts` its elements of the shard start."""
+        return self.position + max(self.before - part * self.width, 0)
 
 
 def with_axis(shape: Sequence[int], axis: int, value: int) -> Shape:

@@ -1,38 +1,42 @@
-"""Building a table of pieces from shards, a whole array of partitions at a time."""
+"""Building a table of pieces from shards and their partitions."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckptlab.basics.limits import MAX_AXES, MAX_ELEMENTS, MAX_PIECES
-from ckptlab.core.regions import Column, Shape, dense_strides, padded
-from ckptlab.core.shards import Block, Shard
-from ckptlab.core.table import Boxes, Role, Table, TensorInfo, state_order
+from ckptlab.basics.limits import MAX_AXES, MAX_ELEMENTS, MAX_RUNS
+from ckptlab.core.regions import Ints, Shape, dense_strides, dot, padded
+from ckptlab.core.shards import Block, FlatPartition, Shard
+from ckptlab.core.table import COLUMNS, Boxes, Holders, Role, Table, TensorInfo, state_order
 from ckptlab.errors import NO_PATH, DamagedError, UnsupportedError
 
-COLUMNS = {
-    "box": np.int32,
-    "start": np.int64,
-    "stop": np.int64,
-    "rank": np.int32,
-    "role": np.int8,
-    "record": np.int32,
-    "origin": np.int64,
-}
+
+class Holder(NamedTuple):
+    """One row of a table's `Holders`."""
+
+    rank: int
+    record: int = -1
+    offset: int = 0
 
 
 class TableBuilder:
+    """Tensors, their boxes' geometries and holders are numbered as they come, so that a run is a few integers."""
+
     def __init__(self) -> None:
         self._names: dict[str, None] = {}  # in model order
-        self._tensors: dict[tuple[str, str], TensorInfo] = {}
-        self._boxes: dict[tuple[TensorInfo, Shape, Shape, Shape], int] = {}
-        self._chunks: dict[TensorInfo, list[tuple[Column, ...]]] = {}
+        self._numbers: dict[tuple[str, str], int] = {}  # by name and state
+        self._tensors: list[TensorInfo] = []
+        self._geometries: dict[tuple[Shape, Shape, Shape, Shape], int] = {}  # whole shape, offset, size and strides
+        self._holders: list[tuple[int, int, int]] = []
+        self._first_holders: dict[tuple[tuple[int, int, int], ...], int] = {}
+        self._runs: list[tuple[int, ...]] = []  # a tensor, and the table's columns with a geometry for the box
         self._ties: dict[str, str] = {}
-        self._pieces = 0
 
     def order(self, names: Iterable[str]) -> None:
         """Say in which order the model has its tensors. Others follow, in the order in which they are added."""
@@ -49,87 +53,152 @@ class TableBuilder:
         return name
 
     def holds(self, name: str) -> bool:
-        return any(self.owner(name) == held for held, _ in self._tensors)
+        return any(self.owner(name) == held for held, _ in self._numbers)
 
-    def declare(self, info: TensorInfo) -> None:
-        """List a tensor, whether or not pieces of it follow."""
-        if (
-            len(info.shape) > MAX_AXES
-            or min(info.shape, default=0) < 0
-            or math.prod(filter(None, info.shape)) >= MAX_ELEMENTS
-        ):
-            raise DamagedError(f"{info.name!r} has no possible shape. Restore the file that lists it.", NO_PATH)
-        known = self._tensors.setdefault((info.name, info.state), info)
-        if known != info:
+    def declare(self, info: TensorInfo) -> int:
+        """List a tensor, whether or not pieces of it follow, and return its number in this builder."""
+        number = self._numbers.get((info.name, info.state))
+        if number is None:
+            if not _is_possible(info.shape):
+                raise DamagedError(f"{info.name!r} has no possible shape. Restore the file that lists it.", NO_PATH)
+            number = self._numbers[info.name, info.state] = len(self._tensors)
+            self._tensors.append(info)
+            self._names.setdefault(info.name)
+        elif (known := self._tensors[number]) is not info and known != info:
             raise DamagedError(
                 f"the {info.state} of {info.name!r} is {known.dtype} {known.shape} in one place and "
                 f"{info.dtype} {info.shape} in another. The files may belong to different saves.",
                 NO_PATH,
             )
-        self._names.setdefault(info.name)
-        self._chunks.setdefault(info, [])
+        return number
+
+    def holders(self, holders: Sequence[tuple[int, int, int]]) -> int:
+        """Give consecutive numbers to the `Holder`s of some partitions, and return the first."""
+        first = self._first_holders.setdefault(tuple(holders), len(self._holders))
+        if first == len(self._holders):
+            self._holders += holders
+        return first
 
     def add(
         self,
         info: TensorInfo,
         shard: Shard,
         *,
-        rank: Column,
-        role: Column = Role.PRIMARY,
-        span: tuple[Column, Column] | None = None,
-        record: Column = -1,
-        origin: Column = 0,
+        rank: int,
+        role: int = Role.PRIMARY,
+        span: tuple[int, int] | None = None,
+        record: int = -1,
+        origin: int = 0,
         strides: Shape | None = None,
     ) -> None:
-        """Add a shard, or with `span` flat ranges (start, stop) of its row-major elements.
+        """Add a shard, or with `span` a flat range (start, stop) of its row-major elements.
 
         `origin` is where the shard's first element is in `record`, or would be.
         """
-        self.declare(info)
-        self._pieces += len(shard.blocks) * (rank.size if isinstance(rank, np.ndarray) else 1)
-        if self._pieces > MAX_PIECES:
-            raise UnsupportedError(f"it has over {MAX_PIECES:,} pieces, more than are read. Use fewer ranks.", NO_PATH)
-        strides = dense_strides(shard.shape) if strides is None else strides
+        tensor, holder = self.declare(info), self.holders(((rank, record, 0),))
+        strides = _dense_strides(shard.shape) if strides is None else strides
         for block in shard.blocks:
-            _require_inside(info, block)
-            box = self._boxes.setdefault((info, block.offset, block.size, strides), len(self._boxes))
             start, stop = shard.span_in(block, *span) if span else (0, math.prod(block.size))
-            shift = sum(index * stride for index, stride in zip(block.local_offset, strides, strict=True))
-            chunk = box, start, stop, rank, role, record, origin + shift if shift else origin
-            self._chunks[info].append(_as_replica(chunk) if block.repeated else chunk)
+            self._add_run(tensor, block, strides, start, stop, role, holder, origin, stop - start, 0)
+
+    def add_partitioned(
+        self, info: TensorInfo, shard: Shard, spread: FlatPartition, holders: int, role: int = Role.PRIMARY
+    ) -> None:
+        """Add a shard whose elements are dealt out as `spread` says. `holders` is the number of the first holder."""
+        tensor, strides, width = self.declare(info), _dense_strides(shard.shape), spread.width
+        origin = spread.position + spread.before
+        for block in shard.blocks:
+            if block.size[1:] == shard.shape[1:]:  # an unbroken range of the shard, and so one run
+                part, lead = divmod(spread.before + dot(block.local_offset, strides), width)
+                runs = [(part, 0, math.prod(block.size), width, lead)]
+            else:
+                spans = ((part, *shard.span_in(block, *spread.span_of(part))) for part in spread.parts)
+                runs = [(part, start, stop, stop - start, 0) for part, start, stop in spans]
+            for part, start, stop, most, lead in runs:
+                at = origin - part * width
+                self._add_run(tensor, block, strides, start, stop, role, holders + part, at, most, lead)
+
+    def _add_run(
+        self,
+        tensor: int,
+        block: Block,
+        strides: Shape,
+        start: int,
+        stop: int,
+        role: int,
+        holder: int,
+        origin: int,
+        width: int,
+        lead: int,
+    ) -> None:
+        """`origin` is that of the block's shard."""
+        info = self._tensors[tensor]
+        key = info.shape, block.offset, block.size, strides
+        if (geometry := self._geometries.get(key)) is None:
+            _require_inside(info, block)
+            geometry = self._geometries[key] = len(self._geometries)
+        if any(block.local_offset):
+            origin += dot(block.local_offset, strides)
+        if start < stop:
+            role = max(role, Role.REPLICA) if block.repeated else role
+            self._runs.append((tensor, geometry, start, stop, role, holder, origin, width, lead))
+        if len(self._runs) > MAX_RUNS:
+            raise UnsupportedError(f"it has over {MAX_RUNS:,} separate pieces, more than are read.", NO_PATH)
 
     def build(self) -> Table:
         ties = {alias: self.owner(alias) for alias in self._ties}
-        homes = self._homes(ties)
-        position = {name: index for index, name in enumerate(self._names)}
-        tensors = sorted(set(homes.values()), key=lambda t: (position.get(t.name, -1), state_order(t.state)))
-        index = {info: at for at, info in enumerate(tensors)}
-        chunks = [
-            chunk if self._tensors.get((homes[info].name, info.state), info) is info else _as_replica(chunk)
-            for info in sorted(self._chunks, key=lambda info: index[homes[info]])
-            for chunk in self._chunks[info]
-        ]
+        tensors, homes, repeats = self._listed(ties)
+        declared, *values = _columns(self._runs, 1 + len(COLUMNS))
+        order = np.argsort(homes[declared], kind="stable")
+        declared, columns = declared[order], {name: one[order] for name, one in zip(COLUMNS, values, strict=True)}
+        columns["role"] = np.maximum(columns["role"], repeats[declared] * Role.REPLICA)
+        pairs, columns["box"] = np.unique(homes[declared] * len(self._geometries) + columns["box"], return_inverse=True)
+        tensor, geometry = np.divmod(pairs, max(len(self._geometries), 1))
         axes = max((len(info.shape) for info in tensors), default=1) or 1
-        boxes = Boxes(
-            np.array([index[homes[box[0]]] for box in self._boxes], np.int64),
-            *(padded([box[column] for box in self._boxes], axes, fill) for column, fill in ((1, 0), (2, 1), (3, 0))),  # type: ignore[misc]
+        offset, size, strides = (
+            padded([one[at] for one in self._geometries], axes, fill)[geometry] for at, fill in ((1, 0), (2, 1), (3, 0))
         )
-        owners = {info.name for info in tensors}
-        return Table(tensors, {a: o for a, o in ties.items() if o in owners}, boxes, **_columns(chunks))
+        rank, record, offsets = _columns(self._holders, len(Holder._fields))
+        owners = {info.name for info in tensors} if ties else ()
+        typed: dict[str, Any] = {name: columns[name].astype(dtype, copy=False) for name, dtype in COLUMNS.items()}
+        return Table(
+            tensors,
+            {alias: owner for alias, owner in ties.items() if owner in owners},
+            Boxes(tensor, offset, size, strides),
+            Holders(rank.astype(np.int32), record.astype(np.int32), offsets.copy()),
+            **typed,
+        )
 
-    def _homes(self, ties: dict[str, str]) -> dict[TensorInfo, TensorInfo]:
-        """Return the tensor that each declared one is listed as, which for an alias is its owner's."""
-        homes = {}
-        for info in self._tensors.values():
-            owner = ties.get(info.name, info.name)
-            home = homes[info] = TensorInfo(owner, info.state, info.shape, info.dtype, info.itemsize)
-            if self._tensors.get((owner, info.state), home) != home:
-                raise DamagedError(f"{info.name!r} is tied to {owner!r}, but they differ in shape or dtype.", NO_PATH)
-        return homes
+    def _listed(self, ties: dict[str, str]) -> tuple[list[TensorInfo], Ints, Ints]:
+        """Return the table's tensors; and for each declared one, its number there and whether it only repeats that.
+
+        An alias is listed as its owner. Its pieces are replicas, unless the owner has none of that state.
+        """
+        listed: dict[tuple[str, str], TensorInfo] = {}
+        keys, repeats = list(self._numbers), np.zeros(len(self._tensors), np.int64)
+        for number, info in enumerate(self._tensors):
+            if owner := ties.get(info.name):
+                keys[number] = key = owner, info.state
+                home = TensorInfo(owner, info.state, info.shape, info.dtype, info.itemsize)
+                repeats[number] = key in self._numbers
+                if (self._tensors[self._numbers[key]] if repeats[number] else listed.setdefault(key, home)) != home:
+                    cause = f"{info.name!r} is tied to {owner!r}, but they differ in shape or dtype."
+                    raise DamagedError(cause, NO_PATH)
+            else:
+                listed[keys[number]] = info
+        position = {name: at for at, name in enumerate(self._names)}
+        states = {state: at for at, state in enumerate(sorted({state for _, state in listed}, key=state_order))}
+        ordered = sorted(listed, key=lambda key: position.get(key[0], -1) * len(states) + states[key[1]])
+        numbers = {key: at for at, key in enumerate(ordered)}
+        return [listed[key] for key in ordered], np.array([numbers[key] for key in keys], np.int64), repeats
 
 
-def _as_replica(chunk: tuple[Column, ...]) -> tuple[Column, ...]:
-    return (*chunk[:4], np.maximum(chunk[4], Role.REPLICA), *chunk[5:])
+_dense_strides = functools.lru_cache(maxsize=1024)(dense_strides)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_possible(shape: Shape) -> bool:
+    return len(shape) <= MAX_AXES and min(shape, default=0) >= 0 and math.prod(filter(None, shape)) < MAX_ELEMENTS
 
 
 def _require_inside(info: TensorInfo, block: Block) -> None:
@@ -142,13 +211,5 @@ def _require_inside(info: TensorInfo, block: Block) -> None:
         )
 
 
-def _columns(chunks: list[tuple[Column, ...]]) -> dict[str, Any]:
-    lengths = [max((c.size for c in chunk if isinstance(c, np.ndarray)), default=1) for chunk in chunks]
-    ends = np.cumsum(lengths, dtype=np.int64).tolist()
-    columns: dict[str, Any] = {}
-    for position, (name, dtype) in enumerate(COLUMNS.items()):
-        column = columns[name] = np.empty(sum(lengths), dtype)
-        for chunk, length, end in zip(chunks, lengths, ends, strict=True):
-            column[end - length : end] = chunk[position]
-    kept = columns["stop"] > columns["start"]
-    return columns if kept.all() else {name: columns.pop(name)[kept] for name in COLUMNS}
+def _columns(rows: Collection[tuple[int, ...]], count: int) -> Ints:
+    return np.fromiter(itertools.chain.from_iterable(rows), np.int64, len(rows) * count).reshape(-1, count).T

@@ -48,8 +48,8 @@ class Grid:
     def rank(self, tp_rank: int = 0, pp_rank: int = 0, dp_rank: int = 0) -> int:
         return (pp_rank * self.dp + dp_rank) * self.tp + tp_rank
 
-    def data_group(self, tp_rank: int = 0, pp_rank: int = 0) -> Ints:
-        return self.rank(tp_rank, pp_rank) + np.arange(self.dp) * self.tp
+    def data_ranks(self, tp_rank: int = 0, pp_rank: int = 0) -> range:
+        return range(self.rank(tp_rank, pp_rank), self.rank(tp_rank, pp_rank, self.dp), self.tp)
 
     def coordinates(self) -> Ints:
         """Return each rank's coordinates, with a column for each of `AXES`."""

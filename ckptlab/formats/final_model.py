@@ -64,9 +64,9 @@ def _first_row(index: CheckpointIndex, name: str) -> StoredTensor | None:
     tensor = table.by_name[name].get(WEIGHT, table.pick(name, None))
     if tensor is None or not (info := table.tensors[tensor]).shape or info.dtype not in TRAINING_FLOATS:
         return None
-    rows, axis = table.primaries(tensor), len(info.shape) - 1
-    for row in rows[(table.start[rows] == 0) & ~table.boxes.offset[table.box[rows]].any(1)].tolist():
-        size, stride = (int(column[table.box[row], axis]) for column in (table.boxes.size, table.boxes.strides))
-        record, count = index.records[table.record[row]], min(size, int(table.stop[row]))
-        return StoredTensor(record, info.dtype, (count,), int(table.origin[row]), (stride,))
+    pieces, axis = table.pieces(table.primaries(tensor)), len(info.shape) - 1
+    for at in np.flatnonzero((pieces.start == 0) & ~table.boxes.offset[pieces.box].any(1)).tolist():
+        size, stride = (int(column[pieces.box[at], axis]) for column in (table.boxes.size, table.boxes.strides))
+        record, count = index.records[pieces.record[at]], min(size, int(pieces.stop[at]))
+        return StoredTensor(record, info.dtype, (count,), int(pieces.origin[at]), (stride,))
     return None

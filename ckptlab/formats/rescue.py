@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import json
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ckptlab.basics.units import plural, some
 from ckptlab.core.index import Assumption, CheckpointIndex, LostTensor
-from ckptlab.core.overlap import coverage_fault
+from ckptlab.core.overlap import coverage_fault, whole_tensors
+from ckptlab.core.regions import ranges
 from ckptlab.core.table import MASTER, WEIGHT, Boxes, Role, Table
-from ckptlab.core.table_builder import COLUMNS
 from ckptlab.engine.segments import OutputFile
 from ckptlab.errors import DamagedError
 
@@ -32,15 +31,16 @@ def rescued(index: CheckpointIndex) -> CheckpointIndex:
         cause = next(f.message for f in index.faults if f.code == "foreign-file" and f.file is None)
         raise DamagedError(f"Nothing can be rescued, as it is not known which files to trust. {cause}")
     trusted = np.array([str(record.file) not in strangers for record in index.records], bool)
-    table = _with_rows(index.table, trusted[index.table.record])
-    table = replace(table, role=table.role.copy())
+    table = index.table.held_by(np.append(trusted, False)[index.table.holders.record])  # a lost record is -1
+    found_whole = set(whole_tensors(table))
+    table = _with_single_replicas(table, ~np.isin(table.tensor, list(found_whole)))
     losses, whole = list(index.losses), np.ones(len(table.tensors), bool)
     hollow = any(fault.code == "placeholders" for fault in index.faults)
     for tensor, info in enumerate(table.tensors):
         if hollow and info.shape == (0,):
             whole[tensor] = False
             losses.append(LostTensor(info.name, info.state))
-        elif coverage_fault(table, tensor):
+        elif tensor not in found_whole:
             _promote_replicas(table, tensor)
             whole[tensor] = not coverage_fault(table, tensor)
             names = [info.name, *(alias for alias, owner in table.ties.items() if owner == info.name)]
@@ -51,12 +51,15 @@ def rescued(index: CheckpointIndex) -> CheckpointIndex:
     return replace(result, assumptions=[Assumption(_summary(result)), *index.assumptions])
 
 
-def _with_rows(table: Table, kept: NDArray[Any]) -> Table:
-    return replace(table, **{column: getattr(table, column)[kept] for column in COLUMNS})
+def _with_single_replicas(table: Table, among: NDArray[np.bool_]) -> Table:
+    """Return a copy in which the replicas among some rows have a row for each piece, to be promoted one by one."""
+    is_cut = among & (table.role == Role.REPLICA)
+    number, rows = ranges(np.zeros_like(table.counts), np.where(is_cut, table.counts, 1))
+    return table.with_runs(rows, number, np.where(is_cut[rows], number + 1, table.counts[rows]))
 
 
 def _with_tensors(table: Table, kept: NDArray[np.bool_]) -> Table:
-    table, boxes = _with_rows(table, kept[table.tensor]), table.boxes
+    table, boxes = table.with_rows(kept[table.tensor]), table.boxes
     tensors, used = [info for info, keep in zip(table.tensors, kept, strict=True) if keep], kept[boxes.tensor]
     names = {info.name for info in tensors}
     return replace(
@@ -74,7 +77,12 @@ def _promote_replicas(table: Table, tensor: int) -> None:
     """Each that meets no primary becomes one. A copy never does: it may differ."""
     first, last = table.bounds[tensor : tensor + 2]
     for row in first + np.flatnonzero(table.role[first:last] == Role.REPLICA):
-        if not table.regions(table.primaries(tensor)).intersect(table.regions(np.array([row]))).count.any():
+        if (
+            not table.runs(table.primaries(tensor))
+            .regions()
+            .intersect(table.runs(np.array([row])).regions())
+            .count.any()
+        ):
             table.role[row] = Role.PRIMARY
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -11,12 +12,12 @@ import numpy as np
 
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.regions import Ints, Shape
-from ckptlab.core.shards import REPLICATED, Shard, ShardSpec
+from ckptlab.core.shards import REPLICATED, FlatPartition, Shard, ShardSpec
 from ckptlab.core.table import MASTER, UNNAMED, WEIGHT, Role, Table, TensorInfo
-from ckptlab.core.table_builder import TableBuilder
+from ckptlab.core.table_builder import Holder, TableBuilder
 from ckptlab.core.topology import Grid
 from ckptlab.models.experts import Expert, experts_of
-from ckptlab.sharding.zero import FlatPartition, flat_partitions, per_parameter_partitions, round_robin, row_partitions
+from ckptlab.sharding.zero import flat_partitions, per_parameter_partitions, round_robin, row_partitions
 
 # How data ranks share what they save: not at all; optimizer state in flat groups, as ZeRO 1 and 2; every tensor on
 # its own, as ZeRO 3; every tensor by rows, as FSDP2.
@@ -120,11 +121,12 @@ class FrameworkState:
 def place(source: Table, plan: ShardingPlan) -> tuple[Table, Ints]:
     """Return the table of what each rank would save, and the tensor of `source` that each of its tensors comes from."""
     builder, origins = TableBuilder(), dict[tuple[str, str], int]()
+    holders_of = _numbering(builder)
     builder.order(plan.shapes)
     states = {name: target_states(source, plan, name, name in plan.trained) for name in plan.shapes}
     for tp_rank, stage in plan.parts():
         spreads = {} if plan.saves_gathered else plan.spreads(tp_rank, stage)
-        group = plan.grid.data_group(tp_rank, stage)
+        group = plan.grid.data_ranks(tp_rank, stage)
         for name in (name for name in plan.shapes if plan.holds(stage, name)):
             shard, borrowed = plan.shards[name][tp_rank], plan.stages[name] != stage
             repeated = borrowed or (tp_rank and plan.cuts.get(name, REPLICATED).axis is None)
@@ -133,11 +135,11 @@ def place(source: Table, plan: ShardingPlan) -> tuple[Table, Ints]:
             for info, state in states[name]:
                 origins[name, info.state] = source.by_name[name][state]
                 if (spread := spreads.get(name)) and (info.state != WEIGHT or plan.partition != "groups"):
-                    builder.add(info, shard, rank=ranks[spread.part], role=role, span=(spread.start, spread.stop))
+                    builder.add_partitioned(info, shard, spread, holders_of(ranks), role)
                 elif len(ranks) and (info.state != WEIGHT or not borrowed or plan.saves_shared_weight_twice):
-                    builder.add(info, shard, rank=int(ranks[0]), role=role)
-                    if len(others := _repeaters(plan, info, ranks)):
-                        builder.add(info, shard, rank=others, role=Role.COPY if name in plan.buffers else Role.REPLICA)
+                    builder.add(info, shard, rank=ranks[0], role=role)
+                    for other in _repeaters(plan, info, ranks):
+                        builder.add(info, shard, rank=other, role=Role.COPY if name in plan.buffers else Role.REPLICA)
     _place_unnamed(source, plan, builder, origins)
     return _built(source, builder, origins)
 
@@ -148,17 +150,23 @@ class Share(NamedTuple):
     info: TensorInfo
     origin: str  # the source's state that it is made from
     box: Shard
-    ranks: Sequence[int]
+    ranks: range | tuple[int, ...]
 
 
 def place_shares(source: Table, shares: Iterable[Share]) -> tuple[Table, Ints]:
     """Do as `place`, for a format that does not save what each rank holds."""
     builder, origins = TableBuilder(), dict[tuple[str, str], int]()
+    holders_of = _numbering(builder)
     for info, origin, box, ranks in shares:
         origins[info.name, info.state] = source.by_name[info.name][origin]
         rows = row_partitions(box.shape, len(ranks))
-        builder.add(replace(info, shape=box.whole), box, rank=np.array(ranks), span=(rows.start, rows.stop))
+        builder.add_partitioned(replace(info, shape=box.whole), box, rows, holders_of(ranks))
     return _built(source, builder, origins)
+
+
+def _numbering(builder: TableBuilder) -> Callable[[range | tuple[int, ...]], int]:
+    """Return a function that gives the first of the holders that some ranks are."""
+    return functools.cache(lambda ranks: builder.holders([Holder(rank) for rank in ranks]))
 
 
 def _built(source: Table, builder: TableBuilder, origins: Mapping[tuple[str, str], int]) -> tuple[Table, Ints]:
@@ -168,7 +176,7 @@ def _built(source: Table, builder: TableBuilder, origins: Mapping[tuple[str, str
     return table, np.array([origins[info.name, info.state] for info in table.tensors], np.int64)
 
 
-def _repeaters(plan: ShardingPlan, info: TensorInfo, ranks: Ints) -> Ints:
+def _repeaters(plan: ShardingPlan, info: TensorInfo, ranks: range) -> range:
     """Return the data ranks, after the first, that also save a tensor which is not partitioned."""
     if plan.zero_stage == 3:
         return ranks[1:]
@@ -205,8 +213,9 @@ def _place_unnamed(
 ) -> None:
     """Spread the state that belongs to no known parameter evenly over the ranks, so that the sizes add up."""
     ranks = np.flatnonzero((plan.partition != "none") | (plan.grid.coordinates()[:, 2] == 0))
+    holders = builder.holders([Holder(rank) for rank in ranks.tolist()])
     for index, info in enumerate(source.tensors):
         if info.state == UNNAMED:
             (spread,) = per_parameter_partitions([info.numel], len(ranks)).spreads
-            builder.add(info, Shard.entire(info.shape), rank=ranks[spread.part], span=(spread.start, spread.stop))
+            builder.add_partitioned(info, Shard.entire(info.shape), spread, holders)
             origins[info.name, info.state] = index

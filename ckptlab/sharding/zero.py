@@ -8,25 +8,10 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ckptlab.basics.limits import MAX_PIECES
 from ckptlab.core.regions import Ints
-from ckptlab.errors import UnsupportedError
+from ckptlab.core.shards import FlatPartition
 
 T = TypeVar("T")
-
-
-class FlatPartition(NamedTuple):
-    """One parameter's fragments: partition `part[i]` holds its elements from `start[i]` to `stop[i]`."""
-
-    part: Ints
-    start: Ints
-    stop: Ints
-    position: Ints  # of each fragment in its partition
-
-    def span_of(self, part: int) -> tuple[int, int]:
-        """Return the range of elements that one partition holds, which may be empty."""
-        at = part - int(self.part[0]) if len(self.part) else -1  # a parameter's partitions are consecutive
-        return (int(self.start[at]), int(self.stop[at])) if 0 <= at < len(self.part) else (0, 0)
 
 
 class Partitions(NamedTuple):
@@ -69,26 +54,19 @@ def flat_partitions(numels: Sequence[int], parts: int, gaps: Sequence[int] | Non
     length, spreads, first = flat_length(sum(sizes), parts), [], 0
     needed = np.zeros(parts, np.int64)
     for numel, size in zip(numels, sizes, strict=True):
-        part = np.arange(first // length, -(-(first + numel) // length)) if numel else np.arange(0)
-        start, stop = (np.clip(bound * length - first, 0, numel) for bound in (part, part + 1))
-        spreads.append(FlatPartition(part, start, stop, first + start - part * length))
-        needed[part] = first + stop - part * length
+        spreads.append(spread := FlatPartition(numel, max(length, 1), first))
+        for part in spread.parts:
+            needed[part] = min(first + numel - part * length, length)
         first += size
     return Partitions(length, needed, spreads)
 
 
 def per_parameter_partitions(numels: Sequence[int], parts: int) -> Partitions:
     """Partition as stage 3 does. Each parameter is padded and cut on its own, and a partition joins its fragments."""
-    if sum(min(numel, parts) for numel in set(numels)) > MAX_PIECES:
-        raise UnsupportedError(f"{parts:,} partitions would make over {MAX_PIECES:,} pieces. Use fewer ranks.")
-    fragments: dict[int, tuple[Ints, Ints, Ints]] = {}  # a model has few distinct sizes
     length, spreads = 0, []
     for numel in numels:
         width = -(-numel // parts)
-        if numel not in fragments:
-            part = np.arange(-(-numel // width) if numel else 0)
-            fragments[numel] = part, part * width, np.minimum((part + 1) * width, numel)
-        spreads.append(FlatPartition(*fragments[numel], np.broadcast_to(length, fragments[numel][0].shape)))
+        spreads.append(FlatPartition(numel, max(width, 1), position=length))
         length += width
     return Partitions(length, np.full(parts, length), spreads)
 
@@ -96,6 +74,4 @@ def per_parameter_partitions(numels: Sequence[int], parts: int) -> Partitions:
 def row_partitions(shape: Sequence[int], parts: int) -> FlatPartition:
     """FSDP2: each rank has the same number of rows, until they run out."""
     rows, row = (shape[0], math.prod(shape[1:])) if shape else (1, 1)
-    part, width = np.arange(parts), -(-rows // parts)
-    start, stop = (np.minimum(bound * width, rows) * row for bound in (part, part + 1))
-    return FlatPartition(part, start, stop, np.zeros(parts, np.int64))
+    return FlatPartition(rows * row, max(-(-rows // parts) * row, 1))

@@ -43,7 +43,8 @@ def expressions_of(index: CheckpointIndex, ranks: int) -> Callable[[str, str], E
 
 def _by_tensor_rank(index: CheckpointIndex) -> list[CheckpointIndex]:
     """Return an index for each tensor rank, in which that rank's addends are the primaries."""
-    table, tp_rank = index.table, index.coordinates[index.table.rank, 0]
+    table = index.table
+    tp_rank = index.coordinates[table.holders.rank[table.holder], 0]  # only data ranks share a run
     addend = np.array([info.name in index.summed for info in table.tensors])[table.tensor] & (
         table.role != Role.REPLICA
     )

@@ -71,18 +71,17 @@ def _from_pieces(
     source: Stored, offset: Shape, size: Shape, start: int, stop: int, target: int, strides: Shape
 ) -> Iterator[StridedCopy]:
     require_whole(source.index, source.tensor)
-    table, rows = source.index.table, source.index.table.primaries(source.tensor)
-    wanted = Regions.one(offset, size, start, stop, table.axes)
-    common, strides = table.regions(rows).intersect(wanted), (*strides, *[1] * (table.axes - len(strides)))
-    for hit in np.flatnonzero(common.count).tolist():
-        row, corner = rows[hit], common.offset[hit]
-        box = table.box[row]
+    table = source.index.table
+    pieces, wanted = table.pieces(table.primaries(source.tensor)), Regions.one(offset, size, start, stop, table.axes)
+    common, strides = pieces.regions().intersect(wanted), (*strides, *[1] * (table.axes - len(strides)))
+    hits = np.flatnonzero(common.count)
+    box, corner = pieces.box[hits], common.offset[hits]
+    sources = pieces.origin[hits] + ((corner - table.boxes.offset[box]) * table.boxes.strides[box]).sum(1)
+    targets = target + (corner - wanted.offset) @ strides
+    columns = pieces.record[hits], common.size[hits], sources, table.boxes.strides[box], targets
+    rows = zip(*(column.tolist() for column in (*columns, common.start[hits], common.stop[hits])), strict=True)
+    for record, shape, origin, source_strides, first_target, first, last in rows:
         whole = StridedCopy(
-            source.index.records[table.record[row]],
-            tuple(common.size[hit].tolist()),
-            int(table.origin[row] + (corner - table.boxes.offset[box]) @ table.boxes.strides[box]),
-            tuple(table.boxes.strides[box].tolist()),
-            target + int((corner - wanted.offset[0]) @ strides),
-            strides,
+            source.index.records[record], tuple(shape), origin, tuple(source_strides), first_target, strides
         )
-        yield from whole.span(int(common.start[hit]), int(common.stop[hit]))
+        yield from whole.span(first, last)

@@ -19,6 +19,7 @@ from safetensors.torch import save_file
 import ckptlab
 from ckptlab.analysis.checks import floats
 from ckptlab.cli import main
+from ckptlab.core.regions import ranges
 from ckptlab.errors import CancelledError
 
 ROOT = Path(__file__).parents[2]
@@ -68,10 +69,12 @@ def test_what_is_no_checkpoint_gets_no_verdict(tmp_path):
 @pytest.mark.parametrize(("code", "change"), [("gap", -1), ("overlap", 1)])
 def test_a_fault_in_the_cover_of_a_moment_stops_jobs(code, change, tmp_path):
     index = ZERO2.open()._index
-    table, stop = index.table, index.table.stop.copy()
+    numbers, rows = ranges(0 * index.table.counts, index.table.counts)
+    table = index.table.with_runs(rows, numbers, numbers + 1)  # a row for each piece
+    stop = table.stop.copy()
     tensor = next(t for t, info in enumerate(table.tensors) if info.state == "exp_avg" and len(table.primaries(t)) > 1)
     stop[table.primaries(tensor)[0]] += change
-    ck = ckptlab.Checkpoint(replace(index, table=replace(table, stop=stop)))
+    ck = ckptlab.Checkpoint(replace(index, table=replace(table, stop=stop, width=stop - table.start)))
     assert ck.check()[["code", "name"]].values.tolist() == [[code, table.tensors[tensor].name]]
     for job in (ck.merge, ck.reshape(dp=2).write):
         with pytest.raises(ckptlab.CkptlabError, match="exp_avg"):

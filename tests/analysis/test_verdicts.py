@@ -16,7 +16,8 @@ def fill_with_nan(run, patterns):
     """Every master and weight, in place. The CRCs are left as they were."""
     index = ckptlab.open(run)._index
     places = set()
-    for tensor, number in zip(index.table.tensor, index.table.record, strict=True):
+    pieces = index.table.pieces()
+    for tensor, number in zip(pieces.tensor, pieces.record, strict=True):
         info, record = index.table.tensors[tensor], index.records[number]
         if info.state in ("master", "weight"):
             with record.file.open() as handle:

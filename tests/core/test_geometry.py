@@ -20,7 +20,7 @@ from ckptlab.core.shards import Shard, ShardSpec
 from ckptlab.core.table import TensorInfo
 from ckptlab.core.table_builder import TableBuilder
 from ckptlab.formats.common.index_builder import CheckpointLocation, IndexBuilder
-from ckptlab.sharding.zero import FlatPartition
+from ckptlab.formats.megatron.buckets import place_range
 from ckptlab.storage.containers import sniffing
 from ckptlab.storage.folders import locate
 
@@ -82,8 +82,8 @@ def checkpoint_of(folder, whole, cutting, transposed=False):
         if cuts is None:
             reading.place("x", "weight", part, shard)
         else:
-            spread = FlatPartition(np.arange(len(part)), np.array(cuts[:-1]), np.array(cuts[1:]), np.full(len(part), 2))
-            reading.place_flat("x", "weight", shard, spread, reading.partitioned(part, [0] * len(part)))
+            for (start, stop), flat in zip(itertools.pairwise(cuts), part, strict=True):
+                place_range(reading, "x", "weight", flat.part(2, (stop - start,)), shard, start, rank=0, role=0)
     return Checkpoint(reading.finish("test"))
 
 
@@ -120,8 +120,8 @@ def test_overlap_counts_the_elements_that_two_ranks_share(data, shape):
     (source, old), (target, new) = (table_of(shape, data.draw(cuttings(shape))) for _ in range(2))
     want, got = np.zeros((2, old.max() + 1, new.max() + 1), int)
     np.add.at(want, (old, new), 1)
-    for overlap in overlaps(source, target, np.array([0])):
-        np.add.at(got, (source.rank[overlap.source], target.rank[overlap.target]), overlap.count)
+    for overlap in overlaps(source, source.holders.rank, target, np.array([0])):
+        np.add.at(got, (source.holders.rank[overlap.source], target.holders.rank[overlap.target]), overlap.nbytes)
     assert np.array_equal(got, want)
 
 

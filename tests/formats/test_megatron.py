@@ -13,7 +13,7 @@ from cases import assert_same, case, identical, load_file
 from damage import verdicts
 
 import ckptlab
-from ckptlab.analysis.checks.pieces import Piece
+from ckptlab.analysis.checks.pieces import each_piece
 from ckptlab.core.shards import ShardSpec
 from ckptlab.errors import DamagedError, HintError, UnsupportedError
 from ckptlab.formats import detect
@@ -257,7 +257,7 @@ def with_fp8_weights(source, folder, change):
     """Copy a torch_dist checkpoint, and pass each stored chunk of a linear layer's weight through `change`."""
     index = detect.read(source)
     shutil.copytree(source, folder)
-    for piece in (Piece(index, row) for row in range(len(index.table))):
+    for piece in each_piece(index, index.table.pieces()):
         if piece.info.state == "weight" and re.search(r"linear_\w+\.weight", piece.info.name):
             path, record = folder / Path(piece.file.path).relative_to(source), piece.own().copies[0].record
             data, end = bytearray(path.read_bytes()), record.start + record.length

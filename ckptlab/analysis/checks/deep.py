@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ckptlab.analysis.checks import floats
-from ckptlab.analysis.checks.pieces import Piece, masters_of_weights
+from ckptlab.analysis.checks.pieces import Piece, masters_of_weights, pieces_in, pieces_of
 from ckptlab.analysis.checks.steps import WHAT, CheckStep, Runner
 from ckptlab.analysis.checks.sweep import Sweep, files_to_sweep, is_never_negative
 from ckptlab.basics.findings import Finding
@@ -17,6 +17,7 @@ from ckptlab.basics.limits import current_limits
 from ckptlab.basics.progress import reporting
 from ckptlab.basics.units import plural, some
 from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.regions import Ints
 from ckptlab.core.table import WEIGHT, Role
 from ckptlab.engine.options import JobOptions
 from ckptlab.models.conventions import idle_value
@@ -31,8 +32,8 @@ EARLIER = "Use an earlier save."
 def deep_findings(index: CheckpointIndex, options: JobOptions) -> Iterator[Finding]:
     table, twins = index.table, _twins(index)
     total = sum(entry.file.size for entry in files_to_sweep(index))
-    for row, twin in twins:
-        total += int(table.nbytes[row] + (table.stop[row] - table.start[row]) * table.tensors[twin].itemsize)
+    runs = table.runs(twins.rows)
+    total += int((runs.nbytes + (runs.stop - runs.start) * table.itemsizes[twins.tensors]).sum())
     with reporting(options.progress, WHAT, total) as report:
         runner = Runner(index, options, report, total)
         sweep = Sweep(index, runner)
@@ -44,7 +45,7 @@ def deep_findings(index: CheckpointIndex, options: JobOptions) -> Iterator[Findi
 
 
 def _wrong_values(index: CheckpointIndex, runner: Runner, records: Sequence[int]) -> Iterator[Finding]:
-    pieces = (Piece(index, int(row)) for row in np.flatnonzero(np.isin(index.table.record, records)))
+    pieces = pieces_in(index, records)
     packed = {name for name, weight in quantised_weights(index).items() if weight.scheme in (NF4, FP4)}  # in any dtype
     of_floats = (piece for piece in pieces if piece.info.dtype in floats.LAYOUTS and piece.info.name not in packed)
     steps = (CheckStep(piece, _census, (piece.own(),)) for piece in of_floats)
@@ -77,11 +78,17 @@ def _census(reads: Sequence[ReadPlan], data: floats.Bytes) -> Any:
     return floats.census(data, reads[0].dtype)
 
 
-def _twins(index: CheckpointIndex) -> list[tuple[int, int]]:
-    """Each row that should equal part of a whole tensor, and that tensor: a replica's own, or a weight's master."""
+class Twins(NamedTuple):
+    """The runs that should equal part of a whole tensor, and that tensor: a replica's own, or a weight's master."""
+
+    rows: Ints
+    tensors: Ints
+
+
+def _twins(index: CheckpointIndex) -> Twins:
     table = index.table
     replicas = ((int(row), int(table.tensor[row])) for row in np.flatnonzero(table.role == Role.REPLICA))
-    return [
+    pairs = [
         *((row, tensor) for row, tensor in replicas if not index.coverage_fault(tensor)),
         *(
             (int(row), master)
@@ -89,6 +96,7 @@ def _twins(index: CheckpointIndex) -> list[tuple[int, int]]:
             for row in table.primaries(weight)
         ),
     ]
+    return Twins(*np.array(pairs, np.int64).reshape(-1, 2).T)
 
 
 @dataclass
@@ -123,8 +131,10 @@ def _difference(reads: Sequence[ReadPlan], ours: floats.Bytes, theirs: floats.By
     return Difference(len(sizes), largest, far, dict.fromkeys(str(copy.record.file) for copy in copies))
 
 
-def _differences(index: CheckpointIndex, runner: Runner, twins: Sequence[tuple[int, int]]) -> Iterator[Finding]:
-    pieces = ((Piece(index, row), twin) for row, twin in twins)
+def _differences(index: CheckpointIndex, runner: Runner, twins: Twins) -> Iterator[Finding]:
+    pieces = zip(
+        pieces_of(index, twins.rows), map(int, twins.tensors.repeat(index.table.counts[twins.rows])), strict=True
+    )
     steps = (CheckStep((piece, twin), _difference, (piece.own(), piece.region_of(twin))) for piece, twin in pieces)
     totals: dict[object, tuple[Piece, bool, Difference]] = {}
     for (piece, twin), found in runner.results(steps):

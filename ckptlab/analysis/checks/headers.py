@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ckptlab.analysis.checks import floats
-from ckptlab.analysis.checks.pieces import Piece, masters_of_weights
+from ckptlab.analysis.checks.pieces import Piece, masters_of_weights, pieces_of
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import plural, some
 from ckptlab.core.index import CheckpointIndex, Fault, FaultsError
-from ckptlab.core.overlap import whole_tensors
+from ckptlab.core.table import Role
 from ckptlab.errors import DamagedError, StoreError
 from ckptlab.formats import registry
 from ckptlab.formats.common.accounting import EXPORT
@@ -70,8 +70,7 @@ def require_sound(index: CheckpointIndex) -> None:
 
 def _cover(index: CheckpointIndex) -> Iterator[Fault]:
     table, explained = index.table, []
-    if len(index.found_whole) < len(table.tensors):
-        index.found_whole.update(whole_tensors(table))
+    index.find_whole()
     for tensor, info in enumerate(table.tensors):
         if not (fault := index.coverage_fault(tensor)):
             continue
@@ -79,7 +78,7 @@ def _cover(index: CheckpointIndex) -> Iterator[Fault]:
         if code == "gap" and index.faults:
             explained.append(info.name)
             continue
-        records = np.unique(table.record[table.primaries(tensor)]).tolist()
+        records = table.records_of(table.primaries(tensor))
         files = list(dict.fromkeys(index.records[record].file.name for record in records))
         message = (
             f"{index.path}: the {info.state} of {info.name!r} cannot be read, as {cause}"
@@ -113,7 +112,7 @@ def _mixed_saves(index: CheckpointIndex, samples: Iterable[Sample] | None) -> It
 
 def _samples(index: CheckpointIndex) -> Iterator[Sample]:
     for master, weight in _probes(index):
-        count = min(PROBE_ELEMENTS, master.span[1] - master.span[0])
+        count = min(PROBE_ELEMENTS, master.numel)
         ours, theirs = master.region_of(weight).span(0, count), master.own().span(0, count)
         holders = {copy.record.file for copy in ours.copies} - {master.file}
         with contextlib.suppress(DamagedError):  # the deep check says what is wrong there
@@ -133,13 +132,20 @@ def _compared(weight: ReadPlan, master: ReadPlan) -> tuple[bool, bool]:
 
 def _probes(index: CheckpointIndex) -> Iterator[tuple[Piece, int]]:
     """For each file of masters and file of their weights, the largest piece of a master, and its weight."""
-    table, best = index.table, dict[tuple[File, File], tuple[int, int, int]]()
-    for weight, master in masters_of_weights(index).items():
-        rows = table.primaries(master)
-        for row in rows.tolist():
-            key = Piece(index, row).file, Piece(index, int(table.bounds[weight])).file
-            best[key] = max(best.get(key, (0, 0, 0)), (int(table.stop[row] - table.start[row]), row, weight))
-    return ((Piece(index, row), weight) for _, row, weight in best.values())
+    table, pairs = index.table, masters_of_weights(index)
+    weight_of = {master: weight for weight, master in pairs.items()}
+    rows = np.flatnonzero(np.isin(table.tensor, list(weight_of)) & (table.role == Role.PRIMARY))
+    weight_files = {
+        weight: index.records[table.holders.record[table.holder[table.bounds[weight]]]].file
+        for weight in pairs
+        if table.tensors[weight].numel
+    }
+    best: dict[tuple[File, File], Piece] = {}
+    for piece in pieces_of(index, rows):
+        key = piece.file, weight_files[weight_of[piece.tensor]]
+        if piece.numel >= best.setdefault(key, piece).numel:
+            best[key] = piece
+    return ((piece, weight_of[piece.tensor]) for piece in best.values())
 
 
 def changed_since_opening(index: CheckpointIndex) -> Iterator[Finding]:

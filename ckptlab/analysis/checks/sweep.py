@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ckptlab.analysis.checks import floats
-from ckptlab.analysis.checks.pieces import Piece
+from ckptlab.analysis.checks.pieces import pieces_in
 from ckptlab.analysis.checks.steps import CheckStep, Runner
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import plural, some
@@ -95,7 +95,7 @@ class Sweep:
         of_tensor = [(info.dtype, is_never_negative(info)) for info in table.tensors]
         for kind in {kind for kind in of_tensor if kind[0] in floats.LAYOUTS}:
             rows = np.array([one == kind for one in of_tensor])[table.tensor]
-            for number in np.unique(table.record[rows]).tolist():
+            for number in table.records_of(rows):
                 kinds.setdefault(number, set()).add(kind)
         return kinds
 
@@ -118,15 +118,14 @@ class Sweep:
         return sorted(contents.values(), key=lambda stored: stored.record.start)
 
     def _bad_checksum(self, stored: StoredRun) -> Finding:
-        table, entry = self._index.table, self._entries[stored.record.file]
-        rows = np.flatnonzero(np.isin(table.record, stored.numbers)).tolist()
-        held = list(dict.fromkeys(str(Piece(self._index, row)) for row in rows))
+        entry, pieces = self._entries[stored.record.file], list(pieces_in(self._index, stored.numbers))
+        held = list(dict.fromkeys(map(str, pieces)))
         message = (
             f"{entry.file} has changed since it was saved: its record {stored.member!r} at byte "
             f"{stored.record.start:,}{f', which holds {some(held)},' * bool(held)} fails its CRC. "
             "Copy it again from its origin, or use an earlier save."
         )
-        name = Piece(self._index, rows[0]).info.name if len(held) == 1 else None
+        name = pieces[0].info.name if len(held) == 1 else None
         return Finding("error", "bad-checksum", message, name, entry.rank, str(entry.file))
 
 

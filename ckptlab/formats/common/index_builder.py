@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from ckptlab.basics.progress import slow_loop
 from ckptlab.basics.units import plural, some
 from ckptlab.core.hints import Hints
 from ckptlab.core.index import Assumption, CheckpointIndex, Fault, FileEntry, LostTensor, ModelFacts, Training, Unused
-from ckptlab.core.regions import Column, Ints
-from ckptlab.core.shards import Shard, ShardSpec
+from ckptlab.core.regions import Ints
+from ckptlab.core.shards import FlatPartition, Shard, ShardSpec
 from ckptlab.core.table import UNNAMED, Role, TensorInfo
-from ckptlab.core.table_builder import TableBuilder
+from ckptlab.core.table_builder import Holder, TableBuilder
 from ckptlab.core.topology import Topology, unknown_coordinates
 from ckptlab.errors import DamagedError, HintError, about, unless_unreadable
 from ckptlab.formats.common import accounting
 from ckptlab.sharding.plan import FrameworkState
-from ckptlab.sharding.zero import FlatPartition
 from ckptlab.storage.containers import sniffing
 from ckptlab.storage.containers.plain import nested
 from ckptlab.storage.containers.torch_save import has_altered_pickle
@@ -35,6 +31,7 @@ from ckptlab.storage.sinks.protected import Protected
 from ckptlab.storage.tensors import StoredTensor
 
 SIDE_FILES = ("config", "adapter_config", "trainer_state")  # JSON that any trainer may leave beside a checkpoint
+LOST = -1  # the record of a partition whose file is lost
 
 
 class CheckpointLocation(NamedTuple):
@@ -56,14 +53,11 @@ class Format(NamedTuple):
     order: float = 0  # of the formats that claim a folder, the lowest reads it
 
 
-@dataclass(frozen=True)
-class Partitioned:
-    """One flat buffer for each of several ranks, as columns. A rank whose buffer is lost has record -1."""
+class Partitioned(NamedTuple):
+    """One flat buffer for each of several ranks."""
 
     dtype: str
-    rank: Ints
-    record: Ints
-    offset: Ints
+    holders: int  # the table's number for the first
 
 
 class IndexBuilder:
@@ -176,16 +170,18 @@ class IndexBuilder:
         record = self.record(tensor.record)
         self.table.add(info, shard, rank=rank, role=role, record=record, origin=tensor.offset, strides=tensor.strides)
 
-    def partitioned(self, buffers: Sequence[StoredTensor | None], ranks: Sequence[int] | Ints) -> Partitioned:
+    def partitioned(self, buffers: Sequence[StoredTensor | None], ranks: Sequence[int]) -> Partitioned:
         """For `place_flat`. The buffers must be dense and of one dtype, and one at least must be there."""
         dtype = next(buffer.dtype for buffer in buffers if buffer)
         for buffer in buffers:
             if buffer and not (buffer.dtype == dtype and buffer.is_dense):
                 cause = f"{buffer.record.file} differs in dtype from the other ranks"
                 raise DamagedError(f"{cause}. Is it of this save?", buffer.record.file)
-        records = [self.record(buffer.record) if buffer else -1 for buffer in buffers]
-        offsets = [buffer.offset if buffer else 0 for buffer in buffers]
-        return Partitioned(dtype, np.asarray(ranks), np.array(records), np.array(offsets))
+        holders = [
+            Holder(rank, self.record(buffer.record), buffer.offset) if buffer else Holder(rank, LOST)
+            for buffer, rank in zip(buffers, ranks, strict=True)
+        ]
+        return Partitioned(dtype, self.table.holders(holders))
 
     def place_flat(
         self,
@@ -194,14 +190,11 @@ class IndexBuilder:
         shard: Shard,
         spread: FlatPartition,
         buffers: Partitioned,
-        role: Column = Role.PRIMARY,
+        role: int = Role.PRIMARY,
     ) -> None:
         """The row-major elements of `shard` lie in `buffers`, as `spread` says."""
         info = TensorInfo(name, state, shard.whole, buffers.dtype, itemsize(buffers.dtype))
-        part, start, stop, position = spread
-        record, origin = buffers.record[part], buffers.offset[part] + position - start
-        span = start, stop if buffers.record.min() >= 0 else np.where(record < 0, start, stop)
-        self.table.add(info, shard, rank=buffers.rank[part], role=role, span=span, record=record, origin=origin)
+        self.table.add_partitioned(info, shard, spread, buffers.holders, role)
 
     def place_unnamed(self, path: str, value: Any, rank: int = 0) -> None:
         """List the tensors under `value`, scalars aside, under their keys: nothing ties them to a parameter."""
@@ -225,7 +218,9 @@ class IndexBuilder:
         self._tie_by_hint()
         unused = [*self._unused_files(), *self._unused_tensors()]
         table, folders = self.table.build(), [] if self.file else [self.folder, self.run]
-        world = 1 + max([int(table.rank.max(initial=0)), *(rank or 0 for _, rank in self._files.values())])
+        table = table.held_by(table.holders.record != LOST)
+        ranks = table.holders.rank[table.bytes_by_holder() > 0]
+        world = 1 + max([int(ranks.max(initial=0)), *(rank or 0 for _, rank in self._files.values())])
         has_config = "model_type" in fields((metadata or {}).get("config"))
         return CheckpointIndex(
             format=format,

@@ -64,7 +64,7 @@ def shares(view: View, plan: ShardingPlan) -> Iterator[Share]:
         yield from (Share(saved, info.state, *shared) for shared in _boxes(plan, info))
 
 
-def _boxes(plan: ShardingPlan, info: TensorInfo) -> Iterator[tuple[Shard, Sequence[int]]]:
+def _boxes(plan: ShardingPlan, info: TensorInfo) -> Iterator[tuple[Shard, range | tuple[int, ...]]]:
     """Yield boxes that cover a tensor once, each with the ranks that share its rows."""
     if info.state == UNNAMED:
         yield Shard.entire(info.shape), range(plan.grid.world)
@@ -72,13 +72,16 @@ def _boxes(plan: ShardingPlan, info: TensorInfo) -> Iterator[tuple[Shard, Sequen
     whole, shards = Shard.entire(plan.shapes[info.name]), plan.shards[info.name]
     holders = plan.data_ranks(info.name)[: 1 if info.name in plan.buffers else None]
     stage = plan.stages[info.name]
-    ranks = [[plan.grid.rank(tp_rank, stage, dp_rank) for dp_rank in holders] for tp_rank in range(len(shards))]
+    ranks = [
+        plan.grid.data_ranks(tp_rank, stage)[holders.start : holders.stop : holders.step]
+        for tp_rank in range(len(shards))
+    ]
     if shards[0].numel == whole.numel:
         yield whole, ranks[0]
     elif all(len(one.blocks) == 1 and one.numel for one in shards) and sum(one.numel for one in shards) == whole.numel:
         yield from zip(shards, ranks, strict=True)
     else:  # a fused weight's shard is several boxes, which no DTensor is
-        yield whole, [rank for own in ranks for rank in own]
+        yield whole, tuple(rank for own in ranks for rank in own)
 
 
 def _rows(box: Shard, ranks: Sequence[int]) -> Iterator[tuple[Shard, int]]:

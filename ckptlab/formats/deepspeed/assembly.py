@@ -80,8 +80,8 @@ class Assembly:
     def place_stage3_engines(self, part: ModelParallelRank) -> None:
         """Every data rank saves its own buffers, and its fragment of each frozen weight."""
         engines = [part.engine, *(part.other_engines.get(rank, {}) for rank in range(1, self.job.grid.dp))]
-        ranks = self.job.grid.data_group(part.tp_rank, part.stage)
-        for rank, engine in zip(ranks[1:].tolist(), engines[1:], strict=True):
+        ranks = self.job.grid.data_ranks(part.tp_rank, part.stage)
+        for rank, engine in zip(ranks[1:], engines[1:], strict=True):
             for saved_name, tensor in module_of(self.builder, engine).items():
                 name = self.weights.name(part.stage, saved_name)
                 if name in self.weights.shards and tensor.shape == self.shards[name][part.tp_rank].shape:
@@ -92,7 +92,7 @@ class Assembly:
                 continue
             fragments = [fields(engine.get("frozen_param_fragments")).get(saved_name) for engine in engines]
             partitions = per_parameter_partitions([math.prod(shape)], len(ranks))
-            for engine, fragment, rank in zip(engines, fragments, ranks.tolist(), strict=True):
+            for engine, fragment, rank in zip(engines, fragments, ranks, strict=True):
                 if engine and not (isinstance(fragment, StoredTensor) and fragment.numel == partitions.length):
                     message = f"{self.builder}: rank {rank}'s fragment of the frozen {name!r} has the wrong size."
                     self.builder.fault("foreign-file", f"{message} Is it quantised, or of another save?", rank=rank)

@@ -79,8 +79,9 @@ def _misplaced(part: ModelParallelRank, group: FlatGroup) -> Iterator[tuple[int,
     """Each rank whose file lists another rank's slices, with that file and that rank."""
     expected: list[set[tuple[str, Any]]] = [set() for _ in group.ranks]
     for name, spread in zip(group.shapes, group.partitions.spreads, strict=True):
-        for at, count in zip(spread.part.tolist(), (spread.stop - spread.start).tolist(), strict=True):
-            expected[at].add((name, count))
+        for at in spread.parts:
+            start, stop = spread.span_of(at)
+            expected[at].add((name, stop - start))
     for rank, saved, states, own in zip(group.ranks, part.optimizers, group.states, expected, strict=True):
         mappings = saved.get("param_slice_mappings") or ()
         slices = mappings[group.index] if group.index < len(mappings) else {}

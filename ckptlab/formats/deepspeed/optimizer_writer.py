@@ -50,7 +50,7 @@ def flat_tensor(
         for name, spread in zip(names, partitions.spreads, strict=True):
             start, stop = spread.span_of(part)
             if stop > start and (values := target.values(name, state, tp_rank)):
-                position = int(spread.position[part - spread.part[0]])
+                position = spread.position_in(part)
                 yield zeros((position - filled,), dtype)
                 yield cast(flat(values, start, stop), dtype)
                 filled = position + stop - start
@@ -145,7 +145,7 @@ class OptimizerWriter:
         for name, spread in zip(buffer.names, buffer.partitions.spreads, strict=True):
             start, stop = spread.span_of(part)
             if stop > start:
-                address = {"numel": stop - start, "start": int(spread.position[part - spread.part[0]])}
+                address = {"numel": stop - start, "start": spread.position_in(part)}
                 fragment = instance("deepspeed.utils.tensor_fragment", "fragment_address", address)
                 yield self._target.engine_name(name, local=True), fragment
 

@@ -58,9 +58,12 @@ class FlatGroup:
 
     def first_fragment(self, name: str) -> StoredTensor | None:
         """The first elements of a master, for probing."""
-        part, start, stop, position = self.partitions.spreads[list(self.shapes).index(name)]
-        master = self.states[part[0]].get(MASTER) if len(part) and self.misfit(MASTER) is None else None
-        return master.part(int(position[0]), (int(stop[0] - start[0]),)) if master else None
+        spread = self.partitions.spreads[list(self.shapes).index(name)]
+        if not spread.parts or self.misfit(MASTER) is not None:
+            return None
+        part = spread.parts[0]
+        master = self.states[part].get(MASTER)
+        return master.part(spread.position_in(part), (spread.span_of(part)[1],)) if master else None
 
 
 def optimizer_order(job: DeepSpeedJob, flat_order: Sequence[str], parts: int) -> tuple[str, ...]:

@@ -61,10 +61,11 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
     is_pipeline = fields(optimizer.get(OURS)).get("pipeline", job.parts[0].engine.get("module") is None)
     source = DeepSpeedState(job, weights, builder.folder, builder.run, optimizer, is_pipeline=is_pipeline)
     index = builder.finish("deepspeed-universal", framework_state=source, **facts)
+    holders = index.table.holders
     # One process wrote all of it. The degrees stay those of the source.
     return replace(
         index,
-        table=replace(index.table, rank=np.zeros_like(index.table.rank)),
+        table=replace(index.table, holders=replace(holders, rank=np.zeros_like(holders.rank))),
         files=[entry._replace(rank=None if entry.rank is None else 0) for entry in index.files],
     )
 

@@ -95,7 +95,7 @@ def shares(view: View, plan: ShardingPlan) -> Iterator[Share]:
             if info.name in plan.trained:
                 saved = replace(info, state=MASTER) if info.state == WEIGHT else info
                 _, shape = _notes(target, info.name, is_vocabulary(info.name, convention))
-            yield Share(saved, info.state, Shard.entire(shape), [0])
+            yield Share(saved, info.state, Shard.entire(shape), (0,))
 
 
 def _notes(target: DeepSpeedTarget, name: str, vocabulary: bool) -> tuple[dict[str, Any], tuple[int, ...]]:

@@ -48,7 +48,7 @@ def files(view: View, plan: ShardingPlan) -> Iterator[OutputFile]:
 def shares(view: View, plan: ShardingPlan) -> Iterator[Share]:
     for name, whole in plan.shapes.items():
         for info, origin in target_states(view.index.table, plan, name, True):
-            yield from (Share(info, origin, Shard.box(whole, *box), [rank]) for box, rank in _boxes(plan, name))
+            yield from (Share(info, origin, Shard.box(whole, *box), (rank,)) for box, rank in _boxes(plan, name))
 
 
 def _boxes(plan: ShardingPlan, name: str) -> list[tuple[tuple[Shape, Shape], int]]:

@@ -127,7 +127,7 @@ def _load_stages(builder: IndexBuilder, grid: Grid) -> dict[int, Stage]:
 
 def _load_optimizers(builder: IndexBuilder, grid: Grid, tp_rank: int, pp_rank: int) -> list[RankState]:
     saved = []
-    for shard, rank in enumerate(grid.data_group(tp_rank, pp_rank).tolist()):
+    for shard, rank in enumerate(grid.data_ranks(tp_rank, pp_rank)):
         file = _find(builder, "optimizer{}.pdopt", grid, tp_rank, pp_rank, shard)
         saved.append(RankState(rank, file and builder.load(file, "optimizer", rank, paddle_save.load), f"rank{rank}"))
     return saved
