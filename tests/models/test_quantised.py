@@ -42,6 +42,17 @@ def test_schemes_have_their_own_names():
     assert case("hf-trainer").open().tensors[["scheme", "logical_name", "logical_shape"]].isna().all(axis=None)
 
 
+def test_a_runs_history_is_of_the_real_values(tmp_path):
+    for step in (1, 2):
+        edited(folder("nf4-in-bf16"), tmp_path / f"run/checkpoint-{step}")
+    row, want = (
+        ckptlab.open_run(tmp_path / "run").history(progress=False).iloc[0],
+        truth("nf4-in-bf16")[f"{MODULE}.weight"],
+    )
+    assert (row["parameters"], row["non_finite"]) == (want.numel(), 0)
+    assert row["norm"] == pytest.approx(want.norm().item(), rel=1e-4)
+
+
 def test_codes_that_look_like_nan_are_no_damage_and_a_nan_scale_is(tmp_path):
     state = weights(folder("nf4-in-bf16"))
     assert state[f"{MODULE}.weight"].isnan().any()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ckptlab.core.table import MASTER, UNNAMED, WEIGHT
 from ckptlab.models.conventions import idle_value
 from ckptlab.models.experts import expert_number, is_stack_of_experts
-from ckptlab.models.layers import layers_of
+from ckptlab.models.quantised import model_layers
 from ckptlab.storage.dtypes import DTYPES
 from ckptlab.view.expressions import Expression, concat, flat
 from ckptlab.view.view import View
@@ -41,7 +41,7 @@ class Part(NamedTuple):
 
 def parts_of(view: View, share: float) -> Iterator[tuple[Part, dict[str, Expression]]]:
     """Yield each part in model order, with what to read of each state. The most precise weights are `WEIGHT`."""
-    index, layers = view.index, layers_of(view.index.table)
+    index, layers = view.index, model_layers(view.index)
     order = {label: position for position, label in enumerate(layers.labels)}
     routers = {match[1]: name for name in view.states if (match := ROUTER_NAME.fullmatch(name))}
     for name in sorted(view.states, key=lambda name: order[layers.of[name]]):

@@ -15,6 +15,7 @@ from ckptlab.core.index import CheckpointIndex, FaultsError
 from ckptlab.engine.options import JobOptions
 from ckptlab.errors import ChangedError, CkptlabError, StoreError
 from ckptlab.storage.dtypes import TRAINING_FLOATS
+from ckptlab.transforms.dequantize import real_values
 from ckptlab.view.view import View
 
 WHAT = "Reading the run"
@@ -50,7 +51,7 @@ def _read(step: Step, share: float, options: JobOptions) -> Figures | str:
     try:
         if (index := step.open()).faults:
             raise FaultsError(index.faults)
-        figures = measure(View.of(index), share, options)
+        figures = measure(real_values(View.of(index)), share, options)
     except CkptlabError as error:
         if not _is_of_one_step(error):
             raise
@@ -62,7 +63,7 @@ def _read(step: Step, share: float, options: JobOptions) -> Figures | str:
 def spot_check(open_step: Callable[[], CheckpointIndex], options: JobOptions) -> str | None:
     """Read a few thousand values from all over a step, and say what is plainly wrong with them."""
     try:
-        view = View.of(open_step())
+        view = real_values(View.of(open_step()))
         spread = list(view.states)[:: len(view.states) // SPOTS + 1]
         plain = {name: view.states[name] for name in spread if _needs_no_torch(view, name)}
         faults = faults_of(0, measure(replace(view, states=plain), 0, options))
