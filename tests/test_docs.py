@@ -1,6 +1,7 @@
 """The manual's examples run, its links lead somewhere, and it has every public name and column."""
 
 import doctest
+import functools
 import inspect
 import re
 import shutil
@@ -17,6 +18,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 FENCED = re.compile(r"^```.*?^```", re.MULTILINE | re.DOTALL)
 CODE = re.compile(r"`([^`]+)`")
+SIGNATURE = re.compile(r"(ckptlab|ck|plan)\.([\w.]+)\((.*?)(,? ?\.\.\.)?\)")
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckptlab.CkptlabWarning")
 
@@ -90,6 +92,28 @@ def test_every_public_name_is_documented(documented, ck, tmp_path):
     things += [programs, programs.plot, ckptlab.zero_config({})]
     missing = {f"{type(thing).__name__}: {name}" for thing in things for name in set(public_names(thing)) - documented}
     assert not missing, sorted(missing)
+
+
+def parameters(signature):
+    """Each parameter's name, default and kind."""
+    return [str(one.replace(annotation=one.empty)) + f" {one.kind.name}" for one in signature.parameters.values()]
+
+
+def test_the_signatures_in_the_reference_are_true(ck):
+    """A signature is given whole, or up to a `...` that stands for the rest."""
+    plan = ck.reshape(dp=1)
+    owners = {"ckptlab": ckptlab, "ck": ck, "plan": plan}
+    spans = (" ".join(span.split()) for span in CODE.findall(prose(ROOT / "docs/reference.md")))
+    calls = [call for span in spans if (call := SIGNATURE.fullmatch(span))]
+    assert len(calls) > 30
+    false = []
+    for call in calls:
+        owner, path, listed, rest = call.groups()
+        actual = parameters(inspect.signature(functools.reduce(getattr, path.split("."), owners[owner])))
+        written = parameters(inspect.signature(eval(f"lambda {listed}: None")))
+        if written != (actual[: len(written)] if rest else actual):
+            false.append(f"{call[0]} is {actual}")
+    assert not false, "\n".join(false)
 
 
 def test_every_command_and_flag_is_documented(documented):
