@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ckptlab.basics.limits import Limits, current_limits
 from ckptlab.basics.options import Kind
 from ckptlab.basics.units import plural
+from ckptlab.engine.casts import plain_cast, plain_source
 from ckptlab.engine.compute import Compute
 from ckptlab.errors import CkptlabError
+from ckptlab.view.expressions import cast
 
 if TYPE_CHECKING:
     import torch
@@ -44,7 +46,7 @@ DEVICE = Kind("'auto', 'cpu', 'cuda', 'cuda:N' or a list of GPUs", _parse_device
 
 class Choice(NamedTuple):
     names: tuple[str, ...] = (CPU,)
-    reason: str = "plain copies are bound by the disk"
+    reason: str = "plain copies and bf16 casts are bound by the disk"
     is_fallback: bool = False
 
 
@@ -138,6 +140,19 @@ class Device:
 
     def output(self, compute: Compute, non_finite: set[str]) -> Iterator[memoryview]:
         """Yield the bytes of the result. Its name is added to `non_finite` if it has a NaN or an infinity."""
+        if self.wanted not in (["auto"], [CPU]) or not (source := plain_source(compute)):
+            yield from self._output_by_torch(compute, non_finite)
+            return
+        dtype = compute.operands[0].dtype
+        for part in source.slices(self._limits.output_slice_bytes):
+            if made := plain_cast(part, dtype):
+                data, is_finite = made
+                non_finite.update(() if is_finite else [compute.name])
+                yield data
+            else:
+                yield from self._output_by_torch(Compute((cast(part, dtype),)), non_finite)
+
+    def _output_by_torch(self, compute: Compute, non_finite: set[str]) -> Iterator[memoryview]:
         for _, result in self.run(compute):
             if not _streams().is_finite(result):
                 non_finite.add(compute.name)

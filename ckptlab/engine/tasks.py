@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ckptlab.basics.limits import current_limits
 from ckptlab.core.regions import bands, spans
+from ckptlab.engine.casts import plain_source
 from ckptlab.engine.compute import Compute
 from ckptlab.engine.devices import Device
 from ckptlab.engine.scheduler import batches
@@ -67,7 +68,7 @@ class Task:
 
     @property
     def has_arithmetic(self) -> bool:
-        return any(isinstance(step.content, Compute) for step in self.steps)
+        return any(isinstance(step.content, Compute) and not plain_source(step.content) for step in self.steps)
 
     @property
     def reads(self) -> Iterator[ReadPlan]:

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import ckptlab
 from ckptlab import CkptlabError, CkptlabWarning
-from ckptlab.engine import streams
+from ckptlab.engine import casts, streams
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scan import Scan, run_scans
 from ckptlab.storage.dtypes import itemsize
@@ -101,6 +101,45 @@ def test_casts_equal_torchs_bit_for_bit(tmp_path, source, target):
     torch.save({"w": values}, tmp_path / "file.pt")
     result = ckptlab.open(tmp_path / "file.pt").merge(tmp_path / "out", target, progress=False, sync=False)
     assert_same(load_file(result.files[0]), {"w": values.to(target)})
+
+
+@pytest.mark.filterwarnings("ignore:.*NaN or infinity")
+@pytest.mark.parametrize(("source", "target"), sorted(casts.PLAIN))
+def test_a_plain_cast_equals_torchs_on_every_kind_of_value(tmp_path, set_limits, source, target):
+    set_limits(task_bytes=2**20, output_slice_bytes=2**14)
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
+    if itemsize(source) == 2:
+        values = values.view(getattr(torch, source))
+    else:  # each bf16, and what lies at and beside the tie above it
+        low = torch.tensor([[0], [0x7FFF], [0x8000], [0x8001]], dtype=torch.int32)
+        values = (values.float().view(torch.int32) | low).view(torch.float32).to(getattr(torch, source))
+        values = torch.cat([values, values * (1 + 2**-40)]).flatten()  # fp64 is rounded twice, by way of fp32
+    target = getattr(torch, target)
+    values = values[values.to(target).isfinite() | ~values.isfinite()]
+    state = {"all": values, "finite": values[values.isfinite()], "masked": values[~values.isnan()]}
+    save_file(state, tmp_path / "in.safetensors")
+    result = ckptlab.open(tmp_path / "in.safetensors").merge(tmp_path / "out", target, progress=False, sync=False)
+    got = load_file(result.files[0])
+    assert all(torch.equal(got[name].view(torch.uint8), state[name].to(target).view(torch.uint8)) for name in state)
+    assert sorted(result.non_finite) == ["all", "masked"]
+
+
+@pytest.mark.parametrize("value", [3.4e38, -3.4e38])
+def test_a_value_that_overflows_bf16_is_refused(tmp_path, value):
+    save_file({"w": torch.tensor([1, torch.inf, value])}, tmp_path / "in.safetensors")
+    with pytest.raises(CkptlabError, match=r"'w' holds 3\.4e\+38, which overflows bfloat16"):
+        ckptlab.open(tmp_path / "in.safetensors").merge(tmp_path / "out", "bf16", progress=False)
+
+
+def test_a_cast_to_bf16_needs_no_torch_however_large(tmp_path):
+    script = """if True:
+        import sys, ckptlab
+        with ckptlab.limits(gpu_from_bytes=1):
+            ckptlab.open(sys.argv[1]).merge(sys.argv[2], "bf16", progress=False, sync=False)
+        print("torch" in sys.modules)
+    """
+    assert subprocess.check_output([sys.executable, "-c", script, SOURCE.path, tmp_path], text=True) == "False\n"
+    assert_same(load_file(tmp_path / "model.safetensors"), IN_BF16)
 
 
 def test_an_average_is_the_same_on_every_device(tmp_path, device):
@@ -231,11 +270,15 @@ def test_several_gpus_share_the_work(tmp_path, late, monkeypatch):
 
 
 def test_auto_takes_a_gpu_only_for_much_arithmetic(tmp_path, late, set_limits):
-    assert "too small" in cast(tmp_path / "small", "auto").device_reason
+    def merge(name, dtype):
+        return SOURCE.open().merge(tmp_path / name, dtype, progress=False, sync=False)
+
+    assert "too small" in merge("small", "fp16").device_reason
     set_limits(gpu_from_bytes=100)
-    assert "plain copies" in SOURCE.open().merge(tmp_path / "plain", progress=False).device_reason
+    assert "plain copies" in merge("plain", None).device_reason
+    assert "bf16 casts" in merge("bf16", "bf16").device_reason
     assert late.used == set()
-    assert cast(tmp_path / "large", "auto").device == "cuda"
+    assert merge("large", "fp16").device == "cuda"
 
 
 def test_little_gpu_memory_shrinks_the_tasks(tmp_path, late):
