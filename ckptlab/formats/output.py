@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import struct
+import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -91,11 +92,22 @@ def torch_save(value: Any) -> list[Segment]:
 
     members: dict[str, Segment] = {"data.pkl": dumps(value, substitute), "byteorder": b"little"}
     members |= {f"data/{key}": content for key, content in enumerate(storages)} | {"version": b"3\n"}
-    laid, ending = zips.lay_out([(f"archive/{name}", size_of([content])) for name, content in members.items()])
+    return _zipped({f"archive/{name}": content for name, content in members.items()})
+
+
+def _zipped(members: Mapping[str, Segment]) -> list[Segment]:
+    """Lay out a zip. Members that are bytes already get their CRCs now and are joined, to save steps."""
+    crcs = {name: zlib.crc32(content) for name, content in members.items() if isinstance(content, bytes)}
+    laid, ending = zips.lay_out([(name, size_of([content])) for name, content in members.items()], crcs)
     segments: list[Segment] = []
+    ready: list[bytes] = []
     for (header, crc_at), content in zip(laid, members.values(), strict=True):
-        segments += [header, LazySegments(size_of([content]), [content].copy, crc_at)]
-    return [*segments, ending]
+        if isinstance(content, bytes):
+            ready += [header, content]
+        else:
+            segments += [b"".join(ready), header, LazySegments(size_of([content]), [content].copy, crc_at)]
+            ready = []
+    return [*segments, b"".join([*ready, ending])]
 
 
 def _rebuilding(tensor: NewTensor | StoredTensor, storages: list[Segment]) -> Any:

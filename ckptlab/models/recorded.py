@@ -91,4 +91,5 @@ def _of_megatron(index: CheckpointIndex, args: Mapping[str, Any], naming: str) -
     if args.get("openai_gelu") and not args.get("swiglu") and naming != MEGATRON_CORE:
         settings["activation"] = "gelu_new"
     settings.setdefault("rope_theta", args.get("rope_theta"))  # Megatron-DeepSpeed's word
+    settings |= {"bos": args.get("bos_token_id"), "eos": args.get("eos_token_id")}  # an import saves them
     return settings | {"interleaved": args.get("rotary_interleaved", False if args else None)}

@@ -75,6 +75,15 @@ def test_an_import_checks_clean_and_reshapes_and_exports_again(mixture, tmp_path
     assert set(ckptlab.diff(mixture, tmp_path / "hf", progress=False)["kind"]) == {"equal"}
 
 
+def test_the_special_tokens_come_back(mixture, tmp_path):
+    result = (
+        edited(mixture, tmp_path, bos_token_id=0, eos_token_id=[2, 7]).reshape().write(tmp_path / "a", DIST, **QUIET)
+    )
+    config = ckptlab.open(ckptlab.open(result.path).merge(tmp_path / "b", format="hf", **QUIET).path).metadata["config"]
+    assert (config["bos_token_id"], config["eos_token_id"]) == (0, [2, 7])
+    assert "--bos-token-id" not in result.launch_flags
+
+
 def test_the_preview_is_of_the_imported_model(mixture, tmp_path):
     ck = ckptlab.open(mixture)
     plan = ck.reshape(tp=2, pp=2, ep=2, format=DIST)

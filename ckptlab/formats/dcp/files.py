@@ -86,14 +86,18 @@ def _data_name(rank: int) -> str:
 
 def _stored(tensor: NewTensor) -> LazySegments:
     """A chunk's zip is made only when its turn comes."""
-    return LazySegments(
-        _stored_size(tensor.dtype, tensor.shape, size_of([tensor.content])), partial(torch_save, tensor)
-    )
+    blank = _blank(tensor.dtype, tensor.shape, size_of([tensor.content]))
+    return LazySegments(size_of(blank), partial(_filled, blank, tensor.content))
 
 
 @lru_cache(maxsize=4096)
-def _stored_size(dtype: str, shape: Shape, nbytes: int) -> int:
-    return size_of(torch_save(NewTensor(dtype, shape, zeros((nbytes,)))))
+def _blank(dtype: str, shape: Shape, nbytes: int) -> list[Segment]:
+    """Return the zip of a tensor of zeros. Chunks of one shape share it, since pickling each would be slow."""
+    return torch_save(NewTensor(dtype, shape, zeros((nbytes,))))
+
+
+def _filled(blank: Sequence[Segment], content: Segment) -> list[Segment]:
+    return [one._replace(segments=[content].copy) if isinstance(one, LazySegments) else one for one in blank]
 
 
 class _Index:

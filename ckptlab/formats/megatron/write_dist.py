@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 from ckptlab.basics.findings import Finding
 from ckptlab.core.regions import Shape
 from ckptlab.core.shards import Shard
 from ckptlab.core.table import MASTER, WEIGHT
-from ckptlab.engine.segments import OutputFile
+from ckptlab.engine.segments import OutputFile, Segment
 from ckptlab.formats.dcp.files import NewBlob, NewChunk, dcp_files
 from ckptlab.formats.megatron import importing, launch, names, new_optimizer, validation
 from ckptlab.formats.megatron.framework_state import Slot
@@ -74,11 +75,17 @@ def _prefix(target: MegatronTarget, state: str) -> str:
     return "" if state == WEIGHT else f"optimizer.state.{master if state == MASTER else state}."
 
 
+@cache
+def _empty_object() -> list[Segment]:
+    return torch_save([None])
+
+
 def _object(slot: Slot, value: Any) -> NewBlob:
     def dotted(numbers: Shape) -> str:
         return ".".join(map(str, numbers))
 
-    return NewBlob(f"{slot.key}/shard_{dotted(slot.at or (0,))}_{dotted(slot.counts or (1,))}", torch_save([value]))
+    content = _empty_object() if value is None else torch_save([value])
+    return NewBlob(f"{slot.key}/shard_{dotted(slot.at or (0,))}_{dotted(slot.counts or (1,))}", content)
 
 
 def _generators(target: MegatronTarget) -> Iterator[NewBlob]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ckptlab.storage.files import File
@@ -24,19 +24,28 @@ POLYNOMIAL = 0xEDB88320
 
 class Member(NamedTuple):
     header: bytes  # stands just before the member's bytes
-    crc_at: tuple[int, int]  # the places of its CRC, from the first of its bytes; they hold 0 so far
+    crc_at: tuple[int, int]  # the places of its CRC, from the first of its bytes; they hold 0 unless it was known
 
 
 def _zip64(*numbers: int) -> bytes:
     return struct.pack(f"<2H{len(numbers)}Q", 1, 8 * len(numbers), *numbers)
 
 
-def lay_out(members: Sequence[tuple[str, int]]) -> tuple[list[Member], bytes]:
-    """For members of these names and sizes: what goes before each, and what ends the file."""
+def lay_out(members: Sequence[tuple[str, int]], crcs: Mapping[str, int] = {}) -> tuple[list[Member], bytes]:
+    """For members of these names and sizes: what goes before each, and what ends the file. Some `crcs` may be known."""
     headers, starts, entries, position = [], [], [], 0
     for text, size in members:
         name, large = text.encode(), max(size, position) >= ZIP64_FROM
-        common = (VERSION, UTF8_NAMES, 0, 0, FIRST_DATE, 0, *[0xFFFFFFFF if large else size] * 2, len(name))
+        common = (
+            VERSION,
+            UTF8_NAMES,
+            0,
+            0,
+            FIRST_DATE,
+            crcs.get(text, 0),
+            *[0xFFFFFFFF if large else size] * 2,
+            len(name),
+        )
         extra = _zip64(size, size) if large else b""
         padding = -(position + LOCAL.size + len(name) + len(extra) + 4) % ALIGNMENT
         extra += b"FB" + struct.pack("<H", padding) + b"Z" * padding
