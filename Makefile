@@ -57,10 +57,11 @@ screenshots: .venv/installed
 	touch $@
 
 # The real frameworks, kept apart from the project. DeepSpeed's build looks for torch, so torch comes first.
-.venv-peers/installed: requirements-peers.txt constraints.txt
+.venv-peers/installed: requirements-peers.txt requirements-torchtitan.txt constraints.txt
 	test -x $(PEERS)/pip || $(PYTHON) -m venv .venv-peers
 	$(PEERS)/pip install --quiet -c constraints.txt torch setuptools wheel ninja
 	$(PEERS)/pip install --quiet -c constraints.txt -r requirements-peers.txt
+	$(PEERS)/pip install --quiet --upgrade --no-deps --target build/torchtitan -r requirements-torchtitan.txt
 	touch $@
 
 # The peer of benchmarks/combine.py. It borrows torch and transformers from the frameworks' environment.

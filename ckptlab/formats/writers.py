@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.errors import UnsupportedError
-from ckptlab.formats.dcp import trainer_writer
+from ckptlab.formats.dcp import torchtitan_writer, trainer_writer
 from ckptlab.formats.dcp import writer as dcp
 from ckptlab.formats.deepspeed import native_writer, universal_writer
 from ckptlab.formats.megatron import write_dist, write_legacy
@@ -15,6 +15,7 @@ WRITERS: dict[str, Writer] = {
     "universal": universal_writer.WRITER,
     "dcp": dcp.WRITER,
     "trainer-fsdp": trainer_writer.WRITER,
+    "torchtitan": torchtitan_writer.WRITER,
     "megatron-legacy": write_legacy.WRITER,
     "megatron-dist": write_dist.WRITER,
 }

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from importlib.resources.abc import Traversable
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
 from ckptlab.basics.plugins import registered
@@ -53,7 +53,8 @@ class Naming(NamedTuple):
 
     title: str
     interleaved: bool = False  # rotary embeddings pair neighbouring rows, unless the checkpoint says otherwise
-    like: str | None = None  # the naming whose modules it starts from
+    like: str | None = None  # the naming whose facts and modules it starts from
+    usual: Mapping[str, Any] = MappingProxyType({})  # config.json's keys as its own models have them
     prediction: Sequence[str] = ()  # how a layer's names begin, and then each way in which a prediction layer's do
 
 
@@ -69,6 +70,7 @@ class Module(NamedTuple):
     join: str = "rows"  # one of JOINS
     transposed: bool = False  # its weight is [in, out]
     bare: bool = False  # the template is its weight's whole name
+    bias: str | None = None  # its bias's whole name, if that does not follow from the template
     stacks_experts: bool = False  # on a leading axis
 
     @property
@@ -76,6 +78,8 @@ class Module(NamedTuple):
         return (self.template, *self.also, *filter(None, [self.te]))
 
     def spelt(self, template: str, kind: str) -> str:
+        if self.bias and kind == "bias":
+            return self.bias
         if self.bare:
             return template if kind == "weight" else f"{template}_{kind}"
         return template.replace("{kind}", kind) if "{kind}" in template else f"{template}.{kind}"
@@ -211,6 +215,9 @@ def load_families(folders: Iterable[Traversable]) -> Iterator[Family]:
         homes = {other: home for home, other in reversed(files)}
         base = extended(folder if (folder, name) in files and name != stem else homes[name], name)
         base.pop("ordered_alike", None)  # they are like the base, and this file may have another order
+        if "trainers" in own:
+            inherited = base.get("trainers", {})
+            own["trainers"] = {naming: inherited.get(naming, {}) | facts for naming, facts in own["trainers"].items()}
         return base | {key: base.get(key, {}) | one if isinstance(one, dict) else one for key, one in own.items()}
 
     for key, file in files.items():
@@ -223,15 +230,19 @@ def load_families(folders: Iterable[Traversable]) -> Iterator[Family]:
 
 
 def _family(table: dict[str, Any], own: Mapping[str, Any]) -> Family:
-    trainers = {naming: Naming(**facts) for naming, facts in (ALWAYS_KNOWN | table.get("trainers", {})).items()}
+    trainers: dict[str, Naming] = {}
+    for naming, facts in (ALWAYS_KNOWN | table.get("trainers", {})).items():
+        base = trainers[facts["like"]]._asdict() if "like" in facts else {}
+        trainers[naming] = Naming(**base | facts | {"usual": base.get("usual", {}) | facts.get("usual", {})})
     listed = {naming: entries for naming in (HUGGING_FACE, *trainers) if (entries := table.pop(naming, None))}
-    for naming, trainer in trainers.items():
-        if trainer.like and naming in listed:
-            listed[naming] = listed[trainer.like] | listed[naming]
     used = [role for module in _modules(listed[HUGGING_FACE], None) for role in module.roles]
     described = {role: TensorRole(**table["roles"][role]) for role in (*used, *table.get("biases", ()))}
     roles = {role: described[role] for role in used}
     namings = {naming: tuple(_modules(entries, roles)) for naming, entries in listed.items()}
+    for naming, trainer in trainers.items():
+        if trainer.like and (changed := namings.pop(naming, None)) is not None and trainer.like in namings:
+            taken = {role for module in changed for role in module.roles}
+            namings[naming] = (*(one for one in namings[trainer.like] if taken.isdisjoint(one.roles)), *changed)
     for naming, modules in namings.items():
         held = [role for module in modules for role in module.roles]
         needed = [role for role in roles if naming in own and not roles[role].copy_of]

@@ -8,8 +8,20 @@ from typing import Any, NamedTuple
 from ckptlab.basics.settings import first_whole
 from ckptlab.basics.units import some
 from ckptlab.errors import CkptlabError, HintError, UnsupportedError
-from ckptlab.models.config import overridden, size_keys, typed
-from ckptlab.models.family import DERIVED, HUGGING_FACE, Family, Part, Place, Settings, best_fit, families, trainers
+from ckptlab.models import torchtitan
+from ckptlab.models.config import overridden, saved_config, size_keys, typed
+from ckptlab.models.family import (
+    DERIVED,
+    HUGGING_FACE,
+    META,
+    Family,
+    Part,
+    Place,
+    Settings,
+    best_fit,
+    families,
+    trainers,
+)
 from ckptlab.models.megatron_args import convertible_family, names_of, said
 from ckptlab.models.recorded import Recorded, recorded
 from ckptlab.models.settings import COMPUTED, PLAIN, SIZES, SPELLINGS, completed, config_of, keys_of, settings_of
@@ -36,14 +48,24 @@ class Recognised(NamedTuple):
 
 def recognise(view: View, given: Settings) -> Recognised | None:
     """Describe a model that has a trainer's names, or return None. `given` has the user's keys for config.json."""
-    if (fit := best_fit(view.states, trainers())) is None:
+    if (fit := trainer_fit(view)) is None:
         return None
     nearest, naming = fit
     given, parts = typed("config", given, dict.fromkeys(size_keys(), 1)), _parts(view, nearest, naming, "any family")
-    record = recorded(view.index, naming, given.pop(ARGS, None) or {})
+    corrections, is_torchtitan = given.pop(ARGS, None) or {}, naming in torchtitan.NAMINGS
+    if is_torchtitan:
+        given = overridden(saved_config(view.index), given)
+        record = torchtitan.record(view.path, nearest, naming, given)
+    else:
+        record = recorded(view.index, naming, corrections)
     settings = completed(record.settings | _proved_settings(view, nearest, parts, record.settings, given))
     family = _family(view.path, naming, [nearest, *families()], settings, record, given)
-    config, assumed = _config(view.path, family, settings, {**family.defaults, **record.guesses}, given)
+    # A whole config.json says something by what it leaves out.
+    usual = {} if "architectures" in given else torchtitan.usual_settings(family, naming, settings["layers"])
+    config, assumed = _config(view.path, family, settings, {**family.defaults, **record.guesses, **usual}, given)
+    if is_torchtitan:
+        convertible_family(config, naming)  # refuses a key that transformers would ignore
+        assumed += torchtitan.departures(family, naming, config)
     if (interleaved := config.pop(ROTARY_ORDER, None)) is not None:
         settings["interleaved"] = bool(interleaved)
     parts = parts if family is nearest else _parts(view, family, naming, family.name)
@@ -51,6 +73,17 @@ def recognise(view: View, given: Settings) -> Recognised | None:
     settings["rotary_fraction"] = settings_of(family, config)["rotary_fraction"]  # the user may have given it
     layout = {"interleaved": family.trainers[naming].interleaved, "qkv_layout": view.index.model.qkv_layout}
     return Recognised(family, parts, layout | settings, config, assumed)
+
+
+def trainer_fit(view: View) -> tuple[Family, str] | None:
+    """Return the family and the trainer's naming that fit a view's names best.
+
+    torchtitan 0.2's Llama has Meta's names. It is told apart by being DCP, with no biases and no params.json.
+    """
+    index, is_metas = view.index, view.index.format == "meta-llama" or saved_config(view.index, "params")
+    is_torchtitans = index.format == "dcp" and not is_metas and not any(name.endswith(".bias") for name in view.states)
+    others = torchtitan.NAMINGS if is_metas else (META,) * is_torchtitans
+    return best_fit(view.states, (naming for naming in trainers() if naming not in others))
 
 
 def described(view: View, naming: str) -> Recognised:
@@ -147,11 +180,6 @@ def _proved_settings(view: View, family: Family, parts: Parts, saved: Settings, 
 def _sizes(view: View, family: Family, parts: Parts, given: Settings) -> dict[str, Any]:
     """Read the length of each named axis from the first weight that has it and is not fused."""
     path, sizes, firsts = view.path, dict[str, Any](), dict[str, Place]()
-    heads = view.index.model.heads or first_whole([given], _keys("heads"), 1)
-    kv_heads = view.index.model.kv_heads or first_whole([given], _keys("kv_heads"), 1) or heads
-    if heads is None or kv_heads is None:
-        advice = "Open it with the hint 'heads', and 'kv_heads' if they are grouped."
-        raise HintError(f"{path} does not record its number of attention heads. {advice}", path, "heads", "kv_heads")
     for part, place in parts.items():
         if part.kind == "weight" and not place.module.is_fused:
             firsts.setdefault(part.role, place)
@@ -162,6 +190,12 @@ def _sizes(view: View, family: Family, parts: Parts, given: Settings) -> dict[st
     for role, axis in {"embedding": "vocab", "attention_out": "q_width", "mlp_out": "ffn"}.items():
         if not sizes.get(axis) and not (axis == "ffn" and sizes.get("expert_ffn")):
             raise lacking(path, [str(Part(role, None if role == "embedding" else 0))], "every family")
+    heads = view.index.model.heads or first_whole([given], _keys("heads"), 1) or _shown_heads(sizes)
+    if not heads:
+        advice = "Open it with the hint 'heads', and 'kv_heads' if they are grouped."
+        raise HintError(f"{path} does not record its number of attention heads. {advice}", path, "heads", "kv_heads")
+    kv_heads = view.index.model.kv_heads or first_whole([given], _keys("kv_heads"), 1)
+    kv_heads = kv_heads or _key_width(view, parts, sizes["q_width"]) * heads // sizes["q_width"] or heads
     if (width := sizes["q_width"]) % heads or heads % kv_heads:
         cause = f"has attention of width {width}, which does not fit {heads} heads with {kv_heads} for keys"
         raise HintError(f"{path} {cause}. Check the hints 'heads' and 'kv_heads'.", path, "heads", "kv_heads")
@@ -170,6 +204,23 @@ def _sizes(view: View, family: Family, parts: Parts, given: Settings) -> dict[st
         sizes |= {"kv_heads": heads, "rope_dim": sizes["kv_down_width"] - sizes["kv_rank"]}
         sizes["nope_dim"] = sizes["kv_up_width"] // heads - sizes["head_dim"]
     return sizes
+
+
+def _shown_heads(sizes: Settings) -> int:
+    """Return the number of heads where a sink, a head's norm or latent attention shows it, and otherwise 0."""
+    if sizes.keys() >= {"latent_q_width", "kv_up_width", "kv_down_width", "kv_rank"}:
+        rotary_rows = sizes["latent_q_width"] - (sizes["kv_up_width"] - sizes["q_width"])
+        return int(max(rotary_rows, 0) // max(sizes["kv_down_width"] - sizes["kv_rank"], 1))
+    return int(sizes["q_width"] // sizes["head_dim"] if sizes.get("head_dim") else sizes.get("heads", 0))
+
+
+def _key_width(view: View, parts: Parts, q_width: int) -> int:
+    """Return the rows of the first layer's keys, or 0 if it has no such matrix."""
+    place = parts.get(Part("k", 0))
+    if place is None or len(shape := weight_of(view, place.name).shape) != 2:
+        return 0
+    rows = shape[place.module.transposed]
+    return max(rows - q_width, 0) // 2 if place.module.is_fused else rows
 
 
 def _keys(size: str) -> list[str]:
@@ -269,7 +320,8 @@ def _unrecorded(
         yield "The files have no output layer, so it is taken to be tied to the embedding."
     if derived := [name for name in view.states if DERIVED.fullmatch(name)]:
         yield f"{some(derived)} is left out, as transformers computes it from config.json."
-    is_said = view.index.model.qkv_layout or any(one.hint == "qkv_layout" for one in view.assumptions)
+    is_said = view.index.model.qkv_layout or settings.get("qkv_layout")
+    is_said = is_said or any(one.hint == "qkv_layout" for one in view.assumptions)
     if not is_said and any(place.module.join == "per_head" for place in parts.values()):
         yield (
             "The fused QKV is read as one head after another; the files cannot tell. If it is all of Q, then K, then "

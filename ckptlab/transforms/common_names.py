@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 
 from ckptlab.core.table import MASTER, WEIGHT
 from ckptlab.errors import CkptlabError
+from ckptlab.models import torchtitan
 from ckptlab.models.config import overridden, saved_config
 from ckptlab.models.conventions import unfused_norm_name
-from ckptlab.models.recognition import recognise, weight_of
+from ckptlab.models.recognition import recognise, trainer_fit, weight_of
 from ckptlab.models.rotary import flattened
 from ckptlab.models.settings import keys_of
 from ckptlab.models.splits import is_vocabulary
 from ckptlab.models.ties import family_of
 from ckptlab.transforms.convert import to_huggingface, without_wrapper
 from ckptlab.transforms.disk_names import to_disk_names
+from ckptlab.transforms.torchtitan import steering_biases, tidied
 from ckptlab.view.expressions import narrow
 from ckptlab.view.view import View
 
@@ -60,11 +62,16 @@ def _converted(view: View, lent: Config, states: Collection[str]) -> View:
     """Return the view with the names that transformers saves. `lent` is another view's config, for what it lacks."""
     kept = {name: tuple(state for state in held if state in states) for name, held in view.states.items()}
     narrowed, own = replace(view, states={name: held for name, held in kept.items() if held}), config_of_view(view)
-    saved = as_saved(narrowed, config := own if "model_type" in own else lent)
-    return (
-        view
-        if saved.states.keys() == narrowed.states.keys()
-        else replace(saved, config=overridden(config, saved.config))
+    config = own if "model_type" in own else lent
+    biases = {name: narrowed.states[name] for name in steering_biases(narrowed, config)}  # they match nothing
+    narrowed = replace(narrowed, states={name: held for name, held in narrowed.states.items() if name not in biases})
+    if (saved := as_saved(narrowed, config)).states.keys() == narrowed.states.keys():
+        return view
+    return replace(
+        saved,
+        states={**saved.states, **biases},
+        expression=lambda name, state: (view if name in biases else saved).expression(name, state),
+        config=overridden(config, saved.config),
     )
 
 
@@ -85,7 +92,10 @@ def as_saved(view: View, config: Config, given: Config | None = None) -> View:
     unsaid = [setting for setting, is_said in said.items() if not is_said]
     if family:
         lent |= {key: flat[key] for one in (*unsaid, "top_experts") for key in keys_of(family, one) if key in flat}
-    if (model := recognise(without_wrapper(view), {**lent, **given})) is None:
+    tidy = tidied(without_wrapper(view), {**config, **given})
+    if family and (fit := trainer_fit(tidy)) and fit[1] in torchtitan.NAMINGS:  # it records only its sizes
+        view, lent = tidy, {**lent, "architectures": [family.architecture]}
+    if (model := recognise(tidy, {**lent, **given})) is None:
         return replace(to_disk_names(replace(view, config=config)), config=view.config)
     recorded = {key for setting in model.settings.keys() - unsaid for key in keys_of(model.family, setting)}
     lent |= {key: flat[key] for key in model.family.config if key in flat}

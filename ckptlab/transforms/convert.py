@@ -19,6 +19,7 @@ from ckptlab.models.ties import tied_names
 from ckptlab.transforms import Options, Transform
 from ckptlab.transforms.disk_names import to_disk_names
 from ckptlab.transforms.rearrange import rearranged
+from ckptlab.transforms.torchtitan import tidied, with_unfused_states
 from ckptlab.view.view import View
 
 WRAPPER = re.compile(r"((model|module)\.)+")
@@ -44,12 +45,13 @@ def to_huggingface(view: View, given_config: Mapping[str, Any] | None = None) ->
     if has_adapters(view.states):
         advice = "Give lora='fold' for a model, or lora='extract'."
         raise CkptlabError(f"{view.path} has LoRA adapters. {advice}", view.path, "lora")
-    if (model := recognise(view := without_wrapper(view), given)) is None:
+    source = without_wrapper(view)
+    if (model := recognise(view := tidied(source, given), given)) is None:
         return _passed_through(view, given)
     if index.format == "deepspeed-universal" and (index.topology.tp or 1) > 1 and index.model.qkv_layout == "blocks":
         cause = "may hold each rank's Q, K and V in turn, as ds_to_universal joins them"
         raise UnsupportedError(f"{view.path} {cause}. Export the checkpoint that it was made from.", view.path)
-    return rearranged(view, model, HUGGING_FACE)
+    return rearranged(with_unfused_states(view, source, model.settings), model, HUGGING_FACE)
 
 
 def without_wrapper(view: View) -> View:

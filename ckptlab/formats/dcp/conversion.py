@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ckptlab.basics.findings import Finding
@@ -45,7 +45,7 @@ def model_and_optimizer(index: CheckpointIndex) -> tuple[list[Item], list[Item],
     for number, group in enumerate(groups):
         optimizer += _states(index, group)
         optimizer += _flattened(("optimizer", "param_groups", number), _settings(index.table, group))
-    return model, optimizer, [*_optimizer_findings(index, groups), *_precision_findings(index)]
+    return model, optimizer, [*optimizer_findings(index, groups), *_unnamed_findings(index), *precision_findings(index)]
 
 
 def _item(path: Path, content: Any) -> Item:
@@ -117,7 +117,7 @@ def _run_state(index: CheckpointIndex) -> dict[str, Any]:
     return schedulers | ({} if index.step is None else {"step": index.step})
 
 
-def _optimizer_findings(index: CheckpointIndex, groups: list[Group]) -> Iterator[Finding]:
+def optimizer_findings(index: CheckpointIndex, groups: Sequence[Group]) -> Iterator[Finding]:
     adams = [group for group in groups if _is_adam(index.table, group)]
     if lacking := [key for key in HYPERPARAMETERS if any(key not in group.settings for group in adams)]:
         message = f"The source does not save the optimizer's {', '.join(lacking)}, so AdamW's defaults are written."
@@ -132,12 +132,15 @@ def _optimizer_findings(index: CheckpointIndex, groups: list[Group]) -> Iterator
     if any("decoupled_weight_decay" not in group.settings and group.settings.get("weight_decay") for group in adams):
         message = "The source does not say how weights decay, so it is written as AdamW's: decoupled from the gradient."
         yield Finding("info", "default-decay", message)
+
+
+def _unnamed_findings(index: CheckpointIndex) -> Iterator[Finding]:
     if count := sum(info.state == UNNAMED for info in index.table.tensors):
         message = f"A resume will not use the {plural(count, 'tensor')} that no parameter is tied to, written as saved."
         yield Finding("warning", "unnamed-unused", f"{message} The hint 'optimizer_groups' names optimizer state.")
 
 
-def _precision_findings(index: CheckpointIndex) -> Iterator[Finding]:
+def precision_findings(index: CheckpointIndex) -> Iterator[Finding]:
     if any(states.keys() >= {WEIGHT, MASTER} for states in index.table.by_name.values()):
         message = "The masters are written as the weights, as FSDP keeps them; their rounded copies are left out."
         yield Finding("info", "masters-as-weights", message)

@@ -19,22 +19,22 @@ from ckptlab.view.expressions import sharded
 from ckptlab.view.view import View
 
 
-def _contents(index: CheckpointIndex, plan: ShardingPlan) -> DcpOutput:
+def contents(index: CheckpointIndex, plan: ShardingPlan) -> DcpOutput:
     source = index.framework_state
     return source.contents(index, plan.grid.world) if isinstance(source, DcpState) else converted(index)
 
 
 def problems(view: View, plan: ShardingPlan) -> list[Finding]:
-    return _contents(view.index, plan).findings
+    return contents(view.index, plan).findings
 
 
 def files(view: View, plan: ShardingPlan) -> Iterator[OutputFile]:
-    return laid_out(view, plan, _contents(view.index, plan))
+    return laid_out(view, plan, contents(view.index, plan))
 
 
-def laid_out(view: View, plan: ShardingPlan, contents: DcpOutput) -> Iterator[OutputFile]:
-    yield from (copy_of(name, file) for name, file in contents.side_files.items())
-    for folder, items in contents.folders.items():
+def laid_out(view: View, plan: ShardingPlan, output: DcpOutput) -> Iterator[OutputFile]:
+    yield from (copy_of(name, file) for name, file in output.side_files.items())
+    for folder, items in output.folders.items():
         paths = {item.key: item.path for item in items if item.path}
         yield from dcp_files(_stored(view, plan, items), plan.grid.world, paths or None, folder=folder)
 
@@ -56,7 +56,11 @@ def _stored(view: View, plan: ShardingPlan, items: Sequence[Item]) -> Iterator[N
 
 
 def shares(view: View, plan: ShardingPlan) -> Iterator[Share]:
-    items = (item for folder in _contents(view.index, plan).folders.values() for item in folder)
+    return shares_of(view, plan, contents(view.index, plan))
+
+
+def shares_of(view: View, plan: ShardingPlan, output: DcpOutput) -> Iterator[Share]:
+    items = (item for folder in output.folders.values() for item in folder)
     for position in dict.fromkeys(content for _, _, content in items if isinstance(content, int)):
         info = view.index.table.tensors[position]
         is_weight = info.state == MASTER and not isinstance(view.index.framework_state, DcpState)  # as `converted`
