@@ -61,7 +61,7 @@ screenshots: .venv/installed
 	test -x $(PEERS)/pip || $(PYTHON) -m venv .venv-peers
 	$(PEERS)/pip install --quiet -c constraints.txt torch setuptools wheel ninja
 	$(PEERS)/pip install --quiet -c constraints.txt -r requirements-peers.txt
-	$(PEERS)/pip install --quiet --upgrade --no-deps --target build/torchtitan -r requirements-torchtitan.txt
+	$(PEERS)/pip install --quiet --upgrade --no-deps --target .venv-peers/torchtitan -r requirements-torchtitan.txt
 	touch $@
 
 # The peer of benchmarks/combine.py. It borrows torch and transformers from the frameworks' environment.

@@ -30,8 +30,9 @@ def tidied(view: View, given: Mapping[str, Any]) -> View:
         return view
     config = overridden(saved_config(view.index), given)
     if steering := steering_biases(view, config):
+        family = family_of(config) or fit[0]
         raise UnsupportedError(
-            f"{view.path} has a routing bias that is not zero, {steering[0]!r}, and {(family_of(config) or fit[0]).name} "
+            f"{view.path} has a routing bias that is not zero, {steering[0]!r}, and {family.name} "
             "has none in transformers, so tokens would go to other experts. Use format='safetensors'; or to drop it "
             "on purpose, as torchtitan's own export does, give exclude='*.expert_bias*'.",
             *(view.path, "format", "exclude"),

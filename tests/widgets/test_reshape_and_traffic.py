@@ -106,3 +106,10 @@ def test_a_hugging_face_model_is_imported_and_the_flags_are_shown():
     assert (written.format, written.topology.pp) == ("megatron-dist", 2)
     assert f"Launch with: --load {tab.out.path} --num-layers 2" in tab.writer.notice.value
     assert "--transformer-impl local" in tab.writer.notice.value
+
+
+def test_a_model_is_imported_into_torchtitan():
+    tab = ReshapeTab(SAMPLES["hf-sharded"])
+    enter(tab.form, dp="2", format="torchtitan")
+    assert "lm_head.weight" in write(tab.wait()).tensors["name"].tolist()
+    assert f"--checkpoint.initial_load_path {tab.out.path} " in tab.writer.notice.value

@@ -141,7 +141,7 @@ def _items(index: CheckpointIndex) -> Iterator[Item]:
 def _settings(group: Group) -> dict[str, Any]:
     """Return every field of torch's AdamW under a scheduler, as a load fails on any that is missing."""
     usual: dict[str, Any] = conversion.HYPERPARAMETERS | conversion.SWITCHES
-    settings = usual | {key: value for key, value in group.settings.items() if key in usual} | KERNEL
+    settings: dict[str, Any] = usual | {key: value for key, value in group.settings.items() if key in usual} | KERNEL
     peak = group.settings.get("initial_lr", group.settings.get("max_lr", settings["lr"]))
     return settings | {"betas": tuple(settings["betas"]), "initial_lr": peak}
 

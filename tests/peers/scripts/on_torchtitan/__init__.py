@@ -8,7 +8,7 @@ import torch
 import torch._inductor.compile_fx
 import torch.nn.attention.flex_attention  # torch must look for Triton before the stand-in is there
 
-sys.path.append(str(Path(__file__).parents[4] / "build/torchtitan"))
+sys.path.append(str(Path(sys.prefix) / "torchtitan"))
 sys.modules |= dict.fromkeys(["triton", "triton.language"], MagicMock())  # for kernels that only a GPU runs
 
 from torchtitan.models import deepseek_v3, gpt_oss, llama3, qwen3  # noqa: E402, F401

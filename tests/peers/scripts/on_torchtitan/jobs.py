@@ -45,6 +45,8 @@ def deepseek(prediction_layers=0):
     layers = deepseek_v3._build_dsv3_layers(
         **ATTENTION, **sizes, **router, **rest, non_blocking_capacity_factor=None, rope=rope
     )
+    for layer in layers:
+        layer.attention.q_norm.eps = layer.attention.kv_norm.eps = 1e-6  # transformers takes no other
     extra = deepseek_v3._build_mtp_layers(layers[-1], dim=DIM, num_mtp_layers=prediction_layers)
     return deepseek_v3.DeepSeekV3Model, layers, {"mtp_layers": extra}
 
@@ -94,6 +96,10 @@ class Training:
         parts = {"model_parts": [self.model], "optimizers": self.optimizers, "lr_schedulers": self.schedulers}
         return config.build(**parts, dataloader={"seen": 0}, states={"train_state": self}, sd_adapter=None)
 
+    def save(self, folder, step):
+        config = CheckpointManager.Config(enable=True, folder=folder, keep_latest_k=0, last_save_model_only=not step)
+        self.manager(config).save(step, last_step=True)
+
     def logits(self, tokens):
         tokens = torch.as_tensor(tokens)
         positions = torch.arange(tokens.shape[1]).expand_as(tokens)
@@ -123,8 +129,7 @@ def save(kind, folder, tokens, steps):
     """Save step-`steps` in `folder`, and return its logits and the next losses. Step 0 has the model alone."""
     run = Training(kind, seed=0)
     run.train(steps)
-    config = CheckpointManager.Config(enable=True, folder=folder, keep_latest_k=0, last_save_model_only=not steps)
-    run.manager(config).save(steps, last_step=True)
+    run.save(folder, steps)
     return run.outcome(tokens, steps)
 
 
