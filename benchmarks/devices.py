@@ -17,11 +17,12 @@ device = torch.zeros(1, device=sys.argv[1]).device
 print(torch.cuda.get_device_name(device) if device.type == "cuda" else "No GPU", "with torch", torch.__version__)
 """
 OPENING = """
-import sys, warnings, ckptlab
+import os, sys, tempfile, warnings, ckptlab
 warnings.filterwarnings("error", "The job goes on with the CPU")
 inputs, out, device = sys.argv[1:]
-adapter, base, fp8, *tuned = (f"{inputs}/{name}" for name in ("adapter", "base", "fp8", "tuned-1", "tuned-2"))
-ck, job = ckptlab.open(f"{inputs}/source"), {"device": device, "progress": False}
+names = "source", "adapter", "base", "fp8", "tuned-1", "tuned-2"
+source, adapter, base, fp8, *tuned = (f"{inputs}/{name}" for name in names)
+ck, job = ckptlab.open(source), {"device": device, "progress": False}
 """
 JOBS = {
     "start-up": "import torch; torch.zeros(1, device=device)",
@@ -38,6 +39,7 @@ JOBS = {
     "dare_ties": "ckptlab.combine(tuned, out, 'dare_ties', base=base, density=0.5, sync=False, **job)",
     "stats": "ck.stats(**job)",
     "diff": "ckptlab.diff(ck, ck.state_dict('exp_avg'), **job)",
+    "history": "os.environ['XDG_CACHE_HOME'] = tempfile.mkdtemp(dir=inputs); ckptlab.open_run(source).history(**job)",
 }
 MAKE_ADAPTER = """
 import json, os, sys, ckptlab, torch

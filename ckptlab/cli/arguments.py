@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import itertools
+import sys
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from ckptlab.api.options import ALLOW, DEGREES, REPORT_OPTIONS, RESHAPE_OPTIONS, SAMPLE_OPTION, WRITE_OPTIONS
-from ckptlab.basics.options import Option
+from ckptlab.basics.options import Option, literal
 from ckptlab.cli import commands
 from ckptlab.errors import CkptlabError
 from ckptlab.pipeline.merge import merge_options
@@ -17,6 +19,15 @@ from ckptlab.transforms.combine import OPTIONS as COMBINE_OPTIONS
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise CkptlabError(f"{message}. See `{self.prog} --help`.")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """A flag whose number may be left out, such as --sample, does not take a path that follows it."""
+        bare = {flag for action in self._actions if action.nargs == "?" for flag in action.option_strings}
+        words = list(sys.argv[1:] if args is None else args)
+        for at, (word, following) in enumerate(itertools.pairwise(words)):
+            if word in bare and isinstance(literal(following), str):
+                words[at] = f"{word}=true"
+        return super().parse_known_args(words, namespace)
 
 
 def _add_options(verb: Parser, options: Iterable[Option]) -> Parser:

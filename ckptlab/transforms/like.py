@@ -28,7 +28,9 @@ from ckptlab.models.config_changes import changed_settings
 from ckptlab.models.config_checks import require_fit
 from ckptlab.models.family import DERIVED, NUMBER
 from ckptlab.models.precision import is_quantised, quantised_names
+from ckptlab.models.quantised import quantised_weights
 from ckptlab.models.recognition import ARGS, ROTARY_ORDER
+from ckptlab.models.schemes import FP8
 from ckptlab.models.splits import is_vocabulary
 from ckptlab.models.ties import family_of, tied_names
 from ckptlab.storage.containers import sniffing
@@ -148,7 +150,9 @@ class _Fitting:
         missing = [name for name in names if name not in self.tensors]
         if missing and (scales := quantised_names(self.base.index).intersection(missing)):
             cause = f"the base is quantised ({some(sorted(scales), 1)}), and the run is not"
-            advice = "Add quantize='fp8' to quantise what it does, or dequantize=True for plain weights."
+            advice = "Add dequantize=True for plain weights"
+            is_fp8 = all(weight.scheme == FP8 for weight in quantised_weights(self.base.index).values())
+            advice += ", or quantize='fp8' to quantise what it does." if is_fp8 else "."
             raise self._refusal(cause, advice, "quantize", "dequantize")
         if coded := [name for name, one in self.tensors.items() if name not in self.pattern and is_quantised(one)]:
             cause = f"it is quantised ({some(coded, 1)}), and the base is not, or not in the same way"

@@ -133,14 +133,6 @@ def test_torchs_arithmetic_is_numpys(scale):
     assert theirs == close(kernels.adam_figures(1e-8, np, 0, mean.numpy(), squares.numpy()), rel=1e-5)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-@pytest.mark.filterwarnings("error::ckptlab.CkptlabWarning")
-def test_a_gpu_gives_the_cpus_history(cache_folder):
-    on_gpu = ckptlab.open_run(bundled.run()).history(device="cuda", **QUIET)
-    shutil.rmtree(cache_folder)
-    pd.testing.assert_frame_equal(on_gpu, ckptlab.open_run(bundled.run()).history(device="cpu", **QUIET), rtol=1e-3)
-
-
 EXPERT_LAYOUTS = {
     "separate": lambda experts: {f"layers.0.mlp.experts.{at}.w.weight": one.clone() for at, one in enumerate(experts)},
     "stacked": lambda experts: {"layers.0.mlp.experts.down_proj": experts},

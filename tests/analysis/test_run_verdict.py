@@ -82,6 +82,14 @@ def test_a_lasting_fault_rules_out_the_rest_and_a_lone_one_only_its_step(healthy
     assert (found["suspect_step"], found["suspect_layer"], found["newest_good_step"]) == (40, "1", 30)
 
 
+def test_weights_that_are_all_nan_are_not_said_to_be_zero(healthy):
+    spoil(healthy, [50], lambda weight: weight.fill_(math.nan), "model.embed_tokens.weight")
+    run = ckptlab.open_run(healthy)
+    found, row = run.check(**QUIET), run.history().query("step == 50 and layer == 'embedding'").iloc[0]
+    assert found["code"].tolist() == ["not-finite"] and "768 in its weights" in found.attrs["verdict"]
+    assert row[["norm", "max_abs"]].isna().all() and row["parameters"] == row["non_finite"] == 768
+
+
 def test_nan_in_the_optimizer_alone_is_found(healthy):
     state = torch.load(path := healthy / "checkpoint-50/optimizer.pt")
     state["state"][3]["exp_avg_sq"][0, :2] = math.inf
@@ -170,6 +178,9 @@ def test_what_the_loss_alone_shows(change, findings):
 def test_the_shell_prints_the_verdict_or_only_the_path(healthy, capsys):
     assert main(["run", str(bundled.run()), "--sample"]) == 1
     assert "Go back to step 50. This is from a sample of 1%" in capsys.readouterr().out
+    for words, share in [(["--sample"], "1%"), (["--sample", "0.5"], "50%")]:
+        assert main(["run", *words, str(healthy)]) == 0
+        assert f"a sample of {share}" in capsys.readouterr().out
     assert main(["run", str(healthy), "--json"]) == 0
     printed = json.loads(capsys.readouterr().out)
     assert (printed["newest_good_step"], printed["findings"], len(printed["history"])) == (50, [], 30)

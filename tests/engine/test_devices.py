@@ -6,6 +6,7 @@ import threading
 import warnings
 import zlib
 
+import pandas as pd
 import pytest
 import quantised
 import torch
@@ -208,6 +209,16 @@ def test_statistics_and_diffs_are_the_same_on_every_device(tmp_path, device):
         assert found.loc[name, ["mean", "std"]].tolist() == pytest.approx(want, rel=1e-5, abs=1e-6)
     assert found.loc["broken", ["zeros", "nans", "infs"]].tolist() == [1, 1, 1]
     assert kinds[["offset", "half", "balanced", "broken"]].tolist() == ["reordered", "scaled", "rounding", "equal"]
+
+
+def test_a_history_is_the_same_on_every_device(tmp_path, device, monkeypatch):
+    run, found = case("ds-run-three-tags").path, []
+    for at, where in enumerate([device, "cpu"]):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / str(at)))
+        with warnings.catch_warnings(action="error"):
+            found.append(ckptlab.open_run(run).history(device=where, progress=False))
+    assert found[0][["update", "adam_ratio"]].gt(0).any().all()
+    pd.testing.assert_frame_equal(*found, rtol=1e-3)
 
 
 @pytest.mark.parametrize("figure", range(8))

@@ -28,6 +28,15 @@ from ckptlab.storage.sinks import kernel
 pytestmark = pytest.mark.filterwarnings("ignore::ckptlab.CkptlabWarning")
 
 RUN = case("ds-run-three-tags")
+
+
+def history(ck, other, out, **how):
+    with mock.patch("ckptlab.api.series.spot_check", return_value=None):  # opening makes it, with no executor
+        opened = ckptlab.open_run(os.path.dirname(ck.path))
+    with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(out)):  # so that every step is read
+        return opened.history(**how)
+
+
 JOBS = {
     "merge": lambda ck, other, out, **how: ck.merge(out, "bf16", **how),
     "reshape": lambda ck, other, out, **how: ck.reshape(dp=3).write(out, verify=True, **how),
@@ -36,6 +45,7 @@ JOBS = {
     "check": lambda ck, other, out, **how: ck.check(deep=True, **how),
     "stats": lambda ck, other, out, **how: ck.stats(**how),
     "diff": lambda ck, other, out, **how: ckptlab.diff(ck, other, **how),
+    "history": history,
 }
 
 
@@ -150,7 +160,7 @@ def test_tasks_may_run_twice(source, tmp_path, job):
         assert_equal(run(job, source, tmp_path / "twice", executor=executor), run(job, source, tmp_path / "once"))
 
 
-@pytest.mark.parametrize("job", [job for job in JOBS if job not in ("reshape", "combine")])
+@pytest.mark.parametrize("job", [job for job in JOBS if job not in ("reshape", "combine", "history")])
 def test_tasks_go_in_batches_and_carry_no_tensor_data(tmp_path, set_limits, job):
     set_limits(task_bytes=2**19)
     for name in "ab":

@@ -190,3 +190,13 @@ def test_an_fp8_model_imports_into_megatron_in_one_job(tmp_path):
     imported = plan.write(tmp_path / "out", dequantize=True, verify=True, **QUIET).path
     back = ckptlab.open(imported).merge(tmp_path / "back", format="hf", trim_vocab=True, **QUIET).path
     assert_same(weights(back), {name: one.bfloat16() for name, one in from_fp8(weights(fp8)).items()})
+
+
+@pytest.mark.parametrize(("model_type", "is_turned"), [("gpt2", True), ("gpt_bigcode", False)])
+def test_a_conv1d_in_nf4_gets_its_own_axes_back(tmp_path, model_type, is_turned):
+    module, stored = "transformer.h.0.mlp.c_proj", weights(folder("nf4-nested"))
+    renamed = {name.replace(MODULE, module): one for name, one in stored.items()}
+    source = edited(folder("nf4-nested"), tmp_path / "nf4", dict.fromkeys(stored) | renamed, model_type=model_type)
+    result, want = ckptlab.open(source).merge(tmp_path / "out", dequantize=True, **QUIET), truth("nf4-nested")
+    got, want = weights(result.path)[f"{module}.weight"], want[f"{MODULE}.weight"]
+    assert got.equal((want.T if is_turned else want).to(got.dtype))

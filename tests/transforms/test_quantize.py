@@ -82,7 +82,7 @@ def test_like_quantises_exactly_what_the_base_does(tmp_path, dtype, settings):
     settings = config(made)["quantization_config"] | settings
     base = edited(made, tmp_path / "base", scales, quantization_config=settings)
     run = case("hf-trainer")
-    with pytest.raises(CkptlabError, match="Add quantize='fp8'"):
+    with pytest.raises(CkptlabError, match="or quantize='fp8'"):
         run.open().merge(tmp_path / "out", like=base, **QUIET)
     out = fp8(run.path, tmp_path / "out", like=base)
     got, kinds = weights(out), lambda path: {name: (one.dtype, one.shape) for name, one in weights(path).items()}

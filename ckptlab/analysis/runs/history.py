@@ -36,20 +36,24 @@ def _cells(figures: Figures, before: Figures | None) -> Iterator[tuple[Any, ...]
     moved, earlier = np.full((2, len(numel)), np.nan)
     if before:
         moved, earlier = figures.moved_from(before), np.append(before.rms, np.nan)[figures.positions_in(before)]
+    # A figure is of the finite values, and so is unknown where there are none.
+    has_none = (figures.bad_weights > 0) & (figures.rms == 0)
+    sizes, largest = np.where(has_none, np.nan, [figures.rms, figures.largest])
+    ratios = np.where((figures.bad_state > 0) & (figures.adam_ratio == 0), np.nan, figures.adam_ratio)
     groups: dict[str, dict[int, list[int]]] = {}
     for row, part in enumerate(figures.parts):
         for expert in {NO_EXPERT, part.expert}:
             groups.setdefault(part.layer, {}).setdefault(expert, []).append(row)
     for layer, experts in groups.items():
         for expert, rows in sorted(experts.items()):
-            counts, ratio, rms = numel[rows], figures.adam_ratio[rows], figures.rms[rows]
+            counts, ratio, rms = numel[rows], ratios[rows], sizes[rows]
             update, base = _norm(moved[rows], counts), _norm(earlier[rows], counts)
             yield (
                 layer,
                 None if expert == NO_EXPERT else expert,
-                int(counts[~np.isnan(rms)].sum()),
+                int(counts[~np.isnan(figures.rms[rows])].sum()),
                 _norm(rms, counts),
-                np.fmax.reduce(figures.largest[rows]),
+                np.fmax.reduce(largest[rows]),
                 update,
                 update / base if base else np.nan,
                 _mean(ratio, counts),

@@ -146,7 +146,7 @@ class Interval:
         with np.errstate(all="ignore"):
             outran, sudden = self._outran(), self._grew(is_learning) | self._collapsed() | self._has_outlier()
         found = []
-        for row in np.flatnonzero(outran | sudden).tolist():
+        for row in np.flatnonzero((outran | sudden) & (self._now.bad_weights == 0)).tolist():  # else no size holds
             step = int(np.fmin(self._since[row], self._step))
             found.append(self._departure(row, self._trend.step if self._was_odd_at_first(row) else step))
         return found
@@ -193,7 +193,7 @@ class Interval:
             f"step {self._step:,}, and its largest value from {before.figures.largest[self._rows[row]]:.3g} to "
             f"{now.largest[row]:.3g}"
         )
-        if not math.isnan(self._pace[row]):
+        if not math.isnan(self._pace[row] + moved):
             text += f". It moved {moved / self._pace[row]:.3g} times as far as its recent pace"
         return Departure(step, "left-trend", now.parts[row], text, moved / self._size[row])
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -11,11 +10,11 @@ from typing import NamedTuple
 from ckptlab.basics.units import some
 from ckptlab.errors import CkptlabError, UnsupportedError
 from ckptlab.models.adapters import Adapter, Factors, unwrapped
+from ckptlab.models.schemes import CONV1D
 from ckptlab.models.ties import architecture_of
 from ckptlab.transforms.lora.base import Base
 from ckptlab.view.expressions import Expression
 
-CONV1D = re.compile(r".*\.(c_attn|q_attn|c_fc|c_proj)")  # GPT-2's layers, which are [in, out]; GPTBigCode's are not
 EXPERT_ORDER = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")  # as transformers registers them
 FLIPPED_EXPERTS = ("aria", "aria_text", "ergo", "gpt_oss", "openai_privacy_filter")  # these are [experts, in, out]
 MOST_PARAMETERS = 6  # of one module; every order of them is tried

@@ -12,18 +12,21 @@ from typing import Any
 from ckptlab.models.schemes import QuantisedWeight
 from ckptlab.storage.dtypes import itemsize
 from ckptlab.transforms.schemes import Parts, looked_up, scaled
-from ckptlab.view.expressions import Expression, Map, reshape
+from ckptlab.view.expressions import Expression, Map, permute, reshape
 from ckptlab.view.tiles import Tiled, blockwise
 
 
 def decoded(weight: QuantisedWeight, parts: Parts, dtype: str) -> Expression:
     codes, scales = reshape(parts["codes"], (parts["codes"].numel,)), parts["absmax"]
     shape, tile = (math.prod(weight.shape),), (2 * itemsize(codes.dtype),)
-    values = Tiled(shape, "float32", _values, tile, (1,), inputs=(codes, parts["quant_map"]))
-    if nested := weight.settings:
+    values: Expression = Tiled(shape, "float32", _values, tile, (1,), inputs=(codes, parts["quant_map"]))
+    if nested := weight.settings["nested"]:
         scales = Map(scales.shape, "float32", _entries, ((0,), (None,)), inputs=(scales, parts["nested_quant_map"]))
         scales = blockwise(ScaledAndRaised(nested["offset"]), scales, parts["nested_absmax"], (nested["block"],))
-    return reshape(blockwise(scaled, values, scales, weight.block, dtype), weight.shape)
+    values = blockwise(scaled, values, scales, weight.block, dtype)
+    if weight.settings["transposed"]:
+        return permute(reshape(values, weight.shape[::-1]), (1, 0))
+    return reshape(values, weight.shape)
 
 
 def _values(codes: Any, table: Any) -> Any:
