@@ -223,6 +223,18 @@ class Table:
         return np.unique(self.holders.record[self.bytes_by_holder(rows) > 0]).tolist()
 
     @cached_property
+    def unbroken(self) -> tuple[Ints, Ints]:
+        """The record of each tensor that one primary piece holds in row-major order, or else -1; and its origin."""
+        rows = np.flatnonzero((self.role == Role.PRIMARY) & (self.counts == 1))
+        pieces = self.pieces_at(rows, np.zeros_like(rows))
+        shapes = self.shapes[pieces.tensor]
+        is_dense = ((self.boxes.strides[pieces.box] == inner_sizes(shapes)) | (shapes == 1)).all(1)
+        whole = is_dense & (pieces.stop - pieces.start == shapes.prod(1))
+        records, origins = np.full(len(self.tensors), -1), np.zeros(len(self.tensors), np.int64)
+        records[pieces.tensor[whole]], origins[pieces.tensor[whole]] = pieces.record[whole], pieces.origin[whole]
+        return records, origins
+
+    @cached_property
     def contiguous_base(self) -> Ints:
         """Where each box starts in its tensor, if it is one unbroken run of it; otherwise -1."""
         strides = inner_sizes(self.shapes[self.boxes.tensor])

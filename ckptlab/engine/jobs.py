@@ -5,26 +5,31 @@ from __future__ import annotations
 import contextlib
 import functools
 import html
+import itertools
 import operator
 import shlex
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from ckptlab.basics.limits import current_limits
 from ckptlab.basics.progress import Progress, reporting
 from ckptlab.basics.units import format_bytes, plural, some
+from ckptlab.core.regions import spans
 from ckptlab.engine.devices import Device
 from ckptlab.engine.executors import POLL_SECONDS, aside
-from ckptlab.engine.journal import Journal
+from ckptlab.engine.journal import Done, Journal
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.passes import Passes
 from ckptlab.engine.scheduler import Scheduler
 from ckptlab.engine.segments import OutputFile
-from ckptlab.engine.tasks import CRC_BYTES, Checksum, Done, Task, tasks_of
+from ckptlab.engine.sharing import Shared
+from ckptlab.engine.steps import CRC_BYTES, Checksum
+from ckptlab.engine.tasks import Plan, TaskRange, Trial
 from ckptlab.errors import CkptlabError
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
@@ -116,9 +121,9 @@ class JobRunner:
         """Make the output's files, or take up those of a killed job."""
         self._spec, self._sink, self._scheduler, self._options = spec, sink, scheduler, options
         self._done = self.resumed = self._tasks = 0
-        self._checksums: dict[tuple[str, Checksum], int] = defaultdict(int)
+        self._checksums: dict[tuple[int, Checksum], int] = defaultdict(int)
         self._receipts: dict[str, dict[int, str]] = defaultdict(dict)
-        self._withheld: set[str] = set()  # files with a task that must run again
+        self._withheld: list[tuple[TaskRange, tuple[Checksum, ...]]] = []  # the tasks that must run again
         self._unmatched = 0  # the shares of such tasks, which the second run cancels
         self.non_finite: dict[str, None] = {}
         self._unsynced: set[str] = set()
@@ -145,34 +150,51 @@ class JobRunner:
         self._options = replace(self._options, progress=passes.progress)
 
     def fill(self) -> None:
-        pending = self._journal.replay(self._tasks_of(self._files), self._skip)
+        pending = self._resumed(self._ranges(self._scheduler.share(Plan(self._files, not self._sink.is_seekable))))
         with reporting(self._options.progress, self._spec.what, self.total, self._done) as report:
             self._run(pending, report)
             if self._sink.is_seekable:
-                for (name, checksum), crc in self._checksums.items():
+                for (file, checksum), crc in self._checksums.items():
                     for place in checksum.places:
-                        self._sink.put(name, place, crc.to_bytes(CRC_BYTES, "little"))
+                        self._sink.put(self._files[file].name, place, crc.to_bytes(CRC_BYTES, "little"))
             elif self._withheld:
-                self._run(self._journal.replay(self._with_crcs(), self._skip), report)
+                self._run(self._resumed(self._with_crcs()), report)
         if self._unmatched:
             raise CkptlabError(f"A part of {self._sink.out} came out differently when made again. Use device='cpu'.")
 
-    def _tasks_of(self, files: Sequence[OutputFile]) -> Iterator[Task]:
-        sink = self._sink
-        for file in files:
-            for task in tasks_of(file, sink.least_bytes(file.nbytes), not sink.is_seekable):
-                yield replace(task, target=sink.target(file.name))
+    def _ranges(self, plan: Shared[Plan]) -> Iterator[TaskRange]:
+        """Cut each file into equal ranges and a shorter last one, as Cloudflare R2 demands of an upload's parts."""
+        for at, file in enumerate(self._files):
+            size = max(current_limits().task_bytes, self._sink.least_bytes(file.nbytes))
+            for number, (start, stop) in enumerate(spans(0, file.nbytes, size), 1):
+                yield TaskRange(plan, at, number, start, stop - start, self._sink.target(file.name))
 
-    def _with_crcs(self) -> Iterator[Task]:
-        for task in self._tasks_of([file for file in self._files if file.name in self._withheld]):
-            if task.is_withheld:
-                yield replace(task, crcs=tuple(self._checksums[task.file, hole] for hole in task.holes))
+    def _with_crcs(self) -> Iterator[TaskRange]:
+        for task, holes in self._withheld:
+            crcs = tuple(self._checksums[task.file, hole] for hole in holes)
+            yield task._replace(crcs=crcs, target=self._sink.target(self._files[task.file].name))
 
-    def _run(self, pending: Iterator[Task], report: Progress) -> None:
+    def _resumed(self, pending: Iterator[TaskRange]) -> Iterator[TaskRange]:
+        """Count the tasks that a killed job did, and return the rest. The workers work out the digests."""
+        doubtful = deque(itertools.islice(pending, self._journal.left))
+        trials = (Trial(task) for task in tuple(doubtful) if self._journal.left)
+        with contextlib.closing(self._scheduler.results(trials)) as rounds:
+            for finished in rounds:
+                for _, (digest, files) in finished:
+                    if done := self._journal.replay(digest):
+                        self._scheduler.read |= files
+                        self.resumed += self._count(doubtful.popleft(), done)
+                self._poll()
+        doubtful.extend(itertools.islice(pending, 1))
+        if doubtful:
+            self._journal.forget_the_rest()
+        return itertools.chain(doubtful, pending)
+
+    def _run(self, pending: Iterator[TaskRange], report: Progress) -> None:
         with contextlib.closing(self._scheduler.results(pending)) as rounds:
             for finished in rounds:
+                self._journal.note_done(done for _, done in finished)
                 for task, done in finished:
-                    self._journal.note_done(task, done)
                     self._count(task, done)
                 self._keep_syncing()
                 report(self._done, self.total)
@@ -200,22 +222,18 @@ class JobRunner:
     def _poll(self) -> None:
         self._options.stop_if_cancelled(self._spec.what, self._sink.out)
 
-    def _skip(self, task: Task, done: Done) -> None:
-        self._scheduler.note_reads(task)
-        self.resumed += self._count(task, done)
-
-    def _count(self, task: Task, done: Done) -> int:
+    def _count(self, task: TaskRange, done: Done) -> int:
         """Note a finished task, and return its progress in bytes. A task that runs twice makes half each time."""
-        self._poll()
-        nbytes = task.nbytes // 2 if task.is_withheld else task.nbytes - task.nbytes // 2 * bool(task.crcs)
-        self._done, self._tasks = self._done + nbytes, self._tasks + 1
-        self._unsynced.add(task.file)
+        nbytes = task.nbytes // 2 if done.holes else task.nbytes - task.nbytes // 2 * bool(task.crcs)
+        self._done, self._tasks, name = self._done + nbytes, self._tasks + 1, self._files[task.file].name
+        self._unsynced.add(name)
         self.non_finite |= dict.fromkeys(done.non_finite)
-        if task.is_withheld or task.crcs:
-            self._withheld.add(task.file)
+        if done.holes:
+            self._withheld.append((task, done.holes))
+        if done.holes or task.crcs:
             self._unmatched = functools.reduce(operator.xor, done.shares.values(), self._unmatched)
         if not self._sink.is_seekable:
-            self._receipts[task.file][task.number] = done.receipt
+            self._receipts[name][task.number] = done.receipt
         for checksum, share in () if task.crcs else done.shares.items():
             self._checksums[task.file, checksum] ^= share
         return nbytes

@@ -17,16 +17,25 @@ import pickle
 import secrets
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
-from itertools import chain
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
-from ckptlab.engine.tasks import Checksum, Done, Task
+from ckptlab.engine.steps import Checksum
 from ckptlab.storage.files import File
 from ckptlab.storage.records import Record
 from ckptlab.storage.sinks.base import Sink
 
-VERSION = 1
+VERSION = 2
+
+
+class Done(NamedTuple):
+    """What a task gives back."""
+
+    digest: str
+    receipt: str  # the sink's
+    shares: dict[Checksum, int]
+    holes: tuple[Checksum, ...]  # if it withheld its bytes, the CRCs with which it must run again
+    non_finite: tuple[str, ...]  # the tensors that were computed, and have a NaN or an infinity
 
 
 @functools.cache
@@ -38,7 +47,7 @@ class _Describer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, File):  # with no version, nothing shows that it is the same
             return tuple, ((str(value), value.size, secrets.token_hex() if value.version is None else value.version),)
-        if isinstance(value, Record | Task):  # without what they have learnt, or been lent, since they were made
+        if isinstance(value, Record):  # without what it has learnt since it was made
             kind: Any = type(value)
             return tuple, ((kind.__name__, *[getattr(value, name) for name in _compared(kind)]),)
         return NotImplemented
@@ -56,6 +65,12 @@ def _line(record: dict[str, Any]) -> bytes:
     return b"%08x %b\n" % (zlib.crc32(text), text)
 
 
+def _entry(done: Done) -> dict[str, Any]:
+    shares = [(*checksum, share) for checksum, share in done.shares.items()]
+    rare = {key: value for key in ("holes", "non_finite") if (value := getattr(done, key))}
+    return {"task": done.digest, "receipt": done.receipt, "shares": shares, **rare}
+
+
 class Journal:
     """`job` is whatever must be the same for any of the work to be kept."""
 
@@ -64,8 +79,12 @@ class Journal:
         records = list(self._records())
         self.is_of_this_job = records[:1] == [self._header]
         self._synced = max((record.get("synced", 0) for record in records), default=0)
-        self._left = deque(record for record in records if "task" in record)
         ours = records if self.is_of_this_job else ()
+        self._left = deque[dict[str, Any]]()
+        for entry in (record for record in ours if "task" in record):
+            if len(self._left) >= self._synced and not sink.outlives_its_job(entry["receipt"]):
+                break
+            self._left.append(entry)
         self.statistics: dict[str, Any] = {one["statistic"]: one["value"] for one in ours if "statistic" in one}
         self._kept: list[dict[str, Any]] | None = []  # None once the replay is over
 
@@ -79,38 +98,39 @@ class Journal:
                     return
                 yield record
 
-    def replay(self, pending: Iterator[Task], skip: Callable[[Task, Done], None]) -> Iterator[Task]:
-        """Call `skip` with each task that a killed job did, and its result. Return the tasks that are left."""
-        if self._kept is None:
-            return pending
-        for task in pending:
-            entry = self._left.popleft() if self._left else None
-            survived = entry and (len(self._kept) < self._synced or self._sink.outlives_its_job(entry["receipt"]))
-            if not (entry and survived and entry["task"] == digest(task)):
-                self.forget_the_rest()
-                return chain([task], pending)
-            self._kept.append(entry)
-            shares = {Checksum(end, tuple(places)): share for end, places, share in entry["shares"]}
-            skip(task, Done(shares, entry["receipt"], tuple(entry.get("non_finite", ()))))
-        return pending
+    @property
+    def left(self) -> int:
+        """How many more of a killed job's tasks may be replayed."""
+        return len(self._left)
+
+    def replay(self, digest: str) -> Done | None:
+        """Return the result of the killed job's next task, if it has this digest. If not, no later one is replayed."""
+        if self._kept is None or not self._left or self._left[0]["task"] != digest:
+            self._left.clear()
+            return None
+        self._kept.append(entry := self._left.popleft())
+        shares = {Checksum(end, tuple(places)): share for end, places, share in entry["shares"]}
+        holes = tuple(Checksum(end, tuple(places)) for end, places in entry.get("holes", ()))
+        return Done(digest, entry["receipt"], shares, holes, tuple(entry.get("non_finite", ())))
 
     def forget_the_rest(self) -> None:
         """Drop the entries that were not replayed. This must come before their bytes are written over."""
-        kept, self._kept = self._kept or [], None
+        if self._kept is None:
+            return
+        kept, self._kept = self._kept, None
+        self._left.clear()
         synced = [{"synced": min(self._synced, len(kept))}] if kept else []
         statistics = ({"statistic": key, "value": value} for key, value in self.statistics.items())
         self._sink.journal.replace(b"".join(map(_line, (self._header, *statistics, *kept, *synced))))
 
     def note_statistic(self, key: str, value: Any) -> None:
-        if self._kept is not None:  # the killed job's tasks, if it had any, rest on other values
-            self.forget_the_rest()
+        self.forget_the_rest()  # the killed job's tasks, if it had any, rest on other values
         self._sink.journal.append(_line({"statistic": key, "value": value}))
         self.statistics[key] = json.loads(json.dumps(value))  # as a resumed job would have it
 
-    def note_done(self, task: Task, done: Done) -> None:
-        shares = [(*checksum, share) for checksum, share in done.shares.items()]
-        noted = {"non_finite": done.non_finite} if done.non_finite else {}
-        self._sink.journal.append(_line({"task": digest(task), "receipt": done.receipt, "shares": shares, **noted}))
+    def note_done(self, results: Iterable[Done]) -> None:
+        if lines := b"".join(_line(_entry(done)) for done in results):
+            self._sink.journal.append(lines)
 
     def note_synced(self, tasks: int) -> None:
         self._sink.journal.append(_line({"synced": tasks}))

@@ -6,7 +6,7 @@ import contextlib
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Executor, Future, wait
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -15,13 +15,14 @@ from ckptlab.basics.limits import current_limits
 from ckptlab.engine.devices import Choice, Device
 from ckptlab.engine.executors import POLL_SECONDS, executor_errors, workers_of
 from ckptlab.engine.options import JobOptions
-from ckptlab.engine.worker import Outcome, Work, WorkerContext
+from ckptlab.engine.sharing import Delivery, NotDeliveredError, Shared
+from ckptlab.engine.worker import Deferred, Outcome, Work, WorkerContext, made
 from ckptlab.errors import CkptlabError, CkptlabWarning
 from ckptlab.storage.files import File
 from ckptlab.view.reads import ReadPlan
 
 BATCHES_AHEAD = 4  # for each worker: one slow batch does not idle the others
-BATCHES_EACH, MOST_BATCH_BYTES = 8, 256 * 2**20  # on an executor, where sending one costs milliseconds
+BATCHES_EACH, MOST_BATCH_BYTES = 8, 4 * 2**30  # on an executor, where sending one costs milliseconds
 MOST_FILES_TRIED = 64
 
 
@@ -31,14 +32,15 @@ class _Sized(Protocol):
 
 
 S = TypeVar("S", bound=_Sized)
-W = TypeVar("W", bound=Work)
+T = TypeVar("T")
+W = TypeVar("W", bound=Work | Deferred)
 
 
-def batches(items: Iterable[S], limit: int, least: int = 0) -> Iterator[tuple[S, ...]]:
-    """Group items into batches of at most `limit` bytes, or more where a batch needs that to reach `least`."""
+def batches(items: Iterable[S], limit: int) -> Iterator[tuple[S, ...]]:
+    """Group items into batches of at most `limit` bytes. A larger item is a batch by itself."""
     batch, held = list[S](), 0
     for item in items:
-        if batch and held >= least and held + item.nbytes > limit:
+        if batch and held + item.nbytes > limit:
             yield tuple(batch)
             batch, held = [], 0
         batch.append(item)
@@ -71,8 +73,8 @@ class Bundle(NamedTuple):
 class _Sealed:
     """A call that Dask does not look into: it would walk every tuple of every task."""
 
-    def __init__(self, call: Callable[[], Any]) -> None:
-        self._call, self.__name__ = call, "ckptlab"
+    def __init__(self, call: Callable[[], Any], deliveries: Sequence[Delivery] = ()) -> None:
+        self._call, self._deliveries, self.__name__ = call, deliveries, "ckptlab"
 
     def __call__(self) -> Any:
         return self._call()
@@ -87,6 +89,7 @@ class Scheduler:
         share = min(MOST_BATCH_BYTES, nbytes // (BATCHES_EACH * self._workers.count))
         self._batch_bytes = 0 if self._workers.are_ours else share
         self._choices: dict[Choice, None] = {}
+        self._deliveries: list[Delivery] = []
         self._errors = contextlib.nullcontext if self._workers.are_ours else executor_errors
         self.wanted = self._context.device.wanted
         self.read: set[File] = set()  # by the tasks so far
@@ -96,10 +99,10 @@ class Scheduler:
     @property
     def choice(self) -> Choice:
         """Where the arithmetic ran, on all the workers, and why."""
-        made = [choice for choice in self._choices if choice != Choice()] or [Choice()]
-        made = made[-1:] if self._workers.are_ours else made
-        names = dict.fromkeys(name for choice in made for name in choice.names)
-        return Choice(tuple(names), "; ".join(dict.fromkeys(choice.reason for choice in made)))
+        chosen = [choice for choice in self._choices if choice != Choice()] or [Choice()]
+        chosen = chosen[-1:] if self._workers.are_ours else chosen
+        names = dict.fromkeys(name for choice in chosen for name in choice.names)
+        return Choice(tuple(names), "; ".join(dict.fromkeys(choice.reason for choice in chosen)))
 
     def require_access(self, witness: Callable[[], None] | None = None) -> None:
         """Have each worker try its device, files from all over the source, and the output's `witness`."""
@@ -111,45 +114,63 @@ class Scheduler:
                 advice = "Give every worker the same paths, credentials and devices, or drop the executor."
                 raise CkptlabError(f"The worker {worker} {objection}. {advice}")
 
+    def share(self, value: T) -> Shared[T]:
+        """Send a value to every worker. One that is missed, or joins later, is sent it with the batch that it fails."""
+        self._deliveries.append(Delivery(shared := Shared(value)))
+        with self._errors():
+            self._workers.on_each(_Sealed(bool, self._deliveries))
+        return shared
+
     def results(self, pending: Iterable[W]) -> Generator[list[tuple[W, Any]], None, None]:
         """Yield the tasks that have finished, in order and with their results, at least ten times a second.
 
         Once it is closed no task runs, so the output may go.
         """
-        waiting = batches(map(self._noted, pending), self._batch_bytes)
+        waiting = batches(pending, self._batch_bytes)
         running = deque[tuple[tuple[W, ...], Future[Outcome]]]()
         with self._workers.executor() as executor:
             try:
                 yield []
                 while True:
                     for batch in islice(waiting, BATCHES_AHEAD * self._workers.count - len(running)):
-                        with self._errors():
-                            running.append((batch, executor.submit(_Sealed(partial(self._context.run, batch)))))
+                        running.append((batch, self._submit(executor, batch)))
                     if not running:
                         return
-                    yield self._finished(*running.popleft()) if wait([running[0][1]], POLL_SECONDS).done else []
+                    batch, future = running[0]
+                    if not wait([future], POLL_SECONDS).done:
+                        yield []
+                    elif (results := self._results_of(future)) is None:
+                        running[0] = batch, self._submit(executor, batch, self._deliveries)
+                    else:
+                        running.popleft()
+                        yield list(zip(batch, results, strict=True))
             finally:
                 if running:
                     self._stop([future for _, future in running])
 
-    def _noted(self, task: W) -> W:
-        if task.has_arithmetic and self._workers.are_ours:
-            self._context.device.start()  # on this thread, where Ctrl-C can stop torch's import
-        self.note_reads(task)
-        return task
-
-    def note_reads(self, task: Work) -> None:
-        self.read.update(copy.record.file for read in task.reads for copy in read.copies)
-
-    def _finished(self, batch: tuple[W, ...], future: Future[Outcome]) -> list[tuple[W, Any]]:
+    def _submit(
+        self, executor: Executor, batch: Sequence[Work | Deferred], deliveries: Sequence[Delivery] = ()
+    ) -> Future[Outcome]:
+        if self._workers.are_ours:
+            batch = tasks = [made(task) for task in batch]
+            if any(task.has_arithmetic for task in tasks):
+                self._context.device.start()  # on this thread, where Ctrl-C can stop torch's import
         with self._errors():
-            results, choice, error = future.result()
+            return executor.submit(_Sealed(partial(self._context.run, batch), deliveries))
+
+    def _results_of(self, future: Future[Outcome]) -> list[Any] | None:
+        """Return None if the batch must be sent again, with what is shared."""
+        with self._errors():
+            results, choice, read, error = future.result()
+        if isinstance(error, NotDeliveredError):
+            return None
         if error:
             raise error
         if choice.is_fallback and choice not in self._choices:
             warnings.warn(f"The job goes on with the CPU, as {choice.reason}.", CkptlabWarning, stacklevel=1)
         self._choices[choice] = None
-        return list(zip(batch, results, strict=True))
+        self.read |= read
+        return results
 
     def _stop(self, futures: Sequence[Future[Outcome]]) -> None:
         self._context.close()

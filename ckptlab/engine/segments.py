@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from ckptlab.view.expressions import Expression
@@ -13,15 +14,19 @@ class LazySegments(NamedTuple):
     """Segments that are listed only when their turn comes, since a thousand ranks' would not fit in memory."""
 
     nbytes: int
-    segments: Callable[[], Iterable[Segment]]
+    segments: Callable[[], Iterable[Segment]]  # picklable, as a worker may be the one to call it
     crc_at: tuple[int, ...] = ()  # where the CRC-32 of its bytes goes, counted from its first byte
 
 
 Segment = bytes | Expression | LazySegments
 
 
+def sizes_of(segments: Iterable[Segment]) -> Iterator[int]:
+    return (len(segment) if isinstance(segment, bytes) else segment.nbytes for segment in segments)
+
+
 def size_of(segments: Iterable[Segment]) -> int:
-    return sum(len(segment) if isinstance(segment, bytes) else segment.nbytes for segment in segments)
+    return sum(sizes_of(segments))
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,6 @@ class OutputFile:
     segments: Sequence[Segment]
     same_as: str | None = None  # an earlier file with the same bytes, to which this may be a hard link
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return size_of(self.segments)

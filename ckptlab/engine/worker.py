@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ckptlab.basics.limits import Limits, limits
 from ckptlab.engine.devices import Choice, Device
+from ckptlab.engine.sharing import NotDeliveredError
 from ckptlab.errors import CkptlabError
 from ckptlab.storage.fetching import fetched
 from ckptlab.storage.files import File
@@ -31,10 +32,28 @@ class Work(Protocol):
     def run(self, device: Device) -> Any: ...
 
 
+class Deferred(Protocol):
+    """Stands for work that would take the client too long to make, and to send."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def made(self) -> Work: ...
+
+
+def made(task: Work | Deferred) -> Work:
+    return task.made() if hasattr(task, "made") else task
+
+
+def files_read(task: Work) -> set[File]:
+    return {copy.record.file for read in task.reads for copy in read.copies}
+
+
 class Outcome(NamedTuple):
     results: list[Any]
     choice: Choice
-    error: CkptlabError | None = None  # not raised, as Dask would log it with a traceback
+    read: set[File]
+    error: CkptlabError | NotDeliveredError | None = None  # not raised, as Dask would log it with a traceback
 
 
 class WorkerContext:
@@ -49,20 +68,23 @@ class WorkerContext:
     def __reduce__(self) -> tuple[Any, ...]:
         return _context_here, self._arguments
 
-    def run(self, tasks: Sequence[Work]) -> Outcome:
-        results: list[Any] = []
+    def run(self, tasks: Sequence[Work | Deferred]) -> Outcome:
+        results, files = list[Any](), set[File]()
         self._running.add(id(results))
         try:
-            for task in tasks:
-                if self.is_closed:
-                    break
-                with limits(self._limits), fetched(extent for read in task.reads for extent in read.extents):
-                    results.append(task.run(self.device))
-        except CkptlabError as error:
-            return Outcome(results, self.device.choice, error)
+            with limits(self._limits):
+                for task in map(made, tasks):
+                    if self.is_closed:
+                        break
+                    files |= (own := files_read(task))
+                    remote = () if all(file.is_local for file in own) else task.reads
+                    with fetched(extent for read in remote for extent in read.extents):
+                        results.append(task.run(self.device))
+        except (CkptlabError, NotDeliveredError) as error:
+            return Outcome(results, self.device.choice, files, error)
         finally:
             self._running.discard(id(results))
-        return Outcome(results, self.device.choice)
+        return Outcome(results, self.device.choice, files)
 
     def close(self) -> bool:
         """Let no further task start, and return whether one is still running."""

@@ -36,6 +36,8 @@ def publish(
             cautions.append(text)
             warnings.warn(text, CkptlabWarning, stacklevel=2)
 
+    for source in view.sources:
+        source.find_whole()
     find_stale = functools.partial(stale_files, warn=warn)
     result = run_job(
         JobSpec(what, files, view.files, assumptions, check, seals_among(files), find_stale, measuring), sink, options

@@ -7,12 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.regions import Regions, Shape, boxes_of_range, count_before, dense_strides, dot
 from ckptlab.errors import DamagedError
+from ckptlab.storage.dtypes import itemsize
+from ckptlab.storage.records import Record
 from ckptlab.view.expressions import Concat, Expression, FlatSlice, Slice, Stored, UnitAxis, concat, reshape
 from ckptlab.view.reads import ReadPlan, StridedCopy
 
@@ -31,6 +34,45 @@ def read_plan(expression: Expression) -> ReadPlan:
     """Return the copies that fill an expression whose `is_copy` is true."""
     copies = _copies(expression, 0, expression.numel, 0, dense_strides(expression.shape))
     return ReadPlan(expression.shape, expression.dtype, expression.name, tuple(copies))
+
+
+class JoinedBytes:
+    """The bytes of stored tensors, one after another. Those that are neighbours in their file are read as one."""
+
+    def __init__(self) -> None:
+        self.nbytes, self._name = 0, ""
+        self._parts: list[tuple[Record, int, int]] = []  # with the first byte and the count
+
+    def add(self, tensor: object, nbytes: int) -> bool:
+        """Append a tensor of `nbytes`, unless it is anything but a stored one that lies unbroken in one record."""
+        if not (isinstance(tensor, Stored) and nbytes):
+            return False
+        index, number = tensor.index, tensor.tensor
+        records, origins = index.table.unbroken
+        if (at := records.item(number)) < 0:
+            return False
+        require_whole(index, number)
+        self._parts.append((index.records[at], origins.item(number) * itemsize(tensor.dtype), nbytes))
+        self.nbytes, self._name = self.nbytes + nbytes, self._name or tensor.name
+        return True
+
+    def plan(self) -> ReadPlan:
+        runs: list[list[Any]] = []
+        file, end = None, None  # of the last run, if it is plain bytes
+        for record, start, count in self._parts:
+            is_plain = type(record) is Record and 0 <= start <= record.nbytes - count
+            if is_plain and record.file is file and record.start + start == end:
+                runs[-1][2] += count
+                runs[-1][3] = True
+            else:
+                runs.append([record, start, count, False])
+            file, end = record.file, record.start + start + count if is_plain else None
+        copies, target = [], 0
+        for record, start, count, is_widened in runs:
+            record = Record(record.file, record.start, start + count) if is_widened else record
+            copies.append(StridedCopy(record, (count,), start, (1,), target, (1,)))
+            target += count
+        return ReadPlan((self.nbytes,), "uint8", self._name, tuple(copies))
 
 
 def require_whole(index: CheckpointIndex, tensor: int) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -108,11 +110,15 @@ class ReadPlan(Expression):
         size = itemsize(self.dtype)
         if sum(math.prod(copy.shape) for copy in self.copies) < self.numel:
             out[:] = 0
-        for copy in self.copies:
-            strides = [stride * size for stride in copy.target_strides]
-            target = np.ndarray(copy.shape, f"u{size}" if size <= 8 else f"V{size}", out, copy.target * size, strides)
-            with copy.record.file.open() as handle:
-                read_strided(copy.record, handle, copy.source, copy.source_strides, target)
+        kind = f"u{size}" if size <= 8 else f"V{size}"
+        for file, copies in itertools.groupby(self.copies, attrgetter("record.file")):
+            with file.open() as handle:
+                for record, shape, source, source_strides, target, target_strides in copies:
+                    if source_strides == target_strides == (1,):
+                        record.readinto(handle, source * size, out[target * size : (target + shape[0]) * size].data)
+                    else:
+                        room = np.ndarray(shape, kind, out, target * size, [step * size for step in target_strides])
+                        read_strided(record, handle, source, source_strides, room)
 
     def read(self) -> NDArray[np.uint8]:
         self.fill(out := np.empty(self.nbytes, np.uint8))

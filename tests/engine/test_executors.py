@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import pandas as pd
@@ -20,6 +21,7 @@ import ckptlab
 from ckptlab import CkptlabError
 from ckptlab.basics.limits import current_limits
 from ckptlab.cli import main
+from ckptlab.engine import sharing
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scheduler import Scheduler
 from ckptlab.errors import CancelledError
@@ -158,6 +160,38 @@ class Twice(ThreadPoolExecutor):
 def test_tasks_may_run_twice(source, tmp_path, job):
     with Twice() as executor:
         assert_equal(run(job, source, tmp_path / "twice", executor=executor), run(job, source, tmp_path / "once"))
+
+
+class Forgetful(Twice):
+    """Each call finds a worker that has just joined."""
+
+    def submit(self, call):
+        sharing._shared_here.cache_clear()
+        (future := super().submit(call)).exception()
+        return future
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [
+        ("ds-zero3-buffers-dp3", "deepspeed"),
+        ("ds-zero3-buffers-dp3", "universal"),
+        ("dcp-fsdp2-dp2-tp2", "dcp"),
+        ("megatron-dist-tp2-pp2-tied-distopt", "megatron-dist"),
+        ("megatron-dist-tp2-pp2-tied-distopt", "megatron-legacy"),
+    ],
+)
+def test_the_plan_of_each_writer_reaches_a_worker_that_joins_late(tmp_path, set_limits, name, format):
+    set_limits(task_bytes=2**16)
+    write = partial(case(name).open().reshape().write, format=format, progress=False, sync=False)
+    with Forgetful() as executor:
+        assert_equal(write(tmp_path / "late", executor=executor), write(tmp_path / "threads"))
+
+
+def test_the_client_makes_no_steps_for_a_job_on_dask(client, tmp_path, monkeypatch):
+    want = run("reshape", RUN, tmp_path / "threads")
+    monkeypatch.setattr("ckptlab.engine.tasks.Layout", None)  # in this process alone
+    assert_equal(run("reshape", RUN, tmp_path / "dask", executor=client), want)
 
 
 @pytest.mark.parametrize("job", [job for job in JOBS if job not in ("reshape", "combine", "history")])

@@ -14,7 +14,8 @@ from safetensors.torch import load_file
 
 import ckptlab
 from ckptlab import CkptlabError
-from ckptlab.engine import tasks
+from ckptlab.core.regions import spans
+from ckptlab.engine.steps import Layout
 from ckptlab.errors import CancelledError
 from ckptlab.formats.weight_files import weight_files
 
@@ -143,9 +144,10 @@ def test_the_folder_that_a_linked_source_points_into_is_never_replaced(tmp_path)
 def test_tasks_are_bounded_plain_data(set_limits):
     set_limits(task_bytes=4000)
     (file,) = weight_files(SOURCE.open()._view.in_state(None).tensors(), "safetensors", None)
-    made = list(tasks.tasks_of(file))
-    assert sum(task.nbytes for task in made) == file.nbytes
-    assert max(task.nbytes for task in made) <= 4000
+    layout = Layout(file.segments)
+    made = [step for span in spans(0, file.nbytes, 4000) for step in layout.steps(*span, False)[0]]
+    assert sum(step.nbytes for step in made) == file.nbytes
+    assert max(step.nbytes for step in made) <= 4000
     assert pickle.loads(pickle.dumps(made)) == made
 
 

@@ -87,6 +87,7 @@ def test_parts_keep_to_the_limits_of_s3(s3, large, tmp_path, format, monkeypatch
     assert s3.contents("out") == contents(ck.merge(tmp_path / "out", format=format, progress=False).path)
     assert sorted(sizes) == [1, 2, 3][: len(sizes)] and len(sizes) > 1
     assert min(sizes[number] for number in sorted(sizes)[:-1]) >= 5 * 2**20
+    assert len({sizes[number] for number in sorted(sizes)[:-1]}) == 1 and sizes[max(sizes)] <= sizes[1]  # as R2 wants
 
 
 @pytest.mark.parametrize(("job", "seal"), [("shards", "index.json"), ("deepspeed", "latest"), ("dcp", ".metadata")])

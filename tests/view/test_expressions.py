@@ -1,6 +1,8 @@
 """Any region of any chain of expressions equals that slice of the same steps done eagerly in torch."""
 
+import contextlib
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,10 +11,12 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import ckptlab
+from ckptlab.core.regions import spans
 from ckptlab.core.shards import Shard
-from ckptlab.engine import tasks
 from ckptlab.engine.devices import Device
 from ckptlab.engine.segments import OutputFile
+from ckptlab.engine.sharing import Shared
+from ckptlab.engine.tasks import Plan, TaskRange
 from ckptlab.engine.tensors import read_tensor
 from ckptlab.transforms.average import WeightedSum
 from ckptlab.transforms.lora.updates import LowRankUpdate
@@ -112,16 +116,23 @@ def test_any_region_equals_that_slice_of_the_eager_result(chain, data):
 
 
 @settings(max_examples=80, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
-@given(chains(), st.integers(200, 4000))
-def test_a_chain_is_written_whole_however_its_tasks_are_cut(chain, limit):
+@given(chains(), st.integers(200, 4000), st.booleans())
+def test_a_chain_is_written_whole_however_its_tasks_are_cut(chain, limit, is_exact):
     (lazy, eager), written = chain, bytearray()
+
+    @contextlib.contextmanager
+    def opened(number, offset, count):
+        assert offset == len(written) or not count
+        yield SimpleNamespace(write=written.extend, receipt="")
+
+    plan = Shared(Plan([OutputFile("", [b"odd", lazy])], is_exact))
     with ckptlab.limits(task_bytes=limit, output_slice_bytes=limit // 3):
         device = Device("cpu")
-        for step in (step for task in tasks.tasks_of(OutputFile("", [lazy])) for step in task.steps):
-            assert step.nbytes <= limit
-            for data in (
-                [step.content.read().data] if hasattr(step.content, "read") else device.output(step.content, set())
-            ):
-                written += data
+        for start, stop in spans(0, 3 + lazy.nbytes, limit):
+            task = TaskRange(plan, 0, 1, start, stop - start, SimpleNamespace(open=opened)).made()
+            assert all(step.nbytes <= limit for step in task.steps)
+            task.run(device)
+            assert len(written) == stop or not is_exact
+    written = written.removeprefix(b"odd")
     assert len(written) == len(raw(eager))
     assert same(torch.frombuffer(written, dtype=eager.dtype).view(eager.shape), eager)

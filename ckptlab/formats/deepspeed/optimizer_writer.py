@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ckptlab.core.shards import FlatPartition
 from ckptlab.core.table import MASTER
 from ckptlab.engine.segments import LazySegments, Segment
 from ckptlab.formats.common.positional import is_optimizer
@@ -19,7 +20,7 @@ from ckptlab.sharding.zero import Partitions, flat_partitions, per_parameter_par
 from ckptlab.storage.containers.pickling import call, instance
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.dtypes import itemsize
-from ckptlab.view.expressions import cast, flat, zeros
+from ckptlab.view.expressions import Expression, cast, flat, zeros
 
 
 @dataclass(frozen=True)
@@ -43,20 +44,24 @@ def flat_tensor(
     length: int,
 ) -> NewTensor:
     """One partition of `names` joined. Padding is zeros, and so is state that a parameter has not gained yet."""
-    dtype = next(values.dtype for name in names if (values := target.values(name, state, tp_rank)))
-
-    def segments() -> Iterator[Segment]:
-        filled = 0
-        for name, spread in zip(names, partitions.spreads, strict=True):
-            start, stop = spread.span_of(part)
-            if stop > start and (values := target.values(name, state, tp_rank)):
-                position = spread.position_in(part)
-                yield zeros((position - filled,), dtype)
-                yield cast(flat(values, start, stop), dtype)
-                filled = position + stop - start
-        yield zeros((length - filled,), dtype)
-
+    tensors = target.values_of(tuple(names), state, tp_rank)
+    dtype = next(values.dtype for values in tensors if values)
+    segments = functools.partial(_partition, tensors, partitions.spreads, dtype, part, length)
     return NewTensor(dtype, (length,), LazySegments(length * itemsize(dtype), segments))
+
+
+def _partition(
+    tensors: Sequence[Expression | None], spreads: Sequence[FlatPartition], dtype: str, part: int, length: int
+) -> Iterator[Segment]:
+    filled = 0
+    for values, spread in zip(tensors, spreads, strict=True):
+        start, stop = spread.span_of(part)
+        if stop > start and values:
+            position = spread.position_in(part)
+            yield zeros((position - filled,), dtype)
+            yield cast(flat(values, start, stop), dtype)
+            filled = position + stop - start
+    yield zeros((length - filled,), dtype)
 
 
 class OptimizerWriter:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from ckptlab.core.table import MASTER, WEIGHT
@@ -45,6 +45,8 @@ class DeepSpeedTarget:
             for name in plan.shapes
             for states in [target_states(index.table, plan, name, name in plan.trained)]
         }
+        # The data ranks share each list, so a job's plan holds it once.
+        self.values_of = cache(lambda names, state, tp_rank: [self.values(name, state, tp_rank) for name in names])
 
     @property
     def tag(self) -> str:

@@ -8,13 +8,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ckptlab.errors import CkptlabError, StoreError
 from ckptlab.storage.folders import Folder
 
-Bytes = NDArray[np.uint8]
 Receipts = Mapping[str, Sequence[str]]  # for each file, those of its ranges in order
 Call = Callable[[], None]
 RunCalls = Callable[[Sequence[Call]], object]
@@ -40,10 +36,6 @@ class Range(ABC):
 
     is_withheld = False  # set it, and an object store is not sent the bytes
     receipt = ""  # once it is closed: what the sink needs, to use these bytes or to trust them later
-
-    @abstractmethod
-    def room(self, count: int) -> AbstractContextManager[Bytes]:
-        """The next bytes, to be filled."""
 
     @abstractmethod
     def write(self, data: bytes | memoryview) -> None: ...

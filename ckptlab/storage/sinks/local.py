@@ -128,7 +128,7 @@ class LocalSink(Sink):
                 kernel.reserve(file.fileno(), size)
 
     def target(self, name: str) -> LocalFile:
-        return LocalFile(str(self._staging / name), str(self.out), self._machine, self.syncs)
+        return LocalFile(f"{self._staging}/{name}", str(self.out), self._machine, self.syncs)
 
     def witness(self) -> Call:
         return functools.partial(_require_writable, self._staging, self.out)

@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ckptlab.errors import CkptlabError
-from ckptlab.storage.buffers import reused
 from ckptlab.storage.sinks import kernel
-from ckptlab.storage.sinks.base import Bytes, Range
+from ckptlab.storage.sinks.base import Range
 
 
 @contextlib.contextmanager
@@ -51,11 +50,6 @@ class _Streamed(Range):
 
     def __init__(self, descriptor: int, offset: int) -> None:
         self._descriptor, self._position = descriptor, offset
-
-    @contextlib.contextmanager
-    def room(self, count: int) -> Iterator[Bytes]:
-        yield (buffer := reused("output", count))
-        self.write(buffer.data)
 
     def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)

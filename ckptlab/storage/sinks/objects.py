@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ckptlab.basics.units import format_bytes
 from ckptlab.errors import CkptlabError, PathNotFoundError
 from ckptlab.storage.buffers import reused
@@ -21,7 +23,6 @@ from ckptlab.storage.folders import Folder
 from ckptlab.storage.remote.store import Store, at_once
 from ckptlab.storage.sinks.base import (
     WORKSPACE,
-    Bytes,
     Call,
     Log,
     OutputLayout,
@@ -47,14 +48,9 @@ class _Part(Range):
     def __init__(self, offset: int, count: int) -> None:
         self.data, self._offset, self._filled = reused("output", count), offset, 0
 
-    @contextlib.contextmanager
-    def room(self, count: int) -> Iterator[Bytes]:
-        yield self.data[self._filled : self._filled + count]
-        self._filled += count
-
     def write(self, data: bytes | memoryview) -> None:
-        with self.room(len(data)) as room:
-            room.data[:] = data
+        self.data[self._filled : self._filled + len(data)] = np.frombuffer(data, np.uint8)
+        self._filled += len(data)
 
     def patch(self, offset: int, data: bytes) -> None:
         for at, byte in enumerate(data, offset - self._offset):
@@ -176,7 +172,7 @@ class ObjectSink(Sink):
     def begin(self) -> None:
         layout, paths = self._layout, self._paths()
         for name, size in layout.sizes.items():
-            if self.least_bytes(size) > MOST_PART_BYTES * 0.99:  # a task may overshoot the least
+            if self.least_bytes(size) > MOST_PART_BYTES:
                 raise CkptlabError(
                     f"{self.place(name)} would be {format_bytes(size)}, too much for one object. Shard it."
                 )
