@@ -26,15 +26,27 @@ ROWS = {
     "zero3-bf16": Row("ZeRO-3 to bf16", 3, "zero_to_torch", "bf16"),
     "dcp": Row("DCP", peer="dcp_to_torch_save", reshape=("--format", "dcp")),
     "tp4": Row("tp=4", reshape=("--format", "dcp", "--tp", "4", "--dp", "1")),
+    "tiny": Row("100,000 tensors of four elements", peer="safetensors"),
     "3b": Row("ZeRO-3", size="3b"),
 }
 WITH_MOMENTS = (
     "import sys, ckptlab; ck = ckptlab.open(sys.argv[1]);"
     "ck.merge(sys.argv[2], states=['weight', 'exp_avg', 'exp_avg_sq'], sync=False, progress=False)"
 )
+TINY = (
+    "import sys, numpy; from safetensors.numpy import save_file; rows = numpy.random.rand(100_000, 4).astype('f4');"
+    "save_file({f'model.layers.{n % 61}.mlp.experts.{n // 61}.w': row for n, row in enumerate(rows)}, sys.argv[1])"
+)
+LOAD_AND_SAVE = (
+    "import os, sys; from safetensors.torch import load_file, save_file; os.mkdir(sys.argv[2]);"
+    "save_file(load_file(sys.argv[1]), sys.argv[2] + '/model.safetensors')"
+)
 
 
 def make_source(row: Row, size: str, hollow: bool, scratch: Path) -> Path:
+    if row.peer == "safetensors":
+        measure([sys.executable, "-c", TINY, scratch / "model.safetensors"])
+        return scratch / "model.safetensors"
     zero = synthetic_zero(scratch / "zero", "--stage", row.stage, "--size", size, *["--hollow"] * hollow)
     if not row.reshape:
         return zero
@@ -44,6 +56,8 @@ def make_source(row: Row, size: str, hollow: bool, scratch: Path) -> Path:
 
 
 def peer_command(row: Row, python: str, source: Path, out: Path) -> Command:
+    if row.peer == "safetensors":
+        return [sys.executable, "-c", LOAD_AND_SAVE, source, out]
     if row.peer == "dcp_to_torch_save":  # it has no way to leave out the optimizer's state
         script = (
             "import os, sys; from torch.distributed.checkpoint.format_utils import dcp_to_torch_save;"
@@ -68,9 +82,10 @@ def run(row: Row, args: argparse.Namespace, scratch: Path) -> None:
         contenders["the other checkout"] = (["env", "-C", args.against, *merge, "--no-sync", spare], spare)
     if row.peer == "dcp_to_torch_save":
         contenders["ckptlab, with the moments"] = ([sys.executable, "-c", WITH_MOMENTS, source, spare], spare)
-    if row.peer and not args.no_peers:
+    if row.peer == "safetensors" or (row.peer and not args.no_peers):
         contenders[row.peer] = (peer_command(row, args.peer_python, source, theirs), theirs)
-    show(f"{row.title}, {size} parameters, 4 ranks" + ", hollow" * args.hollow, race(contenders, args.rounds))
+    model = "" if row.peer == "safetensors" else f", {size} parameters, 4 ranks" + ", hollow" * args.hollow
+    show(row.title + model, race(contenders, args.rounds))
     if any(theirs.glob("*.safetensors")):
         require_same_tensors(ours, theirs)
 
@@ -78,9 +93,9 @@ def run(row: Row, args: argparse.Namespace, scratch: Path) -> None:
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; by default all")
-    parser.add_argument("--size", default="300m", help="of every row but 3b")
+    parser.add_argument("--size", default="300m", help="of every row but tiny and 3b")
     parser.add_argument("--hollow", action="store_true", help="sources are sparse files, which take no disk")
-    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--no-peers", action="store_true", help="leave out the frameworks' own tools")
     parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="also race another version of ckptlab")
     args = parser.parse_args()
     if unknown := set(args.rows) - set(ROWS):

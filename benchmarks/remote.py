@@ -61,9 +61,10 @@ def run(stage: int, size: str, rounds: int, port: int, scratch: Path) -> None:
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--size", default="300m")
+    parser.add_argument("--stages", type=int, nargs="+", default=[2, 3], help="of ZeRO")
     args = parser.parse_args()
     print(machine())
-    for stage in (2, 3):
+    for stage in args.stages:
         with tempfile.TemporaryDirectory(dir=args.scratch) as scratch, s3_server.serving(Path(scratch)) as port:
             run(stage, args.size, args.rounds, port, Path(scratch))
 

@@ -14,6 +14,7 @@ from ckptlab.cli.printing import say
 from ckptlab.errors import CkptlabError, CkptlabWarning
 
 BAD_INPUT, INTERRUPTED = 2, 130
+CONNECT_SECONDS = 5
 
 
 @contextlib.contextmanager
@@ -42,6 +43,16 @@ def _starting_quickly() -> Iterator[None]:
             del os.environ[variable]  # or `lab` would hand it to the user's kernels
 
 
+def _require_listening(address: str) -> None:
+    """Raise an OSError if nothing listens at a scheduler's address. Dask would keep trying for half a minute."""
+    import socket
+    from urllib.parse import urlsplit
+
+    parts = urlsplit(address if "://" in address else f"tcp://{address}")
+    if parts.scheme in ("tcp", "tls") and parts.hostname and parts.port:
+        socket.create_connection((parts.hostname, parts.port), CONNECT_SECONDS).close()
+
+
 @contextlib.contextmanager
 def _client(address: str | None) -> Iterator[object]:
     if address is None:
@@ -52,6 +63,7 @@ def _client(address: str | None) -> Iterator[object]:
     except ImportError:
         raise CkptlabError("--scheduler needs Dask. Run `pip install 'ckptlab[dask]'`.") from None
     try:
+        _require_listening(address)
         client = Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
         raise CkptlabError(f"No Dask scheduler answers at {address} ({error}). Check the address.") from None

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -310,3 +311,12 @@ def test_the_shell_takes_a_scheduler(client, tmp_path, monkeypatch):
     assert contents(tmp_path / "out") == contents(want.path)
     assert main(["check", str(RUN.path), "--deep", *flag]) == 0
     assert main(["diff", str(RUN.path), str(RUN.path / "global_step2"), *flag]) == 1
+
+
+def test_a_dead_scheduler_is_refused_before_dask_waits_for_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("distributed.Client", None)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
+        assert main(["merge", str(RUN.path), str(tmp_path / "out"), "--scheduler", address]) == 2
+    assert f"No Dask scheduler answers at {address}" in capsys.readouterr().err
