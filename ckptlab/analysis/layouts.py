@@ -123,7 +123,8 @@ class Advisor:
         own, view = own_format(self._index), View.of(self._index)
 
         def serves(name: str | None) -> bool:
-            return name in WRITERS and not any(map(_bars_a_resume, WRITERS[name].problems(view, plan)))
+            writer = WRITERS.get(name or "")
+            return writer is not None and not any(map(_bars_a_resume, writer.problems(view, plan)))
 
         if nearest := next(filter(serves, (own, BY_NAME.get(own))), None):
             return nearest

@@ -2,23 +2,38 @@
 
 from __future__ import annotations
 
+import importlib
+from collections.abc import Iterator, Mapping
+
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.errors import UnsupportedError
-from ckptlab.formats.dcp import torchtitan_writer, trainer_writer
-from ckptlab.formats.dcp import writer as dcp
-from ckptlab.formats.deepspeed import native_writer, universal_writer
-from ckptlab.formats.megatron import write_dist, write_legacy
 from ckptlab.formats.output import Writer
 
-WRITERS: dict[str, Writer] = {
-    "deepspeed": native_writer.WRITER,
-    "universal": universal_writer.WRITER,
-    "dcp": dcp.WRITER,
-    "trainer-fsdp": trainer_writer.WRITER,
-    "torchtitan": torchtitan_writer.WRITER,
-    "megatron-legacy": write_legacy.WRITER,
-    "megatron-dist": write_dist.WRITER,
+MODULES = {
+    "deepspeed": "deepspeed.native_writer",
+    "universal": "deepspeed.universal_writer",
+    "dcp": "dcp.writer",
+    "trainer-fsdp": "dcp.trainer_writer",
+    "torchtitan": "dcp.torchtitan_writer",
+    "megatron-legacy": "megatron.write_legacy",
+    "megatron-dist": "megatron.write_dist",
 }
+
+
+class _Writers(Mapping[str, Writer]):
+    """Each is imported when first used, since every command lists their names and a merge needs no more."""
+
+    def __getitem__(self, name: str) -> Writer:
+        return importlib.import_module(f"ckptlab.formats.{MODULES[name]}").WRITER
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(MODULES)
+
+    def __len__(self) -> int:
+        return len(MODULES)
+
+
+WRITERS: Mapping[str, Writer] = _Writers()
 OWN_WRITER = {"modelscope": "deepspeed", "deepspeed-universal": "universal"}  # where the names differ
 FOR_ANY_SOURCE = ("dcp", "universal")
 

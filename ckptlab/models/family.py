@@ -207,9 +207,10 @@ def load_families(folders: Iterable[Traversable]) -> Iterator[Family]:
     """Yield the families in these folders. A file extends one of its own folder, or else the first of that name."""
     paths = ((folder, file) for folder in folders for file in sorted(folder.iterdir(), key=str))
     files = {(folder, file.name.removesuffix(".toml")): file for folder, file in paths if file.name.endswith(".toml")}
+    parse = functools.cache(tomllib.loads)  # most files share a base
 
     def extended(folder: Traversable, stem: str) -> dict[str, Any]:
-        own = tomllib.loads(files[folder, stem].read_text("utf-8"))
+        own = dict(parse(files[folder, stem].read_text("utf-8")))
         if (name := own.pop("extends", None)) is None:
             return own
         homes = {other: home for home, other in reversed(files)}
@@ -222,7 +223,7 @@ def load_families(folders: Iterable[Traversable]) -> Iterator[Family]:
 
     for key, file in files.items():
         try:
-            if "model_type" in (own := tomllib.loads(file.read_text("utf-8"))):
+            if "model_type" in (own := parse(file.read_text("utf-8"))):
                 yield _family(extended(*key), own)
         except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
             cause = {KeyError: f"{error} is not defined", RecursionError: "it extends itself"}.get(type(error), error)

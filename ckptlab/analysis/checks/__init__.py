@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from ckptlab.analysis.checks.deep import deep_findings
 from ckptlab.analysis.checks.headers import changed_since_opening, header_findings, require_sound, with_all_faults
 from ckptlab.analysis.checks.loadable import model_findings, tokenizer_findings
 from ckptlab.analysis.checks.resuming import resume_findings
@@ -16,5 +15,8 @@ __all__ = ["changed_since_opening", "findings", "model_findings", "require_sound
 def findings(index: CheckpointIndex, deep: bool, options: JobOptions) -> list[Finding]:
     """Those of one code stand together."""
     found = [*header_findings(index), *model_findings(index), *tokenizer_findings(index, deep), *resume_findings(index)]
-    found += deep_findings(index, options) if deep else []
+    if deep:
+        from ckptlab.analysis.checks.deep import deep_findings  # which no other command should wait for
+
+        found += deep_findings(index, options)
     return sorted(dict.fromkeys(found), key=lambda finding: finding.code)
