@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     import torch
     from plotly.graph_objects import Figure
 
+    from ckptlab.analysis.shards import Shards
     from ckptlab.api.plan import Plan
     from ckptlab.api.zero import ZeroConfig
 
@@ -112,11 +113,20 @@ class Checkpoint(Costs, Described):
         )
 
     @cached_property
+    def _shards(self) -> Shards:
+        from ckptlab.analysis.frames import record_files
+        from ckptlab.analysis.shards import Shards
+
+        return Shards(self._index.table, self._index.coordinates, record_files(self._index))
+
+    @cached_property
     def shards(self) -> pd.DataFrame:
         """A row per saved piece of a tensor."""
-        from ckptlab.analysis import frames
+        return self._shards.frame()
 
-        return frames.shards(self._index.table.pieces(), self._index.coordinates, frames.record_files(self._index))
+    def shards_of(self, name: str | None = None, state: str | None = None, rank: int | None = None) -> pd.DataFrame:
+        """The rows of `shards` that have these values, without building the others. An alias gives its owner's."""
+        return self._shards.of(name and self._index.table.owner(name), state, rank).frame()
 
     @cached_property
     def ranks(self) -> pd.DataFrame:
@@ -378,7 +388,9 @@ class Checkpoint(Costs, Described):
         found = changed or checks.findings(self._index, deep, replace(job, device="cpu"))
         values, left_out = value_tables(self._view, stats, other and other._view, job)
         found += not_finite(values["stats"]) if "stats" in values and not deep else []
-        tables = {"findings": as_frame(self._index, found)} | values | {name: getattr(self, name) for name in TABLES}
+        tables = {"findings": as_frame(self._index, found)} | values
+        for name in TABLES:
+            tables[name] = report.enough_of(self._shards, output) if name == "shards" else getattr(self, name)
         contents = self._contents("checkpoint", self.summary, tables, left_out)
         contents = contents.covering(report.EVERY_BYTE if deep and not changed else report.HEADERS)
         return Written(report.write_report(output, contents, protect), tables["findings"])
@@ -453,11 +465,9 @@ class CheckpointPlots(CostPlots):
         """A picture of one tensor, coloured by the rank that saved each part."""
         from ckptlab import plots
 
-        view, shards = self._checkpoint._view, self._checkpoint.shards
+        view = self._checkpoint._view
         tensor = view.tensor(name, state)
-        return plots.cut(
-            shards[(shards["name"] == tensor.name) & (shards["state"] == view.state_of(name, state))], tensor.shape
-        )
+        return plots.cut(self._checkpoint.shards_of(tensor.name, view.state_of(name, state)), tensor.shape)
 
     def disk(self) -> Figure:
         """Where the bytes of the files went: to each state, to replicas, to padding and to the rest."""

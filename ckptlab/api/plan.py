@@ -44,6 +44,8 @@ if TYPE_CHECKING:
     import torch
     from plotly.graph_objects import Figure
 
+    from ckptlab.analysis.shards import Shards
+
 
 def _target(
     index: CheckpointIndex, wanted: Topology, stage_bounds: Sequence[int] | None, stage: int | None
@@ -121,11 +123,15 @@ class Plan(Costs, Described):
         return frames.layers(table, layers_of(index.table), self._grid.coordinates(), parameter_counts(index, table))
 
     @cached_property
+    def _shards(self) -> Shards:
+        from ckptlab.analysis.shards import Shards
+
+        return Shards(self._placed[0], self._grid.coordinates())
+
+    @cached_property
     def shards(self) -> pd.DataFrame:
         """A row per piece that a new rank would own."""
-        from ckptlab.analysis import frames
-
-        return frames.shards(self._placed[0].pieces(), self._grid.coordinates())
+        return self._shards.frame()
 
     @cached_property
     def transfers(self) -> pd.DataFrame:
@@ -228,12 +234,12 @@ class Plan(Costs, Described):
     ) -> Path | str:
         """Write this preview as a report, in any format of `Checkpoint.report`."""
         from ckptlab.analysis.frames import ranks
-        from ckptlab.report import LAYOUT, write_report
+        from ckptlab.report import LAYOUT, enough_of, write_report
 
         before = ranks(self._source.table, self._source.coordinates)
         frames = {"findings": self.problems, "layers": self.layers, "source_ranks": before, "ranks": self.ranks}
-        frames |= {"transfers": self.transfers, "shards": self.shards}
         output = Output(path, overwrite, True, storage_options, self._index.store)
+        frames |= {"transfers": self.transfers, "shards": enough_of(self._shards, output)}
         contents = self._contents("plan", self._description()[1], frames, {}, self.source_topology).covering(LAYOUT)
         return write_report(output, contents, self._index.protected)
 

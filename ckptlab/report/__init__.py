@@ -4,6 +4,10 @@ import os
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 
+import numpy as np
+import pandas as pd
+
+from ckptlab.analysis.shards import Shards
 from ckptlab.errors import CkptlabError
 from ckptlab.report.contents import EVERY_BYTE, HEADERS, LAYOUT, UNREADABLE, ReportContents
 from ckptlab.report.folders import csv_files, parquet_files, stale_tables
@@ -11,7 +15,7 @@ from ckptlab.report.incident import incident_report
 from ckptlab.report.json_file import json_document
 from ckptlab.report.markdown import markdown_page
 from ckptlab.report.page import html_page
-from ckptlab.report.workbook import excel_workbook
+from ckptlab.report.workbook import MOST_ROWS, SAMPLE_ROWS, excel_workbook
 from ckptlab.storage.sinks.outputs import Content, Output
 from ckptlab.storage.sinks.protected import Protected
 from ckptlab.storage.urls import without_secrets
@@ -22,6 +26,7 @@ __all__ = [
     "LAYOUT",
     "UNREADABLE",
     "ReportContents",
+    "enough_of",
     "incident_report",
     "require_room",
     "write_report",
@@ -47,6 +52,15 @@ def require_room(output: Output, protect: Protected) -> None:
         output.sink(protect)
     else:
         output.require_room_for_file(protect)
+
+
+def enough_of(shards: Shards, output: Output) -> pd.DataFrame:
+    """Build the rows that the output's format needs. One that cuts a long table short gets only its start."""
+    if len(shards) <= MOST_ROWS or _renderer(output) not in (html_page, excel_workbook, markdown_page):
+        return shards.frame()
+    start = shards.take(np.arange(SAMPLE_ROWS))
+    start.attrs["rows"] = len(shards)
+    return start
 
 
 def write_report(output: Output, contents: ReportContents, protect: Protected) -> Path | str:

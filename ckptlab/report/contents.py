@@ -115,13 +115,16 @@ class ReportContents:
     def caption(self, name: str) -> str:
         return (PLAN_CAPTIONS if self.kind == "plan" else CAPTIONS)[name]
 
+    def rows(self, name: str) -> int:
+        """The length of a table, of which its frame may hold only the start."""
+        return self.frames[name].attrs.get("rows", len(self.frames[name]))
+
     def notes(self, name: str, shown: int | None = None) -> list[str]:
         """What to know when reading a table, of which only `shown` rows may be there."""
-        frame = self.frames[name]
-        notes = list(frame.attrs.get("notes", ()))
-        if shown is None or shown >= len(frame):
+        notes, rows = list(self.frames[name].attrs.get("notes", ())), self.rows(name)
+        if shown is None or shown >= rows:
             return notes
-        cut = f"These are the first {shown:,} of {len(frame):,} rows. A .parquet, .csv or .json report holds them all."
+        cut = f"These are the first {shown:,} of {rows:,} rows. A .parquet, .csv or .json report holds them all."
         return [cut, *notes]
 
     def manifest(self, extension: str | None = None) -> dict[str, Any]:

@@ -82,7 +82,7 @@ def _table(contents: ReportContents, name: str) -> dict[str, Any]:
         "label": label(name),
         "caption": contents.caption(name),
         "notes": contents.notes(name, MOST_ROWS),
-        "rows": len(frame),
+        "rows": contents.rows(name),
         "shown": min(len(frame), MOST_ROWS),
         "columns": columns_of(frame.head(MOST_ROWS)),
     }

@@ -18,11 +18,11 @@ WIDEST = 70  # characters
 
 def excel_workbook(contents: ReportContents) -> bytes:
     output = io.BytesIO()
-    shown = {name: len(frame) if len(frame) <= MOST_ROWS else SAMPLE_ROWS for name, frame in contents.frames.items()}
+    shown = {name: rows if (rows := contents.rows(name)) <= MOST_ROWS else SAMPLE_ROWS for name in contents.frames}
     with xlsxwriter.Workbook(output, {"constant_memory": True}) as book:
         _add_summary(book, contents, shown)
         for name, frame in contents.frames.items():
-            cut = f" (first {shown[name]:,})" if shown[name] < len(frame) else ""
+            cut = f" (first {shown[name]:,})" if shown[name] < contents.rows(name) else ""
             _add_table(book, name + cut, frame.head(shown[name]))
     return output.getvalue()
 

@@ -12,6 +12,7 @@ import ipywidgets
 import pandas as pd
 import plotly.graph_objects as go
 
+from ckptlab.analysis.shards import Shards
 from ckptlab.errors import CkptlabWarning
 from ckptlab.plots.style import take_notes
 from ckptlab.widgets.chart import Chart
@@ -190,10 +191,10 @@ class Rows(Panel):
         self.table, self.none = TableWidget(about), caption(none)
         super().__init__(self.table, self.none)
 
-    def draw(self, frame: Callable[[], pd.DataFrame], activity: str = "Working…") -> None:
+    def draw(self, frame: Callable[[], pd.DataFrame | Shards], activity: str = "Working…") -> None:
         self.ask(lambda _: frame(), self.show, activity)
 
-    def show(self, frame: pd.DataFrame) -> None:
+    def show(self, frame: pd.DataFrame | Shards) -> None:
         self.table.show(frame)
-        set_visible(self.table, not frame.empty)
-        set_visible(self.none, frame.empty)
+        set_visible(self.table, len(frame) > 0)
+        set_visible(self.none, len(frame) == 0)

@@ -2,13 +2,14 @@
 
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
+from ckptlab.analysis.shards import OF_A_PIECE, Shards
 from ckptlab.basics.units import parse_bytes, parse_number
 
 Mask = npt.NDArray[np.bool_]
@@ -21,15 +22,37 @@ FIRST_COLUMNS = ("rank", "state")  # "17" and "exp_avg" are also parts of many o
 def matches(frame: pd.DataFrame, query: str) -> Mask:
     """Mark the rows that match every word of `query`. A word such as `rank=17` or `bytes>1MB` looks in one column."""
     columns = {str(name).lower(): values for name, values in frame.items()}
-    query = re.sub(r"\s*([<>=:]=?)\s*", r"\1", query.lower())
-    query = re.sub(r"(?<!\S)(\w+)\s+(?=[0-9])", lambda word: f"{word[1]}=" if word[1] in columns else word[0], query)
     kept = np.ones(len(frame), dtype=bool)
-    for word in query.split():
+    for word in _words(query, columns):
         if (term := TERM.fullmatch(word)) and term[1] in columns:
             kept &= _in_column(columns[term[1]], term[2], term[3]) if term[3] else True
         else:
             kept &= _anywhere(columns, word)
     return kept
+
+
+def narrowed(shards: Shards, query: str) -> tuple[Shards, str]:
+    """Search shards without listing them, and return the words that need a list, such as `bytes>1MB`.
+
+    Any other word is taken for a rank; or else looked for among the tensors; or else among the files.
+    """
+    runs, holders, left = shards.runs, shards.holders, []
+    kept_runs, kept_holders = np.ones(len(runs), bool), np.ones(len(holders), bool)
+    for word in _words(query, [*runs.columns, *holders.columns, *OF_A_PIECE]):
+        if (term := TERM.fullmatch(word)) and term[1] in OF_A_PIECE:
+            left += [word] if term[3] else []
+        elif not matches(holders[["rank"]], word).any() and (found := matches(runs, word)).any():
+            kept_runs &= found
+        else:
+            kept_holders &= matches(holders, word)
+    return shards.where(kept_runs, kept_holders), " ".join(left)
+
+
+def _words(query: str, columns: Collection[str]) -> list[str]:
+    """Split a query, in which `rank 17` and `rank = 17` are both the one word `rank=17`."""
+    query = re.sub(r"\s*([<>=:]=?)\s*", r"\1", query.lower())
+    query = re.sub(r"(?<!\S)(\w+)\s+(?=[0-9])", lambda word: f"{word[1]}=" if word[1] in columns else word[0], query)
+    return query.split()
 
 
 def _anywhere(columns: dict[str, pd.Series], word: str) -> Mask | bool:

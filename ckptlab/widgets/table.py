@@ -9,17 +9,21 @@ import numpy.typing as npt
 import pandas as pd
 import traitlets
 
+from ckptlab.analysis.shards import Shards
 from ckptlab.report.cells import Column, columns_of
 from ckptlab.storage.urls import without_secrets
 from ckptlab.widgets.notice import explain
 from ckptlab.widgets.parts import DRAWING, Listener, static
-from ckptlab.widgets.search import matches
+from ckptlab.widgets.search import matches, narrowed
 
 PAGE_ROWS = 12
 LONGEST_CELL = 2000  # characters
+MOST_BUILT = 3_000_000  # rows of shards; more are built a page at a time
 
 
 class TableWidget(Listener):
+    """`frame` is what is on show. Of shards that are too many to build, it is those that the search leaves."""
+
     _esm = static("listen.js") + static("table.js")
 
     caption = traitlets.Unicode().tag(sync=True)
@@ -37,9 +41,11 @@ class TableWidget(Listener):
         self._edition = 0
         self.show(pd.DataFrame())
 
-    def show(self, frame: pd.DataFrame) -> None:
+    def show(self, frame: pd.DataFrame | Shards) -> None:
         with DRAWING:
-            self.frame, self._rows, self._picked = frame, np.arange(len(frame)), -1
+            self.frame = self._whole = frame
+            self._rows: range | npt.NDArray[np.intp] = range(len(frame))
+            self._picked, self._remark = -1, ""
             self._edition += 1
             self.sort_by, self.descending, self.query, self.page = "", False, "", 0
             self._send_page()
@@ -60,33 +66,52 @@ class TableWidget(Listener):
             if self._on_pick is not None and edition in (None, self._edition):
                 self._picked = row
                 self._send_page()
-                self._on_pick(self.frame.iloc[row])
+                self._on_pick(self.frame.take([row]).iloc[0])
 
     @traitlets.observe("query", "sort_by", "descending")
     def _select(self, _change: object) -> None:
         with DRAWING:
             try:
-                rows = np.flatnonzero(matches(self.frame, self.query))
-                if self.sort_by in self.frame:
-                    rows = rows[_order(self.frame[self.sort_by].iloc[rows], self.descending)]
+                rows = self._selected()
             except Exception as error:
                 self.view = {"columns": [], "status": explain(error), "page": 0, "pages": 1}
                 return
             self._rows, self.page = rows, 0
             self._send_page()
 
+    def _selected(self) -> range | npt.NDArray[np.intp]:
+        """Return the positions in `frame` of the rows to show, in order."""
+        frame, query = self._whole, self.query
+        if isinstance(frame, Shards):
+            self.frame, query = narrowed(frame, query)
+            self._edition, self._picked, self._remark = self._edition + 1, -1, ""
+            if not (query or self.sort_by):
+                return range(len(self.frame))
+            if len(self.frame) > MOST_BUILT:
+                wish = f"search for {query}" if query else "sort"
+                self._remark = f". These are too many to {wish}. Search for a name or a rank first."
+                return range(len(self.frame))
+            frame = self.frame.frame()
+        rows = np.flatnonzero(matches(frame, query))
+        return rows[_order(frame[self.sort_by].iloc[rows], self.descending)] if self.sort_by in frame else rows
+
     @traitlets.observe("page")
     def _send_page(self, _change: object = None) -> None:
         with DRAWING:
-            count, total = len(self._rows), len(self.frame)
+            count, total = len(self._rows), len(self._whole)
             pages = max(-(-count // PAGE_ROWS), 1)
             page = min(max(self.page, 0), pages - 1)
             first = page * PAGE_ROWS
-            rows = self._rows[first : first + PAGE_ROWS]
+            rows = np.array(self._rows[first : first + PAGE_ROWS], np.intp)
             status = f"{first + 1:,} to {first + len(rows):,} of {count:,}" if count else "No rows"
             if count < total:
                 status += f" (filtered from {total:,})"
-            view = {"columns": _columns(self.frame.iloc[rows]), "status": status, "page": page, "pages": pages}
+            view = {
+                "columns": _columns(self.frame.take(rows)),
+                "status": status + self._remark,
+                "page": page,
+                "pages": pages,
+            }
             picking = {"rows": rows.tolist(), "picked": self._picked, "edition": self._edition}
             self.view = view | (picking if self._on_pick else {})
 

@@ -8,6 +8,7 @@ from ckptlab.analysis.workload import workload_of
 from ckptlab.api.checkpoint import Checkpoint
 from ckptlab.api.options import STEP_SETTINGS
 from ckptlab.basics.units import format_bytes
+from ckptlab.core.table import NO_RANK
 from ckptlab.plots.style import UNKNOWN, rank_label
 from ckptlab.widgets.code import call
 from ckptlab.widgets.form import Form
@@ -63,8 +64,8 @@ class RanksTab(Tab):
         held = [call(function, **self.form.values) for function in ("ck.plot.memory", "ck.memory")]
         lines = held if self._held else ["ck.plot.rank_sizes()", WITH_FILES]
         test = ".isna()" if self.rank == UNKNOWN else f" == {self.rank}"
-        frames = () if self.rank is None else ("ck.files", "ck.shards")
-        return [*lines, *(f"{frame}[{frame}['rank']{test}]" for frame in frames)]
+        pieces = f"ck.shards[ck.shards['rank']{test}]" if self.rank == UNKNOWN else f"ck.shards_of(rank={self.rank})"
+        return lines if self.rank is None else [*lines, f"ck.files[ck.files['rank']{test}]", pieces]
 
     @property
     def _held(self) -> bool:
@@ -82,7 +83,7 @@ class RanksTab(Tab):
         clear_panels(self.detail)
         set_visible(self.detail, True)
         self.files.draw(lambda: of_rank(checkpoint.files))
-        self.pieces.draw(lambda: of_rank(checkpoint.shards))
+        self.pieces.draw(lambda: of_rank(checkpoint.shards_of(rank=rank if isinstance(rank, int) else NO_RANK)))
 
 
 def _with_files(checkpoint: Checkpoint) -> pd.DataFrame:

@@ -228,7 +228,7 @@ class RunTab(Tab):
 
     def _ticked(self) -> pd.DataFrame:
         """Return the rows of the steps that are ticked, the oldest first."""
-        return self.steps.table.frame.iloc[self.steps.table.ticked].sort_values("step")
+        return self.steps.table.frame.take(self.steps.table.ticked).sort_values("step")
 
     def _follow_ticks(self) -> None:
         count = len(self.steps.table.ticked)

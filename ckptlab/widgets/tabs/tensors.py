@@ -4,9 +4,11 @@ import ipywidgets
 import numpy as np
 import pandas as pd
 
+from ckptlab.analysis.shards import Shards
 from ckptlab.widgets.code import call
 from ckptlab.widgets.panel import Plot, Rows, clear_panels, drawing_of
 from ckptlab.widgets.parts import box, set_visible, switch
+from ckptlab.widgets.table import MOST_BUILT
 from ckptlab.widgets.tabs.base import Tab
 
 SHOWN_ALREADY = ["name", "state", "layer"]
@@ -54,7 +56,12 @@ class TensorsTab(Tab):
 
     def _list(self) -> None:
         checkpoint, attribute = self.checkpoint, self._attribute
-        self.rows.draw(lambda: getattr(checkpoint, attribute))
+
+        def rows() -> pd.DataFrame | Shards:
+            is_paged = attribute == "shards" and len(checkpoint._shards) > MOST_BUILT
+            return checkpoint._shards if is_paged else getattr(checkpoint, attribute)
+
+        self.rows.draw(rows)
 
     def _inspect(self, row: pd.Series) -> None:
         checkpoint = self.checkpoint
