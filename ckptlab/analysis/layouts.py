@@ -5,17 +5,18 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
 from ckptlab.analysis import memory
+from ckptlab.analysis.abridging import abridged, unabridged
 from ckptlab.analysis.frames import TEXT, frame_of
 from ckptlab.analysis.problems import problems
 from ckptlab.analysis.traffic import pipeline, step_of
-from ckptlab.analysis.training import ModelSizes, TrainingSetup
+from ckptlab.analysis.training import ModelSizes, TrainingSetup, is_ordered
 from ckptlab.analysis.workload import Workload
 from ckptlab.basics.findings import Finding
 from ckptlab.core.index import CheckpointIndex
@@ -23,9 +24,10 @@ from ckptlab.core.table import UNNAMED
 from ckptlab.core.topology import AXES, Grid, Topology
 from ckptlab.formats.writers import FOR_ANY_SOURCE, WRITERS, own_format
 from ckptlab.models.experts import has_experts
-from ckptlab.pipeline.renaming import Model, model_for
+from ckptlab.models.quantised import quantised_weights
+from ckptlab.pipeline.renaming import model_for
 from ckptlab.sharding.plan import ShardingPlan, target_states
-from ckptlab.sharding.planning import plan_for
+from ckptlab.sharding.planning import Planner
 from ckptlab.view.view import View
 
 DEGREES = [*AXES, "zero_stage"]
@@ -49,15 +51,17 @@ def for_comparison(index: CheckpointIndex, workload: Workload, gpus: int, accumu
 
 class Advisor:
     def __init__(self, index: CheckpointIndex, workload: Workload) -> None:
-        self._index, self._workload, self._model = index, workload, ModelSizes(index, workload)
-        self._cuts = plan_for(index, index.topology).cuts
+        self._abridged = unabridged(index) if is_ordered(index, workload) else abridged(index)
+        self._index, self._workload = self._abridged.index, workload
+        self._model = ModelSizes(self._abridged, workload)
+        self._plan = Planner(self._index).plan
         self._reasons: dict[Topology, str | None] = {}
         self._written: dict[tuple[int, int | None], int] = {}
 
     def layouts(self, gpus: int, limit: int | None, illegal: bool) -> pd.DataFrame:
         rows, notes = [], dict.fromkeys(self._workload.notes)
         for topology in self._candidates(gpus):
-            row = dict(zip(DEGREES, astuple(topology), strict=True))
+            row = dict(zip(DEGREES, vars(topology).values(), strict=True))
             if (reason := self._reason(topology)) is None:
                 rows.append(row | self._costs(topology, notes))
             elif illegal:
@@ -80,12 +84,9 @@ class Advisor:
                 eps = [ep for ep in divisors if not dp % ep] if self._model.experts else [1]
                 yield from (Topology(tp, pp, dp, ep, stage) for ep in eps for stage in stages)
 
-    def _plan(self, topology: Topology) -> ShardingPlan:
-        return plan_for(self._index, topology, cuts=self._cuts)
-
     def _reason(self, topology: Topology) -> str | None:
         """Each axis is illegal whatever the others are, so each degree is tried once."""
-        tp, pp, _, ep, stage = astuple(topology)
+        tp, pp, _, ep, stage = vars(topology).values()
         for alone in (Topology(tp=tp), Topology(pp=pp, zero_stage=stage), Topology(dp=ep, ep=ep)):
             if alone not in self._reasons:
                 self._reasons[alone] = next(self._errors(self._plan(alone)), None)
@@ -96,7 +97,9 @@ class Advisor:
         return None
 
     def _errors(self, plan: ShardingPlan) -> Iterator[str]:
-        yield from (one.message for one in problems(self._index, plan) if one.severity == "error")
+        yield from (
+            one.message for one in problems(self._index, plan, self._abridged.repeats) if one.severity == "error"
+        )
         if plan.grid.tp > 1 and all(cut.axis is None for cut in plan.cuts.values()):
             yield "Nothing says how to cut the tensors. Give the hint 'split_axis'."
 
@@ -131,16 +134,23 @@ class Advisor:
         return IMPORTING if self._can_import(plan) else next(filter(serves, FOR_ANY_SOURCE), None)
 
     @cached_property
-    def _imported(self) -> Model:
-        return model_for(self._index, WRITERS[IMPORTING], {})
+    def _imported(self) -> tuple[View, Planner] | None:
+        """The model under Megatron's names, abridged to be planned for; or None if it cannot be imported."""
+        if quantised_weights(self._index):  # Megatron loads none, and saying so takes a pass over the whole model
+            return None
+        model = model_for(self._abridged.whole, WRITERS[IMPORTING], {})
+        if not model.is_renamed:
+            return None
+        index = abridged(model.view.index).index
+        return replace(model.view, index=index), Planner(index, index.cuts)
 
     def _can_import(self, plan: ShardingPlan) -> bool:
         """Say whether the layout cuts the model itself, which takes a trainer such as Megatron, and fits Megatron."""
         grid = plan.grid
-        if grid.tp * grid.pp * grid.ep == 1 or plan.zero_stage not in (0, 1) or not self._imported.is_renamed:
+        if grid.tp * grid.pp * grid.ep == 1 or plan.zero_stage not in (0, 1) or self._imported is None:
             return False
-        view = self._imported.view
-        theirs = plan_for(view.index, Topology(**vars(grid), zero_stage=plan.zero_stage), cuts=view.index.cuts)
+        view, planner = self._imported
+        theirs = planner.plan(Topology(**vars(grid), zero_stage=plan.zero_stage))
         return not any(map(_bars_a_resume, [*problems(view.index, theirs), *WRITERS[IMPORTING].problems(view, theirs)]))
 
     def _reshape_bytes(self, plan: ShardingPlan) -> int:
@@ -152,7 +162,9 @@ class Advisor:
             trained = {name for group in plan.groups for name in group}
             states = (info for name in plan.shapes for info, _ in target_states(table, plan, name, name in trained))
             unnamed = (info for info in table.tensors if info.state == UNNAMED)
-            self._written[key] = sum(info.nbytes for info in itertools.chain(states, unnamed))
+            self._written[key] = sum(
+                info.nbytes * self._abridged.repeats(info.name) for info in itertools.chain(states, unnamed)
+            )
         return self._written[key]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ckptlab.analysis.frames import COORDINATES
-from ckptlab.analysis.training import LocalTensor, RankGroup, TrainingSetup
+from ckptlab.analysis.training import LocalTensor, RankGroup, TrainingSetup, layers_with
 from ckptlab.core.table import MASTER
 
 ADAM_BYTES, MASTER_BYTES, LOGIT_BYTES = 8, 4, 4  # per element
@@ -60,7 +60,7 @@ def holding(run: TrainingSetup, part: RankGroup) -> RankMemory:
     shards = {copies: run.shards(copies) for copies in {one.copies for one in part.held}}
 
     def elements(one: LocalTensor, sharded: bool) -> int:
-        return -(-one.numel // shards[one.copies]) if sharded else one.numel
+        return -(-one.numel // shards[one.copies]) * one.repeats if sharded else one.elements
 
     model, trained, stage = run.model, part.trained, run.stage
     owned = [(one, elements(one, run.plan.partition != "none")) for one in trained]
@@ -87,9 +87,9 @@ def _has_master(run: TrainingSetup, one: LocalTensor) -> bool:
 def _further_weights(run: TrainingSetup, part: RankGroup) -> int:
     """Buffers; and beside ZeRO 3's partitions, whole persistent parameters and hpZ's second copy."""
     persistent = run.persistent(part)
-    size = sum(one.numel * one.size for one in part.held if one.is_buffer or one.name in persistent)
+    size = sum(one.elements * one.size for one in part.held if one.is_buffer or one.name in persistent)
     if shards := run.secondary_shards(run.plan.grid.dp):
-        size += sum(-(-one.numel // shards) * one.size for one in part.parameters)
+        size += sum(-(-one.numel // shards) * one.repeats * one.size for one in part.parameters)
     return size
 
 
@@ -102,7 +102,7 @@ def _share_offloaded(run: TrainingSetup, section: str, first_stage: int) -> floa
 def _activations(run: TrainingSetup, part: RankGroup) -> int:
     work, grid, model = run.workload, run.plan.grid, run.model
     tokens = (work.micro_batch or 0) * (work.seq_len or 0)
-    blocks = len({one.layer for one in part.held} & model.blocks)
+    blocks = len(layers_with(part.held) & model.blocks)
     own = 1 / grid.tp if work.sequence_parallel else 1
     block = REPEATED * own + SHARED / grid.tp
     # Under one-forward-one-backward an early stage starts more micro-batches before the first comes back.
@@ -110,5 +110,5 @@ def _activations(run: TrainingSetup, part: RankGroup) -> int:
     started = (2 * later + (chunks - 1) * grid.pp + 1) / chunks if chunks > 1 else later + 1
     in_flight = min(started, work.accumulation or started)
     kept = blocks * in_flight * own + block * bool(blocks) if work.recompute else blocks * in_flight * block
-    logits = 0 if later or not model.head else run.plan.shards[model.head][0].numel // max(model.hidden, 1)
+    logits = 0 if later or not model.head else run.plan.shards_of(model.head)[0].numel // max(model.hidden, 1)
     return round(tokens * (kept * model.hidden * run.size + logits * LOGIT_BYTES))

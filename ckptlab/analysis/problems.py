@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import plural, some
@@ -15,11 +15,18 @@ from ckptlab.sharding.plan import ShardingPlan
 from ckptlab.sharding.planning import blocks_of, model_cuts, whole_shapes
 from ckptlab.sharding.quantised import parted
 
+Repeats = Callable[[str], int]  # for how many tensors a name stands
 
-def problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
-    yield from quantised_problems(index, plan)
+
+def _once(name: str) -> int:
+    return 1
+
+
+def problems(index: CheckpointIndex, plan: ShardingPlan, repeats: Repeats = _once) -> Iterator[Finding]:
+    """`repeats` is for an abridged model, whose errors then count the tensors of the whole one."""
+    yield from quantised_problems(index, plan, repeats)
     if plan.grid.tp != (index.topology.tp or 1):
-        yield from _tensor_problems(index, plan)
+        yield from _tensor_problems(index, plan, repeats)
     yield from _padding(index, plan)
     yield from _pipeline_problems(index, plan)
     yield from _expert_problems(index, plan)
@@ -43,11 +50,11 @@ def problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
         yield Finding("info" if assumption.is_usual else "warning", "assumption", assumption.text)
 
 
-def quantised_problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
+def quantised_problems(index: CheckpointIndex, plan: ShardingPlan, repeats: Repeats = _once) -> Iterator[Finding]:
     """Yield an error if some tensor rank would get codes without their scales."""
     tp, shapes = plan.grid.tp, plan.shapes
     if tp > 1 and quantised_weights(index) and (found := list(parted(index, model_cuts(index, shapes), shapes, tp))):
-        (weight, cause), count = found[0], plural(len(found), "quantised weight")
+        (weight, cause), count = found[0], plural(sum(repeats(one.codes) for one, _ in found), "quantised weight")
         message = f"tp={tp} cannot cut the scales of {count} with them, such as {weight.name}: {cause}."
         yield Finding(
             "error", "quantised-cut", f"{message} Choose another tp, or merge with dequantize=True first.", weight.codes
@@ -58,7 +65,7 @@ def _divisors(number: int) -> str:
     return some([str(degree) for degree in range(1, min(number, 256) + 1) if not number % degree], 9)
 
 
-def _tensor_problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
+def _tensor_problems(index: CheckpointIndex, plan: ShardingPlan, repeats: Repeats) -> Iterator[Finding]:
     tp, model = plan.grid.tp, index.model
     advice = f"Choose tp from {_divisors(model.kv_heads or 1)}."
     if model.heads and model.heads % tp:
@@ -71,7 +78,7 @@ def _tensor_problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Fin
     unequal = any(len({shard.shape for shard in shards}) > 1 for shards in index.shards.values())
     if names := [name for name, cut in plan.cuts.items() if not cut.fits(plan.shapes[name], tp)]:
         first = f"{names[0]} has {plan.shapes[names[0]][plan.cuts[names[0]].axis or 0]} on that axis"
-        message = f"tp={tp} does not divide {plural(len(names), 'tensor')} where they are cut: {first}."
+        message = f"tp={tp} does not divide {plural(sum(map(repeats, names)), 'tensor')} where they are cut: {first}."
         yield (
             Finding("warning", "uneven-cut", f"{message} The source's shards are unequal too.", names[0])
             if unequal

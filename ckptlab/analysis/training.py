@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
+import pandas as pd
 
+from ckptlab.analysis.abridging import Abridged
 from ckptlab.analysis.workload import Workload
 from ckptlab.analysis.zero_config.settings import SETTINGS
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.regions import Ints, Shape
+from ckptlab.core.shards import Shard
 from ckptlab.core.table import MASTER, UNNAMED, WEIGHT
 from ckptlab.errors import CkptlabError
 from ckptlab.models.experts import experts_of
@@ -33,16 +36,23 @@ class MissingFigureError(CkptlabError):
 
 
 class LocalTensor(NamedTuple):
-    """One rank's shard of a tensor, before data ranks share it."""
+    """One rank's shard of a tensor, before data ranks share it. It stands for those of other layers that are alike."""
 
     name: str
-    layer: str
+    layers: Sequence[str]  # that have one or more
+    repeats: int  # how many there are
     shape: Shape
     numel: int
     size: int  # bytes per element
     group: int | None  # of the optimizer; None if it is not trained
     copies: int  # the data ranks that hold it: all, unless it is an expert's
     is_buffer: bool
+    positions: Sequence[int]  # of their names in `ModelSizes.names`
+
+    @property
+    def elements(self) -> int:
+        """Those of all its repeats."""
+        return self.numel * self.repeats
 
 
 class RankGroup(NamedTuple):
@@ -61,17 +71,28 @@ class RankGroup(NamedTuple):
         return [one for one in self.held if one.group is not None]
 
 
-class ModelSizes:
-    """What no layout changes."""
+class Alike(NamedTuple):
+    """Names of one stage that cost the same."""
 
-    def __init__(self, index: CheckpointIndex, workload: Workload) -> None:
+    name: str  # the first
+    layers: list[str]
+    positions: list[int]  # in `ModelSizes.names`
+    experts: int  # for which each name stands; 1 if it stands for itself
+    group: int | None
+    shards: Sequence[Shard]
+
+
+class ModelSizes:
+    """What no layout changes, and what many layouts have in common."""
+
+    def __init__(self, model: Abridged, workload: Workload) -> None:
+        self.abridged, index = model, model.index
         table, layers, shapes = index.table, layers_of(index.table), whole_shapes(index)
         position = {label: at for at, label in enumerate(layers.labels)}
         self.index, self.convention = index, convention_of(shapes, index.model)
         self.blocks, self.experts = frozenset(blocks_of(index, shapes)), experts_of(shapes)
         self.names = sorted(shapes, key=lambda name: position[layers.of[name]])
-        used = sorted(table.select(), key=lambda name: position[layers.of[name]])
-        self.uses = [table.ties.get(name, name) for name in used]  # in a forward pass: a tied weight twice
+        self._layers, self._is_ordered = layers.of, is_ordered(model.whole, workload)
         self.sizes = dict.fromkeys(shapes, itemsize(workload.dtype)) | {
             info.name: info.itemsize
             for info in table.tensors
@@ -84,9 +105,11 @@ class ModelSizes:
 
         self.embedding = largest(EMBEDDING)
         self.head = largest(HEAD) or self.embedding
-        widths = Counter(width for name in matrices for width in shapes[name])
+        widths = Counter(width for name in matrices for width in shapes[name] * model.repeats(name))
         usual = shapes[self.embedding][1] if self.embedding else max(widths, key=widths.__getitem__, default=0)
         self.hidden = index.model.hidden or usual
+        self._has_single_experts = any(name not in model.stand_ins for name in self.experts)
+        self._staged: dict[object, list[list[Alike]]] = {}
 
     @cached_property
     def moment_sizes(self) -> dict[str, int]:
@@ -96,6 +119,73 @@ class ModelSizes:
             if info.state not in (WEIGHT, MASTER, UNNAMED):
                 sizes[info.name] += info.itemsize
         return dict(sizes)
+
+    @cached_property
+    def uses(self) -> tuple[Ints, Ints]:
+        """Each use of a weight in a forward and then a backward pass. A tied weight has two in each.
+
+        For each it gives the position in `names` of the weight or its stand-in, and the weight's use before, or -1.
+        """
+        table, stand_ins, layers = (
+            self.abridged.whole.table,
+            self.abridged.stand_ins,
+            layers_of(self.abridged.whole.table),
+        )
+        order, position = ({one: at for at, one in enumerate(ordered)} for ordered in (layers.labels, self.names))
+        used = [table.owner(name) for name in sorted(table.select(), key=lambda name: order[layers.of[name]])]
+        weights, positions = pd.factorize(np.array(used, object))[0], [position[stand_ins.get(n, n)] for n in used]
+        weights = np.append(weights, weights[::-1])
+        by_weight, earlier = np.argsort(weights, kind="stable"), np.full(len(weights), -1)
+        earlier[by_weight[1:]] = np.where(np.diff(weights[by_weight]), -1, by_weight[:-1])
+        return np.array(positions + positions[::-1], np.int64), earlier
+
+    @cached_property
+    def kinds(self) -> list[int]:
+        """A number for each of `names`. Those that share it cost the same, if a plan cuts and groups them alike."""
+        table, numbers = self.index.table, dict[object, int]()
+        ends = {self.embedding, self.head}
+
+        def facts(name: str) -> object:
+            if self._is_ordered or name in ends or self._layers[name] not in self.blocks:
+                return name
+            expert = self.experts.get(name)
+            states = self.sizes[name], self.moment_sizes.get(name), MASTER in table.by_name[name]
+            return *states, expert and expert.count, self.abridged.repeats(name), name in self.index.training.buffers
+
+        return [numbers.setdefault(facts(name), len(numbers)) for name in self.names]
+
+    def staged(self, plan: ShardingPlan) -> list[list[Alike]]:
+        """Return what each stage holds. Expert ranks hold equal shares, so the first stands for all."""
+        grid, groups = plan.grid, tuple(tuple(map(tuple, groups)) for groups in plan.stage_groups or ())
+        key = grid.tp, grid.pp, self._has_single_experts and grid.ep, plan.alignment, groups, *plan.stages.values()
+        if key not in self._staged:  # many layouts differ in none of these
+            self._staged[key] = self._sorted_into_stages(plan)
+        return self._staged[key]
+
+    def _sorted_into_stages(self, plan: ShardingPlan) -> list[list[Alike]]:
+        last = plan.grid.pp - 1
+        groups = [*map(_group_numbers, plan.stage_groups or ())] or [_group_numbers(plan.groups)] * (last + 1)
+        staged: list[dict[object, Alike]] = [{} for _ in groups]
+        for position, (name, kind) in enumerate(zip(self.names, self.kinds, strict=True)):
+            if name in plan.experts and plan.experts[name].rank(plan.grid.ep):
+                continue
+            if not (experts := self.abridged.repeats(name)):
+                continue
+            is_apart = name in plan.shared or plan.alignment > 1
+            saved = (shard.shape for shard in plan.saved_shards.get(name, ()))
+            facts = name if is_apart else kind, plan.shapes[name], plan.cuts.get(name), *saved
+            for stage in {plan.stages[name], last} if name in plan.shared else (plan.stages[name],):
+                group = groups[stage].get(name)
+                if (alike := staged[stage].get((group, facts))) is None:
+                    alike = staged[stage][group, facts] = Alike(name, [], [], experts, group, plan.shards_of(name))
+                alike.layers.append(self._layers[name])
+                alike.positions.append(position)
+        return [list(kinds.values()) for kinds in staged]
+
+
+def is_ordered(index: CheckpointIndex, workload: Workload) -> bool:
+    """Say whether ZeRO 3 may run out of room for persistent parameters, so that equal ones fare differently."""
+    return bool(workload.zero["model_persistence_threshold"] < index.table.shapes.prod(1).sum())
 
 
 @dataclass(frozen=True)
@@ -169,7 +259,7 @@ class TrainingSetup:
         for one in part.parameters if self.style == "deepspeed" and self.stage == 3 else ():
             if one.numel <= min(zero["param_persistence_threshold"], zero["model_persistence_threshold"] - total):
                 names.add(one.name)
-                total += one.numel
+                total += one.elements
         return names
 
     def caveats(self) -> Iterator[str]:
@@ -213,36 +303,27 @@ class TrainingSetup:
 
     @cached_property
     def parts(self) -> list[RankGroup]:
-        plan, grid = self.plan, self.plan.grid
-        staged: list[list[str]] = [[] for _ in range(grid.pp)]
-        for name in self.model.names:
-            if name not in plan.experts or 0 in plan.data_ranks(name):  # expert ranks hold equal shares
-                for stage in {plan.stages[name], *([grid.pp - 1] if name in plan.shared else [])}:
-                    staged[stage].append(name)
-        distinct = list({id(shards): shards for shards in plan.shards.values()}.values())
+        plan, grid, staged = self.plan, self.plan.grid, self.model.staged(self.plan)
+        distinct = {id(kind.shards): kind.shards for kinds in staged for kind in kinds}.values()
         alike: dict[tuple[Shape, ...], list[int]] = {}
         for tp_rank in range(grid.tp):
             alike.setdefault(tuple(shards[tp_rank].shape for shards in distinct), []).append(tp_rank)
-        common = _group_numbers(plan.groups)
+
+        def held(kind: Alike, tp_rank: int) -> LocalTensor:
+            name, shape = kind.name, kind.shards[tp_rank].shape
+            repeats = len(kind.positions) * -(-kind.experts // grid.ep)  # of the first expert rank
+            sizes, copies = (shape, math.prod(shape), self.model.sizes[name]), len(plan.data_ranks(name))
+            return LocalTensor(
+                name, kind.layers, repeats, *sizes, kind.group, copies, name in plan.buffers, kind.positions
+            )
+
         return [
             RankGroup(
-                stage,
-                np.add.outer(grid.data_ranks(0, stage), tp_ranks).ravel(),
-                self._held(
-                    names, tp_ranks[0], _group_numbers(plan.stage_groups[stage]) if plan.stage_groups else common
-                ),
+                stage, np.add.outer(grid.data_ranks(0, stage), ranks).ravel(), [held(one, ranks[0]) for one in kinds]
             )
-            for stage, names in enumerate(staged)
-            for tp_ranks in alike.values()
+            for stage, kinds in enumerate(staged)
+            for ranks in alike.values()
         ]
-
-    def _held(self, names: Sequence[str], tp_rank: int, groups: Mapping[str, int]) -> list[LocalTensor]:
-        plan, layers, sizes, held = self.plan, layers_of(self.model.index.table).of, self.model.sizes, []
-        for name in names:
-            shape, copies = plan.shards[name][tp_rank].shape, len(plan.data_ranks(name))
-            group, is_buffer = groups.get(name), name in plan.buffers
-            held.append(LocalTensor(name, layers[name], shape, math.prod(shape), sizes[name], group, copies, is_buffer))
-        return held
 
     @cached_property
     def rank_numbers(self) -> Ints:
@@ -256,6 +337,10 @@ class TrainingSetup:
 
 def _group_numbers(groups: Sequence[Sequence[str]]) -> dict[str, int]:
     return {name: number for number, group in enumerate(groups) for name in group}
+
+
+def layers_with(held: Iterable[LocalTensor]) -> set[str]:
+    return {layer for one in held for layer in one.layers}
 
 
 def padded(count: int, multiple: int) -> int:

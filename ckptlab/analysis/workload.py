@@ -11,6 +11,7 @@ from typing import Any
 from ckptlab.analysis.zero_config import load_config, zero_settings
 from ckptlab.basics.settings import first_whole
 from ckptlab.core.index import CheckpointIndex
+from ckptlab.core.table import WEIGHT
 from ckptlab.errors import CkptlabError
 from ckptlab.storage.dtypes import SHORT_NAMES, main_dtype
 
@@ -77,13 +78,13 @@ def workload_of(index: CheckpointIndex, config: Any = None, **given: Any) -> Wor
     saved |= {name: one for name, one in given.items() if one is not None}
     zero, notes = _zero(index, merged, changes)
     names_stage = isinstance(changes.get(ZERO), bool) or "stage" in _section(changes, ZERO)
-    dtype = _dtype_of(changes, _saved_dtype(index))
+    dtype = _dtype_of(changes, saved_dtype := _saved_dtype(index))
     return Workload(
         dtype=dtype,
         config=merged,
         zero=zero,
         zero_changes=tuple(_section(changes, ZERO)),
-        casts=dtype != _saved_dtype(index),
+        casts=dtype != saved_dtype,
         stage=zero["stage"] if names_stage else None,
         notes=notes,
         **saved,
@@ -136,7 +137,7 @@ def _zero(
 
 def _saved_dtype(index: CheckpointIndex) -> str:
     table = index.table
-    weights = (table.tensors[number] for number in table.select("weight").values())
+    weights = (table.tensors[states[WEIGHT]] for states in table.by_name.values() if WEIGHT in states)
     return index.training.dtype or main_dtype((info.dtype, info.numel) for info in weights) or "float32"
 
 

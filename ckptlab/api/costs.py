@@ -90,6 +90,7 @@ class Costs:
         return ReportContents(kind, index.path, summary, facts, assumptions, frames, left_out)
 
     def _run(self, **settings: Any) -> TrainingSetup:
+        from ckptlab.analysis.abridging import unabridged
         from ckptlab.analysis.training import ModelSizes, TrainingSetup
         from ckptlab.analysis.workload import workload_of
 
@@ -110,7 +111,9 @@ class Costs:
             raise CkptlabError(f"{cause}. Choose an ep that divides dp.", index.path, "ep")
         topology = topology if topology.dp else replace(topology, dp=topology.ep)
         workload = replace(workload, notes=(*notes, *workload.notes))
-        return TrainingSetup(ModelSizes(index, workload), plan_for(index, topology, self._stage_bounds), workload)
+        return TrainingSetup(
+            ModelSizes(unabridged(index), workload), plan_for(index, topology, self._stage_bounds), workload
+        )
 
 
 class CostPlots:

@@ -7,6 +7,7 @@ for a thousand ranks takes one row, and a tensor that was saved whole is a run o
 from __future__ import annotations
 
 import enum
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -185,6 +186,20 @@ class Table:
 
     def with_rows(self, rows: NDArray[Any]) -> Table:
         return replace(self, **{column: getattr(self, column)[rows] for column in COLUMNS})
+
+    def with_tensors(self, kept: NDArray[np.bool_]) -> Table:
+        table, boxes = self.with_rows(kept[self.tensor]), self.boxes
+        tensors, used = list(itertools.compress(self.tensors, kept.tolist())), kept[boxes.tensor]
+        names = {info.name for info in tensors}
+        return replace(
+            table,
+            tensors=tensors,
+            ties={alias: owner for alias, owner in self.ties.items() if owner in names},
+            boxes=Boxes(
+                (np.cumsum(kept) - 1)[boxes.tensor[used]], boxes.offset[used], boxes.size[used], boxes.strides[used]
+            ),
+            box=(np.cumsum(used) - 1)[table.box].astype(np.int32),
+        )
 
     def with_runs(self, rows: Ints, first: Ints, last: Ints) -> Table:
         """Return a table whose rows are the pieces of `rows` from number `first` up to, but without, number `last`."""

@@ -12,7 +12,7 @@ from ckptlab.basics.units import plural, some
 from ckptlab.core.index import Assumption, CheckpointIndex, LostTensor
 from ckptlab.core.overlap import coverage_fault, whole_tensors
 from ckptlab.core.regions import ranges
-from ckptlab.core.table import MASTER, WEIGHT, Boxes, Role, Table
+from ckptlab.core.table import MASTER, WEIGHT, Role, Table
 from ckptlab.engine.segments import OutputFile
 from ckptlab.errors import DamagedError
 
@@ -47,7 +47,7 @@ def rescued(index: CheckpointIndex) -> CheckpointIndex:
             losses += [LostTensor(name, info.state, FROM_REPLICA if whole[tensor] else GONE) for name in names]
     if not whole.any():
         raise DamagedError(f"No tensor of {index.path} is whole, so none can be rescued. {index.faults[0].message}")
-    result = replace(index, table=_with_tensors(table, whole), losses=losses, is_rescued=True)
+    result = replace(index, table=table.with_tensors(whole), losses=losses, is_rescued=True)
     return replace(result, assumptions=[Assumption(_summary(result)), *index.assumptions])
 
 
@@ -56,21 +56,6 @@ def _with_single_replicas(table: Table, among: NDArray[np.bool_]) -> Table:
     is_cut = among & (table.role == Role.REPLICA)
     number, rows = ranges(np.zeros_like(table.counts), np.where(is_cut, table.counts, 1))
     return table.with_runs(rows, number, np.where(is_cut[rows], number + 1, table.counts[rows]))
-
-
-def _with_tensors(table: Table, kept: NDArray[np.bool_]) -> Table:
-    table, boxes = table.with_rows(kept[table.tensor]), table.boxes
-    tensors, used = [info for info, keep in zip(table.tensors, kept, strict=True) if keep], kept[boxes.tensor]
-    names = {info.name for info in tensors}
-    return replace(
-        table,
-        tensors=tensors,
-        ties={alias: owner for alias, owner in table.ties.items() if owner in names},
-        boxes=Boxes(
-            (np.cumsum(kept) - 1)[boxes.tensor[used]], boxes.offset[used], boxes.size[used], boxes.strides[used]
-        ),
-        box=(np.cumsum(used) - 1)[table.box].astype(np.int32),
-    )
 
 
 def _promote_replicas(table: Table, tensor: int) -> None:

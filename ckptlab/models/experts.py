@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -21,11 +22,13 @@ class Expert(NamedTuple):
         return self.number * min(ep, self.count) // self.count
 
 
+@functools.lru_cache(4096)  # the advisor asks for each layout
 def expert_number(name: str) -> int | None:
     match = EXPERT_NAME.fullmatch(name)
     return int(match[2]) if match else None
 
 
+@functools.lru_cache(4096)
 def with_expert_number(name: str, number: int) -> str:
     return EXPERT_NAME.sub(lambda match: f"{match[1]}{number}{match[3]}", name)
 

@@ -16,12 +16,13 @@ from ckptlab.core.shards import REPLICATED, FlatPartition, Shard, ShardSpec
 from ckptlab.core.table import MASTER, UNNAMED, WEIGHT, Role, Table, TensorInfo
 from ckptlab.core.table_builder import Holder, TableBuilder
 from ckptlab.core.topology import Grid
-from ckptlab.models.experts import Expert, experts_of
+from ckptlab.models.experts import Expert
 from ckptlab.sharding.zero import flat_partitions, per_parameter_partitions, round_robin, row_partitions
 
 # How data ranks share what they save: not at all; optimizer state in flat groups, as ZeRO 1 and 2; every tensor on
 # its own, as ZeRO 3; every tensor by rows, as FSDP2.
 Partition = Literal["none", "groups", "tensors", "rows"]
+_split = functools.lru_cache(1024)(ShardSpec.split)  # layers and experts repeat a few shapes
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class ShardingPlan:
     groups: Sequence[Sequence[str]]  # of the trained names
     buffers: frozenset[str]
     weight_dtype: tuple[str, int]  # with its size, for weights that the source has only as masters
+    experts: Mapping[str, Expert]  # empty unless expert ranks share them out
     stages_given: bool = False  # by the user
     saved_shards: Mapping[str, Sequence[Shard]] = field(default_factory=dict)  # to be kept, unequal as they may be
     stage_groups: Sequence[Sequence[Sequence[str]]] | None = None  # where a stage's are not `groups`, filtered
@@ -51,13 +53,10 @@ class ShardingPlan:
     @cached_property
     def shards(self) -> dict[str, Sequence[Shard]]:
         """By tensor rank."""
-        keys = {name: (self.cuts.get(name, REPLICATED), shape) for name, shape in self.shapes.items()}
-        splits = {(cut, shape): cut.split(shape, self.grid.tp) for cut, shape in set(keys.values())}
-        return {name: self.saved_shards.get(name) or splits[key] for name, key in keys.items()}
+        return {name: self.shards_of(name) for name in self.shapes}
 
-    @cached_property
-    def experts(self) -> dict[str, Expert]:
-        return experts_of(self.shapes) if self.grid.ep > 1 else {}
+    def shards_of(self, name: str) -> Sequence[Shard]:
+        return self.saved_shards.get(name) or _split(self.cuts.get(name, REPLICATED), self.shapes[name], self.grid.tp)
 
     @cached_property
     def trained(self) -> frozenset[str]:
@@ -112,6 +111,11 @@ class ShardingPlan:
 
 class FrameworkState:
     """What a reader keeps for its framework's writer. A subclass also knows that framework's habits."""
+
+    @property
+    def needs_every_expert(self) -> bool:
+        """Whether a plan or its problems can depend on more than the first and the last of a layer's equal experts."""
+        return False
 
     def adapt(self, index: CheckpointIndex, plan: ShardingPlan) -> ShardingPlan:
         """Return `plan` as the framework would lay it out."""

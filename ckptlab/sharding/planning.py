@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 
@@ -10,10 +11,11 @@ import numpy as np
 
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.regions import Shape
-from ckptlab.core.shards import REPLICATED, ShardSpec, even_widths
+from ckptlab.core.shards import REPLICATED, Shard, ShardSpec, even_widths
 from ckptlab.core.table import UNNAMED, WEIGHT
 from ckptlab.core.topology import Grid, Topology
 from ckptlab.errors import CkptlabError
+from ckptlab.models.experts import experts_of
 from ckptlab.models.layers import EMBEDDING, layers_of
 from ckptlab.models.quantised import decoding_names, quantised_weights
 from ckptlab.models.splits import convention_of, conventional_blocks, conventional_cut, is_vocabulary
@@ -22,37 +24,58 @@ from ckptlab.sharding.quantised import with_scales
 from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
 
 
-def plan_for(
-    index: CheckpointIndex,
-    topology: Topology,
-    stage_bounds: Sequence[int] | None = None,
-    cuts: Mapping[str, ShardSpec] | None = None,
-) -> ShardingPlan:
-    """Make a plan by the general rules and the habits of the source's framework. Another plan's `cuts` save time."""
-    grid, training, shapes = Grid.of(topology), index.training, whole_shapes(index)
-    padded = {} if grid.tp == (index.topology.tp or 1) else padded_vocabularies(index, shapes, grid.tp)
-    dtype = training.dtype or "float32"
-    tied = {owner for owner in index.table.ties.values() if layers_of(index.table).of[owner] == EMBEDDING}
-    plan = ShardingPlan(
-        grid=grid,
-        zero_stage=topology.zero_stage,
-        partition=_partition(index, topology.zero_stage),
-        shapes=shapes | padded,
-        cuts=with_scales(index, model_cuts(index, shapes), shapes) if cuts is None else cuts,
-        stages=_stages(index, shapes, grid.pp, stage_bounds),
-        shared=training.pipeline_shared or frozenset(tied),
-        groups=_groups(index, shapes),
-        buffers=training.buffers,
-        weight_dtype=(dtype, itemsize(dtype)),
-        stages_given=stage_bounds is not None,
-        saved_shards={
-            name: shards
-            for name, shards in index.shards.items()
-            if len(shards) == grid.tp and name in shapes and name not in padded and shards[0].whole == shapes[name]
-        },
-    )
-    saved = index.framework_state
-    return saved.adapt(index, plan) if isinstance(saved, FrameworkState) else plan
+def plan_for(index: CheckpointIndex, topology: Topology, stage_bounds: Sequence[int] | None = None) -> ShardingPlan:
+    """Make a plan by the general rules and the habits of the source's framework."""
+    return Planner(index).plan(topology, stage_bounds)
+
+
+class Planner:
+    """Makes plans of one model. What they have in common is worked out once, and shared."""
+
+    def __init__(self, index: CheckpointIndex, cuts: Mapping[str, ShardSpec] | None = None) -> None:
+        self.index, self._shapes = index, (shapes := whole_shapes(index))
+        self._cuts = with_scales(index, model_cuts(index, shapes), shapes) if cuts is None else cuts
+        self._groups, self._experts = _groups(index, shapes), experts_of(shapes)
+        self._cut = functools.cache(functools.partial(_cut, index, shapes))
+        self._stages = functools.cache(functools.partial(_stages, index, shapes))
+
+    def plan(self, topology: Topology, stage_bounds: Sequence[int] | None = None) -> ShardingPlan:
+        index, training, grid = self.index, self.index.training, Grid.of(topology)
+        (shapes, saved_shards), dtype = self._cut(grid.tp), training.dtype or "float32"
+        tied = {owner for owner in index.table.ties.values() if layers_of(index.table).of[owner] == EMBEDDING}
+        plan = ShardingPlan(
+            grid=grid,
+            zero_stage=topology.zero_stage,
+            partition=_partition(index, topology.zero_stage),
+            shapes=shapes,
+            cuts=self._cuts,
+            stages=(
+                self._stages(grid.pp, None)
+                if stage_bounds is None
+                else _stages(index, self._shapes, grid.pp, stage_bounds)
+            ),
+            shared=training.pipeline_shared or frozenset(tied),
+            groups=self._groups,
+            buffers=training.buffers,
+            weight_dtype=(dtype, itemsize(dtype)),
+            experts=self._experts if grid.ep > 1 else {},
+            stages_given=stage_bounds is not None,
+            saved_shards=saved_shards,
+        )
+        saved = index.framework_state
+        return saved.adapt(index, plan) if isinstance(saved, FrameworkState) else plan
+
+
+def _cut(
+    index: CheckpointIndex, shapes: dict[str, Shape], tp: int
+) -> tuple[dict[str, Shape], dict[str, Sequence[Shard]]]:
+    """Return the whole shapes on `tp` tensor ranks, and the source's shards that are kept there."""
+    padded = {} if tp == (index.topology.tp or 1) else padded_vocabularies(index, shapes, tp)
+    return shapes | padded, {
+        name: shards
+        for name, shards in index.shards.items()
+        if len(shards) == tp and name in shapes and name not in padded and shards[0].whole == shapes[name]
+    }
 
 
 def whole_shapes(index: CheckpointIndex) -> dict[str, Shape]:
@@ -104,8 +127,9 @@ def padded_vocabularies(index: CheckpointIndex, shapes: Mapping[str, Shape], tp:
 
 def blocks_of(index: CheckpointIndex, shapes: Mapping[str, Shape]) -> list[str]:
     """Return the layers that a pipeline deals out. A numbered layer with no matrix, as a final norm, is not one."""
-    heavy = {layers_of(index.table).of[name] for name, shape in shapes.items() if len(shape) > 1}
-    return [label for label in layers_of(index.table).blocks if label in heavy]
+    layers = layers_of(index.table)
+    heavy = {layers.of[name] for name, shape in shapes.items() if len(shape) > 1}
+    return [label for label in layers.blocks if label in heavy]
 
 
 def _stages(

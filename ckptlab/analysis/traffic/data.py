@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from ckptlab.analysis.traffic import zero
 from ckptlab.analysis.traffic.collectives import Collective, Ring
-from ckptlab.analysis.training import LocalTensor, RankGroup, TrainingSetup, padded
+from ckptlab.analysis.training import LocalTensor, RankGroup, TrainingSetup, layers_with, padded
 
 DDP_BUCKET_BYTES = 25 * 2**20
 MEGATRON_ALIGNMENT, MEGATRON_BUCKET_ALIGNMENT = 64, 128  # elements, of a parameter's start and a bucket's end
@@ -24,7 +24,7 @@ def collectives(run: TrainingSetup, part: RankGroup) -> Iterator[Collective]:
 
 
 def _bytes(held: Sequence[LocalTensor]) -> int:
-    return sum(one.numel * one.size for one in held)
+    return sum(one.elements * one.size for one in held)
 
 
 def _ddp(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[Collective]:
@@ -39,25 +39,31 @@ def _fsdp(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[Collectiv
     (steps,), shards = run.need("accumulation"), run.shards(ring.size)
 
     def call(op: str, what: str, held: Sequence[LocalTensor], paper: Sequence[LocalTensor]) -> Collective:
-        units = {one.layer if one.layer in run.model.blocks else None for one in held}
-        size = sum(padded((one.shape or (1,))[0], shards) * math.prod(one.shape[1:]) * one.size for one in held)
+        units = {layer if layer in run.model.blocks else None for layer in layers_with(held)}
+        size = sum(
+            padded((one.shape or (1,))[0], shards) * math.prod(one.shape[1:]) * one.repeats * one.size for one in held
+        )
         return Collective(ring.inner(shards), op, what, len(units), size, _bytes(paper)).times(steps)
 
     weights = part.parameters
     yield call("all_gather", "weights, forward", weights, weights)
-    yield call("all_gather", "weights, backward", [one for one in weights if one.layer in run.model.blocks], weights)
+    yield call(
+        "all_gather", "weights, backward", [one for one in weights if one.layers[0] in run.model.blocks], weights
+    )
     yield (scattered := call("reduce_scatter", "gradients", part.trained, part.trained))
     yield Collective(ring.outer(shards), "all_reduce", "gradients", scattered.calls, scattered.payload_bytes // shards)
 
 
 def _megatron(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[Collective]:
-    elements = sum(one.numel for one in part.trained)
+    elements = sum(one.elements for one in part.trained)
     if not run.stage:
         yield Collective(ring, "all_reduce", "gradients", 1, elements * run.gradient_size)
         return
     buckets = Counter[bool]()  # an embedding that both ends of a pipeline hold has one of its own
     for one in part.trained:
-        buckets[run.plan.grid.pp > 1 and one.name in run.plan.shared] += padded(one.numel, MEGATRON_ALIGNMENT)
+        buckets[run.plan.grid.pp > 1 and one.name in run.plan.shared] += (
+            padded(one.numel, MEGATRON_ALIGNMENT) * one.repeats
+        )
     flat = sum(padded(size, math.lcm(ring.size, MEGATRON_BUCKET_ALIGNMENT)) for size in buckets.values())
     # Experts have an optimizer of their own, and each of the two then gathers all the weights.
     twice = not run.workload.config.get("overlap_param_gather") and any(
@@ -73,10 +79,11 @@ def _paddle(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[Collect
     if not run.stage:
         yield Collective(ring, "all_reduce", "gradients", 1, size)
     elif run.workload.config.get("split_param"):
-        flat = sum(padded(one.numel * one.size, ring.size * PADDLE_ALIGNMENT_BYTES) for one in trained)
+        flat = sum(padded(one.numel * one.size, ring.size * PADDLE_ALIGNMENT_BYTES) * one.repeats for one in trained)
         yield Collective(ring, "reduce_scatter", "gradients", 1, flat, size)
         yield Collective(ring, "all_gather", "weights", 1, flat, size)
     else:
         steps = run.need("accumulation")[0] if run.stage == 2 else 1
-        yield Collective(ring, "reduce", "gradients", len(trained), size).times(steps)
-        yield Collective(ring, "broadcast", "weights", len(trained), size)
+        count = sum(one.repeats for one in trained)
+        yield Collective(ring, "reduce", "gradients", count, size).times(steps)
+        yield Collective(ring, "broadcast", "weights", count, size)

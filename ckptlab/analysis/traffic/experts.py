@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 
 from ckptlab.analysis.traffic.collectives import Collective, Ring
@@ -10,13 +11,16 @@ from ckptlab.analysis.training import RankGroup, TrainingSetup
 
 def collectives(run: TrainingSetup, part: RankGroup) -> Iterator[Collective]:
     grid, experts = run.plan.grid, run.plan.experts
-    layers = {one.layer: (grid.dp // one.copies, experts[one.name].count) for one in part.held if one.name in experts}
+    held = (one for one in part.held if one.name in experts)
+    layers = {layer: (grid.dp // one.copies, experts[one.name].count) for one in held for layer in one.layers}
     if not layers:
         return
     *_, steps, _ = run.need("micro_batch", "seq_len", "accumulation", "top_k")  # so that one error names them all
     passes = 3 if run.workload.recompute else 2
-    for ranks, count in layers.values():
+    for (ranks, count), repeats in Counter(layers.values()).items():
         ring, size = Ring("ep", grid.tp, ranks), run.routed(count) * run.size
-        yield Collective(ring, "all_to_all", "tokens", 1, size * run.model.hidden).times(2 * passes * steps)
+        yield Collective(ring, "all_to_all", "tokens", 1, size * run.model.hidden).times(2 * passes * steps * repeats)
         if run.style == "megatron":  # a token's probability goes to its expert with it, and does not come back
-            yield Collective(ring, "all_to_all", "router's probabilities", 1, size, paper=0).times(passes * steps)
+            yield Collective(ring, "all_to_all", "router's probabilities", 1, size, paper=0).times(
+                passes * steps * repeats
+            )

@@ -50,8 +50,9 @@ def _blocks(run: TrainingSetup, part: RankGroup, ring: Ring, tokens: int) -> Ite
             )
             # In Megatron a token's probability goes with it, as one more number.
             width = one.shape[1 - axis] + (is_expert and phase == "forward" and run.style == "megatron")
-            calls[phase, is_expert] += 1
-            elements[phase, is_expert] += round(width * (_tokens_of_expert(run, one) if is_expert else tokens))
+            calls[phase, is_expert] += one.repeats
+            seen = _tokens_of_expert(run, one) if is_expert else tokens
+            elements[phase, is_expert] += round(width * seen) * one.repeats
     for (phase, is_expert), count in calls.items():
         for call in _summed(run, ring, phase, count, elements[phase, is_expert] * run.size):
             if not (is_expert and call.what == AGAIN):  # an expert keeps the whole of its input
@@ -92,9 +93,10 @@ def _replicated(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[Col
     if not (run.workload.sequence_parallel or run.style == "paddle"):
         return
     uncut = [one for one in part.trained if _axis(run, one.name) is None]
-    vectors = [one.numel for one in uncut if len(one.shape) == 1]
+    vectors = [one for one in uncut if len(one.shape) == 1]
     if run.workload.sequence_parallel:  # a block's router, too, sees only a slice of the sequence
-        sliced = sum(one.numel for one in uncut if len(one.shape) == 1 or one.layer in run.model.blocks)
+        sliced = sum(one.elements for one in uncut if len(one.shape) == 1 or one.layers[0] in run.model.blocks)
         yield Collective(ring, "all_reduce", "norms' gradients", 1, sliced * run.gradient_size, paper=0)
     if run.style == "paddle":
-        yield Collective(ring, "broadcast", "norms and biases", len(vectors), sum(vectors) * run.size, paper=0)
+        calls, elements = sum(one.repeats for one in vectors), sum(one.elements for one in vectors)
+        yield Collective(ring, "broadcast", "norms and biases", calls, elements * run.size, paper=0)

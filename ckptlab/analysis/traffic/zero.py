@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from ckptlab.analysis.traffic.collectives import Collective, Ring
 from ckptlab.analysis.training import LocalTensor, RankGroup, TrainingSetup, padded
 from ckptlab.sharding.zero import flat_length
@@ -28,7 +30,11 @@ def _sent_size(run: TrainingSetup) -> int:
 
 
 def _padded(held: Sequence[LocalTensor], ranks: int) -> int:
-    return sum(padded(one.numel, ranks) for one in held)
+    return sum(padded(one.numel, ranks) * one.repeats for one in held)
+
+
+def _count(held: Sequence[LocalTensor]) -> int:
+    return sum(one.repeats for one in held)
 
 
 def _up_to_stage2(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[Collective]:
@@ -38,9 +44,9 @@ def _up_to_stage2(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[C
     groups = plan.local_groups(int(part.ranks[0]) % plan.grid.tp, part.stage) if plan.alignment > 1 else []
     last = {name for group in groups for name in list(group)[-1:]}  # no gap follows these
     for one in part.trained:
-        totals[one.group] += padded(one.numel, 1 if one.name in last else plan.alignment)
+        totals[one.group] += padded(one.numel, 1 if one.name in last else plan.alignment) * one.repeats
     flat = sum(flat_length(total, ring.size) * ring.size for total in totals.values())
-    exact, partitioned = sum(one.numel for one in part.trained), run.plan.partition != "none"
+    exact, partitioned = sum(one.elements for one in part.trained), run.plan.partition != "none"
     elements = flat if run.bf16_optimizer else exact
     to_owner = zero["reduce_scatter"] and not zero["use_multi_rank_bucket_allreduce"]
     to_owner = to_owner and partitioned and not run.bf16_optimizer
@@ -55,33 +61,40 @@ def _up_to_stage2(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[C
 
 
 def _gathered(run: TrainingSetup, part: RankGroup, persistent: set[str]) -> dict[str, list[LocalTensor]]:
-    """By pass. A parameter stays whole if its next use is within the reuse distance."""
-    held = {one.name: one for one in part.parameters}
-    uses = [held[name] for name in run.model.uses if name in held]
-    gathered: dict[str, list[LocalTensor]] = {"forward": [], "backward": []}
-    passed, released_at, distance = 0, dict[str, int](), run.workload.zero["max_reuse_distance"]
-    for phase, order in (("forward", uses), ("backward", uses[::-1])):
-        for one in order:
-            kept = one.name in released_at and passed - released_at[one.name] < distance
-            if one.name not in persistent and not kept:
-                gathered[phase].append(one)
-            passed = released_at[one.name] = passed + one.numel
+    """Return the parameters that each pass gathers, with the number of gathers as `repeats`.
+
+    A parameter stays whole if its next use is within the reuse distance.
+    """
+    held, (positions, earlier) = part.parameters, run.model.uses
+    kinds = np.full(len(run.model.names), len(held))  # the last is of all that this rank lacks
+    for kind, one in enumerate(held):
+        kinds[one.positions] = kind
+    used = kinds[positions]
+    numels = np.array([*(one.numel for one in held), 0], np.int64)[used]
+    passed = numels.cumsum()
+    is_kept = (earlier >= 0) & (passed - numels - passed[earlier] < run.workload.zero["max_reuse_distance"])
+    gathered = {}
+    for phase, uses in zip(("forward", "backward"), np.where(is_kept, len(held), used).reshape(2, -1), strict=True):
+        counts = zip(held, np.bincount(uses, minlength=len(held)).tolist(), strict=False)
+        gathered[phase] = [one._replace(repeats=count) for one, count in counts if one.name not in persistent]
     return gathered
 
 
 def _gathers(run: TrainingSetup, part: RankGroup, ring: Ring, steps: int) -> Iterator[Collective]:
     zero, persistent = run.workload.zero, run.persistent(part)
-    everything = sum(one.numel for one in part.parameters)
+    everything = sum(one.elements for one in part.parameters)
     op = "all_reduce" if zero["use_all_reduce_for_fetch_params"] else "all_gather"
     for phase, held in _gathered(run, part, persistent).items():
         among = ring.inner(run.secondary_shards(ring.size) or ring.size) if phase == "backward" else ring
         size = 1 if zero["zero_quantized_weights"] else run.size
         frozen_size = 1 if zero["zero_quantized_nontrainable_weights"] else size
-        payload = sum(padded(one.numel, among.size) * (frozen_size if one.group is None else size) for one in held)
-        calls = min(len(held), -(-sum(one.numel for one in held) // max(zero["prefetch_bucket_size"], 1)))
+        payload = sum(
+            padded(one.numel, among.size) * one.repeats * (frozen_size if one.group is None else size) for one in held
+        )
+        calls = min(_count(held), -(-sum(one.elements for one in held) // max(zero["prefetch_bucket_size"], 1)))
         yield Collective(among, op, f"weights, {phase}", calls, payload, everything * size).times(steps)
     whole = [one for one in part.parameters if one.name in persistent]
-    yield Collective(ring, "all_gather", "weights, persistent", len(whole), _padded(whole, ring.size) * run.size, 0)
+    yield Collective(ring, "all_gather", "weights, persistent", _count(whole), _padded(whole, ring.size) * run.size, 0)
 
 
 def _reductions(run: TrainingSetup, trained: Sequence[LocalTensor], ring: Ring) -> Iterator[Collective]:
@@ -90,10 +103,13 @@ def _reductions(run: TrainingSetup, trained: Sequence[LocalTensor], ring: Ring) 
         local = max(run.need("gpus_per_node")[0] // ring.stride, 1)
         if ring.size > local and not ring.size % local:  # on one node DeepSpeed does not quantise
             quantised = [one for one in trained if len(one.shape) > 1 and not one.numel % (2 * ring.size)]
-            size = sum(one.numel for one in quantised) // 2  # 4 bits each
-            yield Collective(ring.inner(local), "all_to_all", "gradients, in the node", len(quantised), size)
-            yield Collective(ring.outer(local), "all_to_all", "gradients, across nodes", len(quantised), size // local)
-    rest = list(set(trained) - set(quantised)) if quantised else trained
-    elements, paper = _padded(rest, ring.size), sum(one.numel for one in rest) * run.size
+            size = sum(one.elements for one in quantised) // 2  # 4 bits each
+            yield Collective(ring.inner(local), "all_to_all", "gradients, in the node", _count(quantised), size)
+            yield Collective(
+                ring.outer(local), "all_to_all", "gradients, across nodes", _count(quantised), size // local
+            )
+    taken = {one.name for one in quantised}
+    rest = [one for one in trained if one.name not in taken]
+    elements, paper = _padded(rest, ring.size), sum(one.elements for one in rest) * run.size
     calls = -(-elements // zero["reduce_bucket_size"])
     yield Collective(ring, "reduce_scatter", "gradients", calls, elements * _sent_size(run), paper)

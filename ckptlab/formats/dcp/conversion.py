@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import plural, some
@@ -15,6 +16,7 @@ from ckptlab.formats.dcp.framework_state import DcpOutput, Item
 from ckptlab.formats.dcp.metadata import Path
 from ckptlab.formats.output import NewTensor, torch_save
 from ckptlab.storage.containers.plain import plain
+from ckptlab.storage.files import File
 
 HYPERPARAMETERS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-2}  # AdamW's defaults
 SWITCHES = {
@@ -27,15 +29,27 @@ SWITCHES = {
     "decoupled_weight_decay": True,
 }
 SIDE_FILE = re.compile(r"((adapter_|generation_)?config|trainer_state|params)\.json|training_args\.bin|scheduler\.pt")
+_FINDINGS: WeakKeyDictionary[CheckpointIndex, list[Finding]] = WeakKeyDictionary()
 
 
 def converted(index: CheckpointIndex) -> DcpOutput:
-    model, optimizer, findings = model_and_optimizer(index)
+    model, optimizer, _ = model_and_optimizer(index)
     items = [*model, *optimizer, *_unnamed(index.table)]
     for key, value in _run_state(index).items():
         items += _flattened((key,), value)
-    files = {entry.file.name: entry.file for entry in reversed(index.files) if SIDE_FILE.fullmatch(entry.file.name)}
-    return DcpOutput({"": items}, files, [*findings, *_left_out(index, {name.split(".")[0] for name in files})])
+    return DcpOutput({"": items}, _side_files(index), conversion_findings(index))
+
+
+def conversion_findings(index: CheckpointIndex) -> list[Finding]:
+    """Return what `converted` assumes or loses, without laying out its items."""
+    if index not in _FINDINGS:  # the advisor asks for each layout
+        left_out = _left_out(index, {name.split(".")[0] for name in _side_files(index)})
+        _FINDINGS[index] = [*_model_findings(index, _groups(index)), *left_out]
+    return list(_FINDINGS[index])
+
+
+def _side_files(index: CheckpointIndex) -> dict[str, File]:
+    return {entry.file.name: entry.file for entry in reversed(index.files) if SIDE_FILE.fullmatch(entry.file.name)}
 
 
 def model_and_optimizer(index: CheckpointIndex) -> tuple[list[Item], list[Item], list[Finding]]:
@@ -45,7 +59,11 @@ def model_and_optimizer(index: CheckpointIndex) -> tuple[list[Item], list[Item],
     for number, group in enumerate(groups):
         optimizer += _states(index, group)
         optimizer += _flattened(("optimizer", "param_groups", number), _settings(index.table, group))
-    return model, optimizer, [*optimizer_findings(index, groups), *_unnamed_findings(index), *precision_findings(index)]
+    return model, optimizer, _model_findings(index, groups)
+
+
+def _model_findings(index: CheckpointIndex, groups: Sequence[Group]) -> list[Finding]:
+    return [*optimizer_findings(index, groups), *_unnamed_findings(index), *precision_findings(index)]
 
 
 def _item(path: Path, content: Any) -> Item:

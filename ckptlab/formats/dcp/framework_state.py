@@ -53,16 +53,24 @@ class DcpState(FrameworkState):
             for name, file in self.folder.files.items()
             if not MEMBER.fullmatch(name) and (same_ranks or not RANK_RNG.fullmatch(name))
         }
-        unread = {name: folder for name, folder in self.folder.folders.items() if f"{name}/" not in self.parts}
-        # A Trainer's further models and optimizers load at any degree as they are.
-        copied = {name: folder for name, folder in unread.items() if "" not in self.parts and is_dcp(folder)}
-        files |= {f"{name}/{own}": file for name, folder in copied.items() for own, file in folder.files.items()}
-        findings = []
-        if left := [name for name in unread if name not in copied]:
-            message = f"The source's subfolders ({some(left)}) are left out. Copy any that the resume needs."
-            findings.append(Finding("warning", "left-out", message))
+        files |= {f"{name}/{own}": file for name, folder in self._copied.items() for own, file in folder.files.items()}
         folders = {name: list(self._items(index, metadata)) for name, metadata in self.parts.items()}
-        return DcpOutput(folders, files, findings)
+        return DcpOutput(folders, files, self.findings)
+
+    @property
+    def findings(self) -> list[Finding]:
+        left = [name for name in self._unread if name not in self._copied]
+        message = f"The source's subfolders ({some(left)}) are left out. Copy any that the resume needs."
+        return [Finding("warning", "left-out", message)] if left else []
+
+    @property
+    def _unread(self) -> dict[str, Folder]:
+        return {name: folder for name, folder in self.folder.folders.items() if f"{name}/" not in self.parts}
+
+    @property
+    def _copied(self) -> dict[str, Folder]:
+        """A Trainer's further models and optimizers, which load at any degree as they are."""
+        return {name: folder for name, folder in self._unread.items() if "" not in self.parts and is_dcp(folder)}
 
     def _items(self, index: CheckpointIndex, metadata: Metadata) -> Iterator[Item]:
         for key in dict.fromkeys((*metadata.paths, *metadata.tensors, *metadata.blobs)):

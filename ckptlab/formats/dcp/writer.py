@@ -10,7 +10,7 @@ from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.shards import Shard, with_axis
 from ckptlab.core.table import MASTER, UNNAMED, WEIGHT, TensorInfo
 from ckptlab.engine.segments import OutputFile
-from ckptlab.formats.dcp.conversion import converted
+from ckptlab.formats.dcp.conversion import conversion_findings, converted
 from ckptlab.formats.dcp.files import NewAlias, NewBlob, NewChunk, dcp_files
 from ckptlab.formats.dcp.framework_state import DcpOutput, DcpState, Item
 from ckptlab.formats.output import NewTensor, Writer, copy_of
@@ -25,7 +25,8 @@ def contents(index: CheckpointIndex, plan: ShardingPlan) -> DcpOutput:
 
 
 def problems(view: View, plan: ShardingPlan) -> list[Finding]:
-    return contents(view.index, plan).findings
+    source = view.index.framework_state
+    return source.findings if isinstance(source, DcpState) else conversion_findings(view.index)
 
 
 def files(view: View, plan: ShardingPlan) -> Iterator[OutputFile]:

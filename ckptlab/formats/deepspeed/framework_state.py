@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from ckptlab.core.index import CheckpointIndex
@@ -54,8 +54,15 @@ class DeepSpeedState(FrameworkState):
         saved = fields(self.optimizer.get("optimizer_state_dict")) if self.job.partitions_weights else {}
         return saved.get("param_groups") or ()
 
+    @property
+    def needs_every_expert(self) -> bool:
+        """A pipeline's stages, the groups of DeepSpeed's own experts and aligned buffers follow from all sizes."""
+        is_aligned = zero_section(self.job.config).get("parameter_alignment")
+        return bool(self.weights.layers or self.job.metadata.get("num_experts") or is_aligned or self.weights.fp32)
+
+    @cached_property
     def explains_sub_groups(self) -> bool:
-        """Say whether the saved dtypes and `sub_group_size` give the flat buffers that stage 3 saved."""
+        """Whether the saved dtypes and `sub_group_size` give the flat buffers that stage 3 saved."""
         part, limit = self.job.parts[0], sub_group_size(self.job.config)
         buffers = dict(enumerate(part.param_shapes))
         for group in self.stage3_groups:
@@ -84,7 +91,7 @@ class DeepSpeedState(FrameworkState):
             alignment = ALIGNMENT_BYTES // plan.weight_dtype[1] if zero.get("parameter_alignment") else 1
             plan = replace(plan, alignment=alignment, round_robin=bool(zero.get("round_robin_gradients")))
         if plan.grid.ep > 1 or self.job.grid.ep > 1:
-            groups = [_by_expert(group) for group in plan.groups]
+            groups = [_by_expert(tuple(group)) for group in plan.groups]
             return replace(plan, groups=groups, expert_ranks_repeat="optimizer")
         if not self.weights.layers:
             return plan
@@ -122,7 +129,8 @@ class DeepSpeedState(FrameworkState):
         return plan.zero_stage == 1 and (chosen or (index.training.always_partitioned and not reorders))
 
 
-def _by_expert(group: Sequence[str]) -> list[str]:
+@lru_cache(16)  # the advisor asks for each layout
+def _by_expert(group: tuple[str, ...]) -> list[str]:
     """In the model's order: layer by layer, and in each one expert after another."""
     matches = {name: EXPERT_NAME.fullmatch(name) for name in group}
     layers = list(dict.fromkeys(match[1] if match else name for name, match in matches.items()))

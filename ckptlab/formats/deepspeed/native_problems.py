@@ -90,7 +90,7 @@ def _buffer_problems(target: DeepSpeedTarget) -> Iterator[Finding]:
             yield _error(
                 "unknown-order", f"{message}, and nothing says whether these are. Use stage 0, or format='dcp'."
             )
-    if source and not source.explains_sub_groups():
+    if source and not source.explains_sub_groups:
         message = (
             "The saved sub groups do not follow from the saved dtypes and sub_group_size, so new ones are unknown."
         )

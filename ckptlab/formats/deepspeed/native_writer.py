@@ -40,7 +40,7 @@ def misplaced(view: View, plan: ShardingPlan, written: CheckpointIndex) -> str |
     target, source = DeepSpeedTarget(view, plan), written.framework_state
     if plan.partition == "none" or not target.has_optimizer or not isinstance(source, DeepSpeedState):
         return None
-    if not source.explains_sub_groups():
+    if not source.explains_sub_groups:
         return "its sub groups are not those that DeepSpeed builds from its dtypes and sub_group_size"
     fp32 = target.fp32 if plan.zero_stage == 3 else ()
     for stage, found in enumerate(source.stage_groups):

@@ -40,13 +40,15 @@ class DeepSpeedTarget:
         self.version = (self.source and index.training.version) or DS_VERSION
         self.untrained = [name for name in plan.shapes if name not in plan.trained and name not in plan.buffers]
         self.has_optimizer = any(index.table.by_name[name].keys() != {WEIGHT} for name in plan.trained)
-        self._states = {
-            name: {info.state: (state, info.dtype) for info, state in states}
-            for name in plan.shapes
-            for states in [target_states(index.table, plan, name, name in plan.trained)]
-        }
         # The data ranks share each list, so a job's plan holds it once.
         self.values_of = cache(lambda names, state, tp_rank: [self.values(name, state, tp_rank) for name in names])
+
+    @cached_property
+    def _states(self) -> dict[str, dict[str, tuple[str, str]]]:
+        """For each name and state, the source's state that it is made from, and the dtype to save it in."""
+        plan = self.plan
+        found = ((name, target_states(self.index.table, plan, name, name in plan.trained)) for name in plan.shapes)
+        return {name: {info.state: (state, info.dtype) for info, state in states} for name, states in found}
 
     @property
     def tag(self) -> str:
@@ -98,7 +100,7 @@ class DeepSpeedTarget:
         return NewTensor.of(values)
 
     def moments(self, name: str) -> list[str]:
-        return [state for state in self._states[name] if state not in (WEIGHT, MASTER)]
+        return [state for state in self.index.table.by_name[name] if state not in (WEIGHT, MASTER)]
 
     def engine_name(self, name: str, local: bool = False) -> str:
         """As `param_shapes` spells it. `local` numbers an expert within its rank."""

@@ -29,7 +29,7 @@ MAX_NAME_BYTES = 255
 def problems(view: View, plan: ShardingPlan) -> Iterator[Finding]:
     index, target = view.index, DeepSpeedTarget(view, plan)
     for name in map(target.engine_name, plan.trained):
-        if name in ("", ".", "..", OPTIMIZER) or {"/", "\0"} & set(name) or len(name.encode()) > MAX_NAME_BYTES:
+        if name in ("", ".", "..", OPTIMIZER) or "/" in name or "\0" in name or len(name.encode()) > MAX_NAME_BYTES:
             yield Finding("error", "name", f"{name!r} cannot be the name of a folder. Use format='dcp'.", name)
     if index.summed:
         message = (
