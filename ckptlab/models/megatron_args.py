@@ -144,6 +144,11 @@ def _normalised_scores(args: Args) -> bool:
     return not args.get("moe_router_pre_softmax")
 
 
+def _pre_softmax_args(settings: Settings) -> Args:
+    is_needed = settings["router_score"] == "sigmoid" or settings["top_experts"] == 1  # it builds no softmax over one
+    return {"moe_router_pre_softmax": is_needed or not settings["normalised_scores"]}
+
+
 def _scores_per_group(args: Args) -> int | None:
     """Return how many of a group's best scores are summed to rank it."""
     return (args.get("moe_router_group_topk") or None) and args["moe_router_topk"] // args["moe_router_group_topk"]
@@ -242,9 +247,9 @@ ARGUMENTS = (
     _same("router_bias", "moe_router_enable_expert_bias", when=SPARSE),
     Argument(
         "normalised_scores",
-        ("moe_router_pre_softmax",),
+        ("moe_router_pre_softmax", "moe_router_topk"),
         _normalised_scores,
-        lambda s: {"moe_router_pre_softmax": s["router_score"] == "sigmoid" or not s["normalised_scores"]},
+        _pre_softmax_args,
         SPARSE,
     ),
     _unless_plain("routed_scale", "moe_router_topk_scaling_factor", SPARSE),
@@ -309,12 +314,22 @@ def megatron_args(config: Mapping[str, Any]) -> dict[str, Any]:
     built = completed(PLAIN | settings_in(args, "The config"))
     for setting in compared:
         if built.get(setting) != settings[setting]:
-            keys = [f"{key}={config[key]!r:.200}" for key in keys_of(family, setting) if key in config]
-            wanted = " with ".join(keys) or f"{family.name}'s {setting} of {settings[setting]!r:.200}"
-            cause = f"Megatron cannot compute {wanted}: from {said(setting, args) or 'its arguments'} it takes"
-            raise UnsupportedError(f"{cause} {built.get(setting)!r:.200}. Keep Hugging Face's format.", None, "format")
+            raise _beyond_megatron(family, config, setting, args, settings[setting], built.get(setting))
     # Rounded scores would choose other experts, and transformers computes those that have a bias in fp32.
     return args | ({"moe_router_dtype": "fp32"} if settings["router_bias"] else {})
+
+
+def _beyond_megatron(
+    family: Family, config: Mapping[str, Any], setting: str, args: Args, own: Any, built: Any
+) -> UnsupportedError:
+    """Return the refusal of a setting whose value is `own`, where Megatron's nearest arguments give `built`."""
+    keys = [f"{key}={config[key]!r:.200}" for key in keys_of(family, setting) if key in config]
+    if isinstance(own, Mapping) and isinstance(built, Mapping):  # a whole scaling would hide the key at fault
+        odd = [key for key in {**own, **built} if own.get(key) != built.get(key)]
+        own, built = ({key: one[key] for key in odd if key in one} for one in (own, built))
+    wanted = " with ".join(keys) or f"{family.name}'s {setting} of {own!r:.200}"
+    cause = f"Megatron cannot compute {wanted}: from {said(setting, args) or 'its arguments'} it takes {built!r:.200}"
+    return UnsupportedError(f"{cause}. Keep Hugging Face's format.", None, "format")
 
 
 def convertible_family(config: Mapping[str, Any], naming: str) -> Family:

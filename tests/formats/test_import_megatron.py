@@ -127,6 +127,17 @@ def test_what_megatron_would_refuse_is_refused(mixture, tmp_path, degrees, code)
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"num_experts_per_tok": 1, "norm_topk_prob": True}, "moe_router_topk=1"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "attention_factor": 1.0}}, "'attention_factor': 1"),
+    ],
+)
+def test_a_refusal_names_the_setting(mixture, config, cause):
+    assert cause in findings(ckptlab.open(mixture).reshape(format=DIST, config=config), "error")["not-megatron"]
+
+
 def test_layers_of_two_dtypes_are_stacked_in_the_wider(mixture, tmp_path):
     name = "model.layers.0.self_attn.o_proj.weight"
     source = edited(mixture, tmp_path, lambda tensors: tensors.update({name: tensors[name].bfloat16()}))
