@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import plural, some
 from ckptlab.core.index import CheckpointIndex
-from ckptlab.core.table import UNNAMED, WEIGHT
+from ckptlab.core.table import WEIGHT
 from ckptlab.core.topology import Grid
-from ckptlab.models.experts import experts_of
+from ckptlab.models.experts import experts_of, is_stack_of_experts
 from ckptlab.models.quantised import quantised_weights
+from ckptlab.models.torchtitan import has_unnamed_state
 from ckptlab.sharding.plan import ShardingPlan
 from ckptlab.sharding.planning import blocks_of, model_cuts, whole_shapes
 from ckptlab.sharding.quantised import parted
@@ -37,7 +38,7 @@ def problems(index: CheckpointIndex, plan: ShardingPlan, repeats: Repeats = _onc
             "Random-number and dataloader state belong to the old ranks, and do not carry over: dropout and the order "
             "of samples will differ. To keep the global batch, scale the accumulation steps against dp.",
         )
-    if UNNAMED in index.table.states:
+    if has_unnamed_state(index.table):
         yield Finding(
             "warning",
             "unnamed-state",
@@ -114,7 +115,10 @@ def _pipeline_problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[F
 
 def _expert_problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Finding]:
     ep, dp = plan.grid.ep, plan.grid.dp
-    counts = sorted({expert.count for expert in experts_of(plan.shapes).values()}, reverse=True)
+    # FSDP deals out a stack's rows, which are experts, so a rank saves what it would under expert parallelism.
+    stacks = {shape[0] for name, shape in plan.shapes.items() if is_stack_of_experts(name, shape)}
+    apart = {expert.count for expert in experts_of(plan.shapes).values()}
+    counts = sorted(apart | stacks if plan.partition == "rows" else apart, reverse=True)
     if ep > 1 and not counts and ep != index.topology.ep:
         yield Finding("error", "no-experts", f"ep={ep}, but the model has no experts. Leave ep out.")
     if counts and (ep > counts[0] or any(count % min(ep, count) for count in counts)):

@@ -66,6 +66,7 @@ def recognise(view: View, given: Settings) -> Recognised | None:
     if is_torchtitan:
         convertible_family(config, naming)  # refuses a key that transformers would ignore
         assumed += torchtitan.departures(family, naming, config)
+        settings["scores_per_group"] = torchtitan.SCORES_PER_GROUP
     if (interleaved := config.pop(ROTARY_ORDER, None)) is not None:
         settings["interleaved"] = bool(interleaved)
     parts = parts if family is nearest else _parts(view, family, naming, family.name)
@@ -194,7 +195,10 @@ def _sizes(view: View, family: Family, parts: Parts, given: Settings) -> dict[st
     if not heads:
         advice = "Open it with the hint 'heads', and 'kv_heads' if they are grouped."
         raise HintError(f"{path} does not record its number of attention heads. {advice}", path, "heads", "kv_heads")
-    kv_heads = view.index.model.kv_heads or first_whole([given], _keys("kv_heads"), 1)
+    hints, key = view.index.hints, parts.get(Part("k", 0))
+    # The hint 'heads' alone implies as many for keys, which a matrix of keys alone may refute.
+    is_implied = view.index.model.kv_heads == hints.heads and not hints.kv_heads and key and not key.module.is_fused
+    kv_heads = (not is_implied and view.index.model.kv_heads) or first_whole([given], _keys("kv_heads"), 1)
     kv_heads = kv_heads or _key_width(view, parts, sizes["q_width"]) * heads // sizes["q_width"] or heads
     if (width := sizes["q_width"]) % heads or heads % kv_heads:
         cause = f"has attention of width {width}, which does not fit {heads} heads with {kv_heads} for keys"

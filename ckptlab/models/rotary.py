@@ -15,6 +15,8 @@ def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return a config with transformers 4's rotary keys, where it has the `rope_parameters` of transformers 5."""
     scaling = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     lifted = {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
+    if lifted and not scaling:  # a model whose default is a scaling then has none
+        scaling = {"rope_type": "default"}
     held = {key: value for key, value in config.items() if key != "rope_scaling"}
     return held | lifted | ({"rope_scaling": scaling} if scaling else {})
 

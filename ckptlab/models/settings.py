@@ -32,6 +32,7 @@ SIZES = {"vocab", "hidden", "ffn", "layers", "heads", "kv_heads", "head_dim", "p
 SIZES |= {"experts", "expert_ffn", "shared_ffn", "q_rank", "kv_rank", "nope_dim", "rope_dim"}
 COUNTS = SIZES | {"prediction_layers", "top_experts", "groups", "top_groups", "window", "context"}
 NUMBERS = {"eps", "rope_theta", "rotary_fraction", "routed_scale", "glu_limit"}
+NEVER_NULL = {"layer_types", "rotary_fraction"}  # transformers takes a null as if the key were absent
 MAX_LAYERS = 100_000
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -139,7 +140,8 @@ def settings_of(family: Family, config: Mapping[str, Any]) -> dict[str, Any]:
     try:
         config = flattened(config)
         for key, (setting, also, _) in family.config.items():
-            if (value := config.get(key, config.get(also or key, family.absent.get(key)))) is None:
+            value = config.get(key, config.get(also or key, absent := family.absent.get(key)))
+            if (value := absent if value is None and setting in NEVER_NULL else value) is None:
                 continue
             if not _has_its_type(setting, value):
                 raise ValueError

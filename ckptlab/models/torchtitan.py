@@ -6,18 +6,28 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ckptlab.core.table import UNNAMED, Table
 from ckptlab.errors import HintError
 from ckptlab.models.config import size_keys
 from ckptlab.models.family import Family, Settings
 from ckptlab.models.recorded import Recorded
 from ckptlab.models.settings import PLAIN, SPELLINGS, config_of, keys_of, settings_of
+from ckptlab.models.ties import family_of
 
 WRITTEN, OLDER, NEWER = NAMINGS = "torchtitan", "torchtitan_0_2", "torchtitan_0_4"
 # Every mixture has this buffer, which steers tokens to idle experts, unless its load_balance_coeff is None.
 ROUTING_BIAS = re.compile(r"(mtp_)?layers\.[0-9]+\.(moe|feed_forward)\.expert_bias(_E)?")
 # Release 0.3 saves Q, K and V apart, and their optimizer state as that of the one parameter which they are in memory.
 FUSED_STATE = re.compile(r"optimizer\.state\.(.+\.qkv_linear)\.wqkv\.(weight|bias)\.(\w+)")
+OF_A_NAMED_FAMILY = ("router_score", "latent_eps")
+SCORES_PER_GROUP = 2  # its router ranks a group of experts by this many
 OLD_LATENT_EPS = 1e-5  # before release 0.4
+
+
+def has_unnamed_state(table: Table) -> bool:
+    """Say whether some optimizer state is tied to no parameter. That of a fused QKV is known by its key."""
+    unnamed = (info.name for info in table.tensors if info.state == UNNAMED)
+    return UNNAMED in table.states and not all(map(FUSED_STATE.fullmatch, unnamed))
 
 
 def record(path: str, family: Family, naming: str, given: Settings) -> Recorded:
@@ -30,6 +40,8 @@ def record(path: str, family: Family, naming: str, given: Settings) -> Recorded:
         )
     settings: dict[str, Any] = {"positions": "rotary", "norm": "rmsnorm", "activation": "silu"}
     settings |= {key: family.requires[key] for key in ("activation", "glu_offset") if key in family.requires}
+    if named := family_of(given):  # to name it is to say how it routes
+        settings |= {key: named.requires[key] for key in OF_A_NAMED_FAMILY if key in named.requires}
     if naming != OLDER:  # whose names others use too
         settings |= {"interleaved": family.trainers[naming].interleaved, "qkv_layout": "per_head"}
     return Recorded({}, settings, {}, {})
@@ -61,6 +73,11 @@ def departures(family: Family, naming: str, config: Mapping[str, Any]) -> list[s
         notes.append(
             f"The config has {ours}, where torchtitan's usual {family.name} has {theirs}. Its checkpoints record none "
             "of these, so the two compute the same only if its model is built with the config's values."
+        )
+    if settings["scores_per_group"] not in (None, SCORES_PER_GROUP):
+        notes.append(
+            f"torchtitan ranks a group of experts by its best {SCORES_PER_GROUP} scores, and {family.name} by its best "
+            f"{settings['scores_per_group']}, so some tokens go to other experts."
         )
     if settings["kv_rank"] and naming != NEWER:
         notes.append(

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from ckptlab.basics.findings import Finding
 from ckptlab.core.index import CheckpointIndex
-from ckptlab.core.table import UNNAMED
 from ckptlab.errors import CkptlabError
 from ckptlab.formats.output import Writer
 from ckptlab.models.quantised import quantised_weights
-from ckptlab.models.torchtitan import FUSED_STATE
+from ckptlab.models.torchtitan import has_unnamed_state
 from ckptlab.transforms import Options
 from ckptlab.transforms.convert import from_huggingface
 from ckptlab.transforms.dequantize import dequantize
@@ -38,7 +37,7 @@ def model_for(index: CheckpointIndex, writer: Writer, options: Options) -> Model
             message = f"This write keeps the source's names, and {given[0]}= is for an import, which changes them."
             return Model(view, (Finding("error", "not-an-import", f"{message} Leave it out."),))
         return Model(view)
-    if any(info.state == UNNAMED and not FUSED_STATE.fullmatch(info.name) for info in index.table.tensors):
+    if has_unnamed_state(index.table):
         message = "Some optimizer state is tied to no parameter, so it cannot be renamed."
         advice = "Give the hint 'optimizer_groups', or merge with format='hf' and import the weights alone."
         return Model(view, (Finding("error", "unnamed-state", f"{message} {advice}"),))

@@ -12,6 +12,7 @@ from typing import Any
 from ckptlab.errors import CkptlabError, DamagedError, PathNotFoundError, unless_unreadable
 from ckptlab.storage.files import File, reading_errors
 from ckptlab.storage.remote.drivers import store_at
+from ckptlab.storage.remote.hub import HubModel
 from ckptlab.storage.remote.store import Listing, ObjectInfo, Store
 from ckptlab.storage.urls import is_url, local_path, protocol_of, without_secrets
 
@@ -164,7 +165,11 @@ def _local(given: Sequence[str]) -> tuple[Folder, File | None]:
     paths = [local_path(one) for one in given]
     for one, path in zip(given, paths, strict=True):
         if not os.path.exists(path):
-            raise PathNotFoundError(f"{one} does not exist. Give a checkpoint's folder or one of its files.", one)
+            advice = "Give a checkpoint's folder or one of its files."
+            advice += f" For a model on the Hugging Face Hub, write hf://{one}." * bool(
+                "/" in one and HubModel.named(one)
+            )
+            raise PathNotFoundError(f"{one} does not exist. {advice}", one)
     if len(paths) > 1 or os.path.isdir(paths[0]):
         return Folder(None, paths), None
     with reading_errors(paths[0]):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ckptlab.basics.options import Option
+from ckptlab.core.table import MASTER, WEIGHT
 from ckptlab.errors import CkptlabError, UnsupportedError
 from ckptlab.models.adapters import has_adapters
 from ckptlab.models.config import CONFIG, overridden, saved_config, size_keys, typed
@@ -18,6 +19,7 @@ from ckptlab.models.recognition import described, recognise, weight_of
 from ckptlab.models.ties import tied_names
 from ckptlab.transforms import Options, Transform
 from ckptlab.transforms.disk_names import to_disk_names
+from ckptlab.transforms.equality import are_copies
 from ckptlab.transforms.rearrange import rearranged
 from ckptlab.transforms.torchtitan import tidied, with_unfused_states
 from ckptlab.view.view import View
@@ -74,11 +76,23 @@ def from_huggingface(
     A tied head is there, with the embedding's expression, and the vocabulary is not padded. `config` is still the
     config.json, from which `megatron_args` makes the arguments. `layer_spec` is Megatron's: "te" or "local".
     """
-    view = to_huggingface(view, given_config)
+    view = _without_second_head(to_huggingface(view, given_config))
     model = described(view, naming)
     if naming == MEGATRON_CORE:
         megatron_args(model.config)  # refuses what Megatron would compute in another way
     return rearranged(view, model, naming, te=layer_spec == "te")
+
+
+def _without_second_head(view: View) -> View:
+    """Drop a tied head that is a copy of the embedding. Refuse one that differs, which an import would lose."""
+    ties = {alias: name for alias, name in tied_names(view.config, view.states).items() if alias in view.states}
+    for alias, name in ties.items():
+        state = next((one for one in (MASTER, WEIGHT) if one in view.states[alias] and one in view.states[name]), None)
+        if not are_copies(view.tensor(alias, state), view.tensor(name, state), view):
+            cause = f"has its own {alias!r}, though its config ties that to {name!r}"
+            advice = "Give config={'tie_word_embeddings': False} to keep both"
+            raise CkptlabError(f"{view.path} {cause}. {advice}.", view.path, "config")
+    return replace(view, states={name: held for name, held in view.states.items() if name not in ties})
 
 
 def _passed_through(view: View, given: Mapping[str, Any]) -> View:

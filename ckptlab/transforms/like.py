@@ -11,14 +11,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from ckptlab.basics.options import Option
 from ckptlab.basics.settings import first_whole
 from ckptlab.basics.units import plural, some
 from ckptlab.core.index import Assumption
-from ckptlab.engine.options import JobOptions
-from ckptlab.engine.scan import Scan, run_scans
 from ckptlab.errors import CkptlabError
 from ckptlab.formats.common.serving_files import serving_files
 from ckptlab.formats.common.tokenizers import tokenizer_change
@@ -39,6 +35,7 @@ from ckptlab.transforms import MODEL, Options, Transform
 from ckptlab.transforms.common_names import as_saved, config_of_view, respelt
 from ckptlab.transforms.dequantize import dequantized
 from ckptlab.transforms.disk_names import VISION_PREFIX
+from ckptlab.transforms.equality import are_copies
 from ckptlab.view.expressions import Expression, narrow
 from ckptlab.view.view import View
 
@@ -46,7 +43,6 @@ Tensors = dict[str, Expression]
 TIED, VOCAB = "tie_word_embeddings", "vocab_size"
 CONSTANT = re.compile(rf"{DERIVED.pattern}|.*\.(position_ids|attention\.(masked_)?bias)")  # only old releases save it
 OTHER_CONFIG = re.compile(r"(generation|\w*processor)_config\.json")
-PROBES, PROBED_ROWS = 8, 4
 
 
 def like(view: View, options: Options) -> View:
@@ -125,7 +121,7 @@ class _Fitting:
             if (held := self.tensors.get(owner, self.tensors.get(alias))) is None:
                 continue
             self.tensors[owner] = held
-            if _are_copies(self.tensors.setdefault(alias, held), held, self.run) and self.given.get(TIED) is not False:
+            if are_copies(self.tensors.setdefault(alias, held), held, self.run) and self.given.get(TIED) is not False:
                 continue
             if self.given.get(TIED, self.own_config.get(TIED)) is not False:
                 advice = f"If the run untied them, give config={{'{TIED}': False}}."
@@ -163,7 +159,7 @@ class _Fitting:
             name
             for name, tensor in self.tensors.items()
             if name not in self.pattern and tensor not in written and not CONSTANT.fullmatch(name)
-            if not any(_are_copies(tensor, table, self.run) for table in tables)  # a tie that no config names
+            if not any(are_copies(tensor, table, self.run) for table in tables)  # a tie that no config names
         ]
         causes = [
             f"it {verb} {plural(len(found), 'tensor')} {which} ({some(found)})"
@@ -256,22 +252,6 @@ def _stored_names(base: View) -> set[str]:
     """Return the names in the base's safetensors files. Its table cannot tell a tied name that they hold."""
     files = (one.file for one in base.index.files if one.role == "weights" and one.label.endswith(".safetensors"))
     return {name for file in files for name in sniffing.load(file)}
-
-
-def _are_copies(a: Expression, b: Expression, view: View) -> bool:
-    """Say whether two tensors are one tied weight, by rows from all over them. FSDP saves a tie as two."""
-    if a == b or (a.shape, a.dtype) != (b.shape, b.dtype) or not a.shape:
-        return a == b
-    rows, is_raw = min(PROBED_ROWS, a.shape[0]), a.is_copy and b.is_copy
-    starts = {(a.shape[0] - rows) * probe // (PROBES - 1) for probe in range(PROBES)}
-    pairs = [(narrow(a, 0, start, rows), narrow(b, 0, start, rows)) for start in starts]
-    scans = [Scan(np.array_equal if is_raw else _all_equal, pair, raw=is_raw) for pair in pairs]
-    chunks = list(run_scans("Comparing", scans, view.files, JobOptions("cpu", progress=False)))
-    return all(chunk.result for chunk in chunks)
-
-
-def _all_equal(a: Any, b: Any) -> Any:
-    return (a == b).all()
 
 
 HELP = "The model that was tuned. The output gets its names, dtypes and side files, and is checked against it."

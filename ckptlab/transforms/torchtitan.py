@@ -6,17 +6,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from ckptlab.core.table import MASTER, UNNAMED, WEIGHT
-from ckptlab.engine.options import JobOptions
-from ckptlab.engine.scan import Scan, run_scans
 from ckptlab.errors import UnsupportedError
 from ckptlab.models.config import overridden, saved_config
 from ckptlab.models.family import Settings
 from ckptlab.models.recognition import trainer_fit, weight_of
 from ckptlab.models.ties import family_of
 from ckptlab.models.torchtitan import FUSED_STATE, NAMINGS, ROUTING_BIAS
+from ckptlab.transforms.equality import are_equal
 from ckptlab.view.expressions import Expression, concat, narrow, zeros
 from ckptlab.view.view import View
 
@@ -46,7 +43,7 @@ def tidied(view: View, given: Mapping[str, Any]) -> View:
 def steering_biases(view: View, config: Mapping[str, Any]) -> list[str]:
     """Return the names of the routing biases that the family lacks, and that are not zero."""
     biases = {name: weight_of(view, name) for name in _routing_biases(view, config)}
-    return [name for name, bias in biases.items() if not _are_equal(view, bias, zeros(bias.shape, bias.dtype))]
+    return [name for name, bias in biases.items() if not are_equal(bias, zeros(bias.shape, bias.dtype), view)]
 
 
 def _routing_biases(view: View, config: Mapping[str, Any]) -> list[str]:
@@ -65,7 +62,7 @@ def _with_tie(view: View, is_tied: bool | None) -> View:
     if is_tied is None:
         saved = view.index.table.by_name
         is_tied = _is_trained(saved.get(EMBEDDING, ())) and not _is_trained(saved.get(head, ()))
-    if not (is_tied and _are_equal(view, copy, embedding)):
+    if not (is_tied and are_equal(copy, embedding, view)):
         return view
     return replace(
         view,
@@ -76,17 +73,6 @@ def _with_tie(view: View, is_tied: bool | None) -> View:
 
 def _is_trained(states: Collection[str]) -> bool:
     return not {*states} <= {WEIGHT, MASTER}
-
-
-def _are_equal(view: View, one: Expression, other: Expression) -> bool:
-    if (one.shape, one.dtype) != (other.shape, other.dtype):
-        return False
-    scan = Scan(np.array_equal, (one, other), raw=True) if one.is_copy and other.is_copy else Scan(_equal, (one, other))
-    return all(chunk.result for chunk in run_scans("Comparing", [scan], view.files, JobOptions("cpu", False)))
-
-
-def _equal(one: Any, other: Any) -> Any:
-    return (one == other).all()
 
 
 def with_unfused_states(view: View, source: View, settings: Settings) -> View:

@@ -138,6 +138,18 @@ def test_a_refusal_names_the_setting(mixture, config, cause):
     assert cause in findings(ckptlab.open(mixture).reshape(format=DIST, config=config), "error")["not-megatron"]
 
 
+def test_a_tied_head_that_was_saved_twice_is_dropped_only_if_it_is_a_copy(mixture, tmp_path):
+    assert "has its own 'lm_head.weight'" in findings(tied(mixture), "error")["not-megatron"]
+    copy = shutil.copytree(mixture, tmp_path / "copy")
+    weights = load_file(copy / "model.safetensors")
+    save_file(weights | {"lm_head.weight": weights["model.embed_tokens.weight"].clone()}, copy / "model.safetensors")
+    assert not findings(tied(copy), "error") and not findings(tied(copy), "warning")
+
+
+def tied(folder):
+    return ckptlab.open(folder).reshape(format=DIST, config={"tie_word_embeddings": True})
+
+
 def test_layers_of_two_dtypes_are_stacked_in_the_wider(mixture, tmp_path):
     name = "model.layers.0.self_attn.o_proj.weight"
     source = edited(mixture, tmp_path, lambda tensors: tensors.update({name: tensors[name].bfloat16()}))

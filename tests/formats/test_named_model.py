@@ -91,3 +91,9 @@ def test_config_takes_a_folder(tmp_path):
     (tmp_path / "config.json").write_text('{"bos_token_id": 7}')
     HUB.open().merge(tmp_path / "out", format="hf", config=tmp_path, progress=False)
     assert json.loads((tmp_path / "out" / "config.json").read_text())["bos_token_id"] == 7
+
+
+def test_a_hub_id_that_is_opened_as_a_path_is_told_its_url(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ckptlab.CkptlabError, match="write hf://org/model"):
+        ckptlab.open("org/model")

@@ -167,6 +167,12 @@ def test_a_key_that_megatron_cannot_compute_is_refused_by_name(name, keys, quote
     [
         ("mistral", {}, {"window_size": (4095, 0), "window_attn_skip_freq": None}),
         ("mistral", {"sliding_window": None}, {"window_size": None}),
+        ("gpt_oss", {"layer_types": None}, {"window_attn_skip_freq": 2}),
+        (
+            "gpt_oss",
+            {"rope_scaling": None, "rope_parameters": {"rope_theta": 1e4}},
+            {"position_embedding_type": "rope"},
+        ),
         ("qwen2", {"sliding_window": 9}, {"window_size": None, "add_qkv_bias": True, "add_bias_linear": False}),
         ("qwen3", {"use_sliding_window": True, "max_window_layers": 2}, {"window_attn_skip_freq": [0, 0, 1, 1]}),
         ("qwen3", {"rope_scaling": YARN}, {"position_embedding_type": "yarn", "kv_channels": 128, "mscale": 1.0}),

@@ -9,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 import ckptlab
+from ckptlab import bundled
 from ckptlab.engine.tensors import LazyTensors
 from ckptlab.transforms.convert import to_huggingface
 from ckptlab.view.view import View
@@ -100,6 +101,19 @@ def test_a_trained_routing_bias_is_dropped_only_on_purpose(runs, tmp_path):
     assert [*rows[rows["kind"] != "equal"]["name"]] == [bias]
 
 
+def test_a_whole_config_leaves_nothing_to_assume(runs, tmp_path):
+    source = step(runs, "0.4.0-deepseek_v3")
+    _, config, _ = export(source, tmp_path / "guessed", titans.CONFIGS["deepseek_v3"])
+    assert not export(source, tmp_path / "told", config)[2].assumptions
+
+
+def test_groups_that_torchtitan_ranks_in_another_way_are_pointed_out(runs, tmp_path):
+    config = titans.ROUTED | {"model_type": "deepseek_v2", "topk_method": "group_limited_greedy"}
+    config |= {"n_group": 8, "topk_group": 3}
+    result = export(step(runs, "0.4.0-deepseek_v3"), tmp_path / "hf", config, exclude="*.expert_bias*")[2]
+    assert any("by its best 2 scores" in text for text in result.assumptions)
+
+
 def test_like_gives_the_config_and_the_tie(runs, tmp_path):
     base, config, _ = export(step(runs, "0.3.0-qwen3"), tmp_path / "base", {})
     source = edited(step(runs, "0.3.0-qwen3"), tmp_path / "run", lambda _: None)
@@ -121,6 +135,24 @@ def test_an_import_has_torchtitans_keys_and_exports_again(runs, tmp_path, name):
     again, own, _ = export(tmp_path / "out", tmp_path / "again", None)
     torch.testing.assert_close(again, tensors, rtol=0, atol=0)
     assert own == config
+
+
+def test_an_import_takes_expert_ranks_and_a_vocabulary_that_tp_does_not_divide(tmp_path):
+    source = ckptlab.open(bundled.samples()["megatron-qwen3-moe"])  # 93 tokens, at tp=2 and ep=2
+    plan = source.reshape(format="torchtitan")
+    assert not {"assumed-cut", "unknown-cut"} & {*plan.problems["code"]}
+    assert plan.write(tmp_path / "out", verify=True).launch_flags[-2:] == ("--parallelism.expert_parallel_degree", "2")
+    source.merge(tmp_path / "hf", format="hf", trim_vocab=True)
+    assert {*ckptlab.diff(tmp_path / "hf", tmp_path / "out")["kind"]} == {"equal"}
+    assert "experts" in {*source.reshape(dp=3, ep=3, format="torchtitan").problems["code"]}
+
+
+def test_the_hint_for_heads_needs_none_for_the_keys(runs, tmp_path):
+    source = ckptlab.open(step(runs, "0.3.0-llama"), hints={"heads": 4})
+    source.merge(tmp_path / "hf", format="hf")
+    truth = load_file(runs / "0.3.0-llama/exported.safetensors")
+    torch.testing.assert_close(load_file(tmp_path / "hf/model.safetensors"), truth, rtol=0, atol=0)
+    assert "unnamed-state" not in {*source.reshape(dp=2).problems["code"]}
 
 
 @pytest.mark.parametrize("name", ["0.3.0-llama", "0.3.0-qwen3"])

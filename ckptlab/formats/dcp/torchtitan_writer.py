@@ -10,6 +10,7 @@ from typing import Any
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import some
 from ckptlab.core.index import CheckpointIndex, Group, Training
+from ckptlab.core.shards import REPLICATED
 from ckptlab.core.table import MASTER, REMAINDER, UNNAMED, WEIGHT
 from ckptlab.engine.segments import OutputFile
 from ckptlab.errors import CkptlabError, UnsupportedError
@@ -23,6 +24,7 @@ from ckptlab.models.megatron_args import convertible_family
 from ckptlab.models.settings import settings_of
 from ckptlab.models.ties import ties_embeddings
 from ckptlab.sharding.plan import FrameworkState, ShardingPlan, Share
+from ckptlab.sharding.planning import model_cuts, whole_shapes
 from ckptlab.storage.dtypes import TRAINING_FLOATS, main_dtype
 from ckptlab.view.described import described, groups_of
 from ckptlab.view.expressions import Expression, concat, narrow, zeros
@@ -41,6 +43,11 @@ class ImportedState(FrameworkState):
 
     items: list[Item]
 
+    def adapt(self, index: CheckpointIndex, plan: ShardingPlan) -> ShardingPlan:
+        """Save whole a vocabulary that tp does not divide. torchtitan cuts it unevenly as it loads."""
+        tables = (name for name in (EMBEDDING, HEAD) if name in plan.shapes and plan.shapes[name][0] % plan.grid.tp)
+        return replace(plan, cuts={**plan.cuts, **dict.fromkeys(tables, REPLICATED)})
+
 
 def adopt(view: View, options: Mapping[str, Any]) -> tuple[View, tuple[Finding, ...]]:
     """Return the view with the index that torchtitan's checkpoint of it would have, and what the move changes."""
@@ -56,7 +63,9 @@ def adopt(view: View, options: Mapping[str, Any]) -> tuple[View, tuple[Finding, 
     view = described(view, Training("fsdp", dtype=dtype, groups=groups, buffers=buffers), ties)
     step = (source.step or adam_step(groups[0]) or 0) if groups else None
     index = replace(view.index, step=step and int(step), metadata={}, model=model_facts(view.index.hints, view.config))
-    index = replace(index, framework_state=ImportedState([*_items(index)]))
+    shapes = whole_shapes(index)  # their cuts decide only which rank saves what, so none is a risk to warn of
+    cuts = dict.fromkeys(shapes, REPLICATED) | model_cuts(index, shapes)
+    index = replace(index, cuts=cuts, framework_state=ImportedState([*_items(index)]))
     return replace(view, index=index), (*_model_findings(view, family), *_run_findings(source, index))
 
 
