@@ -10,10 +10,12 @@ import zipfile
 import pytest
 import torch
 from cases import case
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import ckptlab
 from ckptlab import CkptlabError
-from ckptlab.storage.containers.unpickling import unpickle_bytes
+from ckptlab.storage.containers.unpickling import unpickle
 
 HUGE = (2**40).to_bytes(8, "little")
 
@@ -28,30 +30,59 @@ def with_pickle(tmp_path, edit):
     return tmp_path / "file.pt"
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        b"})" + b"\x85" * 200_000 + b"Ns",
-        b"})" + b"2\x86" * 80 + b"Ns",
-        b"\x96" + HUGE,
-        b"\x8e" + HUGE,
-        b"cbuiltins\nbytes\n\x8a\x08" + HUGE + b"\x85R",
-        b"ctorch._utils\n_rebuild_tensor_v2\nN}X\x09\0\0\0_functionNs\x86b",
-    ],
-    ids=["deep tuple", "doubling tuple", "bytearray", "bytes", "call of bytes", "state on our function"],
-)
+GREEDY = {
+    "deep tuple": b"})" + b"\x85" * 200_000 + b"Ns",
+    "deep tuple of integers": b"}K\x01" + b"\x85q\0" * 200_000 + b"Ns",
+    "deep tuple through the memo": b"})q\0" + b"0(K\x01h\0tq\0" * 200_000 + b"Ns",
+    "deep tuple through calls": b"}cbuiltins\ntuple\nq\0" + b"(h\0]" * 50_000 + b"N" + b"ao" * 50_000 + b"Ns",
+    "deep size": b"}ctorch\nSize\nq\0" + b"(h\0]" * 50_000 + b"K\0" + b"ao" * 50_000 + b"Ns",
+    "doubling tuple": b"})" + b"2\x86" * 80 + b"Ns",
+    "doubling frozensets": b"}" + (b")q\0" + b"0(h\0K\x01\x86h\0K\x02\x86\x91q\0" * 45 + b"Ns") * 2,
+    "bytearray": b"\x96" + HUGE,
+    "bytes": b"\x8e" + HUGE,
+    "call of bytes": b"cbuiltins\nbytes\n\x8a\x08" + HUGE + b"\x85R",
+    "extension": b"\x82\x01",
+    "state on our function": b"ctorch._utils\n_rebuild_tensor_v2\nN}X\x09\0\0\0_functionNs\x86b",
+}
+
+
+@pytest.mark.parametrize("body", GREEDY.values(), ids=GREEDY)
 def test_a_pickle_that_asks_too_much(tmp_path, body):
-    with pytest.raises(CkptlabError, match=r"file\.pt"):
+    with pytest.raises(CkptlabError, match=r"file\.pt is not a whole pickle"):
         ckptlab.open(with_pickle(tmp_path, lambda _: b"\x80\x02" + body + b"."))
 
 
-def test_a_far_memo_slot_costs_nothing_even_the_second_time():
-    tracemalloc.start()
-    try:
-        assert [unpickle_bytes(b"\x80\x02K\x07r\xff\xff\xff\x0f.", "memo", {}, str) for _ in range(2)] == [7, 7]
-        assert tracemalloc.get_traced_memory()[1] < 10**6
-    finally:
-        tracemalloc.stop()
+@pytest.mark.parametrize("put", [b"r\xff\xff\xff\x0f", b"r\0\0\x80\0", b"p268435455\n"])
+def test_a_far_memo_slot_costs_nothing(put):
+    def load():
+        with pytest.raises(CkptlabError, match="more memo slots"):
+            unpickle(io.BytesIO(b"\x80\x02K\x07" + put + b"."), "memo")
+
+    assert peak_bytes(load) < 10**6
+
+
+def test_a_frame_that_ends_within_an_opcode_hides_nothing():
+    hidden = b"\0\0\0\0Nr\xff\xff\xff\x0f."
+    data = b"\x80\x04\x95\x03" + bytes(7) + b"B" + struct.pack("<I", len(hidden)) + hidden + b"."
+    assert unpickle(io.BytesIO(data), "frame") == hidden
+
+
+LEAVES = st.none() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=200) | st.booleans()
+KEYS = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=5).map(tuple) | st.frozensets(inner), max_leaves=8)
+
+
+@settings(max_examples=40, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.dictionaries(KEYS, st.lists(KEYS, max_size=3), max_size=4), st.integers(0, 5))
+def test_sound_pickles_load_as_they_are_and_one_after_another(value, protocol):
+    stream = io.BytesIO(pickle.dumps([value, value], protocol) * 2 + b"tail")
+    assert [unpickle(stream, "sound") for _ in range(2)] == [[value, value]] * 2
+    assert stream.read() == b"tail"
+
+
+@pytest.mark.parametrize("protocol", [0, 2, 4])
+def test_a_pickle_of_many_objects_and_long_values(protocol):
+    value = [(str(number), (number, 2**40)) for number in range(25_000)] + ["long" * 50_000]
+    assert unpickle(io.BytesIO(pickle.dumps(value + value[-9:], protocol)), "long") == value + value[-9:]
 
 
 @pytest.mark.parametrize("rows", [b"J\xff\xff\xff\x7f", b"J\xff\xff\xff\xff", b"\x8a\x09" + b"\x7f" * 9, b"N"])
@@ -77,9 +108,9 @@ def test_a_state_dict_that_repeats_itself(tmp_path, set_limits):
 
 
 def test_settings_that_hold_themselves(tmp_path):
-    settings = {"name": "run"}
-    settings["self"] = settings
-    torch.save({"model": {"w": torch.ones(1)}, "settings": settings}, tmp_path / "file.pt")
+    saved = {"name": "run"}
+    saved["self"] = saved
+    torch.save({"model": {"w": torch.ones(1)}, "settings": saved}, tmp_path / "file.pt")
     assert ckptlab.open(tmp_path / "file.pt").metadata["settings"]["self"]["name"] == "run"
 
 
@@ -95,10 +126,6 @@ def test_deepspeed_settings_that_ask_too_much(tmp_path, state, message):
     torch.save({"module": {"w": torch.ones(2)}, **state}, tmp_path / "mp_rank_00_model_states.pt")
     with pytest.raises(CkptlabError, match=message):
         ckptlab.open(tmp_path)
-
-
-def test_the_standard_unpickler_is_left_as_it_was():
-    assert pickle._Unpickler.dispatch[pickle.TUPLE[0]] is pickle._Unpickler.load_tuple
 
 
 def peak_bytes(call):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import struct
 import zipfile
 import zlib
@@ -11,15 +12,7 @@ from typing import Any
 
 from ckptlab.basics.limits import current_limits
 from ckptlab.errors import DamagedError, UnsupportedError, damaged
-from ckptlab.storage.containers.unpickling import (
-    Globals,
-    fields,
-    global_name,
-    parsing,
-    stand_in_class,
-    unpickle,
-    unpickle_bytes,
-)
+from ckptlab.storage.containers.unpickling import Globals, fields, global_name, parsing, stand_in_class, unpickle
 from ckptlab.storage.containers.zips import END, END64, LOCATOR, LOCATOR_MAGIC
 from ckptlab.storage.dtypes import DTYPES, TRAINING_FLOATS, itemsize
 from ckptlab.storage.files import File, Handle
@@ -72,7 +65,7 @@ def load_zip(handle: Handle, start: int = 0, size: int | None = None) -> Any:
             raise damaged(file, f"lacks its record data/{key[2]}")
         return Storage(record, _storage_dtype(key[1]))
 
-    return unpickle_bytes(_contents(handle, records["data.pkl"]), file, TENSOR_GLOBALS, storage)
+    return unpickle(io.BytesIO(_contents(handle, records["data.pkl"])), file, TENSOR_GLOBALS, storage)
 
 
 def zip_records(handle: Handle) -> Iterator[tuple[str, ZipRecord]]:

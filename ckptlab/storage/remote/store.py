@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R")
 REQUESTS_AT_ONCE = 16
+EXACT_READS = {"hf": {"cache_type": "none"}}  # by protocol; the Hub's driver would read 5 MiB ahead
 VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "mtime", "last_modified", "created")  # the best first
 
 
@@ -103,7 +104,8 @@ class Store:
         self.call(path, "read", read)
 
     def _read(self, path: str, version: str | None, start: int, buffer: memoryview) -> int:
-        data = self.fs.cat_file(path, start=start, end=start + len(buffer))
+        options = EXACT_READS.get(self.url.partition("://")[0], {})
+        data = self.fs.cat_file(path, start=start, end=start + len(buffer), **options)
         if len(data) == len(buffer):
             buffer[:] = data
         return len(data)
