@@ -96,7 +96,7 @@ def parse_alone(path):
 def exercise(case):
     index = detect.read(case.path, hints=case.hints)
     table = index.table
-    frames.ranks(table, index.coordinates), frames.files(index), index.layers
+    frames.ranks(table, index.coordinates), frames.files(index), frames.tensors(index)
     for tensor, info in itertools.islice(enumerate(table.tensors), 0, None, 7):
         if not index.faults and info.numel < MOST_ELEMENTS:
             read_plan(stored(index, tensor)).read()

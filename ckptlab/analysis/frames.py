@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ckptlab.basics.collector import collector_paused
 from ckptlab.basics.findings import SEVERITIES, Finding
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.regions import Ints
@@ -19,9 +20,6 @@ from ckptlab.models.quantised import decoding_names, quantised_weights
 
 TEXT = pd.Index([""]).dtype  # `str`; before pandas 3, `object`
 COORDINATES = [f"{axis}_rank" for axis in AXES]
-TENSOR_COLUMNS = {"name": TEXT, "state": TEXT, "layer": object, "shape": object, "dtype": TEXT}
-TENSOR_COLUMNS |= {"numel": "int64", "bytes": "int64", "split": TEXT, "tied_to": TEXT}
-TENSOR_COLUMNS |= {"scheme": TEXT, "logical_name": TEXT, "logical_shape": object}
 
 
 def frame_of(rows: Iterable[Sequence[Any]], dtypes: Mapping[str, Any]) -> pd.DataFrame:
@@ -32,7 +30,11 @@ def frame_of(rows: Iterable[Sequence[Any]], dtypes: Mapping[str, Any]) -> pd.Dat
 
 def texts(values: Iterable[Any]) -> pd.Index:
     """A file's name need not be UTF-8, and pandas holds no other text."""
-    return pd.Index([v.encode(errors="backslashreplace").decode() if isinstance(v, str) else v for v in values], TEXT)
+    return pd.Index([_escaped(v) if isinstance(v, str) and not v.isascii() else v for v in values], TEXT)
+
+
+def _escaped(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
 
 
 def nullable(values: Any) -> pd.arrays.IntegerArray:
@@ -52,8 +54,12 @@ def _categories(labels: Sequence[str], picks: NDArray[Any]) -> pd.Categorical:
     return pd.Categorical.from_codes(codes.astype(np.int32)[picks], texts(categories))
 
 
+def _objects(values: Iterable[Any]) -> NDArray[np.object_]:
+    return np.fromiter(values, object)
+
+
 def _tuples(rows: Ints, lengths: Sequence[int]) -> NDArray[np.object_]:
-    return np.fromiter((tuple(row[:n]) for row, n in zip(rows.tolist(), lengths, strict=True)), object, len(rows))
+    return _objects(tuple(row[:n]) for row, n in zip(rows.tolist(), lengths, strict=True))
 
 
 def _with_unknown(coordinates: Ints) -> Ints:
@@ -61,7 +67,7 @@ def _with_unknown(coordinates: Ints) -> Ints:
     return np.vstack([coordinates, np.full(len(AXES), UNKNOWN)])
 
 
-def _splits(table: Table) -> list[str]:
+def _splits(table: Table) -> pd.Index:
     """How each tensor's primaries cut it: on which axes, and whether into flat ranges."""
     primary = table.role == Role.PRIMARY
     used, narrowed = np.zeros((2, len(table.boxes.tensor)), bool)
@@ -72,23 +78,36 @@ def _splits(table: Table) -> list[str]:
     signs = np.column_stack([table.boxes.size < table.shapes[table.boxes.tensor], narrowed])
     np.logical_or.at(cut, table.boxes.tensor[used], signs[used])
     words = [*(f"axis {axis}" for axis in range(table.axes)), "flat"]
-    return [", ".join(word for word, holds in zip(words, row, strict=True) if holds) or "whole" for row in cut.tolist()]
+    codes, kinds = pd.factorize(cut @ (1 << np.arange(len(words))))
+    named = [", ".join(word for bit, word in enumerate(words) if kind >> bit & 1) or "whole" for kind in kinds.tolist()]
+    return texts(named)[codes]
 
 
+@collector_paused()
 def tensors(index: CheckpointIndex) -> pd.DataFrame:
     """Every part of a quantised weight has its scheme and its name, and the codes have its shape too."""
     table, layers = index.table, layers_of(index.table)
-    logical: dict[str, Any] = {name: (one.scheme, one.name, None) for name, one in decoding_names(index).items()}
-    logical |= {name: (one.scheme, one.name, one.shape) for name, one in quantised_weights(index).items()}
-    splits, order = _splits(table), {label: position for position, label in enumerate(layers.labels)}
-    rows = []
-    for name in sorted(table.by_name, key=lambda name: order[layers.of[name]]):
-        for state, number in table.by_name[name].items():
-            info, owner = table.tensors[number], table.ties.get(name)
-            size = 0 if owner else info.nbytes
-            stored = name, state, layers.of[name], info.shape, info.dtype, info.numel, size, splits[number], owner
-            rows.append((*stored, *logical.get(name, (None, None, None))))
-    return frame_of(rows, TENSOR_COLUMNS | {"layer": in_order(layers.labels)})
+    position = {label: at for at, label in enumerate(layers.labels)}
+    names = [name for name, states in table.by_name.items() for _ in states]
+    numbers = np.array([number for states in table.by_name.values() for number in states.values()], np.int64)
+    layer = np.array([position[layers.of[name]] for name in names], np.int64)
+    codes, owners = quantised_weights(index), texts(map(table.ties.get, names))
+    weights, numel = list(map({**decoding_names(index), **codes}.get, names)), table.shapes.prod(1)[numbers]
+    columns = {
+        "name": texts(names),
+        "state": texts(table.states)[_state_numbers(table)[numbers]],
+        "layer": pd.Categorical.from_codes(layer, dtype=in_order(layers.labels)),
+        "shape": _objects(info.shape for info in table.tensors)[numbers],
+        "dtype": texts([info.dtype for info in table.tensors])[numbers],
+        "numel": numel,
+        "bytes": np.where(owners.isna(), numel * table.itemsizes[numbers], 0),
+        "split": _splits(table)[numbers],
+        "tied_to": owners,
+        "scheme": texts([weight and weight.scheme for weight in weights]),
+        "logical_name": texts([weight and weight.name for weight in weights]),
+        "logical_shape": _objects(weight and weight.shape for weight in map(codes.get, names)),
+    }
+    return pd.DataFrame(columns).take(np.argsort(layer, kind="stable")).reset_index(drop=True)
 
 
 def _state_numbers(table: Table) -> Ints:

@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 
+from ckptlab.basics.collector import collector_paused
 from ckptlab.cli.printing import say
 from ckptlab.errors import CkptlabError, CkptlabWarning
 
@@ -34,11 +35,10 @@ def _starting_quickly() -> Iterator[None]:
     variable = "OPENBLAS_NUM_THREADS"
     unset = variable not in os.environ
     os.environ.setdefault(variable, "1")
-    gc.disable()
     try:
-        yield
+        with collector_paused():
+            yield
     finally:
-        gc.enable()
         if unset:
             del os.environ[variable]  # or `lab` would hand it to the user's kernels
 

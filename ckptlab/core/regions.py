@@ -24,7 +24,8 @@ def dense_strides(size: Sequence[int]) -> Shape:
 
 def padded(rows: Sequence[Sequence[int]], axes: int, fill: int) -> Ints:
     """Stack shapes or offsets of any length in one array. Trailing axes of size 1 do not change row-major order."""
-    return np.array([(*row, *[fill] * (axes - len(row))) for row in rows], np.int64).reshape(len(rows), axes)
+    full = [row if len(row) == axes else (*row, *[fill] * (axes - len(row))) for row in rows]
+    return np.fromiter(itertools.chain.from_iterable(full), np.int64).reshape(len(rows), axes)
 
 
 def ranges(starts: NDArray[np.integer], stops: NDArray[np.integer]) -> tuple[Ints, Ints]:

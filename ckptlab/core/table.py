@@ -35,7 +35,7 @@ def state_order(state: str) -> tuple[int, str]:
     return {WEIGHT: 0, MASTER: 1, UNNAMED: 3}.get(state, 2), state
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # never changed, but a frozen one takes three times as long to make
 class TensorInfo:
     """One state of one whole tensor."""
 
@@ -162,7 +162,9 @@ class Table:
         return states.get(MASTER, states.get(WEIGHT)) if state is None else states.get(state)
 
     def select(self, state: str | None = None) -> dict[str, int]:
-        return {name: index for name in self.by_name if (index := self.pick(name, state)) is not None}
+        """Return what `pick` gives for each name that has the state."""
+        best, other = (MASTER, WEIGHT) if state is None else (state, state)
+        return {name: at for name, held in self.by_name.items() if (at := held.get(best, held.get(other))) is not None}
 
     def primaries(self, tensor: int) -> Ints:
         first, last = self.bounds[tensor : tensor + 2]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import array
 import functools
 import itertools
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from ckptlab.core.regions import Ints, Shape, dense_strides, dot, padded
 from ckptlab.core.shards import Block, FlatPartition, Shard
 from ckptlab.core.table import COLUMNS, Boxes, Holders, Role, Table, TensorInfo, state_order
 from ckptlab.errors import NO_PATH, DamagedError, UnsupportedError
+
+RUN_NUMBERS = 1 + len(COLUMNS)  # a tensor, and the table's columns with a geometry for the box
 
 
 class Holder(NamedTuple):
@@ -35,7 +38,7 @@ class TableBuilder:
         self._geometries: dict[tuple[Shape, Shape, Shape, Shape], int] = {}  # whole shape, offset, size and strides
         self._holders: list[tuple[int, int, int]] = []
         self._first_holders: dict[tuple[tuple[int, int, int], ...], int] = {}
-        self._runs: list[tuple[int, ...]] = []  # a tensor, and the table's columns with a geometry for the box
+        self._runs = array.array("q")  # end to end
         self._ties: dict[str, str] = {}
 
     def order(self, names: Iterable[str]) -> None:
@@ -101,6 +104,21 @@ class TableBuilder:
             start, stop = shard.span_in(block, *span) if span else (0, math.prod(block.size))
             self._add_run(tensor, block, strides, start, stop, role, holder, origin, stop - start, 0)
 
+    def add_boxes(self, info: TensorInfo, boxes: Iterable[tuple[Shape, Shape, Shape, int, int, int, int]]) -> None:
+        """Add boxes that are stored whole: each an offset, size, strides, role, rank, record and origin.
+
+        This does what `add` would, several times as fast, for the formats that list up to millions of them.
+        """
+        tensor, holders, runs = self.declare(info), self._holders, self._runs
+        for offset, size, strides, role, rank, record, origin in boxes:
+            if (geometry := self._geometries.get(key := (info.shape, offset, size, strides))) is None:
+                _require_inside(info, Block(offset, size, ()))
+                geometry = self._geometries[key] = len(self._geometries)
+            if numel := math.prod(size):
+                runs.fromlist([tensor, geometry, 0, numel, role, len(holders), origin, numel, 0])
+                holders.append((rank, record, 0))
+        self._require_few_runs()
+
     def add_partitioned(
         self, info: TensorInfo, shard: Shard, spread: FlatPartition, holders: int, role: int = Role.PRIMARY
     ) -> None:
@@ -141,14 +159,17 @@ class TableBuilder:
             origin += dot(block.local_offset, strides)
         if start < stop:
             role = max(role, Role.REPLICA) if block.repeated else role
-            self._runs.append((tensor, geometry, start, stop, role, holder, origin, width, lead))
-        if len(self._runs) > MAX_RUNS:
+            self._runs.fromlist([tensor, geometry, start, stop, role, holder, origin, width, lead])
+        self._require_few_runs()
+
+    def _require_few_runs(self) -> None:
+        if len(self._runs) > MAX_RUNS * RUN_NUMBERS:
             raise UnsupportedError(f"it has over {MAX_RUNS:,} separate pieces, more than are read.", NO_PATH)
 
     def build(self) -> Table:
         ties = {alias: self.owner(alias) for alias in self._ties}
         tensors, homes, repeats = self._listed(ties)
-        declared, *values = _columns(self._runs, 1 + len(COLUMNS))
+        declared, *values = np.frombuffer(self._runs, np.int64).reshape(-1, RUN_NUMBERS).T
         order = np.argsort(homes[declared], kind="stable")
         declared, columns = declared[order], {name: one[order] for name, one in zip(COLUMNS, values, strict=True)}
         columns["role"] = np.maximum(columns["role"], repeats[declared] * Role.REPLICA)
@@ -158,7 +179,8 @@ class TableBuilder:
         offset, size, strides = (
             padded([one[at] for one in self._geometries], axes, fill)[geometry] for at, fill in ((1, 0), (2, 1), (3, 0))
         )
-        rank, record, offsets = _columns(self._holders, len(Holder._fields))
+        numbers = np.fromiter(itertools.chain.from_iterable(self._holders), np.int64)
+        rank, record, offsets = numbers.reshape(-1, len(Holder._fields)).T
         owners = {info.name for info in tensors} if ties else ()
         typed: dict[str, Any] = {name: columns[name].astype(dtype, copy=False) for name, dtype in COLUMNS.items()}
         return Table(
@@ -174,23 +196,23 @@ class TableBuilder:
 
         An alias is listed as its owner. Its pieces are replicas, unless the owner has none of that state.
         """
-        listed: dict[tuple[str, str], TensorInfo] = {}
-        keys, repeats = list(self._numbers), np.zeros(len(self._tensors), np.int64)
+        tensors, numbers, count = list(self._tensors), dict(self._numbers), len(self._tensors)
+        homes, repeats = np.arange(count), np.zeros(count, np.int64)
         for number, info in enumerate(self._tensors):
             if owner := ties.get(info.name):
-                keys[number] = key = owner, info.state
-                home = TensorInfo(owner, info.state, info.shape, info.dtype, info.itemsize)
-                repeats[number] = key in self._numbers
-                if (self._tensors[self._numbers[key]] if repeats[number] else listed.setdefault(key, home)) != home:
+                tensors[number] = TensorInfo(owner, info.state, info.shape, info.dtype, info.itemsize)
+                homes[number] = numbers.setdefault((owner, info.state), number)
+                repeats[number] = (owner, info.state) in self._numbers
+                if tensors[homes[number]] != tensors[number]:
                     cause = f"{info.name!r} is tied to {owner!r}, but they differ in shape or dtype."
                     raise DamagedError(cause, NO_PATH)
-            else:
-                listed[keys[number]] = info
         position = {name: at for at, name in enumerate(self._names)}
-        states = {state: at for at, state in enumerate(sorted({state for _, state in listed}, key=state_order))}
-        ordered = sorted(listed, key=lambda key: position.get(key[0], -1) * len(states) + states[key[1]])
-        numbers = {key: at for at, key in enumerate(ordered)}
-        return [listed[key] for key in ordered], np.array([numbers[key] for key in keys], np.int64), repeats
+        states = {state: at for at, state in enumerate(sorted({info.state for info in tensors}, key=state_order))}
+        places = np.array([position.get(info.name, -1) * len(states) + states[info.state] for info in tensors])
+        order = np.argsort(places, kind="stable")
+        listed, final = order[homes[order] == order], np.zeros(count, np.int64)
+        final[listed] = np.arange(len(listed))
+        return [tensors[number] for number in listed.tolist()], final[homes], repeats
 
 
 _dense_strides = functools.lru_cache(maxsize=1024)(dense_strides)
@@ -209,7 +231,3 @@ def _require_inside(info: TensorInfo, block: Block) -> None:
             f"{info.shape}. The files may belong to different saves.",
             NO_PATH,
         )
-
-
-def _columns(rows: Collection[tuple[int, ...]], count: int) -> Ints:
-    return np.fromiter(itertools.chain.from_iterable(rows), np.int64, len(rows) * count).reshape(-1, count).T

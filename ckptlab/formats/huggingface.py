@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -76,6 +77,9 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
     if ".bin" in entry.name:
         metadata |= builder.side_files([provenance.KEY])
     weights: Tensors = {}
+    expected = defaultdict[File, list[str]](list)
+    for name, home in listed.items():
+        expected[home].append(name)
     ordered = len(files) == 1  # safetensors sorts the names, and shards are filled in any order
     for file, saved in zip(files, builder.load_all([(file, 0) for file in files], "weights"), strict=True):
         if isinstance(saved, safetensors.TensorDict):
@@ -83,7 +87,7 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
             tie_dropped_names(builder, saved)
             metadata |= provenance.decoded(saved.metadata)
         if saved is not None:
-            weights |= _checked(builder, file, tensors_in(saved, file), weights, listed)
+            weights |= _checked(builder, file, tensors_in(saved, file), weights, listed, expected[file])
     builder.losses += [LostTensor(name, WEIGHT) for name in listed if name not in weights]
     if entry.name.startswith("adapter_"):
         for file in filter(None, map(builder.folder.files.get, BESIDE_AN_ADAPTER)):
@@ -165,10 +169,10 @@ def _weight_files(builder: IndexBuilder, entry: File) -> tuple[list[File], dict[
 
 
 def _checked(
-    builder: IndexBuilder, file: File, tensors: Tensors, earlier: Tensors, listed: Mapping[str, File]
+    builder: IndexBuilder, file: File, tensors: Tensors, earlier: Tensors, listed: Mapping[str, File], own: list[str]
 ) -> Tensors:
-    """The tensors of `file` that count. Where an index names another file for one, that file's does."""
-    if absent := [name for name, home in listed.items() if home is file and name not in tensors]:
+    """Return the tensors of `file` that count: not those that the index puts elsewhere. It puts `own` here."""
+    if absent := [name for name in own if name not in tensors]:
         message = f"{file} lacks {some(absent)}, which the index says it holds. It may belong to another save."
         builder.fault("foreign-file", message, file, name=absent[0])
     kept = {name: tensor for name, tensor in tensors.items() if listed.get(name, file) is file}

@@ -114,7 +114,8 @@ def _rebuilding(tensor: NewTensor | StoredTensor, storages: list[Segment]) -> An
     """The call that makes `tensor` from a new storage, which is added to `storages`."""
     size, storage_class = itemsize(tensor.dtype), DTYPES[tensor.dtype].storage_class
     if isinstance(tensor, StoredTensor):
-        strides, count = tensor.strides, span(tensor.shape, tensor.strides)
+        # Tensors share their strides, and a pickle's bytes show which tuples are one object.
+        strides, count = (*tensor.strides,), span(tensor.shape, tensor.strides)
         storages.append(ReadPlan.of_bytes(tensor.record, tensor.offset * size, count * size))
     else:
         strides, count = dense_strides(tensor.shape), math.prod(tensor.shape)

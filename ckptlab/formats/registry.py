@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import replace
 
+from ckptlab.basics.collector import collector_paused
 from ckptlab.basics.plugins import registered
 from ckptlab.core.index import CheckpointIndex, FaultsError, Pointer
 from ckptlab.errors import CkptlabError, DamagedError, ReaderError, StoreError, about
@@ -41,7 +42,7 @@ def is_rank_file(name: str) -> bool:
 def run_reader(reader: Reader, builder: IndexBuilder, pointer: Pointer | None = None) -> CheckpointIndex:
     """Run `reader`. If it fails, blame the files only where there is evidence against them."""
     try:
-        with about(builder):
+        with about(builder), collector_paused():
             return replace(reader(builder), pointer=pointer)
     except CkptlabError as error:
         if isinstance(error, StoreError) or not (builder.faults or isinstance(error, DamagedError)):

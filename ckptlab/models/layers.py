@@ -47,14 +47,14 @@ def layers_of(table: Table) -> Layers:
 
 def layers_in(states: Mapping[str, Collection[str]]) -> Layers:
     """Return the layers of any names, given with their states."""
-    named = {name: {*held} != {UNNAMED} for name, held in states.items()}
-    places = {name: _place(name) if has_name else (4, UNNAMED, -1) for name, has_name in named.items()}
-    paths = {path: order for order, path in enumerate(dict.fromkeys(path for _, path, _ in places.values()))}
-    ordered = sorted(set(places.values()), key=lambda place: (place[0], paths[place[1]], place[2]))
+    places = [(4, UNNAMED, -1) if UNNAMED in held and len(held) == 1 else _place(name) for name, held in states.items()]
+    distinct = dict.fromkeys(places)
+    paths = {path: order for order, path in enumerate(dict.fromkeys(path for _, path, _ in distinct))}
+    ordered = sorted(distinct, key=lambda place: (place[0], paths[place[1]], place[2]))
     several = len({path for section, path, _ in ordered if section == 1}) > 1
     label = {place: f"{place[1] * several}{place[2]}" if place[0] == 1 else place[1] for place in ordered}
     return Layers(
         list(dict.fromkeys(label.values())),
         [label[place] for place in ordered if place[0] == 1],
-        {name: label[place] for name, place in places.items()},
+        dict(zip(states, map(label.__getitem__, places), strict=True)),
     )

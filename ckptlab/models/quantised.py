@@ -20,6 +20,7 @@ CONFIG_KEYS = ("quantization_config", "compression_config")  # the second is ear
 ACTIVATION_SCALE = re.compile(
     r".*\.(input|output|[qkv]|kv)(_global)?_(scale(_ub)?|zero_point)|.*[._]activation_scale|.*\.qscale_act"
 )
+SCALE_ENDS = ("_scale", "_ub", "_point", "_act")  # of those names; much quicker to look for
 # A tensor that is of no use without its codes. The group has all of their name, or its beginning.
 WEIGHT_SCALE = re.compile(r"(.*\.weight)(?:_scale_inv|_scale|\.absmax)|(.*_proj)_scale(?:s|_inv)|(.*\.)(?:qzeros|SCB)")
 OTHER_CODES = ("qweight", "compressed", "B")  # of GPTQ and AWQ, of sparse formats, and of Marlin
@@ -54,11 +55,11 @@ def _recognised(index: CheckpointIndex) -> dict[str, QuantisedWeight]:
     if all(info.dtype in TRAINING_FLOATS for info in table.tensors):  # even codes in a float's dtype have uint8 JSON
         return {}
     recogniser = Recogniser(index, quantization_config(index))
-    found = {name: weight for name in table.select() if name not in table.ties and (weight := recogniser.weight(name))}
+    found = {name: one for name in recogniser.tensors if name not in table.ties and (one := recogniser.weight(name))}
     for alias, owner in table.ties.items():
         if weight := found.get(owner):
             plain = re.sub(r"(?<=weight)_packed$|[._]blocks$|q(?=weight$)", "", alias)
-            found[alias] = replace(weight, name=plain)
+            found[alias] = weight._replace(name=plain)
     return found
 
 
@@ -81,7 +82,7 @@ def activation_scales(index: CheckpointIndex) -> list[str]:
     config = quantization_config(index)
     if not (quantised_weights(index) or config) or method_of(config) in WEIGHTS_ONLY:
         return []
-    return [name for name in index.table.by_name if ACTIVATION_SCALE.fullmatch(name)]
+    return [name for name in index.table.by_name if name.endswith(SCALE_ENDS) and ACTIVATION_SCALE.fullmatch(name)]
 
 
 def parameter_counts(index: CheckpointIndex, table: Table) -> dict[str, int]:

@@ -47,6 +47,9 @@ class File:
     version: int | str | None = None  # its time in nanoseconds, or what the store has, such as an ETag
     inode: tuple[int, int] | None = None  # equal for links to the same bytes
 
+    def __hash__(self) -> int:
+        return hash(self.path)
+
     @classmethod
     def local(cls, path: str, stat: os.stat_result) -> File:
         return cls(None, path, stat.st_size, stat.st_mtime_ns, (stat.st_dev, stat.st_ino))

@@ -18,7 +18,7 @@ ZIP_LOCAL_HEADER = struct.Struct("<4s22xHH")
 INFLATE_STEP = 2**20
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # never changed, but a frozen one takes three times as long to make
 class Record:
     """`nbytes` plain bytes at `start`. Subclasses say what else `start` points at."""
 
@@ -50,7 +50,7 @@ class Record:
             raise damaged(self.file, "holds less of a tensor than the checkpoint says")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class ZipRecord(Record):
     """A member of a zip. `start` is its local header, whose length the central directory does not give."""
 
@@ -93,7 +93,7 @@ class ZipRecord(Record):
             yield data
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class NegatedRecord(Record):
     """A view that torch saved with its `neg` or `conj` flag, to be applied on reading."""
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from ckptlab.storage.records import Record
 from ckptlab.storage.remote.ranges import NEAR_BYTES
 
 GAP_BYTES = 2**16  # a wider gap between rows is cheaper to skip than to read
+NO_ATTRIBUTES: Mapping[str, Any] = MappingProxyType({})
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -28,6 +31,22 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
 
 
+@functools.lru_cache(maxsize=4096)
+def _layout(shape: tuple[int, ...], strides: tuple[int, ...] | None) -> tuple[tuple[int, ...], int] | None:
+    """Return a view's strides and span, or None if there can be no such view. A model repeats a few shapes."""
+    if not all(0 <= n < 2**62 for n in (*shape, *(strides or ()))) or math.prod(filter(None, shape)) >= MAX_ELEMENTS:
+        return None
+    strides = dense_strides(shape) if strides is None else strides
+    return (strides, span(shape, strides)) if len(shape) == len(strides) else None
+
+
+def _are_axes(numbers: tuple[Any, ...]) -> bool:
+    for number in numbers:  # a plain loop, as this runs for each of millions of tensors
+        if type(number) is not int:
+            return False
+    return len(numbers) <= MAX_AXES
+
+
 class StoredTensor:
     """A strided view of a record. `offset` and `strides` count elements."""
 
@@ -36,22 +55,16 @@ class StoredTensor:
     def __init__(
         self, record: Record, dtype: str, shape: Sequence[int], offset: int = 0, strides: Sequence[int] | None = None
     ) -> None:
-        self.record, self.dtype, self.shape, self.offset = record, dtype, tuple(shape), offset
-        if len(self.shape) > MAX_AXES or not all(type(size) is int and 0 <= size < MAX_ELEMENTS for size in self.shape):
+        shape, strides = tuple(shape), None if strides is None else tuple(strides)
+        layout = _are_axes(shape) and (strides is None or _are_axes(strides)) and _layout(shape, strides)
+        if not layout:
             raise damaged(record.file, "describes a tensor with no possible shape")
-        self.strides = dense_strides(self.shape) if strides is None else tuple(strides)
-        self.attributes: Mapping[str, Any] = {}  # the Python attributes that it was saved with
-        numbers = (offset, *self.strides)
-        sound = len(self.shape) == len(self.strides) and all(type(n) is int and 0 <= n < 2**62 for n in numbers)
-        if (
-            not sound
-            or math.prod(filter(None, self.shape)) >= MAX_ELEMENTS
-            or (self.numel and self._end() > record.nbytes)
-        ):
-            raise damaged(record.file, f"describes a tensor of shape {self.shape} that its data cannot hold")
-
-    def _end(self) -> int:
-        return (self.offset + span(self.shape, self.strides)) * itemsize(self.dtype)
+        self.record, self.dtype, self.shape, self.offset = record, dtype, shape, offset
+        self.strides, reach = layout
+        self.attributes = NO_ATTRIBUTES  # the Python attributes that it was saved with
+        is_placed = type(offset) is int and 0 <= offset < 2**62
+        if not is_placed or (reach and (offset + reach) * itemsize(dtype) > record.nbytes):
+            raise damaged(record.file, f"describes a tensor of shape {shape} that its data cannot hold")
 
     def __setstate__(self, state: Any) -> None:
         raise TypeError("a tensor takes no state")  # or a pickle could undo the checks above

@@ -111,7 +111,7 @@ def test_runs_equal_their_pieces_also_when_ranks_are_lost(data, infos, lost):
     assert elements_of(table) == {key: place for key, place in elements(dealt).items() if place[0] not in lost}
     assert in_order(frames.shards(table.pieces(), places)) == in_order(frames.shards(single.pieces(), places))
     pd.testing.assert_frame_equal(frames.ranks(table, places), frames.ranks(single, places))
-    assert frames._splits(table) == frames._splits(single)
+    assert frames._splits(table).tolist() == frames._splits(single).tolist()
     assert stage_of_tensors(table, places).tolist() == stage_of_tensors(single, places).tolist()
     faults = [coverage_fault(single, tensor) for tensor in range(len(infos))]
     assert [coverage_fault(table, tensor) for tensor in range(len(infos))] == faults

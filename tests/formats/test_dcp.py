@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from cases import assert_same, case, identical
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 
@@ -301,3 +302,13 @@ def test_torchaos_training_wrapper_is_read_as_its_tensor(tmp_path, monkeypatch, 
     else:
         with pytest.raises(ckptlab.CkptlabError, match="kind of tensor that is not read"):
             ckptlab.open(tmp_path)
+
+
+def test_safetensors_shards_that_differ_in_dtype_are_refused(tmp_path):
+    path = case(SHARDS).copy(tmp_path).path
+    file = sorted(path.rglob("shard-*.safetensors"))[-1]
+    with safe_open(file, "pt") as saved:
+        metadata = saved.metadata()
+    save_file({name: tensor.double() for name, tensor in load_file(file).items()}, file, metadata)
+    with pytest.raises(CkptlabError, match=r"in one shard and \w+ in another"):
+        ckptlab.open(path)

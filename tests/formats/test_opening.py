@@ -1,5 +1,6 @@
 """Finding the checkpoint that a user means, and refusing what is not one."""
 
+import gc
 import json
 import re
 import shutil
@@ -239,3 +240,15 @@ def test_text_from_a_checkpoint_prints_as_text(tmp_path):
     ck = ckptlab.open(tmp_path / "file.pt")
     assert "&lt;img&gt;" in ck._repr_html_()
     assert "\x1b" not in repr(ck)
+
+
+@pytest.mark.parametrize("is_running", [True, False])
+def test_the_garbage_collector_is_left_as_it_was_even_after_an_error(tmp_path, is_running):
+    (tmp_path / "model.safetensors").write_bytes(b"cut short")
+    gc.enable() if is_running else gc.disable()
+    try:
+        with pytest.raises(CkptlabError):
+            ckptlab.open(tmp_path)
+        assert gc.isenabled() == is_running
+    finally:
+        gc.enable()

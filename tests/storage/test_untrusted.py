@@ -42,7 +42,7 @@ GREEDY = {
     "bytes": b"\x8e" + HUGE,
     "call of bytes": b"cbuiltins\nbytes\n\x8a\x08" + HUGE + b"\x85R",
     "extension": b"\x82\x01",
-    "state on our function": b"ctorch._utils\n_rebuild_tensor_v2\nN}X\x09\0\0\0_functionNs\x86b",
+    "state on our function": b"ctorch._utils\n_rebuild_tensor_v2\nN}X\x08\0\0\0__call__Ns\x86b",
 }
 
 

@@ -23,7 +23,7 @@ from ckptlab.storage.tensors import StoredTensor, span
 WHAT = "The state dict"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class _MemoryRecord(Record):
     """`start` is an address, so two names of one tensor have equal records."""
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from ckptlab.errors import unless_unreadable
 from ckptlab.storage.containers import sniffing
 from ckptlab.storage.containers.plain import nested
+from ckptlab.storage.containers.safetensors import TensorDict
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.records import Record
@@ -51,10 +52,16 @@ def files_below(folder: Folder) -> Iterator[File]:
                 yield from child.walk(1)
 
 
-def tensor_names(saved: Any) -> Mapping[Record, str]:
-    """Return a name for each record of tensors in `saved`. Scalars, random states and device meshes do not count."""
-    found = (
-        (path, one) for path, one in nested(saved, scalars=False) if isinstance(one, StoredTensor) and one.numel > 1
-    )
-    names = ((".".join(map(str, path)) or "tensor", tensor) for path, tensor in found)
-    return {one.record: name for name, one in names if "float" in one.dtype or not BOOKKEEPING.search(name)}
+def named_tensors(saved: Any) -> Iterable[tuple[str, StoredTensor]]:
+    """Return the tensors in `saved`, each with a name."""
+    if isinstance(saved, TensorDict):
+        return saved.items()
+    found = ((path, one) for path, one in nested(saved, scalars=False) if isinstance(one, StoredTensor))
+    return [(".".join(map(str, path)) or "tensor", tensor) for path, tensor in found]
+
+
+def unused_names(tensors: Iterable[tuple[str, StoredTensor]], used: Container[Record]) -> list[str]:
+    """Return a name for each record that is not used. Scalars, random states and device meshes do not count."""
+    unused = ((name, one) for name, one in tensors if one.record not in used and one.numel > 1)
+    names = {one.record: name for name, one in unused if "float" in one.dtype or not BOOKKEEPING.search(name)}
+    return list(names.values())

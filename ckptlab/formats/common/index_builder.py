@@ -73,7 +73,7 @@ class IndexBuilder:
         self.losses: list[LostTensor] = []
         self._assumptions: dict[Assumption, None] = {}
         self._records: dict[Record, int] = {}
-        self._loaded: dict[File, Mapping[Record, str]] = {}
+        self._loaded: dict[File, Iterable[tuple[str, StoredTensor]]] = {}
         self._skipped: dict[File, str] = {}
         self._fetcher = HeaderFetcher(self.folder)
         listed = [self.file] if self.file else [*self.folder.files.values(), *self.run.files.values()]
@@ -133,7 +133,7 @@ class IndexBuilder:
         except DamagedError as error:
             self.fault("damaged-file", str(error), file, rank)
             return None
-        self._loaded[file] = accounting.tensor_names(saved)
+        self._loaded[file] = accounting.named_tensors(saved)
         return saved
 
     def load_all(
@@ -161,7 +161,11 @@ class IndexBuilder:
         role: int = Role.PRIMARY,
     ) -> None:
         """`tensor` is this shard of `name`; by default, all of it."""
-        shard = shard or Shard.entire(tensor.shape)
+        if shard is None:
+            box = (0,) * len(tensor.shape), tensor.shape, tensor.strides, role, rank
+            info = TensorInfo(name, state, tensor.shape, tensor.dtype, itemsize(tensor.dtype))
+            self.table.add_boxes(info, [(*box, self.record(tensor.record), tensor.offset)])
+            return
         if tensor.shape != shard.shape:
             message = f"{tensor.record.file} holds {name!r} with shape {tensor.shape}, not {shard.shape}."
             self.fault("foreign-file", f"{message} It may belong to another save.", tensor.record.file, rank, name)
@@ -255,7 +259,7 @@ class IndexBuilder:
     def _unused_files(self) -> list[Unused]:
         """List the files of tensors that were not read. Beside a file that the user named, none is looked for."""
         read = [file for file, (role, _) in self._files.items() if role != "other"]
-        used = {file.inode or file for file in (*read, *(record.file for record in self._records))}
+        used = {file.inode or file for file in (*read, *{record.file for record in self._records})}
         around = [] if self.file and self.named else [*self.folder.files.values(), *accounting.files_below(self.folder)]
         files = [file for file in dict.fromkeys([*self._files, *around]) if (file.inode or file) not in used]
         is_training_save = not (self.file or any(accounting.EXPORT.fullmatch(file.name) for file in read))
@@ -277,7 +281,7 @@ class IndexBuilder:
 
     def _unused_tensors(self) -> Iterator[Unused]:
         for file, loaded in self._loaded.items():
-            if names := [name for record, name in loaded.items() if record not in self._records]:
+            if names := accounting.unused_names(loaded, self._records):
                 text = f"Of {self._label(file)}, {plural(len(names), 'tensor')} ({some(names)}) went unused."
                 yield Unused(file, text, tuple(names))
 

@@ -26,7 +26,13 @@ INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoi
 
 def tensors_in(state_dict: Any, source: object) -> Tensors:
     """The tensors of a state dict, by dotted name. A kind of tensor that we cannot read is refused, not dropped."""
+    if isinstance(state_dict, TensorDict):
+        return {name: one for name, one in state_dict.items() if not _is_extra_state(name)}
     return _readable(((".".join(keys), value) for keys, value in _tensor_leaves(state_dict, source)), source)
+
+
+def _is_extra_state(key: str) -> bool:
+    return EXTRA_STATE in key and key.rpartition(".")[2] == EXTRA_STATE
 
 
 def _readable(named: Iterable[tuple[str, Any]], source: object) -> Tensors:
@@ -60,7 +66,7 @@ def _leaves(value: Any, keys: Keys, parents: tuple[int, ...], in_module: bool = 
     if children and id(value) not in parents and len(parents) < MAX_DEPTH:
         is_module = in_module or (isinstance(value, StandIn) and "_parameters" in fields(value))
         for key, child in children.items():
-            if str(key).rpartition(".")[2] != EXTRA_STATE:
+            if not _is_extra_state(str(key)):
                 below = (*keys[:-1], f"{keys[-1]}.{key}") if in_module else (*keys, str(key))
                 yield from _leaves(child, below, (*parents, id(value)), is_module)
 
@@ -87,7 +93,7 @@ def _holds_tensor(value: Any) -> bool:
 def unwrapper(names: Collection[str], builder: IndexBuilder | None = None) -> Callable[[str], str]:
     """Drops what DDP, FSDP and torch.compile add to these names. Dropping `module.` is an assumption of `builder`."""
     prefix = ""
-    bare = [INNER_WRAPPERS.sub("", name) for name in names]
+    bare = list(map(_bare, names))
     keeps = builder and builder.hints.keep_module
     while bare and not keeps and all(name.startswith(f"{prefix}module.") for name in bare):
         prefix += "module."
@@ -96,7 +102,11 @@ def unwrapper(names: Collection[str], builder: IndexBuilder | None = None) -> Ca
     if prefix and builder:
         text = f"The prefix {prefix!r} is taken to be a wrapper's, such as DDP's, and is dropped from the names."
         builder.assume(f"{text} The hint 'keep_module' keeps it.", hint="keep_module", is_usual=True)
-    return lambda name: INNER_WRAPPERS.sub("", name).removeprefix(prefix)
+    return lambda name: _bare(name).removeprefix(prefix)
+
+
+def _bare(name: str) -> str:
+    return INNER_WRAPPERS.sub("", name) if "_mod" in name else name  # the expression is slow, and most names have none
 
 
 def unwrapped(tensors: Tensors, builder: IndexBuilder | None = None) -> Tensors:
@@ -106,6 +116,8 @@ def unwrapped(tensors: Tensors, builder: IndexBuilder | None = None) -> Tensors:
 
 def storage_ties(tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
     """Each later name of a tensor, with its first. One storage is not enough: flat buffers hold many tensors."""
+    if len({(tensor.record.file.path, tensor.record.start) for tensor in tensors.values()}) == len(tensors):
+        return {}
     first: dict[object, str] = {}
     owners = {name: first.setdefault(tensor.identity, name) for name, tensor in tensors.items() if tensor.numel}
     return {name: owner for name, owner in owners.items() if owner != name}

@@ -47,5 +47,5 @@ def _whole(key: str, gate: TensorEntry | None, up: TensorEntry | None) -> Tensor
         cause = f"{key!r} is half of a tensor, as in Megatron's fsdp_dtensor format, and has no equal other half"
         raise DamagedError(f"{cause}. Restore .metadata.", NO_PATH)
     rows, *rest = gate.shape
-    below = [chunk._replace(offset=(chunk.offset[0] + rows, *chunk.offset[1:])) for chunk in up.chunks]
+    below = [replace(chunk, offset=(chunk.offset[0] + rows, *chunk.offset[1:])) for chunk in up.chunks]
     return TensorEntry(gate.dtype, (2 * rows, *rest), [*gate.chunks, *below])

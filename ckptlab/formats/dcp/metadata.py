@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ckptlab.basics.units import format_bytes, some
@@ -27,15 +28,17 @@ RANK_METADATA = re.compile(r"__([0-9]{1,6})\.metadata")  # of a save without col
 DATA = re.compile(r"__([0-9]{1,6})_[0-9]+\.distcp")
 MEMBER = re.compile(rf"\.metadata|{DATA.pattern}|{RANK_METADATA.pattern}")
 MAX_METADATA_BYTES = 2**31  # about ten million chunks
+TABLES = ("state_dict_metadata", "storage_data")
 READ_STEP = 2**25  # bytes; few requests to a store, and no second copy of a large file
 Path = tuple[str | int, ...]
 
 
-class Chunk(NamedTuple):
+@dataclass(slots=True)
+class Chunk:
     offset: Shape
     size: Shape
     rank: int  # that wrote it, or NO_RANK; others may have held it too
-    tensor: StoredTensor | None  # None if its bytes are lost; `tensor.record.file` is its file
+    tensor: StoredTensor | None  # of the entry's dtype and this size; None if its bytes are lost
     repeat: bool = False  # an earlier chunk has the same place, as when each rank writes its own metadata
 
 
@@ -65,7 +68,8 @@ class Metadata:
     tensors: dict[str, TensorEntry] = field(default_factory=dict)
     blobs: dict[str, Blob] = field(default_factory=dict)  # what is not a tensor; lost ones are left out
     paths: dict[str, Path] = field(default_factory=dict)  # how each key was nested, if the planner said
-    attributes: Mapping[str, Any] = field(default_factory=dict)  # all of the pickle's, with stand-ins
+    keys: list[str] = field(default_factory=list)  # all that are listed, even if their bytes are lost
+    attributes: Mapping[str, Any] = field(default_factory=dict)  # the pickle's, apart from its two large tables
     files: dict[File, int] = field(default_factory=dict)  # the data files, and the rank that wrote each
     ranks: int = 1  # the highest that wrote, plus one
 
@@ -90,16 +94,16 @@ def read_metadata(builder: IndexBuilder, folder: Folder | None = None, role: str
     """The metadata of `folder`, by default the reading's. Its data files are noted with `role`; damage is a fault."""
     folder, metadata = folder or builder.folder, Metadata()
     for file in _metadata_files(builder, folder):
-        if attributes := builder.load(file, "metadata", parse=_unpickled):
+        if saved := builder.load(file, "metadata", parse=_unpickled):
             with parsing(file, "the metadata of a distributed checkpoint"):
-                _add(metadata, attributes, _Locator(builder, folder, file, metadata))
+                _add(metadata, saved.attributes, _Locator(builder, folder, file, metadata))
     for match, file in folder.matching(DATA):  # a rank that had nothing to write leaves an empty file
         if not file.size:
             metadata.ranks = max(metadata.ranks, int(match[1]) + 1)
     for file, rank in metadata.files.items():
         builder.note(file, role, None if rank == NO_RANK else rank)
     for entry in metadata.tensors.values():
-        entry.chunks.sort(key=lambda chunk: (chunk.offset, chunk.repeat, chunk.rank))
+        entry.chunks.sort(key=attrgetter("offset", "repeat", "rank"))
     return metadata
 
 
@@ -123,7 +127,14 @@ def _metadata_files(builder: IndexBuilder, folder: Folder) -> list[File]:
     return list(by_rank.values())
 
 
-def _unpickled(file: File) -> Mapping[str, Any]:
+@dataclass
+class _Pickled:
+    """A metadata file's contents. They hold no tensors, and this wrapper saves the builder a search for any."""
+
+    attributes: Mapping[str, Any]
+
+
+def _unpickled(file: File) -> _Pickled:
     if file.size > MAX_METADATA_BYTES:
         raise UnsupportedError(
             f"{file} has {format_bytes(file.size)}, and metadata of over {format_bytes(MAX_METADATA_BYTES)} is not "
@@ -131,9 +142,9 @@ def _unpickled(file: File) -> Mapping[str, Any]:
         )
     with file.open() as handle:
         attributes = fields(unpickle(handle.stream(step=READ_STEP), file))
-    if not all(isinstance(attributes.get(key), Mapping) for key in ("state_dict_metadata", "storage_data")):
+    if not all(isinstance(attributes.get(key), Mapping) for key in TABLES):
         raise damaged(file, "is not the metadata of a distributed checkpoint")
-    return attributes
+    return _Pickled(attributes)
 
 
 class _Locator:
@@ -144,12 +155,12 @@ class _Locator:
         self._found: dict[str, tuple[File | None, int]] = {}
         self._cut: set[File] = set()
 
-    def locate(self, key: str, info: Mapping[str, Any] | None) -> tuple[Blob | None, int]:
-        """The bytes, unless they are lost, and the rank that wrote them."""
+    def locate(self, key: str, info: Mapping[str, Any] | None) -> tuple[File | None, int, int, int]:
+        """Return the fields of a `Blob`. There is no file if the bytes are lost."""
         if info is None:
             message = f"{self.source} lists {key!r} but not where all of it is stored. Restore it from a copy."
             self._builder.fault("damaged-file", message, self.source, name=key)
-            return None, NO_RANK
+            return None, 0, 0, NO_RANK
         if transforms := info.get("transform_descriptors"):
             raise UnsupportedError(
                 f"{self.source} says that {key!r} was transformed on saving ({some(plain(transforms))}), which is not "
@@ -159,8 +170,8 @@ class _Locator:
         start, length = int(info["offset"]), int(info["length"])
         if file and start + length > file.size:
             self._report_cut(file, rank, start + length)
-            return None, rank
-        return Blob(file, start, length, rank) if file else None, rank
+            file = None
+        return file, start, length, rank
 
     def _find(self, relative: str) -> tuple[File | None, int]:
         file, match = self._folder.find(relative, self.source), DATA.fullmatch(relative.rpartition("/")[2])
@@ -184,15 +195,18 @@ class _Locator:
 
 
 def _add(metadata: Metadata, attributes: Mapping[str, Any], locator: _Locator) -> None:
-    metadata.attributes = metadata.attributes or attributes
+    metadata.attributes = metadata.attributes or {key: one for key, one in attributes.items() if key not in TABLES}
+    metadata.keys += attributes["state_dict_metadata"]
     metadata.paths |= {key: tuple(path) for key, path in fields(attributes.get("planner_data")).items()}
     indices = ((fields(index), fields(info)) for index, info in attributes["storage_data"].items())
     stored = {(index["fqn"], index.get("offset")): info for index, info in indices}
     for key, description in attributes["state_dict_metadata"].items():
         if "chunks" in fields(description):
             _add_tensor(metadata, key, fields(description), stored, locator)
-        elif blob := locator.locate(key, stored.get((key, None)))[0]:
-            metadata.blobs.setdefault(key, blob)
+            continue
+        file, *place = locator.locate(key, stored.get((key, None)))
+        if file:
+            metadata.blobs.setdefault(key, Blob(file, *place))
 
 
 def _add_tensor(
@@ -206,11 +220,11 @@ def _add_tensor(
     held = {(chunk.offset, chunk.size) for chunk in entry.chunks if chunk.tensor}
     for box in map(fields, description["chunks"]):
         offset, size = tuple(box["offsets"]), tuple(box["sizes"])
-        blob, rank = locator.locate(key, stored.get((key, offset)))
-        tensor = blob and nested_tensor(blob.file, blob.start, blob.length, dtype, size)
-        if blob and tensor and (blob.start, blob.length) == (0, tensor.record.nbytes):
-            _refuse_safetensors(blob.file)
-        entry.chunks.append(Chunk(offset, size, rank, tensor, (offset, size) in held))
+        file, start, length, rank = locator.locate(key, stored.get((key, offset)))
+        tensor = nested_tensor(file, start, length, dtype, size) if file else None
+        if tensor and not start and length == tensor.record.nbytes:
+            _refuse_safetensors(tensor.record.file)
+        entry.chunks.append(Chunk(offset, size, rank, tensor, bool(held) and (offset, size) in held))
 
 
 def _dtype(key: str, properties: Any, source: File) -> str:

@@ -8,7 +8,6 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from ckptlab.core.index import Group
-from ckptlab.core.shards import Shard
 from ckptlab.core.table import MASTER, UNNAMED, WEIGHT, Role, TensorInfo
 from ckptlab.errors import unless_unreadable
 from ckptlab.formats.common.index_builder import IndexBuilder
@@ -32,11 +31,13 @@ class Placed(NamedTuple):
 
 def place_entry(builder: IndexBuilder, name: str, state: str, entry: TensorEntry, repeats: Role = Role.REPLICA) -> None:
     """Lost chunks stay absent, so that reading the tensor fails."""
-    builder.table.declare(TensorInfo(name, state, entry.shape, entry.dtype, itemsize(entry.dtype)))
-    for chunk in entry.chunks:
-        if chunk.tensor and chunk.tensor.numel:
-            shard, role = Shard.box(entry.shape, chunk.offset, chunk.size), repeats if chunk.repeat else Role.PRIMARY
-            builder.place(name, state, chunk.tensor, shard, rank=chunk.rank, role=role)
+    record, roles = builder.record, (Role.PRIMARY, repeats)
+    boxes = (
+        (chunk.offset, chunk.size, one.strides, roles[chunk.repeat], chunk.rank, record(one.record), one.offset)
+        for chunk in entry.chunks
+        if (one := chunk.tensor) and all(one.shape)
+    )
+    builder.table.add_boxes(TensorInfo(name, state, entry.shape, entry.dtype, itemsize(entry.dtype)), boxes)
 
 
 def is_cut(entry: TensorEntry) -> bool:

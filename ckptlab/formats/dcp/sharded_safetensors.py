@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from ckptlab.basics.units import plural
 from ckptlab.core.index import Assumption, CheckpointIndex
+from ckptlab.errors import NO_PATH, DamagedError
 from ckptlab.formats.common.agreement import require_one_series
 from ckptlab.formats.common.index_builder import Format, IndexBuilder
 from ckptlab.formats.dcp.metadata import Chunk, Metadata, TensorEntry
@@ -32,7 +33,7 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
     files = {(int(match[1]) - 1, int(match[2])): file for match, file in found}
     loaded = builder.load_all([(file, rank) for (rank, _), file in files.items()], "weights", _chunks)
     parts = {
-        (rank, number): {name: chunk._replace(rank=rank) for name, chunk in (chunks or {}).items()}
+        (rank, number): {name: replace(chunk, rank=rank) for name, chunk in (chunks or {}).items()}
         for (rank, number), chunks in zip(files, loaded, strict=True)
     }
     metadata = Metadata(tensors=_entries(parts), ranks=max(rank for rank, _ in files) + 1)
@@ -55,13 +56,16 @@ def _entries(parts: Parts) -> dict[str, TensorEntry]:
     for chunks in parts.values():
         for name, chunk in chunks.items():
             by_name.setdefault(name, []).append(chunk)
-    return {name: _entry(chunks) for name, chunks in by_name.items()}
+    return {name: _entry(name, chunks) for name, chunks in by_name.items()}
 
 
-def _entry(chunks: Sequence[Chunk]) -> TensorEntry:
+def _entry(name: str, chunks: Sequence[Chunk]) -> TensorEntry:
     """No whole shape is recorded: it is as far as the chunks reach."""
     ends = [[start + size for start, size in zip(chunk.offset, chunk.size, strict=True)] for chunk in chunks]
-    dtype = next(chunk.tensor.dtype for chunk in chunks if chunk.tensor)
+    dtype, *others = sorted({chunk.tensor.dtype for chunk in chunks if chunk.tensor})
+    if others:
+        cause = f"{name!r} is {dtype} in one shard and {others[0]} in another"
+        raise DamagedError(f"{cause}. The files may belong to different saves.", NO_PATH)
     return TensorEntry(dtype, tuple(map(max, zip(*ends, strict=True))), sorted(chunks, key=lambda chunk: chunk.offset))
 
 

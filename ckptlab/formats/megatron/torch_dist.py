@@ -37,7 +37,7 @@ IN_PARTS = re.compile(r".*\.(weight|bias)(_[wv]|\.\w+)|.*\.experts\.experts\.[0-
 def read(builder: IndexBuilder) -> CheckpointIndex:
     _require_backend(builder)
     stored = read_metadata(builder)
-    if not stored.attributes:
+    if not (stored.keys or stored.attributes):
         raise DamagedError("its .metadata cannot be read.", NO_PATH)
     common = _common_state(builder, stored)
     if not common:
@@ -107,7 +107,7 @@ def _require_backend(builder: IndexBuilder) -> None:
 def _common_state(builder: IndexBuilder, stored: Metadata) -> Mapping[str, Any]:
     if file := builder.folder.files.get(names.COMMON_FILE):
         return fields(builder.load(file, "metadata"))
-    if COMMON_KEY not in stored.attributes["state_dict_metadata"]:
+    if COMMON_KEY not in stored.keys:
         builder.missing(names.COMMON_FILE)
     return fields(load_object(builder, stored, COMMON_KEY))
 
@@ -115,7 +115,7 @@ def _common_state(builder: IndexBuilder, stored: Metadata) -> Mapping[str, Any]:
 def _job(builder: IndexBuilder, metadata: dict[str, Any], stored: Metadata) -> MegatronJob:
     """The keys of the generators' states say how the ranks stood. `args` may be from before a conversion."""
     topology = recorded_degrees(fields(metadata.get("args")))
-    if match := next(filter(None, map(RNG_KEY.fullmatch, stored.attributes["state_dict_metadata"])), None):
+    if match := next(filter(None, map(RNG_KEY.fullmatch, stored.keys)), None):
         pp, tp = int(match[1]), int(match[2])
         if (tp, pp) != (topology.tp, topology.pp):
             topology = Topology(tp, pp, int(match[3]) if match[3] else None, None, topology.zero_stage)

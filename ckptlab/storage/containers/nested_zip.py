@@ -27,14 +27,14 @@ class _View(NamedTuple):
     position: int | None  # of its bytes in the file, if they are plain and row-major
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class NestedZipRecord(Record):
     """The row-major elements of the one tensor in the zip that fills `length` bytes from `start`."""
 
     length: int
     dtype: str
     shape: Shape
-    _opened: list[_View] = field(default_factory=list, compare=False, repr=False)  # many tasks may read one zip
+    _opened: _View | None = field(default=None, compare=False, repr=False)  # many tasks may read one zip
 
     @property
     def disk_bytes(self) -> int:
@@ -56,9 +56,9 @@ class NestedZipRecord(Record):
         return self._view(handle).record
 
     def _view(self, handle: Handle) -> _View:
-        if not self._opened:
-            self._opened.append(self._open(handle))
-        return self._opened[0]
+        if self._opened is None:
+            self._opened = self._open(handle)
+        return self._opened
 
     def _open(self, handle: Handle) -> _View:
         tensor = load_zip(handle, self.start, self.length)

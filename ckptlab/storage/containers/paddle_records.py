@@ -13,7 +13,7 @@ from ckptlab.storage.records import Record
 DECODE_STEP = 2**20
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class TextRecord(Record):
     """Protocol 2 has no bytes: each is a latin-1 character, which takes one or two bytes of UTF-8."""
 
@@ -50,7 +50,7 @@ class TextRecord(Record):
         return damaged(self.file, f"has a damaged array at byte {self.start:,}")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class JoinedRecord(Record):
     """The slices of an array that was too big for protocols 2 and 3, end to end."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import math
@@ -9,6 +10,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ckptlab.basics.limits import MAX_AXES
 from ckptlab.errors import DamagedError, UnsupportedError, damaged
 from ckptlab.storage.containers.unpickling import parsing
 from ckptlab.storage.dtypes import DTYPES, itemsize
@@ -40,10 +42,17 @@ def load(file: File) -> TensorDict:
         tensors, data_start, end = TensorDict(), LENGTH.size + length, 0
         tensors.metadata = dict(header.pop(METADATA, None) or {})
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            tensor = tensors[name] = _tensor(file, name, entry, data_start)
-            if entry["data_offsets"] != [end, end + tensor.record.nbytes]:
+            if len(entry["shape"]) > MAX_AXES:
+                raise damaged(file, "describes a tensor with no possible shape")
+            if (described := _described(entry["dtype"], *entry["shape"])) is None:
+                found = f"{file} holds {name!r} as {entry['dtype']} of shape {entry['shape']}"
+                raise UnsupportedError(f"{found}, which torch has no tensor for. Use safetensors itself.", file)
+            dtype, shape, nbytes = described
+            # The shape is copied, or the bytes of a pickle that holds it would depend on what the cache had.
+            tensors[name] = StoredTensor(Record(file, data_start + end, nbytes), dtype, [*shape])
+            if entry["data_offsets"] != [end, end + nbytes]:
                 raise damaged(file, f"has a gap or an overlap at tensor {name!r}")
-            end += tensor.record.nbytes
+            end += nbytes
         handle.require(data_start, end)
     if data_start + end != file.size:
         raise DamagedError(f"{file} has {file.size - data_start - end:,} stray bytes at its end. Copy it again.", file)
@@ -58,16 +67,15 @@ def is_ours(file: File) -> bool:
     return any(a[1] == b[1] and a[0] > b[0] for a, b in itertools.pairwise(tensors)) and file.head(len(ours)) == ours
 
 
-def _tensor(file: File, name: str, entry: Mapping[str, Any], data_start: int) -> StoredTensor:
-    dtype = DTYPE_OF_CODE.get(entry["dtype"])
-    shape, packed = list(entry["shape"]), DTYPES[dtype].packed if dtype else 1
-    if dtype is None or math.prod(shape[-1:]) % packed:
-        found = f"{file} holds {name!r} as {entry['dtype']} of shape {shape}"
-        raise UnsupportedError(f"{found}, which torch has no tensor for. Use safetensors itself.", file)
+@functools.lru_cache(maxsize=4096, typed=True)
+def _described(code: str, *shape: int) -> tuple[str, tuple[int, ...], int] | None:
+    """Return the dtype, shape and bytes that torch would give a header's entry, if it has such a tensor."""
+    dtype = DTYPE_OF_CODE.get(code)
+    if dtype is None or math.prod(shape[-1:]) % (packed := DTYPES[dtype].packed):
+        return None
     if packed > 1:  # the header counts values, and torch counts bytes
-        shape[-1] //= packed
-    nbytes = math.prod(map(int, shape)) * itemsize(dtype)
-    return StoredTensor(Record(file, data_start + entry["data_offsets"][0], nbytes), dtype, shape)
+        shape = (*shape[:-1], shape[-1] // packed)
+    return dtype, shape, math.prod(map(int, shape)) * itemsize(dtype)
 
 
 def header(

@@ -16,7 +16,6 @@ from ckptlab.storage.files import MAX_FIELD_BYTES
 
 READ_STEP = 2**16
 FREE_SLOTS = 2**16  # of the memo; a later slot needs as many bytes of pickle before it
-SHORT_TEXT = 128  # bytes; the regular expression has a branch for each length
 NESTING = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3 + pickle.FROZENSET
 PERSISTENT = pickle.PERSID + pickle.BINPERSID
 # These fetch an object from the process's registries, or from the caller.
@@ -105,7 +104,7 @@ def _harmless() -> re.Pattern[bytes]:
     """Match a run of whole opcodes that have short values and near memo slots, and make only tuples of integers."""
 
     def counted(most: int, between: bytes = b"") -> bytes:
-        """Match a byte that gives a length, and then that many bytes."""
+        """Match a byte that gives a length, and then that many bytes. Each length is a branch to compile."""
         return b"(?:%s)" % b"|".join(rb"\x%02x%s.{%d}" % (length, between, length) for length in range(most))
 
     watched = NESTING + PERSISTENT + pickle.STOP + pickle.MARK
@@ -123,8 +122,9 @@ def _harmless() -> re.Pattern[bytes]:
         rb"q.",  # BINPUT
         rb"r..\0\0",  # LONG_BINPUT, within the free slots
         rb"\x8a" + counted(9),  # LONG1
-        rb"\x8c" + counted(SHORT_TEXT),  # SHORT_BINUNICODE
-        rb"X" + counted(SHORT_TEXT, rb"\0\0\0"),  # BINUNICODE
+        rb"\x8c" + counted(128),  # SHORT_BINUNICODE
+        rb"X" + counted(16, rb"\0\0\0"),  # BINUNICODE
         rb"G.{8}",  # BINFLOAT
     ]
+    # A possessive repeat would be quicker, but before Python 3.11.5 it can end within a branch.
     return re.compile(rb"(?:(?:%s)[%s]*)*" % (b"|".join(branches), re.escape(bare)), re.DOTALL)

@@ -90,13 +90,10 @@ class Size(tuple[int, ...]):
 class Allowed:
     """One of our functions in a global's place. A pickle can set attributes on what it names, so this takes none."""
 
-    __slots__ = ("_function", "origin")
+    __slots__ = ("__call__", "origin")  # so that a call goes straight to the function
 
     def __init__(self, origin: tuple[str, str], function: Callable[..., Any]) -> None:
-        self.origin, self._function = origin, function
-
-    def __call__(self, *args: Any) -> Any:
-        return self._function(*args)
+        self.origin, self.__call__ = origin, function
 
     def __setstate__(self, state: Any) -> None:
         raise TypeError("a function takes no state")
