@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +25,7 @@ from ckptlab.transforms.torchtitan import tidied, with_unfused_states
 from ckptlab.view.view import View
 
 WRAPPER = re.compile(r"((model|module)\.)+")
+UNTIE = "Give config={'tie_word_embeddings': False} to use both."
 
 
 def convert(view: View, options: Options) -> View:
@@ -35,7 +36,10 @@ def convert(view: View, options: Options) -> View:
             cause = "config is for a model's folder. Use format='hf', without lora='extract'"
             raise CkptlabError(f"Cannot merge {view.path}: {cause}.", view.path, "config")
         return view
-    return view if options.get("like") else to_huggingface(view, given)  # `like` converts to the base's names
+    if options.get("like"):  # which converts to the base's names
+        return view
+    view = to_huggingface(view, given)
+    return view.assuming(f"The model {cause}, so a loader may ignore it. {UNTIE}" for cause in _broken_ties(view))
 
 
 def to_huggingface(view: View, given_config: Mapping[str, Any] | None = None) -> View:
@@ -85,14 +89,18 @@ def from_huggingface(
 
 def _without_second_head(view: View) -> View:
     """Drop a tied head that is a copy of the embedding. Refuse one that differs, which an import would lose."""
-    ties = {alias: name for alias, name in tied_names(view.config, view.states).items() if alias in view.states}
-    for alias, name in ties.items():
-        state = next((one for one in (MASTER, WEIGHT) if one in view.states[alias] and one in view.states[name]), None)
-        if not are_copies(view.tensor(alias, state), view.tensor(name, state), view):
-            cause = f"has its own {alias!r}, though its config ties that to {name!r}"
-            advice = "Give config={'tie_word_embeddings': False} to keep both"
-            raise CkptlabError(f"{view.path} {cause}. {advice}.", view.path, "config")
-    return replace(view, states={name: held for name, held in view.states.items() if name not in ties})
+    for cause in _broken_ties(view):
+        raise CkptlabError(f"{view.path} {cause}. {UNTIE}", view.path, "config")
+    aliases = tied_names(view.config, view.states)
+    return replace(view, states={name: held for name, held in view.states.items() if name not in aliases})
+
+
+def _broken_ties(view: View) -> Iterator[str]:
+    """Describe each tensor that the config ties to another, and that was saved with values of its own."""
+    for alias, name in tied_names(view.config, view.states).items():
+        shared = [one for one in (MASTER, WEIGHT) if one in view.states.get(alias, ()) and one in view.states[name]]
+        if shared and not are_copies(view.tensor(alias, shared[0]), view.tensor(name, shared[0]), view):
+            yield f"has its own {alias!r}, though its config ties that to {name!r}"
 
 
 def _passed_through(view: View, given: Mapping[str, Any]) -> View:

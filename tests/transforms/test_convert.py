@@ -181,3 +181,10 @@ def test_a_key_that_megatron_cannot_compute_is_refused_by_name(name, keys, quote
 )
 def test_a_config_means_what_transformers_takes_it_to(name, keys, args, tmp_path):
     assert megatron_args({**config_of(name, tmp_path), **keys}).items() >= args.items()
+
+
+def test_an_export_warns_of_a_head_of_its_own_under_a_config_that_ties_it(tmp_path):
+    untied = ckptlab.open(Mixture("qwen2_moe").open(tmp_path).merge(tmp_path / "hf", format="hf").path)
+    with pytest.warns(ckptlab.CkptlabWarning, match="has its own 'lm_head.weight'"):
+        out = untied.merge(tmp_path / "tied", format="hf", config={"tie_word_embeddings": True}).path
+    assert set(ckptlab.diff(untied, out)["kind"]) == {"equal"}
