@@ -15,7 +15,7 @@ from ckptlab.models.config import CONFIG, overridden, saved_config, size_keys, t
 from ckptlab.models.config_checks import require_fit, require_scales
 from ckptlab.models.family import HUGGING_FACE, MEGATRON_CORE, best_fit, trainers
 from ckptlab.models.megatron_args import megatron_args
-from ckptlab.models.recognition import described, recognise, weight_of
+from ckptlab.models.recognition import ARGS, ROTARY_ORDER, described, recognise, weight_of
 from ckptlab.models.ties import tied_names
 from ckptlab.transforms import Options, Transform
 from ckptlab.transforms.disk_names import to_disk_names
@@ -105,6 +105,8 @@ def _broken_ties(view: View) -> Iterator[str]:
 
 def _passed_through(view: View, given: Mapping[str, Any]) -> View:
     """Return a model that has Hugging Face's names already, with its config and without the aliases of its ties."""
+    if "model_type" in view.config:  # an earlier transform has converted it, and these keys were for that
+        given = {key: value for key, value in given.items() if key not in (ARGS, ROTARY_ORDER)}
     config = overridden(saved_config(view.index), typed("config", given, dict.fromkeys(size_keys(), 1)))
     if "model_type" not in (config := overridden(config, view.config)):
         raise UnsupportedError(

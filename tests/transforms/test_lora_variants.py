@@ -52,6 +52,16 @@ def test_a_fold_is_merge_and_unload(tmp_path, set_limits, name, task_bytes):
         assert config(out).get(key) == config(RUNS / name / "merged").get(key)
 
 
+@pytest.mark.parametrize("options", [{"trim_vocab": True}, {"like": RUNS / "experts/base"}])
+def test_a_base_with_a_trainers_names_is_converted(tmp_path, options):
+    base = ckptlab.open(RUNS / "experts/base").reshape().write(tmp_path / "base", "megatron-dist").path
+    options = options | FOLD | {"base": base, "config": {"args": {"moe_expert_capacity_factor": None}}}
+    out = ckptlab.open(RUNS / "experts/adapter").merge(tmp_path / "out", **options).path
+    assert "args" not in config(out)
+    torch.testing.assert_close(weights(out), weights(RUNS / "experts/merged"))
+    assert config(out)["vocab_size"] == config(RUNS / "experts/merged")["vocab_size"]
+
+
 def test_a_fold_is_rounded_once_to_another_dtype(tmp_path):
     adapter = ckptlab.open(RUNS / "experts/adapter")
     wide = weights(adapter.merge(tmp_path / "wide", "fp64", **FOLD).path)

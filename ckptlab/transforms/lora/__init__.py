@@ -6,13 +6,16 @@ from dataclasses import replace
 
 from ckptlab.basics.options import Option, one_of
 from ckptlab.errors import CkptlabError
-from ckptlab.models.adapters import adapter_in
+from ckptlab.models.adapters import Adapter, adapter_in
 from ckptlab.models.config import ADAPTER_CONFIG
+from ckptlab.models.recognition import trainer_fit
 from ckptlab.transforms import MODEL, Options, Transform
+from ckptlab.transforms.convert import to_huggingface
 from ckptlab.transforms.dequantize import dequantize
 from ckptlab.transforms.lora.fold import folded
 from ckptlab.transforms.lora.recorded import recorded_base
 from ckptlab.transforms.select import select
+from ckptlab.transforms.trim import trim
 from ckptlab.view.view import View
 
 
@@ -32,7 +35,16 @@ def lora(view: View, options: Options) -> View:
         return replace(view.with_weights(saved, saved.__getitem__), config=adapter.whole_config())
     if base is None and not adapter.holds_base:
         base = recorded_base(adapter)
-    return folded(view, adapter, base and select(dequantize(base, options), {}), options.get("config") or {})
+    base = base and _under_its_names(select(dequantize(base, options), {}), adapter, options)
+    return folded(view, adapter, base, options.get("config") or {})
+
+
+def _under_its_names(base: View, adapter: Adapter, options: Options) -> View:
+    """Convert a base that has a trainer's names, unless the adapter has them too."""
+    if not trainer_fit(base) or any(f"{module}.weight" in base.states for module in adapter.modules):
+        return base
+    # The converted config counts the padding, so only the base itself knows the true vocabulary.
+    return to_huggingface(trim(base, options) if options["trim_vocab"] is True else base, options.get("config"))
 
 
 BASE = "The model that was tuned: adapters are folded into it, and `combine` adds changes to it."
