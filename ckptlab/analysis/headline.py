@@ -7,6 +7,7 @@ from collections import Counter
 from ckptlab.analysis.runs.logged import log_of, saved_entry
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.table import MASTER, UNNAMED, WEIGHT
+from ckptlab.core.topology import Grid
 from ckptlab.models.config import saved_config
 from ckptlab.models.quantised import decoding_names
 
@@ -47,8 +48,13 @@ def loss(index: CheckpointIndex) -> tuple[float | None, int | None]:
 def trainable(index: CheckpointIndex) -> int | None:
     """Count the parameters for which the optimizer keeps state, if its groups do not say otherwise."""
     table = index.table
-    if index.is_rescued or UNNAMED in table.states:
+    if index.is_rescued:
         return None
+    if UNNAMED in table.states:  # whose the state is may be unknown while its size is not
+        sizes = [group.parameters for group in index.training.groups]
+        moments = sum(info.numel for info in table.tensors if info.state == UNNAMED and info.name.endswith(".exp_avg"))
+        is_whole = None not in sizes and sum(filter(None, sizes)) == moments and Grid.of(index.topology).world == 1
+        return moments if is_whole and moments else None
     trained = {name for name, states in table.by_name.items() if states.keys() - {WEIGHT, MASTER}} - table.ties.keys()
     grouped = {table.ties.get(name, name) for group in index.training.groups for name in group.names}
     if not trained or grouped - trained:  # a name with no state is frozen, or has had no gradient yet

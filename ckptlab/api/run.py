@@ -53,7 +53,8 @@ def open_run(
     runs = [run for run in runs if len(run.steps) > 1] or runs  # a final model or an export is no second run
     shown = without_secrets(str(folder))
     if not runs:
-        raise CkptlabError(f"{shown} holds no numbered steps. Give the folder in which a run saves them.", shown)
+        advice = "Give the folder in which a run saves them, under names such as checkpoint-500 or epoch_3.pt."
+        raise CkptlabError(f"{shown} holds no numbered steps. {advice}", shown)
     if len(runs) > 1:
         names = some([run.rows[0]["run"] for run in runs])
         raise CkptlabError(f"{shown} holds {len(runs)} runs: {names}. Give one of them.", shown)

@@ -45,6 +45,11 @@ if TYPE_CHECKING:
 NUMBERS = ("step", *AXES, "zero_stage", "bytes")
 COLUMNS = ("path", "run", "format", *NUMBERS, "verdict", "newest_good", "reason", "can_resume", "checked")
 STEP_NAME = re.compile(r"(?:.*(?:step|iter|epoch|checkpoint|ckpt)\D{0,6})?([0-9]{1,18})\D*", re.IGNORECASE)
+# As people's own loops name their files: `run2-epoch=3-loss=0.41.pt`, and `model_0004999.pth`.
+LOOSE_STEP_NAMES = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (r".*(?:step|iter|epoch)[-_= ]?([0-9]{1,18})", r"(?:model|weights|snapshot)[-_]([0-9]{1,18})\D*$")
+]
 BESIDE_WEIGHTS = re.compile(r"optimizer(_0|\.pt|\.bin)|additional_chat_templates")  # in a step of the Trainer
 
 
@@ -111,7 +116,7 @@ class _Scanner:
     def _note_log(self, row: Row, index: CheckpointIndex) -> None:
         """Each line comes from the first save that has it: later ones may be left from before a restart."""
         own, age, log = log_of(index), _age(row), self._logs.setdefault(row["run"], {})
-        row |= (saved := saved_entry(index, own))._asdict()
+        row |= (saved := saved_entry(index, own))._asdict() | {"has_log": bool(own)}
         if not own and saved != Entry() and age != UNNUMBERED:
             own = {age: saved}
         log |= {step: (age, entry) for step, entry in own.items() if step not in log or age < log[step][0]}
@@ -231,4 +236,5 @@ def _age(row: Row) -> int:
     if row.get("step") is not None:
         return row["step"]
     names = (STEP_NAME.fullmatch(name) for name in row["path"].split("/")[:-4:-1])
-    return next((int(match[1]) for match in names if match), UNNUMBERED)
+    loose = (pattern.match(row["path"].rpartition("/")[2]) for pattern in LOOSE_STEP_NAMES)
+    return next((int(match[1]) for match in (*names, *loose) if match), UNNUMBERED)

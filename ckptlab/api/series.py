@@ -30,7 +30,9 @@ class Series:
         self.steps = _one_for_each_step(rows)
 
     def judge(self) -> Judge:
-        return Judge(self.log, [row["age"] for row in self.steps])
+        # Without a trainer's log the numbers may be epochs, and a saved loss says nothing of the save before.
+        lag = int(any(row.get("has_log") for row in self.rows))
+        return Judge(self.log, [row["age"] for row in self.steps], lag)
 
     def read(self, judge: Judge, share: float, options: JobOptions) -> Iterator[tuple[int, Figures]]:
         """Yield the figures of each step that can be read, once `judge` has had them."""

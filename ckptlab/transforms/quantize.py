@@ -84,7 +84,7 @@ def _projections(path: str, tensors: Tensors, patterns: Collection[str] | None) 
     ]
     if not chosen:
         cause = f"Nothing to be merged from {path} is named as a linear layer in a block of a Hugging Face model"
-        advice = "Use format='hf', or give like= a model in FP8."
+        advice = "A model with other names needs format='hf'; or give like= a model in FP8. GPT-2's layers stay plain."
         raise UnsupportedError(f"{cause}, so there is nothing to quantise. {advice}", path, "format", "quantize")
     return chosen
 

@@ -153,6 +153,14 @@ def test_each_expert_has_a_row_and_a_dead_one_shows(tmp_path, layout):
     assert run.check(**QUIET)[["severity", "code", "expert"]].values.tolist() == [["warning", "dead-expert", 2]]
 
 
+def test_weight_decay_does_not_hide_a_dead_expert(tmp_path):
+    alive, steps = torch.tensor([1, 1, 0, 1])[:, None, None], [noise(4, 40, 30)]
+    for step in (1, 2):
+        steps.append(steps[-1] * 0.98 + alive * noise(4, 40, 30, seed=step) / 20)
+    run = save_steps(tmp_path / "run", [{"layers.0.mlp.experts.down_proj": experts} for experts in steps])
+    assert run.check(**QUIET)[["code", "expert"]].values.tolist() == [["dead-expert", 2]]
+
+
 def test_a_sample_reads_its_share_and_says_so(tmp_path):
     first = noise(600, 500).bfloat16()
     run = save_steps(tmp_path / "run", [{NAME: first}, {NAME: first * 100}])

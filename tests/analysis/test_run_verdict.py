@@ -88,6 +88,8 @@ def test_weights_that_are_all_nan_are_not_said_to_be_zero(healthy):
     found, row = run.check(**QUIET), run.history().query("step == 50 and layer == 'embedding'").iloc[0]
     assert found["code"].tolist() == ["not-finite"] and "768 in its weights" in found.attrs["verdict"]
     assert row[["norm", "max_abs"]].isna().all() and row["parameters"] == row["non_finite"] == 768
+    spoil(healthy, [50], lambda weight: weight.fill_(math.nan), CULPRIT)
+    assert "may have begun in another" in ckptlab.open_run(healthy).check(**QUIET).attrs["verdict"]
 
 
 def test_nan_in_the_optimizer_alone_is_found(healthy):
@@ -225,3 +227,15 @@ def test_a_noisy_loss_is_no_divergence(noise):
 def test_a_deep_scan_does_not_mark_a_lone_step_that_has_blown_up(tmp_path):
     shutil.copytree(bundled.run() / "checkpoint-80", tmp_path / "checkpoint-80")
     assert starred(ckptlab.scan(tmp_path, deep=True, **QUIET)) == []
+
+
+@pytest.mark.parametrize("name", ["model_{0}.pt", "run2-epoch={0}-loss={1:.2f}.ckpt", "checkpoint_{0}.pth.tar"])
+def test_the_epochs_of_ones_own_loop_are_steps(tmp_path, name):
+    draw = torch.Generator().manual_seed(0)
+    weight = torch.randn(20, 20, generator=draw) * 0.02
+    for epoch in range(1, 13):
+        weight += torch.randn(20, 20, generator=draw) * (1e-3 if epoch < 8 else 1)
+        loss = 3 - epoch / 10 if epoch < 8 else 30.0
+        torch.save({"model": {"layers.0.weight": weight}, "loss": loss}, tmp_path / name.format(epoch, loss))
+    found = ckptlab.open_run(tmp_path).check(**QUIET).attrs
+    assert (found["suspect_step"], found["newest_good_step"]) == (8, 7)

@@ -52,6 +52,11 @@ def test_an_error_opens_the_box_that_it_asks_for(app, tmp_path):
     enter(app, "Folder", tmp_path / "folded")
     expect(app.get_by_role("alert")).to_contain_text("“Adapter config: {'lora_alpha': 16}”")
     expect(box(app, "Adapter config")).not_to_have_css("box-shadow", "none")
+    box(app, "Adapter config").fill("{'lora_alpha':")
+    app.get_by_role("combobox", name="LoRA").select_option(label="leave as saved")  # the mark goes during the typing
+    expect(box(app, "Adapter config")).to_have_css("box-shadow", "none")
+    expect(box(app, "Adapter config")).to_have_value("{'lora_alpha':")
+    app.get_by_role("combobox", name="LoRA").select_option(label="fold in")
     enter(app, "Adapter config", "{'lora_alpha': 16}")
     expect(app.locator(".ckptlab-success:visible")).to_contain_text("folded")
     assert not any("lora" in name for name in load_file(tmp_path / "folded" / "model.safetensors"))

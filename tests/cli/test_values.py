@@ -89,3 +89,13 @@ def test_the_trainable_count_is_what_the_live_optimizer_held_or_unknown(one):
         value for (name, state), value in one.moments().items() if state == "exp_avg" and name in set(moments["name"])
     ]
     assert not held or ck.trainable in (None, sum(value.numel() for value in held))
+
+
+def test_state_whose_parameters_are_unknown_still_gives_the_trainable_count(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+    optimizer = torch.optim.Adam(model[1].parameters())
+    model(torch.ones(3)).sum().backward()
+    optimizer.step()
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "tuned.pt")
+    ck = ckptlab.open(tmp_path / "tuned.pt")
+    assert "exp_avg" not in set(ck.tensors["state"]) and ck.trainable == 12

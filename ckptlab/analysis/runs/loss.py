@@ -31,14 +31,16 @@ class Rise(NamedTuple):
     is_steep: bool  # it is twice as high as a rise need be
     is_overcome: bool  # the log ends clearly below that level
     is_ruinous: bool  # it lasts, and the loss ends as NaN, or far up and above where the run began
+    lag: int  # a loss comes from the weights of so many steps before it
 
     def covers(self, step: int) -> bool:
-        """Say whether the weights of a step gave a loss of this rise. A loss comes from the step before it."""
-        return self.first - 1 <= step and (self.end is None or step < self.end - 1)
+        """Say whether the weights of a step gave a loss of this rise."""
+        return self.first - self.lag <= step and (self.end is None or step < self.end - self.lag)
 
     def __str__(self) -> str:
         ending = "it has not come back down" if self.end is None else f"it was back down by step {self.end:,}"
-        return f"The loss rose from {self.level:.3g} at step {self.first:,}, reaching {self.peak:.3g}; {ending}."
+        peak = "NaN" if math.isnan(self.peak) else f"{self.peak:.3g}"
+        return f"The loss rose from {self.level:.3g} at step {self.first:,}, reaching {peak}; {ending}."
 
 
 class _Baseline:
@@ -68,7 +70,7 @@ class _Baseline:
         return max(self.noise, min(ahead.noise, abs(self.level)))
 
 
-def rises(log: Mapping[int, Entry], faint: bool = False) -> Iterator[Rise]:
+def rises(log: Mapping[int, Entry], lag: int, faint: bool = False) -> Iterator[Rise]:
     """Yield each rise that most of the next few entries share. One bad batch is none.
 
     `faint` adds those that noise alone may explain, and that mean something only beside other evidence.
@@ -95,7 +97,7 @@ def rises(log: Mapping[int, Entry], faint: bool = False) -> Iterator[Rise]:
         is_overcome = bool(median(losses[-SMOOTHING:]) < level - margin)
         is_ruinous = end is None and _is_ruinous(high, level, start)
         is_steep = bool(ahead[at : at + length].max() > level + 2 * margin)
-        yield Rise(steps[at], end, level, float(np.fmax.reduce(high)), is_steep, is_overcome, is_ruinous)
+        yield Rise(steps[at], end, level, float(np.fmax.reduce(high)), is_steep, is_overcome, is_ruinous, lag)
         if length > NEW_LEVEL:  # the run may have a new level, as on new data, and can rise from that too
             baseline = _Baseline()
         at += min(length, NEW_LEVEL)

@@ -63,6 +63,10 @@ class Figures(NamedTuple):
             moved[ours] = np.where(is_sound, relative * (relative > ROUNDING) * scale[:, 0], np.nan)
         return moved
 
+    def turned_from(self, other: Figures) -> Floats:
+        """Estimate the change of each part's direction, which weight decay leaves alone."""
+        return self._replace(rms=np.sign(self.rms)).moved_from(other._replace(rms=np.sign(other.rms)))
+
 
 class Adam(NamedTuple):
     """The settings of a parameter group, as they act on its moments at this step."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ckptlab.analysis.runs.kernels import Floats
 from ckptlab.analysis.runs.logged import Entry
 from ckptlab.analysis.runs.loss import Rise, has_fallen, rises
 from ckptlab.analysis.runs.measuring import Figures
@@ -17,7 +18,7 @@ from ckptlab.basics.units import plural
 MOST_LAYERS = 8  # that are listed for one step
 RETURNED = 0.5  # of a departure's distance; training cannot undo that much of it in one interval
 SPEEDUP, SWELLING = 3, 1.5  # of the whole model; either shows that a rise of the loss comes from the weights
-IDLE = 0.01  # of the usual expert's Adam ratio or update
+IDLE = {"Adam step": 0.01, "update": 0.05}  # of a busy expert's
 
 
 class RunFinding(NamedTuple):
@@ -46,8 +47,8 @@ class Verdict(NamedTuple):
 class Judge:
     """Takes a run's steps in order. Given none, it judges by the logged loss alone."""
 
-    def __init__(self, log: Mapping[int, Entry], steps: Sequence[int]) -> None:
-        self._rises, self._faint_rises = list(rises(log)), list(rises(log, faint=True))
+    def __init__(self, log: Mapping[int, Entry], steps: Sequence[int], lag: int = 1) -> None:
+        self._rises, self._faint_rises = list(rises(log, lag)), list(rises(log, lag, faint=True))
         self._log = log
         self._trend: Trend | None = None
         self._motions: dict[int, Motion | None] = dict.fromkeys(steps)
@@ -58,6 +59,7 @@ class Judge:
         self._distances: dict[Part, float] = {}  # how far the first of those moved the parts that departed
         self._damaged: dict[int, list[Departure]] = {}
         self._idle: list[RunFinding] = []
+        self._turned = np.empty(0)  # how far each part of the trend's last step turned in the interval before it
 
     def skip(self, step: int, reason: str) -> None:
         """Note a step that could not be read."""
@@ -82,8 +84,17 @@ class Judge:
             self._off[step] = _by_layer(found)
             return
         self._damaged, self._off = self._damaged | self._off, {}
+        self._idle = list(_idle_experts(step, figures, self._recent_turns(figures)))
         self._trend = interval.next_trend if interval else Trend.starting(step, figures)
-        self._idle = list(_idle_experts(self._trend))
+
+    def _recent_turns(self, figures: Figures) -> Floats:
+        """Note the new interval, and return each part's larger turn in the last two. It is NaN until there are two."""
+        if self._trend is None:
+            self._turned = np.full(len(figures.parts), np.nan)
+            return self._turned
+        earlier = np.append(self._turned, np.nan)[figures.positions_in(self._trend.figures)]
+        self._turned = figures.turned_from(self._trend.figures)
+        return np.maximum(earlier, self._turned)
 
     def _has_returned(self, moved: Mapping[Part, float]) -> bool:
         """Say whether a step that looks sound cannot descend from those that did not, which are then damaged files."""
@@ -151,9 +162,12 @@ def _by_layer(found: Sequence[Departure]) -> list[Departure]:
     first: dict[str, Departure] = {}
     for one in sorted(found, key=lambda one: (one.step, one.code == "not-finite", -one.gravity)):
         first.setdefault(one.part.layer, one)
-    kept, others = list(first.values())[:MOST_LAYERS], len(first) - 1
-    if others > 0:
-        kept[0] = kept[0]._replace(text=f"{kept[0].text}. It is the gravest of {plural(len(first), 'layer')}")
+    kept = list(first.values())[:MOST_LAYERS]
+    if len(kept) > 1:
+        rank = f"It is the gravest of {plural(len(first), 'layer')}"
+        if kept[0].code == "not-finite" and kept[0].gravity == kept[1].gravity:  # one backward pass spreads a NaN
+            rank = f"They have spread to {plural(len(first), 'layer')}, so they may have begun in another"
+        kept[0] = kept[0]._replace(text=f"{kept[0].text}. {rank}")
     return kept
 
 
@@ -166,24 +180,23 @@ def _finding(one: Departure, opening: str) -> RunFinding:
     return RunFinding("error", one.code, one.step, *_place(one.part), message)
 
 
-def _idle_experts(trend: Trend) -> Iterator[RunFinding]:
-    """Find the experts that no longer learn: Adam's ratio has died away, or their weights have stopped."""
+def _idle_experts(step: int, figures: Figures, turns: Floats) -> Iterator[RunFinding]:
+    """Find the experts that no longer learn: Adam's ratio has died away, or their weights at most decay."""
     layers: dict[str, dict[int, list[int]]] = {}
-    for row, part in enumerate(trend.figures.parts):
+    for row, part in enumerate(figures.parts):
         if part.expert != NO_EXPERT:
             layers.setdefault(part.layer, {}).setdefault(part.expert, []).append(row)
-    recent = [moved for _, moved in trend.intervals[-2:]]
-    signs = {"Adam step": trend.figures.adam_ratio} | ({"update": np.fmax(*recent)} if len(recent) == 2 else {})
+    signs = {"Adam step": figures.adam_ratio, "update": turns}
     for layer, experts in layers.items():
         idle: dict[int, str] = {}
         for sign, values in signs.items():
             own = {expert: float(np.fmax.reduce(values[rows])) for expert, rows in experts.items()}
             usual = float(np.quantile(list(own.values()), 0.75))
-            for expert in (expert for expert, value in own.items() if value < IDLE * usual):
+            for expert in (expert for expert, value in own.items() if value < IDLE[sign] * usual):
                 idle.setdefault(expert, f"its {sign} is {own[expert] / usual:.2g} of")
         for expert, evidence in sorted(idle.items()):
             message = (
-                f"At step {trend.step:,}, expert {expert} of layer {layer} is not learning: {evidence} a busy "
+                f"At step {step:,}, expert {expert} of layer {layer} is not learning: {evidence} a busy "
                 "expert's. The router may send it no tokens."
             )
-            yield RunFinding("warning", "dead-expert", trend.step, layer, expert, None, message)
+            yield RunFinding("warning", "dead-expert", step, layer, expert, None, message)

@@ -14,7 +14,7 @@ HEAD_BYTES = 64
 ZIP_END, ZIP_END_BYTES = b"PK\x05\x06", 22
 LFS_POINTER = b"version https://git-lfs"
 TORCH_SUFFIXES = (".pt", ".pth")
-TENSOR_SUFFIXES = (*TORCH_SUFFIXES, ".safetensors", ".ckpt", ".pdparams", ".pdiparams")
+TENSOR_SUFFIXES = (*TORCH_SUFFIXES, ".safetensors", ".ckpt", ".pth.tar", ".pdparams", ".pdiparams")
 CONTAINERS: dict[str, tuple[Callable[[bytes], bool], Callable[[File], Any]]] = {
     # safetensors comes first: its header's length can begin like a pickle.
     "safetensors": (safetensors.is_safetensors, safetensors.load),

@@ -19,6 +19,20 @@ function sendText({ key, target }) {
   }
 }
 
+// Any change to a box, such as its mark, makes ipywidgets write back the text that was last sent, over what is being typed.
+function keepTyping({ target }) {
+  if (!target.matches?.(".ckptlab :is(.widget-text input, textarea)") || Object.hasOwn(target, "value")) return;
+  const { get, set } = Object.getOwnPropertyDescriptor(Object.getPrototypeOf(target), "value");
+  let sent = target.value;
+  target.addEventListener("change", () => (sent = target.value));
+  Object.defineProperty(target, "value", {
+    get,
+    set(text) {
+      if (text !== sent || document.activeElement !== target) set.call(target, (sent = text));
+    },
+  });
+}
+
 // After a click or Enter, keeps the nearest thing that it changed in view, until the user does something else.
 const ASKING = ".jupyter-button, .lm-TabBar-tab, select, .ckptlab-pickable, .ckptlab-clickable, input[type=text]";
 let watcher;
@@ -54,6 +68,7 @@ function render({ el }) {
   el.style.display = "none";
   const removal = new AbortController();
   document.addEventListener("focusin", keepKeys, { signal: removal.signal });
+  document.addEventListener("focusin", keepTyping, { signal: removal.signal });
   document.addEventListener("click", copyCode, { signal: removal.signal });
   document.addEventListener("keydown", sendText, { signal: removal.signal, capture: true });
   for (const type of ["pointerdown", "keydown", "wheel"]) {
