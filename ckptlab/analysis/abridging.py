@@ -1,4 +1,4 @@
-"""Abridging a mixture of experts, so that hundreds of layouts can be tried without a pass over all its names."""
+"""Abridging a mixture of experts, so that a layout's costs take no pass over all its names."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from operator import attrgetter
 
 import numpy as np
 
+from ckptlab.basics.collector import collector_paused
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.models.experts import EXPERT_NAME
 from ckptlab.models.layers import layers_of
@@ -29,6 +30,7 @@ class Abridged:
     whole: CheckpointIndex
     index: CheckpointIndex
     stand_ins: Mapping[str, str] = field(default_factory=dict)  # for each name of such an expert, the first's
+    numbers: Mapping[str, int] = field(default_factory=dict)  # and its own number
 
     @cached_property
     def _counts(self) -> Counter[str]:
@@ -39,21 +41,18 @@ class Abridged:
         return self._counts[name] if name in self.stand_ins else 1
 
 
-def unabridged(index: CheckpointIndex) -> Abridged:
-    return Abridged(index, index)
-
-
+@collector_paused()
 def abridged(index: CheckpointIndex) -> Abridged:
     """Abridge each layer whose experts differ in nothing but their numbers."""
     state, table = index.framework_state, index.table
     if isinstance(state, FrameworkState) and state.needs_every_expert:
-        return unabridged(index)
+        return Abridged(index, index)
     mixtures: dict[str, dict[str, dict[int, str]]] = {}  # names, by what precedes the number, what follows it, and it
     for name in table.by_name:
         if "experts." in name and (match := EXPERT_NAME.fullmatch(name)):
             before, number, after = match.groups()
             mixtures.setdefault(before, {}).setdefault(after, {})[int(number)] = name
-    are_alike, stand_ins, left_out = _likeness(index), dict[str, str](), set[str]()
+    are_alike, stand_ins, numbers, left_out = _likeness(index), dict[str, str](), dict[str, int](), set[str]()
     for roles in mixtures.values():
         count = 1 + max(map(max, roles.values()))
         if count >= FEWEST_ABRIDGED and all(
@@ -61,8 +60,9 @@ def abridged(index: CheckpointIndex) -> Abridged:
         ):
             for names in roles.values():
                 stand_ins |= dict.fromkeys(names.values(), names[0])
+                numbers.update(zip(names.values(), names, strict=True))
                 left_out.update(names[number] for number in range(1, count - 1))
-    return Abridged(index, _without(index, left_out), stand_ins) if left_out else unabridged(index)
+    return Abridged(index, _without(index, left_out) if left_out else index, stand_ins, numbers)
 
 
 def _likeness(index: CheckpointIndex) -> Callable[[Collection[str]], bool]:

@@ -12,11 +12,11 @@ from typing import Any
 import pandas as pd
 
 from ckptlab.analysis import memory
-from ckptlab.analysis.abridging import abridged, unabridged
+from ckptlab.analysis.abridging import abridged
 from ckptlab.analysis.frames import TEXT, frame_of
 from ckptlab.analysis.problems import problems
 from ckptlab.analysis.traffic import pipeline, step_of
-from ckptlab.analysis.training import ModelSizes, TrainingSetup, is_ordered
+from ckptlab.analysis.training import ModelSizes, TrainingSetup
 from ckptlab.analysis.workload import Workload
 from ckptlab.basics.findings import Finding
 from ckptlab.core.index import CheckpointIndex
@@ -51,9 +51,8 @@ def for_comparison(index: CheckpointIndex, workload: Workload, gpus: int, accumu
 
 class Advisor:
     def __init__(self, index: CheckpointIndex, workload: Workload) -> None:
-        self._abridged = unabridged(index) if is_ordered(index, workload) else abridged(index)
-        self._index, self._workload = self._abridged.index, workload
-        self._model = ModelSizes(self._abridged, workload)
+        self._model, self._workload = ModelSizes(index, workload), workload
+        self._abridged, self._index = self._model.abridged, self._model.index
         self._plan = Planner(self._index).plan
         self._reasons: dict[Topology, str | None] = {}
         self._written: dict[tuple[int, int | None], int] = {}

@@ -9,7 +9,7 @@ from ckptlab.basics.units import plural, some
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.table import WEIGHT
 from ckptlab.core.topology import Grid
-from ckptlab.models.experts import experts_of, is_stack_of_experts
+from ckptlab.models.experts import is_stack_of_experts
 from ckptlab.models.quantised import quantised_weights
 from ckptlab.models.torchtitan import has_unnamed_state
 from ckptlab.sharding.plan import ShardingPlan
@@ -117,7 +117,7 @@ def _expert_problems(index: CheckpointIndex, plan: ShardingPlan) -> Iterator[Fin
     ep, dp = plan.grid.ep, plan.grid.dp
     # FSDP deals out a stack's rows, which are experts, so a rank saves what it would under expert parallelism.
     stacks = {shape[0] for name, shape in plan.shapes.items() if is_stack_of_experts(name, shape)}
-    apart = {expert.count for expert in experts_of(plan.shapes).values()}
+    apart = {expert.count for expert in plan.experts.values()}
     counts = sorted(apart | stacks if plan.partition == "rows" else apart, reverse=True)
     if ep > 1 and not counts and ep != index.topology.ep:
         yield Finding("error", "no-experts", f"ep={ep}, but the model has no experts. Leave ep out.")

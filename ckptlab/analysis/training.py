@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ckptlab.analysis.abridging import Abridged
+from ckptlab.analysis.abridging import Abridged, abridged
 from ckptlab.analysis.workload import Workload
 from ckptlab.analysis.zero_config.settings import SETTINGS
 from ckptlab.core.index import CheckpointIndex
@@ -82,17 +82,28 @@ class Alike(NamedTuple):
     shards: Sequence[Shard]
 
 
-class ModelSizes:
-    """What no layout changes, and what many layouts have in common."""
+class Uses(NamedTuple):
+    """Each use of a weight in a forward and then a backward pass. A tied weight has two in each."""
 
-    def __init__(self, model: Abridged, workload: Workload) -> None:
-        self.abridged, index = model, model.index
+    position: Ints  # in `ModelSizes.names`, of the weight or its stand-in
+    expert: Ints  # its number if it has a stand-in, and otherwise 0
+    earlier: Ints  # the weight's use before this one, or -1
+
+
+class ModelSizes:
+    """What no layout changes, and what many layouts have in common. Plans must be made for its abridged `index`."""
+
+    def __init__(self, whole: CheckpointIndex, workload: Workload) -> None:
+        # ZeRO 3 may run out of room for persistent parameters, and then equal ones fare differently.
+        self._is_ordered = workload.zero["model_persistence_threshold"] < whole.table.shapes.prod(1).sum()
+        self.abridged = model = Abridged(whole, whole) if self._is_ordered else abridged(whole)
+        index = model.index
         table, layers, shapes = index.table, layers_of(index.table), whole_shapes(index)
         position = {label: at for at, label in enumerate(layers.labels)}
         self.index, self.convention = index, convention_of(shapes, index.model)
         self.blocks, self.experts = frozenset(blocks_of(index, shapes)), experts_of(shapes)
         self.names = sorted(shapes, key=lambda name: position[layers.of[name]])
-        self._layers, self._is_ordered = layers.of, is_ordered(model.whole, workload)
+        self._layers = layers.of
         self.sizes = dict.fromkeys(shapes, itemsize(workload.dtype)) | {
             info.name: info.itemsize
             for info in table.tensors
@@ -121,23 +132,20 @@ class ModelSizes:
         return dict(sizes)
 
     @cached_property
-    def uses(self) -> tuple[Ints, Ints]:
-        """Each use of a weight in a forward and then a backward pass. A tied weight has two in each.
-
-        For each it gives the position in `names` of the weight or its stand-in, and the weight's use before, or -1.
-        """
-        table, stand_ins, layers = (
-            self.abridged.whole.table,
-            self.abridged.stand_ins,
-            layers_of(self.abridged.whole.table),
-        )
+    def uses(self) -> Uses:
+        table, stand_ins, numbers = self.abridged.whole.table, self.abridged.stand_ins, self.abridged.numbers
+        layers = layers_of(table)
         order, position = ({one: at for at, one in enumerate(ordered)} for ordered in (layers.labels, self.names))
         used = [table.owner(name) for name in sorted(table.select(), key=lambda name: order[layers.of[name]])]
-        weights, positions = pd.factorize(np.array(used, object))[0], [position[stand_ins.get(n, n)] for n in used]
-        weights = np.append(weights, weights[::-1])
+        forward = [
+            pd.factorize(np.array(used, object))[0],
+            [position[stand_ins.get(name, name)] for name in used],
+            [numbers.get(name, 0) for name in used],
+        ]
+        weights, positions, experts = (np.array(np.append(one, one[::-1]), np.int64) for one in forward)
         by_weight, earlier = np.argsort(weights, kind="stable"), np.full(len(weights), -1)
         earlier[by_weight[1:]] = np.where(np.diff(weights[by_weight]), -1, by_weight[:-1])
-        return np.array(positions + positions[::-1], np.int64), earlier
+        return Uses(positions, experts, earlier)
 
     @cached_property
     def kinds(self) -> list[int]:
@@ -181,11 +189,6 @@ class ModelSizes:
                 alike.layers.append(self._layers[name])
                 alike.positions.append(position)
         return [list(kinds.values()) for kinds in staged]
-
-
-def is_ordered(index: CheckpointIndex, workload: Workload) -> bool:
-    """Say whether ZeRO 3 may run out of room for persistent parameters, so that equal ones fare differently."""
-    return bool(workload.zero["model_persistence_threshold"] < index.table.shapes.prod(1).sum())
 
 
 @dataclass(frozen=True)

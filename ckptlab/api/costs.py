@@ -90,7 +90,6 @@ class Costs:
         return ReportContents(kind, index.path, summary, facts, assumptions, frames, left_out)
 
     def _run(self, **settings: Any) -> TrainingSetup:
-        from ckptlab.analysis.abridging import unabridged
         from ckptlab.analysis.training import ModelSizes, TrainingSetup
         from ckptlab.analysis.workload import workload_of
 
@@ -111,9 +110,8 @@ class Costs:
             raise CkptlabError(f"{cause}. Choose an ep that divides dp.", index.path, "ep")
         topology = topology if topology.dp else replace(topology, dp=topology.ep)
         workload = replace(workload, notes=(*notes, *workload.notes))
-        return TrainingSetup(
-            ModelSizes(unabridged(index), workload), plan_for(index, topology, self._stage_bounds), workload
-        )
+        model = ModelSizes(index, workload)
+        return TrainingSetup(model, plan_for(model.index, topology, self._stage_bounds), workload)
 
 
 class CostPlots:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -108,7 +109,7 @@ def boxes_of_range(size: Shape, start: int, stop: int) -> Iterator[tuple[Shape, 
 
 
 def dot(index: Sequence[int], strides: Sequence[int]) -> int:
-    return sum(i * stride for i, stride in zip(index, strides, strict=False))
+    return sum(map(operator.mul, index, strides))
 
 
 def count_before(position: int, whole: Shape, corner: Shape, size: Shape) -> int:

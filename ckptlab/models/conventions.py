@@ -14,6 +14,7 @@ FUSED_NORMS = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
     "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
 }
+NUMBER = re.compile(r"\.[0-9]+\.")
 NEOX_ROW_BIAS = re.compile(r"(sequential\.)?[0-9]+\.(attention\.dense|mlp\.(dense_4h_to_h|linear2|w2))\.bias")
 
 
@@ -37,7 +38,7 @@ class Rule(NamedTuple):
     partner: str | None = None  # of a `maybe_gated` module: the projection after it, whose width tells
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Convention:
     name: str
     marker: str  # found in some name of every model that follows it
@@ -47,12 +48,13 @@ class Convention:
     cuts_loss: bool = False  # its trainer computes the loss on logits that stay cut
 
     def rule(self, name: str) -> Rule | None:
-        return _rule(self.rules, re.sub(r"\.?(weight|bias)$", "", re.sub(r"\.[0-9]+\.", ".0.", name)))
+        return _rule(self, NUMBER.sub(".0.", name))
 
 
 @functools.lru_cache(4096)  # layers and experts repeat a few names
-def _rule(rules: tuple[Rule, ...], module: str) -> Rule | None:
-    return next((rule for rule in (*rules, *COMMON_RULES) if re.search(rf"(^|\.)({rule.module})$", module)), None)
+def _rule(convention: Convention, name: str) -> Rule | None:
+    module, rules = re.sub(r"\.?(weight|bias)$", "", name), (*convention.rules, *COMMON_RULES)
+    return next((rule for rule in rules if re.search(rf"(^|\.)({rule.module})$", module)), None)
 
 
 COMMON_RULES = (

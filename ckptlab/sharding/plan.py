@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from ckptlab.basics.collector import collector_paused
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.regions import Ints, Shape
 from ckptlab.core.shards import REPLICATED, FlatPartition, Shard, ShardSpec
@@ -71,14 +73,26 @@ class ShardingPlan:
         expert, ep = self.experts.get(name), self.grid.ep
         return range(self.grid.dp) if expert is None else range(expert.rank(ep), self.grid.dp, min(ep, expert.count))
 
+    @cached_property
+    def staged(self) -> list[list[str]]:
+        """The names that each stage holds."""
+        return [[name for name in self.shapes if self.holds(stage, name)] for stage in range(self.grid.pp)]
+
+    @cached_property
+    def _staged_groups(self) -> list[list[dict[str, range]]]:
+        """For each stage and optimizer group, the data ranks of each name."""
+        return [
+            [{name: self.data_ranks(name) for name in group if self.holds(stage, name)} for group in groups]
+            for stage, groups in enumerate(self.stage_groups or [self.groups] * self.grid.pp)
+        ]
+
     def parts(self) -> Iterator[tuple[int, int]]:
         """Yield each pair of a tensor rank and a pipeline stage."""
         return ((tp_rank, stage) for stage in range(self.grid.pp) for tp_rank in range(self.grid.tp))
 
     def local_groups(self, tp_rank: int, stage: int, dp_rank: int = 0) -> list[dict[str, int]]:
         """Return, for each optimizer group, how many elements of each name a rank computes with."""
-        groups = self.groups if self.stage_groups is None else self.stage_groups[stage]
-        held = [[name for name in group if self.holds(stage, name, dp_rank)] for group in groups]
+        held = [[name for name, ranks in group.items() if dp_rank in ranks] for group in self._staged_groups[stage]]
         if self.round_robin:
             held = [names and round_robin(names, len(self.data_ranks(names[0]))) for names in held]
         return [{name: self.shards[name][tp_rank].numel for name in names} for names in held]
@@ -89,14 +103,19 @@ class ShardingPlan:
 
     def spreads(self, tp_rank: int, stage: int) -> dict[str, FlatPartition]:
         """Say how each partitioned name is shared among its `data_ranks`."""
-        spreads: dict[str, FlatPartition] = {}
-        for dp_rank in range(min(self.grid.ep, self.grid.dp) if self.partition != "none" else 0):
+        spreads, groups = dict[str, FlatPartition](), list[Iterable[str]]()
+        if self.partition == "groups":
+            for dp_rank in range(min(self.grid.ep, self.grid.dp)):
+                groups += self.local_groups(tp_rank, stage, dp_rank)
+        elif self.partition != "none":
             whole = self.buffers if self.zero_stage or self.partition == "rows" else ()
-            held = [name for name in self.shapes if self.holds(stage, name, dp_rank) and name not in whole]
-            groups = self.local_groups(tp_rank, stage, dp_rank) if self.partition == "groups" else [held]
-            for group in groups:
-                for holders in {self.data_ranks(name) for name in group}:
-                    names = [name for name in group if self.data_ranks(name) == holders]
+            groups.append(name for name in self.staged[stage] if name not in whole)
+        for group in groups:
+            by_holders = defaultdict[range, list[str]](list)
+            for name in group:
+                by_holders[self.data_ranks(name)].append(name)
+            for holders, names in by_holders.items():
+                if holders:
                     spreads |= zip(names, self._spreads(names, tp_rank, len(holders)), strict=True)
         return spreads
 
@@ -122,6 +141,7 @@ class FrameworkState:
         return plan
 
 
+@collector_paused()
 def place(source: Table, plan: ShardingPlan) -> tuple[Table, Ints]:
     """Return the table of what each rank would save, and the tensor of `source` that each of its tensors comes from."""
     builder, origins = TableBuilder(), dict[tuple[str, str], int]()
@@ -131,7 +151,7 @@ def place(source: Table, plan: ShardingPlan) -> tuple[Table, Ints]:
     for tp_rank, stage in plan.parts():
         spreads = {} if plan.saves_gathered else plan.spreads(tp_rank, stage)
         group = plan.grid.data_ranks(tp_rank, stage)
-        for name in (name for name in plan.shapes if plan.holds(stage, name)):
+        for name in plan.staged[stage]:
             shard, borrowed = plan.shards[name][tp_rank], plan.stages[name] != stage
             repeated = borrowed or (tp_rank and plan.cuts.get(name, REPLICATED).axis is None)
             role, holders = Role.REPLICA if repeated else Role.PRIMARY, plan.data_ranks(name)
@@ -157,6 +177,7 @@ class Share(NamedTuple):
     ranks: range | tuple[int, ...]
 
 
+@collector_paused()
 def place_shares(source: Table, shares: Iterable[Share]) -> tuple[Table, Ints]:
     """Do as `place`, for a format that does not save what each rank holds."""
     builder, origins = TableBuilder(), dict[tuple[str, str], int]()
@@ -199,13 +220,12 @@ def target_states(source: Table, plan: ShardingPlan, name: str, trained: bool) -
     infos |= {state: replace(info, shape=shape) for state, info in infos.items() if info.shape != shape}
     if plan.zero_stage is not None and trained and infos.keys() != {WEIGHT}:
         if MASTER not in infos and WEIGHT in infos and plan.partition != "none":
-            infos[MASTER] = replace(infos[WEIGHT], state=MASTER, dtype="float32", itemsize=4)
+            infos[MASTER] = TensorInfo(name, MASTER, shape, "float32", 4)
             origins[MASTER] = origins[WEIGHT]
         if plan.zero_stage == 3:
             infos.pop(WEIGHT, None)
         elif WEIGHT not in infos and MASTER in infos:
-            dtype, itemsize = plan.weight_dtype
-            infos[WEIGHT] = replace(infos[MASTER], state=WEIGHT, dtype=dtype, itemsize=itemsize)
+            infos[WEIGHT] = TensorInfo(name, WEIGHT, shape, *plan.weight_dtype)
             origins[WEIGHT] = origins[MASTER]
         if plan.partition == "none" and WEIGHT in infos and infos[WEIGHT].dtype == "float32":
             infos.pop(MASTER, None)

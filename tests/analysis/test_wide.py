@@ -13,12 +13,11 @@ from safetensors.torch import save_file
 
 import ckptlab
 from ckptlab import report
-from ckptlab.analysis import layouts
-from ckptlab.analysis.abridging import abridged, unabridged
+from ckptlab.analysis.abridging import Abridged, abridged
 from ckptlab.analysis.training import ModelSizes
 from ckptlab.widgets import TensorsTab, table
 
-STEP = {"micro_batch": 1, "seq_len": 64, "top_k": 2, "illegal": True}
+STEP = {"micro_batch": 1, "seq_len": 64, "top_k": 2, "accumulation": 2}
 LAYERS, EXPERTS, HIDDEN, WIDTH = 4, 6, 256, 384
 
 
@@ -41,12 +40,18 @@ def mixture(folder, fp8=False, odd=None):
 
 
 def assert_layouts_are_those_of_every_name(ck, monkeypatch, gpus=12, **settings):
-    short = ck.layouts(gpus, **STEP, **settings)
-    monkeypatch.setattr(layouts, "abridged", unabridged)
+    def costs():
+        plan, step = ck.reshape(tp=2, pp=2, dp=8, ep=4, zero_stage=1), STEP | settings  # six experts lie unevenly
+        return ck.layouts(gpus, illegal=True, **step), plan.memory(**step), plan.traffic(**step)
+
+    quick = costs()
+    for module in ("layouts", "training"):
+        monkeypatch.setattr(f"ckptlab.analysis.{module}.abridged", lambda index: Abridged(index, index))
     monkeypatch.setattr(ModelSizes, "kinds", property(lambda model: list(range(len(model.names)))))
-    full = ck.layouts(gpus, **STEP, **settings)
-    pd.testing.assert_frame_equal(short, full, check_exact=True)
-    assert short.attrs == full.attrs and short["reason"].isna().any()
+    for short, full in zip(quick, costs(), strict=True):
+        pd.testing.assert_frame_equal(short, full, check_exact=True)
+        assert short.attrs == full.attrs
+    assert quick[0]["reason"].isna().any()
 
 
 @pytest.mark.parametrize("fp8", [False, True])

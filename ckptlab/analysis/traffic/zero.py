@@ -65,11 +65,13 @@ def _gathered(run: TrainingSetup, part: RankGroup, persistent: set[str]) -> dict
 
     A parameter stays whole if its next use is within the reuse distance.
     """
-    held, (positions, earlier) = part.parameters, run.model.uses
+    held, (positions, experts, earlier) = part.parameters, run.model.uses
     kinds = np.full(len(run.model.names), len(held))  # the last is of all that this rank lacks
     for kind, one in enumerate(held):
         kinds[one.positions] = kind
     used = kinds[positions]
+    if run.plan.grid.ep > 1:  # a stand-in stands only for the experts of the first expert rank
+        used[experts >= np.array([*(one.repeats // len(one.positions) for one in held), 0])[used]] = len(held)
     numels = np.array([*(one.numel for one in held), 0], np.int64)[used]
     passed = numels.cumsum()
     is_kept = (earlier >= 0) & (passed - numels - passed[earlier] < run.workload.zero["max_reuse_distance"])
