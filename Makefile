@@ -3,7 +3,7 @@ BIN := .venv/bin
 PEERS := .venv-peers/bin
 NEWEST := build/newest-python
 MERGEKIT := build/mergekit
-BENCHMARKS ?= merge combine quantised opening reshape convert advisor checks stats runs explorer remote cluster
+BENCHMARKS ?= merge combine quantised opening wide reshape convert advisor checks stats runs explorer remote cluster
 
 .PHONY: lab test test-peers test-newest s3-server fuzz lint benchmarks screenshots tables
 

@@ -7,7 +7,6 @@ python synthetic_many.py experts OUT  # 135,000 tensors of an FP8 mixture of exp
 from __future__ import annotations
 
 import gc
-import itertools
 import json
 import math
 import os
@@ -17,13 +16,12 @@ import sys
 from pathlib import Path
 
 import torch
-from synthetic_zero import llama_shapes
+from synthetic_zero import deepseek_shapes, llama_shapes
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 RANKS, ZIP_BYTES = 128, 1500  # each chunk is a zip of its own
-LAYERS, EXPERTS, SHARDS = 60, 375, 163
-PROJECTIONS = {"gate_proj": (2048, 7168), "up_proj": (2048, 7168), "down_proj": (7168, 2048)}
+EXPERTS, SHARDS = 384, 163
 BLOCK = 128  # the side of the square that shares a scale
 
 
@@ -53,9 +51,10 @@ def write_dcp(out: Path) -> None:
 
 def write_experts(out: Path) -> None:
     tensors = []
-    for layer, expert, (module, shape) in itertools.product(range(LAYERS), range(EXPERTS), PROJECTIONS.items()):
-        name, grid = f"model.layers.{layer}.mlp.experts.{expert}.{module}.weight", [side // BLOCK for side in shape]
-        tensors += [(name, "F8_E4M3", shape, 1), (f"{name}_scale_inv", "F32", grid, 4)]
+    for name, shape in deepseek_shapes(EXPERTS).items():
+        grid = [math.ceil(side / BLOCK) for side in shape]
+        in_fp8 = [(name, "F8_E4M3", shape, 1), (f"{name}_scale_inv", "F32", grid, 4)]
+        tensors += in_fp8 if "_proj" in name else [(name, "BF16", shape, 2)]
     homes, step = {}, math.ceil(len(tensors) / SHARDS)
     for shard in range(SHARDS):
         file, header, end = f"model-{shard + 1:05d}-of-{SHARDS:05d}.safetensors", {}, 0

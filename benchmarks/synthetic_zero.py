@@ -1,4 +1,4 @@
-"""Write a large Llama-shaped ZeRO checkpoint quickly, for benchmarks. Needs only torch.
+"""Write a large ZeRO checkpoint of Llama's or DeepSeek-V3's shape for benchmarks. Needs only torch.
 
     python synthetic_zero.py OUT --stage 3 --dp 4 --size 300m
     python synthetic_zero.py OUT --stage 3 --dp 1024 --size 70b --hollow
@@ -28,6 +28,7 @@ SIZES = {
     "70b": (8192, 28672, 80, 64, 8, 128256),
     "1t": (25600, 81920, 128, 200, 8, 128256),
 }
+MIXTURE = "deepseek-v3"
 STEP = 1000
 Shapes = dict[str, torch.Size]
 
@@ -48,6 +49,37 @@ def llama_shapes(size: str) -> Shapes:
     }
     shapes: dict[str, tuple[int, ...]] = {"model.embed_tokens": (vocab, hidden)}
     for layer in range(layers):
+        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in block.items()}
+    shapes |= {"model.norm": (hidden,), "lm_head": (vocab, hidden)}
+    return {f"{name}.weight": torch.Size(shape) for name, shape in shapes.items()}
+
+
+def deepseek_shapes(experts: int = 256) -> Shapes:
+    """DeepSeek-V3: three dense layers, and then 58 with a shared expert and routed ones."""
+    hidden, vocab = 7168, 129280
+
+    def mlp(path: str, width: int) -> dict[str, tuple[int, ...]]:
+        return {
+            f"{path}.gate_proj": (width, hidden),
+            f"{path}.up_proj": (width, hidden),
+            f"{path}.down_proj": (hidden, width),
+        }
+
+    common = {
+        "self_attn.q_a_proj": (1536, hidden),
+        "self_attn.q_b_proj": (24576, 1536),
+        "self_attn.kv_a_proj_with_mqa": (576, hidden),
+        "self_attn.kv_b_proj": (32768, 512),
+        "self_attn.o_proj": (hidden, 16384),
+        "input_layernorm": (hidden,),
+        "post_attention_layernorm": (hidden,),
+    }
+    routed = {"mlp.gate": (experts, hidden)} | mlp("mlp.shared_experts", 2048)
+    for expert in range(experts):
+        routed |= mlp(f"mlp.experts.{expert}", 2048)
+    shapes: dict[str, tuple[int, ...]] = {"model.embed_tokens": (vocab, hidden)}
+    for layer in range(61):
+        block = common | (mlp("mlp", 18432) if layer < 3 else routed)
         shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in block.items()}
     shapes |= {"model.norm": (hidden,), "lm_head": (vocab, hidden)}
     return {f"{name}.weight": torch.Size(shape) for name, shape in shapes.items()}
@@ -85,7 +117,7 @@ def optimizer_state(masters: list[torch.Tensor], stage: int, dp: int, hollow: bo
 
 
 def write(out: Path, stage: int, dp: int, size: str, hollow: bool, step: int) -> None:
-    shapes = llama_shapes(size)
+    shapes = deepseek_shapes() if size == MIXTURE else llama_shapes(size)
     groups = [{n: s for n, s in shapes.items() if len(s) == ndim} for ndim in (2, 1)]
     lengths = [partition_length(group, stage, dp) for group in groups]
     if stage == 2 and any(n * dp != sum(s.numel() for s in g.values()) for n, g in zip(lengths, groups, strict=True)):
@@ -139,7 +171,9 @@ def write(out: Path, stage: int, dp: int, size: str, hollow: bool, step: int) ->
 
     keys = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
     model = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "tie_word_embeddings": False}
-    (out / "config.json").write_text(json.dumps(model | dict(zip(keys.split(), SIZES[size], strict=True)), indent=2))
+    if size in SIZES:
+        model |= dict(zip(keys.split(), SIZES[size], strict=True))
+        (out / "config.json").write_text(json.dumps(model, indent=2))
     (out / "latest").write_text(tag.name)
 
 
@@ -148,7 +182,7 @@ if __name__ == "__main__":
     parser.add_argument("out", type=Path)
     parser.add_argument("--stage", type=int, choices=(2, 3), default=3)
     parser.add_argument("--dp", type=int, default=4)
-    parser.add_argument("--size", choices=SIZES, default="300m")
+    parser.add_argument("--size", choices=[*SIZES, MIXTURE], default="300m")
     parser.add_argument("--hollow", action="store_true")
     parser.add_argument("--step", type=int, default=STEP, help="another step has other values")
     write(**vars(parser.parse_args()))
