@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.filesystem import SerializationFormat
 import ckptlab
 from ckptlab import CkptlabError
 from ckptlab.formats import detect
-from ckptlab.storage.containers import nested_zip
+from ckptlab.storage.containers import envelopes, nested_zip
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::ckptlab.CkptlabWarning"),
@@ -90,11 +90,33 @@ def test_a_hint_marks_the_tie_that_dcp_does_not():
 
 
 def test_opening_leaves_the_chunks_closed(monkeypatch):
+    envelopes.envelope_of.cache_clear()
     opened, load_zip = [], nested_zip.load_zip
     monkeypatch.setattr(nested_zip, "load_zip", lambda *args: opened.append(args) or load_zip(*args))
     ck = case(GRID).open()
     assert len(ck.shards) > 100
     assert len(opened) == 1  # one step count
+
+
+@pytest.mark.parametrize("writer", ["torch", "ckptlab"])
+def test_chunks_that_are_alike_are_parsed_once(tmp_path, monkeypatch, writer):
+    state = {f"w{number}": torch.randn(3, 3) for number in range(9)} | {"turned": torch.randn(3, 3).T}
+    folder = save(state, tmp_path / "ck")
+    if writer == "ckptlab":
+        folder = ckptlab.open(folder).reshape().write(tmp_path / "ours", progress=False, sync=False).path
+    opened, load_zip = [], nested_zip.load_zip
+    monkeypatch.setattr(nested_zip, "load_zip", lambda *args: opened.append(args) or load_zip(*args))
+    assert_same(ckptlab.open(folder).state_dict(), state)
+    assert len(opened) <= 3
+
+
+def test_a_chunk_whose_end_was_never_written_is_refused_after_a_sound_one(tmp_path):
+    (path,) = save({"a": torch.ones(3, 3), "b": torch.ones(3, 3)}, tmp_path / "ck").glob("*.distcp")
+    path.write_bytes(path.read_bytes()[:-100] + bytes(100))
+    ck = ckptlab.open(tmp_path / "ck")
+    assert identical(ck.tensor("a"), torch.ones(3, 3))
+    with pytest.raises(CkptlabError, match="cut short or damaged"):
+        ck.tensor("b")
 
 
 def test_chunks_saved_with_other_strides_read_right(tmp_path):

@@ -10,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ckptlab.errors import DamagedError, UnsupportedError
+from ckptlab.storage.containers.envelopes import envelope_of
 from ckptlab.storage.containers.torch_save import load_zip
 from ckptlab.storage.containers.unpickling import global_name
 from ckptlab.storage.dtypes import itemsize
 from ckptlab.storage.files import File, Handle
 from ckptlab.storage.records import Record
-from ckptlab.storage.tensors import StoredTensor, read_strided
+from ckptlab.storage.tensors import StoredTensor, dense_strides, read_strided
 
 Shape = tuple[int, ...]
 
@@ -53,7 +54,7 @@ class NestedZipRecord(Record):
 
     def inner(self, handle: Handle) -> Record:
         """The zip's own record of the tensor's storage, which has a CRC."""
-        return self._view(handle).record
+        return self._parse(handle).record
 
     def _view(self, handle: Handle) -> _View:
         if self._opened is None:
@@ -61,6 +62,14 @@ class NestedZipRecord(Record):
         return self._opened
 
     def _open(self, handle: Handle) -> _View:
+        envelope = envelope_of(self.file, self.length, self.nbytes, (self.dtype, self.shape))
+        if (position := envelope.position_in(handle, self.start)) is not None:
+            return _View(Record(self.file, position, self.nbytes), 0, dense_strides(self.shape), position)
+        if (view := self._parse(handle)).position is not None:
+            envelope.learn(handle, self.start, view.position)
+        return view
+
+    def _parse(self, handle: Handle) -> _View:
         tensor = load_zip(handle, self.start, self.length)
         if global_name(tensor) == "torch._utils._rebuild_wrapper_subclass":
             cause = f"{self.file} holds a tensor of the class {global_name(tensor.args[0])}, which is not read"
