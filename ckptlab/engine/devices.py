@@ -144,7 +144,7 @@ class Device:
             yield from self._output_by_torch(compute, non_finite)
             return
         dtype = compute.operands[0].dtype
-        for part in source.slices(self._limits.output_slice_bytes):
+        for part in source.slices(self._limits.slice_bytes):
             if made := plain_cast(part, dtype):
                 data, is_finite = made
                 non_finite.update(() if is_finite else [compute.name])

@@ -67,8 +67,8 @@ def _line(record: dict[str, Any]) -> bytes:
 
 def _entry(done: Done) -> dict[str, Any]:
     shares = [(*checksum, share) for checksum, share in done.shares.items()]
-    rare = {key: value for key in ("holes", "non_finite") if (value := getattr(done, key))}
-    return {"task": done.digest, "receipt": done.receipt, "shares": shares, **rare}
+    entry = {"task": done.digest, "receipt": done.receipt, "shares": shares}
+    return entry | {"holes": done.holes, "non_finite": done.non_finite} if done.holes or done.non_finite else entry
 
 
 class Journal:

@@ -9,14 +9,15 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, wait
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple, Protocol, TypeVar
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
 
 from ckptlab.basics.limits import current_limits
 from ckptlab.engine.devices import Choice, Device
 from ckptlab.engine.executors import POLL_SECONDS, executor_errors, workers_of
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.sharing import Delivery, NotDeliveredError, Shared
-from ckptlab.engine.worker import Deferred, Outcome, Work, WorkerContext, made
+from ckptlab.engine.worker import Deferred, Outcome, Work, WorkerContext, at_hand, made
 from ckptlab.errors import CkptlabError, CkptlabWarning
 from ckptlab.storage.files import File
 from ckptlab.view.reads import ReadPlan
@@ -26,25 +27,20 @@ BATCHES_EACH, MOST_BATCH_BYTES = 8, 4 * 2**30  # on an executor, where sending o
 MOST_FILES_TRIED = 64
 
 
-class _Sized(Protocol):
-    @property
-    def nbytes(self) -> int: ...
-
-
-S = TypeVar("S", bound=_Sized)
 T = TypeVar("T")
 W = TypeVar("W", bound=Work | Deferred)
 
 
-def batches(items: Iterable[S], limit: int) -> Iterator[tuple[S, ...]]:
+def batches(items: Iterable[T], limit: int, size: Callable[[T], int] = attrgetter("nbytes")) -> Iterator[tuple[T, ...]]:
     """Group items into batches of at most `limit` bytes. A larger item is a batch by itself."""
-    batch, held = list[S](), 0
+    batch, held = list[T](), 0
     for item in items:
-        if batch and held + item.nbytes > limit:
+        nbytes = size(item)
+        if batch and held + nbytes > limit:
             yield tuple(batch)
             batch, held = [], 0
         batch.append(item)
-        held += item.nbytes
+        held += nbytes
     if batch:
         yield tuple(batch)
 
@@ -67,7 +63,8 @@ class Bundle(NamedTuple):
         return any(part.has_arithmetic for part in self.parts)
 
     def run(self, device: Device) -> list[Any]:
-        return [part.run(device) for part in self.parts]
+        with at_hand(self.reads):
+            return [part.run(device) for part in self.parts]
 
 
 class _Sealed:

@@ -40,6 +40,12 @@ class Step(NamedTuple):
     checksum: Checksum | None = None
     skip: int = 0
 
+    @property
+    def reads(self) -> list[ReadPlan]:
+        if isinstance(self.content, Compute):
+            return self.content.reads
+        return [self.content] if isinstance(self.content, ReadPlan) else []
+
 
 Leaf = tuple[int, int, bytes | Expression, Checksum | None]  # with where it starts and ends in the file
 

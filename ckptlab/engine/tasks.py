@@ -16,10 +16,11 @@ from ckptlab.engine.casts import plain_source
 from ckptlab.engine.compute import Compute
 from ckptlab.engine.devices import Device
 from ckptlab.engine.journal import Done, digest
+from ckptlab.engine.scheduler import batches
 from ckptlab.engine.segments import OutputFile
 from ckptlab.engine.sharing import Shared
 from ckptlab.engine.steps import CRC_BYTES, Checksum, Layout, Step
-from ckptlab.engine.worker import files_read
+from ckptlab.engine.worker import at_hand, files_read
 from ckptlab.storage.containers.zips import shifted_crc
 from ckptlab.storage.files import File
 from ckptlab.storage.sinks.base import Range, TargetFile
@@ -100,22 +101,21 @@ class Task:
 
     @property
     def reads(self) -> Iterator[ReadPlan]:
-        for step in self.steps:
-            if isinstance(step.content, Compute):
-                yield from step.content.reads
-            elif isinstance(step.content, ReadPlan):
-                yield step.content
+        return (read for step in self.steps for read in step.reads)
 
     def run(self, device: Device) -> Done:
         shares: dict[Checksum, int] = {}
         non_finite: set[str] = set()
         is_withheld = bool(self.holes) and not self.is_whole_file and self.crcs is None
         with self.target.open(self.number, self.steps[0].offset if self.steps else 0, self.nbytes) as out:
-            for step in self.steps:
-                crc = _write(step, out, device, non_finite)
-                if checksum := step.checksum:
-                    following = checksum.end - step.offset - step.nbytes
-                    shares[checksum] = shares.get(checksum, 0) ^ shifted_crc(crc, following)
+            # A cast or an average reads more than it writes, so its input is fetched in turns.
+            for steps in batches(self.steps, current_limits().task_bytes, _bytes_read):
+                with at_hand(read for step in steps for read in step.reads):
+                    for step in steps:
+                        crc = _write(step, out, device, non_finite)
+                        if checksum := step.checksum:
+                            following = checksum.end - step.offset - step.nbytes
+                            shares[checksum] = shares.get(checksum, 0) ^ shifted_crc(crc, following)
             out.is_withheld = is_withheld
             if not is_withheld:
                 self._fill_holes(out, self.crcs or [shares[hole] for hole in self.holes])
@@ -125,6 +125,10 @@ class Task:
         for hole, crc in zip(self.holes, crcs, strict=True):
             for place in hole.places:
                 out.patch(place, crc.to_bytes(CRC_BYTES, "little"))
+
+
+def _bytes_read(step: Step) -> int:
+    return sum(read.nbytes for read in step.reads)
 
 
 def _write(step: Step, out: Range, device: Device, non_finite: set[str]) -> int:

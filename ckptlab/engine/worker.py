@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import secrets
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from ckptlab.basics.limits import Limits, limits
@@ -49,6 +50,12 @@ def files_read(task: Work) -> set[File]:
     return {copy.record.file for read in task.reads for copy in read.copies}
 
 
+def at_hand(reads: Iterable[ReadPlan]) -> AbstractContextManager[None]:
+    """Fetch together what these read of remote files, and keep it for the block."""
+    remote = (read for read in reads if not all(copy.record.file.is_local for copy in read.copies))
+    return fetched(extent for read in remote for extent in read.extents)
+
+
 class Outcome(NamedTuple):
     results: list[Any]
     choice: Choice
@@ -76,10 +83,8 @@ class WorkerContext:
                 for task in map(made, tasks):
                     if self.is_closed:
                         break
-                    files |= (own := files_read(task))
-                    remote = () if all(file.is_local for file in own) else task.reads
-                    with fetched(extent for read in remote for extent in read.extents):
-                        results.append(task.run(self.device))
+                    files |= files_read(task)
+                    results.append(task.run(self.device))
         except (CkptlabError, NotDeliveredError) as error:
             return Outcome(results, self.device.choice, files, error)
         finally:

@@ -31,6 +31,10 @@ class StridedCopy(NamedTuple):
     target: int
     target_strides: Shape
 
+    @property
+    def is_unbroken(self) -> bool:
+        return self.source_strides == self.target_strides == (1,)
+
     def count_before(self, position: int) -> int:
         """Return how many of its elements land before `position` of the buffer."""
         rest, count = max(0, position - self.target), 0
@@ -95,8 +99,12 @@ class ReadPlan(Expression):
     def span(self, start: int, stop: int) -> ReadPlan:
         """Return the plan of a flat range of its elements."""
         copies: list[StridedCopy] = []
-        for copy in self.copies:
-            if copy.target < stop and (first := copy.count_before(start)) < (last := copy.count_before(stop)):
+        for copy in (one for one in self.copies if one.target < stop):
+            if copy.is_unbroken:  # the usual case, and several times quicker
+                first, last = max(start - copy.target, 0), min(stop - copy.target, copy.shape[0])
+                source, target = copy.source + first, copy.target + first - start
+                copies += [StridedCopy(copy.record, (last - first,), source, (1,), target, (1,))] * (first < last)
+            elif (first := copy.count_before(start)) < (last := copy.count_before(stop)):
                 copies += copy._replace(target=copy.target - start).span(first, last)
         return ReadPlan((stop - start,), self.dtype, self.label, tuple(copies))
 
@@ -113,8 +121,9 @@ class ReadPlan(Expression):
         kind = f"u{size}" if size <= 8 else f"V{size}"
         for file, copies in itertools.groupby(self.copies, attrgetter("record.file")):
             with file.open() as handle:
-                for record, shape, source, source_strides, target, target_strides in copies:
-                    if source_strides == target_strides == (1,):
+                for copy in copies:
+                    record, shape, source, source_strides, target, target_strides = copy
+                    if copy.is_unbroken:
                         record.readinto(handle, source * size, out[target * size : (target + shape[0]) * size].data)
                     else:
                         room = np.ndarray(shape, kind, out, target * size, [step * size for step in target_strides])

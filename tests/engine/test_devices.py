@@ -107,7 +107,7 @@ def test_casts_equal_torchs_bit_for_bit(tmp_path, source, target):
 @pytest.mark.filterwarnings("ignore:.*NaN or infinity")
 @pytest.mark.parametrize(("source", "target"), sorted(casts.PLAIN))
 def test_a_plain_cast_equals_torchs_on_every_kind_of_value(tmp_path, set_limits, source, target):
-    set_limits(task_bytes=2**20, output_slice_bytes=2**14)
+    set_limits(task_bytes=2**20, slice_bytes=2**14, output_slice_bytes=2**14)
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
     if itemsize(source) == 2:
         values = values.view(getattr(torch, source))

@@ -52,6 +52,7 @@ class LocalSink(Sink):
         self.out = Path(os.path.realpath(local_path(os.fspath(out))))
         self._protect, self._overwrite, self.syncs, self._is_file = protect, overwrite, sync, is_file
         self._machine, self._layout = kernel.boot_id(), OutputLayout({})
+        self._targets: dict[str, LocalFile] = {}
         with writing_errors(self.out):
             self._beside = Workspace(self.out, inside=False, syncs=sync)
             self._workspace = Workspace(self.out, inside=True, syncs=sync) if self.out.is_dir() else self._beside
@@ -128,7 +129,9 @@ class LocalSink(Sink):
                 kernel.reserve(file.fileno(), size)
 
     def target(self, name: str) -> LocalFile:
-        return LocalFile(f"{self._staging}/{name}", str(self.out), self._machine, self.syncs)
+        if name not in self._targets:  # one object for all of a file's tasks, so that a batch pickles it once
+            self._targets[name] = LocalFile(str(self._staging / name), str(self.out), self._machine, self.syncs)
+        return self._targets[name]
 
     def witness(self) -> Call:
         return functools.partial(_require_writable, self._staging, self.out)
