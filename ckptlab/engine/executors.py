@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import os
+import pickle
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -42,6 +44,10 @@ class Workers:
         """Run the call on each worker, and return the results by the workers' names."""
         return {}
 
+    def packed(self, call: Callable[[], R]) -> Callable[[], R]:
+        """Return the call in the form that is cheapest to submit."""
+        return call
+
     def wait_until_quiet(self, is_busy: Callable[[], bool]) -> None:
         """Wait for the tasks that still run though their futures were cancelled."""
 
@@ -77,6 +83,12 @@ class _Cluster(_Lent):
             raise error
         return {worker: result for worker, result in results.items() if not isinstance(result, OSError)}
 
+    def packed(self, call: Callable[[], R]) -> Callable[[], R]:
+        """Pickle it here, or the scheduler would unpickle every task and pickle it again."""
+        from distributed.protocol.pickle import dumps
+
+        return functools.partial(_call_pickled, dumps(call))
+
     def wait_until_quiet(self, is_busy: Callable[[], bool]) -> None:
         deadline = time.monotonic() + QUIET_SECONDS
         with contextlib.suppress(Exception):  # a cluster that is gone runs nothing
@@ -86,6 +98,10 @@ class _Cluster(_Lent):
 
 def _call(call: Callable[[], R]) -> R:
     return call()
+
+
+def _call_pickled(call: bytes) -> Any:
+    return pickle.loads(call)()
 
 
 def workers_of(executor: Any, remote: bool) -> Workers:

@@ -74,6 +74,8 @@ class _Sealed:
         self._call, self._deliveries, self.__name__ = call, deliveries, "ckptlab"
 
     def __call__(self) -> Any:
+        for delivery in self._deliveries:
+            delivery.hand_over()
         return self._call()
 
 
@@ -153,7 +155,7 @@ class Scheduler:
             if any(task.has_arithmetic for task in tasks):
                 self._context.device.start()  # on this thread, where Ctrl-C can stop torch's import
         with self._errors():
-            return executor.submit(_Sealed(partial(self._context.run, batch), deliveries))
+            return executor.submit(_Sealed(self._workers.packed(partial(self._context.run, batch)), deliveries))
 
     def _results_of(self, future: Future[Outcome]) -> list[Any] | None:
         """Return None if the batch must be sent again, with what is shared."""

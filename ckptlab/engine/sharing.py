@@ -51,12 +51,16 @@ class Shared(Generic[T]):
 
 
 class Delivery(NamedTuple):
-    """Hands the value to whichever process unpickles this."""
+    """Carries the value along once it is pickled, and keeps it if it is unpickled on the way, as by a scheduler."""
 
     shared: Shared[Any]
+    packed: bytes = b""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shared.receive, (self.shared, self.shared.packed())
+        return Delivery, (self.shared, self.packed or self.shared.packed())
+
+    def hand_over(self) -> None:
+        self.shared.receive(self.packed)
 
 
 class _Packer(pickle.Pickler):

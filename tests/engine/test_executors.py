@@ -22,7 +22,7 @@ import ckptlab
 from ckptlab import CkptlabError
 from ckptlab.basics.limits import current_limits
 from ckptlab.cli import main
-from ckptlab.engine import sharing
+from ckptlab.engine import executors, sharing
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scheduler import Scheduler
 from ckptlab.errors import CancelledError
@@ -187,6 +187,14 @@ def test_the_plan_of_each_writer_reaches_a_worker_that_joins_late(tmp_path, set_
     write = partial(case(name).open().reshape().write, format=format, progress=False, sync=False)
     with Forgetful() as executor:
         assert_equal(write(tmp_path / "late", executor=executor), write(tmp_path / "threads"))
+
+
+@pytest.mark.parametrize("as_executor", [False, True])
+def test_the_plan_passes_through_dasks_scheduler_to_workers_that_lack_it(client, tmp_path, monkeypatch, as_executor):
+    for kind in (executors._Lent, executors._Cluster):
+        monkeypatch.setattr(kind, "on_each", lambda *_: {})
+    got = run("merge", RUN, tmp_path / "dask", executor=client.get_executor(pure=False) if as_executor else client)
+    assert_equal(got, run("merge", RUN, tmp_path / "threads"))
 
 
 def test_the_client_makes_no_steps_for_a_job_on_dask(client, tmp_path, monkeypatch):
