@@ -121,7 +121,11 @@ def test_a_plain_cast_equals_torchs_on_every_kind_of_value(tmp_path, set_limits,
     save_file(state, tmp_path / "in.safetensors")
     result = ckptlab.open(tmp_path / "in.safetensors").merge(tmp_path / "out", target, progress=False, sync=False)
     got = load_file(result.files[0])
-    assert all(torch.equal(got[name].view(torch.uint8), state[name].to(target).view(torch.uint8)) for name in state)
+    want = {name: one.to(target) for name, one in state.items()}
+    if source == "float64":  # torch's own bits for such a NaN depend on where in its loop the element falls
+        for tensors in (got, want):
+            tensors["all"][tensors["all"].isnan()] = torch.nan
+    assert all(torch.equal(got[name].view(torch.uint8), want[name].view(torch.uint8)) for name in state)
     assert sorted(result.non_finite) == ["all", "masked"]
 
 
