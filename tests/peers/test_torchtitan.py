@@ -21,7 +21,8 @@ def test_a_model_keeps_its_logits_both_ways(peer, tmp_path, kind):
     assert not [key for key in exported["unfit"] if "layers.2." not in key]  # transformers has no prediction layer
     torch.testing.assert_close(exported["logits"], truth["logits"], atol=1e-5, rtol=0)
 
-    result = ckptlab.open(tmp_path / "hf").reshape(dp=3, tp=2).write(tmp_path / "back", "torchtitan", verify=True)
+    degrees = {"dp": 4, "ep": 2} if "num_experts_per_tok" in CONFIGS[kind] else {"dp": 3}
+    result = ckptlab.open(tmp_path / "hf").reshape(tp=2, **degrees).write(tmp_path / "back", "torchtitan", verify=True)
     (loaded,) = peer("on_torchtitan.jobs.load", kind, result.launch_flags, TOKENS)
     assert torch.equal(loaded["logits"], truth["logits"])
 
