@@ -26,9 +26,9 @@ for file in glob.glob(path + "/*.safetensors"):
             found[name] = tensor.get_dtype(), tensor.get_shape()"""
 MANY = {  # a title, and each contender's imports and work; the peer is first
     "dcp": (
-        "A 70B DCP of 128 ranks",
+        "A 70B DCP of 128 ranks, against read_metadata",
         {
-            "read_metadata": (
+            "torch": (
                 "from torch.distributed.checkpoint import FileSystemReader",
                 "found = FileSystemReader(path).read_metadata()",
             ),
@@ -36,9 +36,9 @@ MANY = {  # a title, and each contender's imports and work; the peer is first
         },
     ),
     "experts": (
-        "135,000 tensors in FP8, with tensors and layers",
+        "135,000 tensors in FP8, with tensors and layers, against the names, dtypes and shapes from safetensors",
         {
-            "safetensors": ("import numpy; from safetensors import safe_open", LISTING),
+            "listing": ("import numpy; from safetensors import safe_open", LISTING),
             "ckptlab": (f"{OURS}, pandas", "ck = ckptlab.open(path); ck.tensors; ck.layers"),
         },
     ),
