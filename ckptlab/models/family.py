@@ -310,12 +310,17 @@ def in_parameter_order(names: Iterable[str], model_type: object) -> list[str] | 
         return None
 
 
+@functools.lru_cache(2)  # opening and planning ask several times, of up to a hundred thousand names
+def _patterns_of(lines: str) -> set[str]:
+    return set(NUMBER.sub("#", lines).split("\n"))
+
+
 def best_fit(names: Iterable[str], namings: Iterable[str]) -> tuple[Family, str] | None:
     """Return the family and naming that place the most of `names`, among those that find their attention.
 
     Of several that place as many, the one with the fewest modules is taken.
     """
-    held, fits = set(NUMBER.sub("#", "\n".join(names)).split("\n")), {}
+    held, fits = _patterns_of("\n".join(names)), {}
     for naming in namings:
         for family in families():
             patterns = family.patterns.get(naming, {})

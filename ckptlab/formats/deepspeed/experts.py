@@ -30,7 +30,7 @@ def data_ranks(job: DeepSpeedJob, ep: int, expert_rank: int) -> range:
 
 def globally(local_names: Collection[str], expert_rank: int) -> dict[str, str]:
     """The global name of each name of one expert rank."""
-    experts = experts_of(local_names)
+    experts = experts_of(local_names) if expert_rank else {}  # the first rank's are global already
     return {
         name: with_expert_number(name, expert_rank * experts[name].count + experts[name].number)
         if name in experts
