@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ckptlab.basics.limits import Limits, current_limits
 from ckptlab.basics.options import Kind
 from ckptlab.basics.units import plural
-from ckptlab.engine.casts import plain_cast, plain_source
+from ckptlab.engine.casts import is_plain, plain_cast, plain_parts
 from ckptlab.engine.compute import Compute
 from ckptlab.errors import CkptlabError
-from ckptlab.view.expressions import cast
 
 if TYPE_CHECKING:
     import torch
@@ -140,17 +139,16 @@ class Device:
 
     def output(self, compute: Compute, non_finite: set[str]) -> Iterator[memoryview]:
         """Yield the bytes of the result. Its name is added to `non_finite` if it has a NaN or an infinity."""
-        if self.wanted not in (["auto"], [CPU]) or not (source := plain_source(compute)):
+        if self.wanted not in (["auto"], [CPU]) or not is_plain(compute):
             yield from self._output_by_torch(compute, non_finite)
             return
-        dtype = compute.operands[0].dtype
-        for part in source.slices(self._limits.slice_bytes):
-            if made := plain_cast(part, dtype):
+        for part in plain_parts(compute, self._limits.slice_bytes):
+            if made := plain_cast(part):
                 data, is_finite = made
                 non_finite.update(() if is_finite else [compute.name])
                 yield data
             else:
-                yield from self._output_by_torch(Compute((cast(part, dtype),)), non_finite)
+                yield from self._output_by_torch(part, non_finite)
 
     def _output_by_torch(self, compute: Compute, non_finite: set[str]) -> Iterator[memoryview]:
         for _, result in self.run(compute):

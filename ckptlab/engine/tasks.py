@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ckptlab.basics.limits import current_limits
-from ckptlab.engine.casts import plain_source
+from ckptlab.engine.casts import is_plain
 from ckptlab.engine.compute import Compute
 from ckptlab.engine.devices import Device
 from ckptlab.engine.journal import Done, digest
@@ -97,7 +97,7 @@ class Task:
 
     @property
     def has_arithmetic(self) -> bool:
-        return any(isinstance(step.content, Compute) and not plain_source(step.content) for step in self.steps)
+        return any(isinstance(step.content, Compute) and not is_plain(step.content) for step in self.steps)
 
     @property
     def reads(self) -> Iterator[ReadPlan]:

@@ -147,6 +147,26 @@ def test_a_cast_to_bf16_needs_no_torch_however_large(tmp_path):
     assert_same(load_file(tmp_path / "model.safetensors"), IN_BF16)
 
 
+@pytest.mark.parametrize("codes", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("scales", [torch.float32, torch.bfloat16])
+def test_decoding_fp8_to_bf16_needs_no_torch_and_equals_torchs(tmp_path, codes, scales):
+    torch.manual_seed(0)
+    every = torch.arange(256, dtype=torch.uint8)
+    every = every[every.view(codes).float().isfinite()]
+    weight, scale = every[torch.randint(len(every), (300, 200))].view(codes), torch.rand(3, 2).to(scales)
+    save_file({"proj.weight": weight, "proj.weight_scale_inv": scale}, tmp_path / "in.safetensors")
+    script = """if True:
+        import sys, ckptlab
+        with ckptlab.limits(task_bytes=30_001, slice_bytes=7000):
+            ckptlab.open(sys.argv[1]).merge(sys.argv[2], "bf16", dequantize=True, progress=False, sync=False)
+        print("torch" in sys.modules)
+    """
+    command = [sys.executable, "-W", "ignore", "-c", script, tmp_path / "in.safetensors", tmp_path / "out"]
+    assert subprocess.check_output(command, text=True) == "False\n"
+    want = weight.float() * scale.float().repeat_interleave(128, 0).repeat_interleave(128, 1)[:300, :200]
+    assert_same(load_file(tmp_path / "out/model.safetensors"), {"proj.weight": want.bfloat16()})
+
+
 def test_an_average_is_the_same_on_every_device(tmp_path, device):
     result = ckptlab.average([SOURCE.open()] * 2, tmp_path / "out", [3, 7], device=device, progress=False)
     want = {name: w * 0.3 + w * 0.7 for name, w in SOURCE.weights().items()}

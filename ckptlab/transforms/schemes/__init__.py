@@ -10,15 +10,6 @@ from ckptlab.view.expressions import Expression
 Parts = Mapping[str, Expression]
 
 
-def scaled(values: Any, scales: Any) -> Any:
-    """Multiply in fp32. A scale in uint8 is the exponent of a power of two."""
-    import torch
-
-    if scales.dtype == torch.uint8:  # it has fp32's bias, but 0 stands for 2**-127
-        scales = (scales.int() << 23).view(torch.float32).clamp_(min=2.0**-127)
-    return values.float().mul_(scales.float())
-
-
 def looked_up(codes: Any, first: Any, second: Any) -> Any:
     """Return two fp32 values for each byte of the last axis, from two tables with an entry for every byte."""
     import torch

@@ -7,8 +7,9 @@ from typing import Any
 
 from ckptlab.core.regions import Shape
 from ckptlab.models.schemes import FP8_BLOCK, QuantisedWeight
-from ckptlab.transforms.schemes import Parts, scaled
-from ckptlab.view.expressions import Expression, Map, reshape
+from ckptlab.transforms.schemes import Parts
+from ckptlab.view.expressions import Expression, reshape
+from ckptlab.view.scaling import scaled, widened
 from ckptlab.view.tiles import Tiled, blockwise, tile_counts
 
 E4M3, LARGEST = "float8_e4m3fn", 448.0
@@ -19,24 +20,6 @@ LEAST_SCALE = 2.0**-126  # a GPU's kernels may read a smaller fp32 as 0
 def decoded(weight: QuantisedWeight, parts: Parts, dtype: str) -> Expression:
     scales = reshape(parts["scales"], tile_counts(weight.shape, weight.block))
     return blockwise(scaled, widened(parts["codes"]), scales, weight.block, dtype)
-
-
-def widened(codes: Expression) -> Expression:
-    """Return codes of one byte as fp32."""
-    return Map(codes.shape, "float32", _widened, inputs=(codes,))
-
-
-def _widened(codes: Any) -> Any:
-    """torch converts e4m3 one element at a time on a CPU. Shifted into an fp16, its bits are its value over 256."""
-    import torch
-
-    if codes.dtype != torch.float8_e4m3fn or codes.device.type != "cpu":
-        return codes.float()
-    signed = codes.view(torch.int8)
-    if signed.amax() == 0x7F or codes.view(torch.uint8).amax() == 0xFF:  # a NaN, which the shift would make 480
-        return codes.float()
-    bits = signed.short().mul_(1 << 7).bitwise_and_(~0x4000)  # widening copied the sign into the exponent's top bit
-    return bits.view(torch.float16).float().mul_(256)
 
 
 @dataclass(frozen=True)
