@@ -21,7 +21,7 @@ test-peers: .venv/installed .venv-peers/installed
 test-newest:
 	rm -rf $(NEWEST)
 	micromamba create --quiet --yes -p $(CURDIR)/$(NEWEST) -c conda-forge python pip
-	$(NEWEST)/bin/python -m pip install --quiet --only-binary :all: fsspec numpy pandas pyarrow pytest s3fs tqdm
+	$(NEWEST)/bin/python -m pip install --quiet --only-binary :all: fsspec numpy pandas pyarrow pytest s3fs tqdm zlib-ng
 	$(NEWEST)/bin/python -m pytest tests/analysis/test_damage.py tests/storage/test_folders.py tests/test_healthy.py $(ARGS)
 
 # For the tests and the benchmark of S3.

@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -242,14 +242,29 @@ class Table:
     @cached_property
     def unbroken(self) -> tuple[Ints, Ints]:
         """The record of each tensor that one primary piece holds in row-major order, or else -1; and its origin."""
-        rows = np.flatnonzero((self.role == Role.PRIMARY) & (self.counts == 1))
+        rows = self.flat_rows[self.flat_rows >= 0]
+        rows = rows[self.counts[rows] == 1]
         pieces = self.pieces_at(rows, np.zeros_like(rows))
-        shapes = self.shapes[pieces.tensor]
-        is_dense = ((self.boxes.strides[pieces.box] == inner_sizes(shapes)) | (shapes == 1)).all(1)
-        whole = is_dense & (pieces.stop - pieces.start == shapes.prod(1))
         records, origins = np.full(len(self.tensors), -1), np.zeros(len(self.tensors), np.int64)
-        records[pieces.tensor[whole]], origins[pieces.tensor[whole]] = pieces.record[whole], pieces.origin[whole]
+        records[pieces.tensor], origins[pieces.tensor] = pieces.record, pieces.origin
         return records, origins
+
+    @cached_property
+    def flat_rows(self) -> Ints:
+        """The row of each tensor whose primaries are one run of all its elements in row-major order, or else -1."""
+        shapes, found = self.shapes[self.tensor], np.full(len(self.tensors), -1)
+        is_dense = ((self.boxes.strides[self.box] == inner_sizes(shapes)) | (shapes == 1)).all(1)
+        rows = np.flatnonzero(is_dense & (self.role == Role.PRIMARY) & (self.stop - self.start == shapes.prod(1)))
+        found[self.tensor[rows]] = rows
+        return found
+
+    def flat_pieces(self, row: int, start: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
+        """Yield the record, origin, start and stop of each piece of one of `flat_rows`, within a range of it."""
+        width, lead = self.width.item(row), self.lead.item(row)
+        for number in range((start + lead) // width, -(-(stop + lead) // width)):
+            holder, passed = self.holder.item(row) + number, number * width
+            origin = self.origin.item(row) + self.holders.offset.item(holder) - passed
+            yield self.holders.record.item(holder), origin, max(passed - lead, start), min(passed - lead + width, stop)
 
     @cached_property
     def contiguous_base(self) -> Ints:

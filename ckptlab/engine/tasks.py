@@ -6,10 +6,11 @@ The client only names the range. Whoever runs the task finds its steps in the jo
 from __future__ import annotations
 
 import functools
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from zlib_ng.zlib_ng import crc32
 
 from ckptlab.basics.limits import current_limits
 from ckptlab.engine.casts import is_plain
@@ -137,7 +138,7 @@ def _write(step: Step, out: Range, device: Device, non_finite: set[str]) -> int:
     for data in _chunks(step, device, non_finite):
         kept, skip = memoryview(data)[skip : skip + left], max(0, skip - len(data))
         out.write(kept)
-        crc, left = zlib.crc32(kept, crc) if step.checksum else 0, left - len(kept)
+        crc, left = crc32(kept, crc) if step.checksum else 0, left - len(kept)
     if left:
         raise ValueError(f"the step at byte {step.offset} gave {left} bytes too few")
     return crc

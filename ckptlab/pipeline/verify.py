@@ -39,6 +39,7 @@ def verify(view: View, plan: ShardingPlan, format: str, deep: bool, options: Job
         raise fail(written.faults[0].message)
     if cause := WRITERS[format].misplaced(view, plan, written):
         raise fail(f"{cause}. Write format='universal', which loads by name.")
+    written.find_whole()
     for tensor in range(len(written.table.tensors)):
         require_whole(written, tensor)
     pairs: list[tuple[TensorInfo, Scan]] = []

@@ -114,6 +114,13 @@ def _from_pieces(
 ) -> Iterator[StridedCopy]:
     require_whole(source.index, source.tensor)
     table = source.index.table
+    if (row := table.flat_rows.item(source.tensor)) >= 0 and (size == source.shape or table.counts.item(row) == 1):
+        # The pieces are ranges of the tensor, or there is only one, so no boxes need to be intersected.
+        steps = dense_strides(source.shape)
+        for record, origin, first, last in table.flat_pieces(row, start, stop):
+            whole = StridedCopy(source.index.records[record], size, origin + dot(offset, steps), steps, target, strides)
+            yield from whole.span(first, last)
+        return
     pieces, wanted = table.pieces(table.primaries(source.tensor)), Regions.one(offset, size, start, stop, table.axes)
     common, strides = pieces.regions().intersect(wanted), (*strides, *[1] * (table.axes - len(strides)))
     hits = np.flatnonzero(common.count)
