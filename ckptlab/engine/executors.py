@@ -69,11 +69,31 @@ class _Lent(Workers):
         return {"of the executor": next(filter(None, results := [f.result() for f in futures]), results[0])}
 
 
+class _DaskExecutor(Executor):
+    """A Dask client as an executor. Dask's own fails a task whose worker dies while its result is being fetched."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    def submit(self, call: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
+        import asyncio
+
+        async def result(task: Any) -> Any:
+            try:
+                # The client joins the fetches of all its users, so cancelling ours must not reach it.
+                return await asyncio.shield(self._client.gather(task, asynchronous=True))
+            finally:
+                task.release()  # which also withdraws a task that has not run
+
+        task = self._client.submit(call, *args, pure=False, **kwargs)
+        return asyncio.run_coroutine_threadsafe(result(task), self._client.loop.asyncio_loop)
+
+
 class _Cluster(_Lent):
     def __init__(self, client: Any) -> None:
         if not (count := sum(client.nthreads().values())):
             raise CkptlabError("The Dask cluster has no workers. Start some, or wait until they have joined.")
-        super().__init__(client.get_executor(pure=False), count)
+        super().__init__(_DaskExecutor(client), count)
         self._client = client
 
     def on_each(self, call: Callable[[], R]) -> dict[str, R]:

@@ -16,7 +16,7 @@ PROGRESS = kind("True, False or a function", lambda value: callable(value) or va
 EVENT = kind("a threading.Event", lambda value: hasattr(value, "is_set"), None)
 EXECUTOR = kind(
     "a distributed.Client or a concurrent.futures.Executor",
-    lambda value: isinstance(value, Executor) or (hasattr(value, "get_executor") and hasattr(value, "nthreads")),
+    lambda value: isinstance(value, Executor) or (hasattr(value, "gather") and hasattr(value, "nthreads")),
     None,
     metavar="ADDRESS",
 )

@@ -119,6 +119,20 @@ def test_a_task_runs_under_the_limits_of_its_job_wherever_it_runs(client):
         assert [result for done in scheduler.results([Asking()]) for _, result in done] == [size]
 
 
+def test_a_result_that_is_reported_lost_once_it_has_been_fetched_still_counts(client, tmp_path, monkeypatch):
+    """The scheduler says so when a worker dies just after it has answered."""
+    gather = client._gather
+
+    async def gather_and_lose(futures, *args, **kwargs):
+        results = await gather(futures, *args, **kwargs)
+        for future in futures if isinstance(futures, list) else [futures]:
+            future._state.lose()
+        return results
+
+    monkeypatch.setattr(client, "_gather", gather_and_lose)
+    assert_equal(run("merge", RUN, tmp_path / "dask", executor=client), run("merge", RUN, tmp_path / "threads"))
+
+
 @pytest.mark.parametrize("job", JOBS)
 def test_a_worker_that_is_killed_midway_changes_nothing(client, source, tmp_path, job):
     victims = list(client.run(os.getpid).values())[:1]
