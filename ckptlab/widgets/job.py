@@ -74,8 +74,8 @@ class JobStatus(ipywidgets.VBox):
             except Exception as error:
                 self.notice.show_error(error)
             set_visible(self._meter, False)
-            self._on_change()
             self._on_end()
+            self._on_change()
             self.idle.set()
 
     @property
@@ -131,7 +131,7 @@ class JobPanel(ipywidgets.VBox):
         self.started, self._is_possible = 0.0, True
         self.refusal, self._is_refused = Panel(), False
         self._trial: Callable[[], object] | None = None
-        self.status = JobStatus(self._follow, self._try)
+        self.status = JobStatus(self._follow, self._try_again)
         self.button.on_click(lambda _: self._click(start, insists=False))
         self.anyway_button.on_click(lambda _: self._click(start, insists=True))
         self._controls, self._question = box("row", *beside, self.button), box("row", self.anyway_button)
@@ -179,6 +179,11 @@ class JobPanel(ipywidgets.VBox):
         else:
             self.refusal.ask(lambda stale: stale.wait(pause) or trial(), self._accept, "Checking…", self._refuse)
 
+    def _try_again(self) -> None:
+        """Try the job after one has ended, and hold the button back meanwhile: its output may now be in the way."""
+        self._is_refused = True
+        self._try()
+
     def _accept(self, _: object = None) -> None:
         self._is_refused = False
         self.refusal.clear()
@@ -204,7 +209,7 @@ class JobPanel(ipywidgets.VBox):
         if self.status.job is None:
             self.notice.clear()
             return
-        old, self.status = self.status, JobStatus(self._follow, self._try)
+        old, self.status = self.status, JobStatus(self._follow, self._try_again)
         self.notice.pointers, old.notice.pointers = old.notice.pointers, []
         self.children = [self._controls, self.status, self.refusal, self._question]
         self._follow()

@@ -74,7 +74,7 @@ def test_a_fault_in_the_cover_of_a_moment_stops_jobs(code, change, tmp_path):
     stop = table.stop.copy()
     tensor = next(t for t, info in enumerate(table.tensors) if info.state == "exp_avg" and len(table.primaries(t)) > 1)
     stop[table.primaries(tensor)[0]] += change
-    ck = ckptlab.Checkpoint(replace(index, table=replace(table, stop=stop, width=stop - table.start)))
+    ck = ckptlab.Checkpoint(replace(index, table=replace(table, stop=stop, width=stop - table.start + table.lead)))
     assert ck.check()[["code", "name"]].values.tolist() == [[code, table.tensors[tensor].name]]
     for job in (ck.merge, ck.reshape(dp=2).write):
         with pytest.raises(ckptlab.CkptlabError, match="exp_avg"):

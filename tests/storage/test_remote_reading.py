@@ -77,7 +77,7 @@ def test_a_step_a_file_and_folders_of_nodes_open(store):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_opening_takes_one_listing_and_a_few_small_reads(s3, proxy, tmp_path, stage):
     script = Path(__file__).parents[2] / "benchmarks/synthetic_zero.py"
-    runpy.run_path(str(script))["write"](tmp_path / "run", stage, dp=2, size="10m", hollow=False)
+    runpy.run_path(str(script))["write"](tmp_path / "run", stage, dp=2, size="10m", hollow=False, step=1)
     s3.fs.put(str(tmp_path / "run"), s3.url, recursive=True)
     ck = ckptlab.open(s3.url, storage_options=proxy.options)
     assert sum(request.is_listing for request in proxy.requests) == 1
