@@ -42,14 +42,20 @@ class ElectedSum:
     normalize: bool  # divide by the sum of the weights that counted
 
     def __call__(self, *deltas: Any) -> Any:
+        import torch
+
         terms = [delta.mul_(weight) for delta, weight in zip(deltas, self.weights, strict=True)]
-        sign = terms[0].clone()
+        sign, agrees, divisor = terms[0].new_empty((3, *terms[0].shape))
+        total = terms[0]
         for term in terms[1:]:
-            sign += term
-        sign.ge_(0).mul_(2).sub_(1)
-        total, divisor = sign.new_zeros((2, *sign.shape))
-        for term, weight in zip(terms, self.weights, strict=True):
-            agrees = (term * sign).gt_(0)
-            total += term.mul_(agrees)
-            divisor += agrees.mul_(weight)
-        return total.div_(divisor.add_(sign.copy_(divisor).eq_(0))) if self.normalize else total
+            total = torch.add(total, term, out=sign)
+        torch.ge(total, 0, out=sign).mul_(2).sub_(1)
+        torch.mul(terms[0], sign, out=divisor).gt_(0)
+        total = terms[0].mul_(divisor).add_(0)  # the sum starts from zero, so it is never a negative zero
+        divisor.mul_(self.weights[0])
+        for term, weight in zip(terms[1:], self.weights[1:], strict=True):
+            torch.mul(term, sign, out=agrees).gt_(0)
+            # A product with a mask is exact, so it does not matter whether a device fuses it with the sum.
+            total.addcmul_(term, agrees)
+            divisor.add_(agrees, alpha=weight)
+        return total.div_(divisor.add_(torch.eq(divisor, 0, out=sign))) if self.normalize else total

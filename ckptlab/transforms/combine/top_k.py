@@ -9,19 +9,21 @@ Everything is counted in integers, so neither the device nor the size of the chu
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ckptlab.core.regions import dense_strides
 from ckptlab.engine.passes import Passes, Statistic
 from ckptlab.engine.scan import ChunkResult, Scan
 from ckptlab.errors import CkptlabError
 from ckptlab.transforms.combine.method import Terms
-from ckptlab.transforms.combine.task_arithmetic import deltas_of, positions_in
+from ckptlab.transforms.combine.task_arithmetic import deltas_of
 from ckptlab.view.expressions import flat
 from ckptlab.view.positioned import Box
 
@@ -29,6 +31,7 @@ PASSES = 3
 DIGIT_BITS = 16
 DIGITS = 2**DIGIT_BITS
 MOST_SECTIONS = 16  # the second pass counts each section of a tensor apart, so that the third reads only one
+LEAST_SECTION = 2**17  # elements
 
 
 @dataclass(frozen=True)
@@ -39,14 +42,28 @@ class Cut:
     last: float = math.inf
 
     def __call__(self, box: Box, delta: Any) -> None:
-        sizes = delta.abs().float()
-        if box.last <= self.last:
-            delta.mul_(sizes.ge_(self.magnitude))
-        elif box.first > self.last:
-            delta.mul_(sizes.gt_(self.magnitude))
+        if not box.first <= self.last < box.last:
+            self._trim(delta, keeps_equal=box.last <= self.last)
+            return
+        ahead = int(self.last) - box.first
+        for stride in dense_strides(box.whole):  # along each axis, only one row can lie on both sides of `last`
+            row, ahead = divmod(ahead, stride)
+            self._trim(delta[:row], keeps_equal=True)
+            if row >= len(delta):
+                return
+            self._trim(delta[row + 1 :], keeps_equal=False)
+            delta = delta[row]
+        self._trim(delta, keeps_equal=True)
+
+    def _trim(self, delta: Any, keeps_equal: bool) -> None:
+        import torch
+
+        if delta.dtype == torch.float32 and math.isfinite(self.magnitude):  # one step does it, and keeps a NaN
+            below = float(np.nextafter(np.float32(self.magnitude), np.float32(0)))
+            torch.ops.aten.hardshrink.out(delta, below if keeps_equal else self.magnitude, out=delta)
         else:
-            is_early = positions_in(box, delta.device) <= self.last
-            delta.mul_((sizes > self.magnitude) | ((sizes == self.magnitude) & is_early))
+            sizes = delta.abs().float()
+            delta.mul_(sizes.ge_(self.magnitude) if keeps_equal else sizes.gt_(self.magnitude))
 
 
 class _Boundary(NamedTuple):
@@ -83,8 +100,9 @@ def _high_digits(terms: Terms, count: int) -> Statistic:
 
 def _boundaries(terms: Terms, highs: Sequence[Sequence[int]]) -> Statistic:
     digits, ranks = zip(*highs, strict=True)
-    scan = Scan(partial(_count_low, digits), terms, join=_added)
-    return Statistic(scan, partial(_choose_low, digits, ranks, terms[0].numel))
+    length = max(LEAST_SECTION, -(-terms[0].numel // MOST_SECTIONS))
+    scan = Scan(partial(_count_low, digits, length), terms, takes_start=True, join=_added)
+    return Statistic(scan, partial(_choose_low, digits, ranks, length, terms[0].numel))
 
 
 def _last_kept(terms: Terms, boundary: _Boundary) -> Statistic:
@@ -106,22 +124,35 @@ def _count_high(*tensors: Any) -> Any:
     return _histograms([bits.bitwise_right_shift_(DIGIT_BITS) for bits in _magnitude_bits(*tensors)])
 
 
-def _count_low(highs: Sequence[int], *tensors: Any) -> Any:
+def _count_low(highs: Sequence[int], length: int, start: int, *tensors: Any) -> Any:
+    """Return a histogram for each model, in each section of `length` elements that the chunk meets."""
     # What is left after the xor is the low digit, where the high digit is the one that is sought.
     rests = [bits.bitwise_xor_(high << DIGIT_BITS) for bits, high in zip(_magnitude_bits(*tensors), highs, strict=True)]
-    return _histograms([rest[rest < DIGITS] for rest in rests])
+    edges = range(-(start % length), len(rests[0]), length)
+    pieces = [rest[max(edge, 0) : edge + length] for edge in edges for rest in rests]
+    lows = [piece.index_select(0, _places(operator.lt, piece, DIGITS)) for piece in pieces]
+    return _histograms(lows, first=start // length * len(highs))
 
 
-def _histograms(digits: Sequence[Any]) -> Any:
-    """Return two rows: the bins that are not empty, and their counts. Each model has a bin for each digit."""
+def _histograms(digits: Sequence[Any], first: int = 0) -> Any:
+    """Return two rows: the bins that are not empty, and their counts. Each histogram has a bin for each digit."""
     import torch
 
     columns = []
-    for model, own in enumerate(digits):
+    for number, own in enumerate(digits, first):
         counts = own.bincount()
-        seen = counts.nonzero().flatten()
-        columns.append(torch.stack([seen + model * DIGITS, counts[seen]]))
+        seen = _places(operator.gt, counts, 0)
+        columns.append(torch.stack([seen + number * DIGITS, counts.index_select(0, seen)]))
     return torch.cat(columns, dim=1)
+
+
+def _places(compare: Callable[[Any, int], Any], values: Any, bound: int) -> Any:
+    """Return the indices at which a comparison holds. On the CPU, numpy finds them several times as quickly."""
+    import torch
+
+    if values.is_cpu:
+        return torch.from_numpy(np.flatnonzero(compare(values.numpy(), bound)))
+    return compare(values, bound).nonzero().flatten()
 
 
 def _mark_equal(bits: int, tuned: Any, base: Any) -> Any:
@@ -134,10 +165,10 @@ def _mark_equal(bits: int, tuned: Any, base: Any) -> Any:
 
 
 def _added(histograms: Sequence[Any]) -> NDArray[Any]:
-    """Return the sum of a task's histograms, in the same two rows."""
-    bins, counts = np.concatenate([one.numpy() for one in histograms], axis=1)
-    total = np.bincount(bins, counts)  # in fp64, which counts exactly up to 2**53
-    rows = np.stack([seen := np.flatnonzero(total), total[seen].astype(np.int64)])
+    """Return the sum of histograms, in the same two rows."""
+    bins, counts = np.concatenate([np.asarray(one, np.int64) for one in histograms], axis=1)
+    seen, places = np.unique(bins, return_inverse=True)
+    rows = np.stack([seen, np.bincount(places, counts).astype(np.int64)])  # fp64 counts exactly up to 2**53
     return rows.astype(np.min_scalar_type(rows.max(initial=0)))
 
 
@@ -153,24 +184,21 @@ def _choose_high(models: int, count: int, chunks: Iterator[ChunkResult]) -> list
 
 
 def _choose_low(
-    highs: Sequence[int], ranks: Sequence[int], numel: int, chunks: Iterator[ChunkResult]
+    highs: Sequence[int], ranks: Sequence[int], length: int, numel: int, chunks: Iterator[ChunkResult]
 ) -> list[_Boundary]:
-    starts, sections = list[int](), list[NDArray[np.int64]]()
-    for chunk in chunks:
-        if not starts or chunk.start - starts[-1] >= numel / MOST_SECTIONS:
-            starts.append(chunk.start)
-            sections.append(np.zeros((len(highs), DIGITS), np.int64))
-        bins, times = chunk.result
-        sections[-1].flat[bins] += times.astype(np.int64)
-    edges, boundaries = [*starts, numel], []
+    bins, times = reduce(lambda *two: _added(two), (chunk.result for chunk in chunks)).astype(np.int64)
+    sections, models, lows = np.unravel_index(bins, (MOST_SECTIONS, len(highs), DIGITS))
+    boundaries = []
     for model, (high, rank) in enumerate(zip(highs, ranks, strict=True)):
-        low, wanted = _digit_at(sum(section[model] for section in sections), rank)
-        bits, equal = high << DIGIT_BITS | low, np.array([section[model, low] for section in sections])
+        own = models == model
+        low, wanted = _digit_at(np.bincount(lows[own], times[own], DIGITS), rank)
+        own &= lows == low
+        bits, equal = high << DIGIT_BITS | low, np.bincount(sections[own], times[own])
         if bits == 0 or wanted == equal.sum():  # to keep a zero is to drop it
             boundaries.append(_Boundary(bits))
         else:
             at, within = _bin_at(equal, wanted)
-            boundaries.append(_Boundary(bits, within, edges[at], edges[at + 1]))
+            boundaries.append(_Boundary(bits, within, at * length, min((at + 1) * length, numel)))
     return boundaries
 
 
@@ -190,7 +218,7 @@ def _digit_at(counts: Any, rank: int) -> tuple[int, int]:
     return DIGITS - 1 - from_top, within
 
 
-def _bin_at(counts: NDArray[np.int64], rank: int) -> tuple[int, int]:
+def _bin_at(counts: NDArray[Any], rank: int) -> tuple[int, int]:
     """Return the bin of the `rank`-th element, and its rank within that bin. Ranks count from 1."""
     reached = counts.cumsum()
     if (at := int(reached.searchsorted(rank))) == len(counts):

@@ -19,6 +19,7 @@ import ckptlab
 from ckptlab import CkptlabError, CkptlabWarning
 from ckptlab.engine import passes
 from ckptlab.errors import CancelledError
+from ckptlab.transforms.combine import top_k
 
 SAVED = {}
 for key, tensor in load_file(Path(__file__).with_name("mergekit.safetensors")).items():
@@ -81,9 +82,10 @@ def test_the_bytes_do_not_depend_on_tasks_or_workers_and_are_rounded_once(method
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
 @pytest.mark.parametrize("density", [1e-9, 0.37, 0.999])
-def test_ties_keeps_an_exact_count_and_the_first_of_equals(set_limits, dtype, density):
+def test_ties_keeps_an_exact_count_and_the_first_of_equals(set_limits, monkeypatch, dtype, density):
+    monkeypatch.setattr(top_k, "LEAST_SECTION", 20)  # so that chunks and sections end at different places
     set_limits(task_bytes=4000, slice_bytes=1000)
-    base, tuned, _ = save_random(dtype, [(37, 29), (200,), (5,), ()])
+    base, tuned, _ = save_random(dtype, [(37, 29), (200,), (5,), (), (3, 11, 41)])
     tuned["w1"], base["w1"] = torch.tensor([1, -1], dtype=dtype).repeat(100), torch.zeros(200, dtype=dtype)
     tuned["w2"] = base["w2"].clone()
     save(base, tuned)
