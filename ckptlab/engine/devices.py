@@ -1,4 +1,4 @@
-"""Where a job's arithmetic runs. Only arithmetic needs torch, which takes seconds to import."""
+"""Where a job's arithmetic runs. torch takes seconds to import, so on the CPU numpy does what it can."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ckptlab.basics.limits import Limits, current_limits
 from ckptlab.basics.options import Kind
 from ckptlab.basics.units import plural
-from ckptlab.engine.casts import is_plain, plain_cast, plain_parts
+from ckptlab.engine.arrays import NeedsTorchError, cached_parts, fits_numpy, is_plain, output_of, result_of
 from ckptlab.engine.compute import Compute
 from ckptlab.errors import CkptlabError
 
@@ -66,9 +66,12 @@ class Device:
                 raise CkptlabError(f"{cause}. Use 'auto' or 'cpu'.", None, "device")
 
     def start(self) -> None:
-        """Choose, as arithmetic is due."""
+        """Import torch and choose, as arithmetic that needs it is due."""
+        _streams()
+        self._settle()
+
+    def _settle(self) -> None:
         if not self._started:
-            _streams()
             with self._lock:
                 self.choice, self._started = self.choice if self._started else self._choose(), True
 
@@ -137,18 +140,43 @@ class Device:
             if not self.choice.is_fallback:
                 self.choice = Choice(reason=reason, is_fallback=True)
 
+    def _is_for_numpy(self, compute: Compute) -> bool:
+        if not fits_numpy(compute):
+            return False
+        if is_plain(compute):
+            return self.wanted in (["auto"], [CPU])
+        self._settle()
+        return self.choice.names == (CPU,)
+
+    def scan(self, compute: Compute) -> Iterator[tuple[Compute, Any]]:
+        """Yield the parts of a scan's computation in order, each with a result that may be kept."""
+        if not self._is_for_numpy(compute):
+            yield from self._scan_by_torch(compute)
+            return
+        for part in cached_parts(compute, self._limits.slice_bytes):
+            try:
+                yield part, result_of(part)
+            except NeedsTorchError:
+                yield from self._scan_by_torch(part)
+
+    def _scan_by_torch(self, compute: Compute) -> Iterator[tuple[Compute, torch.Tensor]]:
+        return ((part, result.clone()) for part, result in self.run(compute))
+
     def output(self, compute: Compute, non_finite: set[str]) -> Iterator[memoryview]:
         """Yield the bytes of the result. Its name is added to `non_finite` if it has a NaN or an infinity."""
-        if self.wanted not in (["auto"], [CPU]) or not is_plain(compute):
+        if not self._is_for_numpy(compute):
             yield from self._output_by_torch(compute, non_finite)
             return
-        for part in plain_parts(compute, self._limits.slice_bytes):
-            if made := plain_cast(part):
-                data, is_finite = made
+        for part in cached_parts(compute, self._limits.slice_bytes):
+            try:
+                data, is_finite = output_of(part)
+            except NeedsTorchError:
+                data = None
+            if data is None:
+                yield from self._output_by_torch(part, non_finite)
+            else:
                 non_finite.update(() if is_finite else [compute.name])
                 yield data
-            else:
-                yield from self._output_by_torch(part, non_finite)
 
     def _output_by_torch(self, compute: Compute, non_finite: set[str]) -> Iterator[memoryview]:
         for _, result in self.run(compute):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ckptlab.basics.limits import current_limits
 from ckptlab.basics.progress import reporting
 from ckptlab.core.regions import spans
+from ckptlab.engine.arrays import fits_numpy
 from ckptlab.engine.compute import Compute
 from ckptlab.engine.devices import Device
 from ckptlab.engine.options import JobOptions
@@ -24,7 +25,8 @@ class Scan(NamedTuple):
 
     It gets a flat torch tensor for each input, on the job's device, and returns one small tensor. With `raw` the
     inputs must be plain copies: it gets numpy arrays of their bytes and returns anything small, and torch is not
-    imported. Either way its arguments are buffers that will be used again.
+    imported. One marked `either_library` may get and return numpy's arrays. Its arguments are always buffers that will
+    be used again.
     """
 
     function: Callable[..., Any]
@@ -50,7 +52,7 @@ class ChunkResult(NamedTuple):
 
 class _ScanStep(NamedTuple):
     scan: int
-    has_arithmetic: bool
+    is_raw: bool
     compute: Compute
     nbytes: int
     join: Callable[[list[Any]], Any] | None
@@ -59,9 +61,13 @@ class _ScanStep(NamedTuple):
     def reads(self) -> list[ReadPlan]:
         return self.compute.reads
 
+    @property
+    def has_arithmetic(self) -> bool:
+        return not (self.is_raw or fits_numpy(self.compute))
+
     def run(self, device: Device) -> list[ChunkResult]:
-        if self.has_arithmetic:
-            results = ((part, result.clone()) for part, result in device.run(self.compute))
+        if not self.is_raw:
+            results = device.scan(self.compute)
         else:
             parts = self.compute.parts(current_limits().slice_bytes)
             results = ((part, part.call(filled(part.reads))) for part in parts)
@@ -98,4 +104,4 @@ def _steps(position: int, scan: Scan) -> Iterator[_ScanStep]:
     for start, stop in spans(0, count, count if scan.whole else count * current_limits().task_bytes // max(size, 1)):
         operands = tuple(lowered(one if scan.whole else flat(one, start, stop)) for one in scan.inputs)
         compute = Compute(operands, scan.function, start, not scan.whole, scan.error_scale, scan.takes_start)
-        yield _ScanStep(position, not scan.raw, compute, size * stop // count - size * start // count, scan.join)
+        yield _ScanStep(position, scan.raw, compute, size * stop // count - size * start // count, scan.join)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from zlib_ng.zlib_ng import crc32
 
 from ckptlab.basics.limits import current_limits
-from ckptlab.engine.casts import is_plain
+from ckptlab.engine.arrays import fits_numpy
 from ckptlab.engine.compute import Compute
 from ckptlab.engine.devices import Device
 from ckptlab.engine.journal import Done, digest
@@ -98,7 +98,7 @@ class Task:
 
     @property
     def has_arithmetic(self) -> bool:
-        return any(isinstance(step.content, Compute) and not is_plain(step.content) for step in self.steps)
+        return any(isinstance(step.content, Compute) and not fits_numpy(step.content) for step in self.steps)
 
     @property
     def reads(self) -> Iterator[ReadPlan]:

@@ -28,7 +28,8 @@ class Work(Protocol):
     def reads(self) -> Iterable[ReadPlan]: ...
 
     @property
-    def has_arithmetic(self) -> bool: ...
+    def has_arithmetic(self) -> bool:
+        """Whether it needs torch, even on the CPU."""
 
     def run(self, device: Device) -> Any: ...
 

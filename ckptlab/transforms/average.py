@@ -10,10 +10,11 @@ from ckptlab.core.shards import Shard
 from ckptlab.core.table import MASTER, WEIGHT
 from ckptlab.engine.options import JobOptions
 from ckptlab.transforms.counterparts import Counterparts
-from ckptlab.view.expressions import Expression, Map, cast, sharded
+from ckptlab.view.expressions import Expression, Map, cast, either_library, sharded
 from ckptlab.view.view import View
 
 
+@either_library
 @dataclass(frozen=True)
 class WeightedSum:
     """Each product is rounded before it is added, so that every device gives the same bits."""
@@ -21,9 +22,11 @@ class WeightedSum:
     weights: tuple[float, ...]
 
     def __call__(self, *tensors: Any) -> Any:
-        total = tensors[0].mul_(self.weights[0])
-        for tensor, weight in zip(tensors[1:], self.weights[1:], strict=True):
-            total += tensor.mul_(weight)
+        for tensor, weight in zip(tensors, self.weights, strict=True):
+            tensor *= float(weight)  # numpy would multiply by a float64 of its own in fp64
+        total = tensors[0]
+        for tensor in tensors[1:]:
+            total += tensor
         return total
 
 

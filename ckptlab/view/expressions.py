@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.regions import Shape
 from ckptlab.core.shards import Shard, with_axis
 from ckptlab.storage.dtypes import itemsize
+
+F = TypeVar("F")
 
 
 @dataclass(frozen=True, slots=True)
@@ -236,6 +238,16 @@ class Map(Expression):
         if (result := self.function(*values)).shape != self.shape:
             raise ValueError(f"{self.function} gave the shape {tuple(result.shape)}, not {self.shape}")
         return result
+
+
+def either_library(function: F) -> F:
+    """Mark a function, or a class of them, that takes numpy's fp32 arrays too. On the CPU it then needs no torch."""
+    function.takes_numpy = True  # type: ignore[attr-defined]
+    return function
+
+
+def takes_numpy(function: Callable[..., Any]) -> bool:
+    return getattr(function, "takes_numpy", False)
 
 
 def stored(index: CheckpointIndex, tensor: int) -> Expression:

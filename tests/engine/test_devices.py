@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import ckptlab
 from ckptlab import CkptlabError, CkptlabWarning
-from ckptlab.engine import casts, streams
+from ckptlab.engine import arrays, streams
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scan import Scan, run_scans
 from ckptlab.storage.dtypes import itemsize
@@ -105,7 +105,7 @@ def test_casts_equal_torchs_bit_for_bit(tmp_path, source, target):
 
 
 @pytest.mark.filterwarnings("ignore:.*NaN or infinity")
-@pytest.mark.parametrize(("source", "target"), sorted(casts.PLAIN))
+@pytest.mark.parametrize(("source", "target"), sorted(arrays.PLAIN))
 def test_a_plain_cast_equals_torchs_on_every_kind_of_value(tmp_path, set_limits, source, target):
     set_limits(task_bytes=2**20, slice_bytes=2**14, output_slice_bytes=2**14)
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
@@ -199,6 +199,54 @@ def test_a_combination_is_the_same_on_every_device(tmp_path, device, settings):
             want = ckptlab.combine(models, tmp_path / "want", device="cpu", sync=False, **options)
     assert (result.device, len(warned)) == (device, 2)  # a pass that falls back to the CPU warns too
     assert_same(load_file(result.files[0]), load_file(want.files[0]))
+
+
+def two_models(folder, dtype):
+    """Save two models with magnitudes from the subnormal up, and return their paths."""
+    torch.manual_seed(0)
+    for path in (paths := [folder / f"{name}.safetensors" for name in "ab"]):
+        state = {"wide": torch.randn(3000) * torch.logspace(-44, 30, 3000), "rows": torch.randn(61, 37)}
+        state |= {"mask": torch.tensor([-0.0, 1, -torch.inf]), "scalar": torch.randn(()), "empty": torch.ones(0, 3)}
+        save_file({name: value.to(dtype) for name, value in state.items()}, path)
+    return paths
+
+
+@pytest.mark.filterwarnings("ignore:.*NaN or infinity")
+@pytest.mark.parametrize(("dtype", "wanted"), [(torch.bfloat16, None), (torch.float32, None), (torch.float32, "bf16")])
+def test_an_average_or_combination_in_numpy_needs_no_torch_and_has_its_bytes(tmp_path, late, dtype, wanted):
+    script = """if True:
+        import sys, ckptlab
+        def run(a, b, out, device, dtype):
+            options = {"device": device, "dtype": dtype or None, "progress": False, "sync": False}
+            with ckptlab.limits(task_bytes=5000, slice_bytes=700):
+                return [
+                    ckptlab.average([a, b, a], f"{out}/average", [3, 7, 1], **options),
+                    ckptlab.combine([a, b], f"{out}/linear", weights=[0.3, 0.9], **options),
+                    ckptlab.combine([a, b], f"{out}/slerp", "slerp", t=0.3, **options),
+                ]
+        if __name__ == "__main__":
+            print([list(result.non_finite) for result in run(*sys.argv[1:])], "torch" in sys.modules)
+    """
+    paths, names = two_models(tmp_path, dtype), {"__name__": "by_torch"}
+    command = [sys.executable, "-W", "ignore", "-c", script, *paths, tmp_path / "numpy", "auto", wanted or ""]
+    assert subprocess.check_output(command, text=True) == f"{[['mask']] * 3} False\n"
+    exec(script, names)
+    assert {result.device for result in names["run"](*paths, tmp_path / "torch", "cuda", wanted)} == {"cuda"}
+    for method in ("average", "linear", "slerp"):
+        ours, theirs = (tmp_path / library / method / "model.safetensors" for library in ("numpy", "torch"))
+        assert ours.read_bytes() == theirs.read_bytes()
+
+
+def test_a_combination_that_overflows_bf16_is_refused(tmp_path):
+    save_file({"w": torch.tensor([1, 2.0**127]).bfloat16()}, path := tmp_path / "in.safetensors")
+    with pytest.raises(CkptlabError, match="overflows bfloat16"):
+        ckptlab.combine([path, path], tmp_path / "out", weights=[1, 0.999], normalize=False, progress=False)
+
+
+def test_auto_takes_a_gpu_for_a_large_average(tmp_path, late, set_limits):
+    set_limits(gpu_from_bytes=100)
+    assert ckptlab.average([SOURCE.open()] * 2, tmp_path / "out", progress=False, sync=False).device == "cuda"
+    assert late.used == {"cuda"}
 
 
 @pytest.mark.parametrize("name", quantised.DECODED)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -13,11 +14,13 @@ from ckptlab.engine.scan import ChunkResult, Scan
 from ckptlab.errors import CkptlabError
 from ckptlab.transforms.combine.linear import weighted_sum
 from ckptlab.transforms.combine.method import Method, Terms
-from ckptlab.view.expressions import Expression
+from ckptlab.view.expressions import Expression, either_library
 
 # Both are mergekit's.
 PARALLEL = 0.9995  # beyond this cosine, of either sign, the arc gives way to a straight line
 LEAST_NORM = 1e-8  # a shorter tensor has no direction
+
+ROW = 8192  # OpenBLAS gives a longer dot product to its own threads, which fight the job's workers
 
 
 class Slerp(Method):
@@ -45,15 +48,22 @@ class Slerp(Method):
         return weighted_sum(terms, weights, dtype)
 
 
+@either_library
 def _products(first: Any, second: Any) -> Any:
     """Return a.a, b.b and a.b in fp64. Places that are not finite are left out, so that they spoil no others."""
-    import torch
-
-    a, b = first.double(), second.double()
-    products = torch.stack([a.dot(a), b.dot(b), a.dot(b)])
-    if products.isfinite().all() or (finite := a.isfinite() & b.isfinite()).all():
+    library: Any = np if isinstance(first, np.ndarray) else importlib.import_module("torch")
+    a, b = (library.asarray(one, dtype=library.float64, device=one.device) for one in (first, second))
+    products = library.stack([_dot(a, a), _dot(b, b), _dot(a, b)])
+    if library.isfinite(products).all() or (finite := library.isfinite(a) & library.isfinite(b)).all():
         return products
     return _products(a[finite], b[finite])
+
+
+def _dot(a: Any, b: Any) -> Any:
+    if not isinstance(a, np.ndarray):
+        return a.dot(b)
+    whole = len(a) - len(a) % ROW
+    return np.vecdot(a[:whole].reshape(-1, ROW), b[:whole].reshape(-1, ROW)).sum() + a[whole:].dot(b[whole:])
 
 
 def _cosine(chunks: Iterator[ChunkResult]) -> float:
