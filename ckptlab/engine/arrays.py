@@ -15,11 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckptlab.engine.compute import Compute
+from ckptlab.engine.scaling import as_fp32, scaled
 from ckptlab.storage.buffers import reused
 from ckptlab.storage.dtypes import DTYPES
 from ckptlab.view.expressions import Cast, Expression, Map, Reshape, Slice, UnitAxis, cast, takes_numpy
 from ckptlab.view.reads import ReadPlan
-from ckptlab.view.scaling import as_fp32, scaled
 from ckptlab.view.tiles import Blockwise
 
 # From and to. numpy rounds to fp16 so slowly that torch's import soon pays.

@@ -7,11 +7,11 @@ from typing import Any
 
 from ckptlab.core.regions import Shape
 from ckptlab.core.shards import with_axis
+from ckptlab.engine.scaling import scaled, widened
 from ckptlab.errors import DamagedError
 from ckptlab.models.schemes import PACKED, QuantisedWeight
 from ckptlab.transforms.schemes import Parts
 from ckptlab.view.expressions import Expression, Map, reshape
-from ckptlab.view.scaling import scaled, widened
 from ckptlab.view.tiles import Tiled, blockwise, tile_counts
 
 WORD_BITS = 32

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptlab.core.regions import Shape
+from ckptlab.engine.scaling import scaled, widened
 from ckptlab.models.schemes import FP8_BLOCK, QuantisedWeight
 from ckptlab.transforms.schemes import Parts
 from ckptlab.view.expressions import Expression, reshape
-from ckptlab.view.scaling import scaled, widened
 from ckptlab.view.tiles import Tiled, blockwise, tile_counts
 
 E4M3, LARGEST = "float8_e4m3fn", 448.0

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from ckptlab.engine.scaling import scaled
 from ckptlab.models.schemes import MX_GROUP, QuantisedWeight
 from ckptlab.transforms.schemes import Parts, looked_up
 from ckptlab.view.expressions import Expression, permute, reshape
-from ckptlab.view.scaling import scaled
 from ckptlab.view.tiles import Tiled, blockwise, tile_counts
 
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign

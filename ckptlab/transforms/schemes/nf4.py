@@ -9,11 +9,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from ckptlab.engine.scaling import scaled
 from ckptlab.models.schemes import QuantisedWeight
 from ckptlab.storage.dtypes import itemsize
 from ckptlab.transforms.schemes import Parts, looked_up
 from ckptlab.view.expressions import Expression, Map, permute, reshape
-from ckptlab.view.scaling import scaled
 from ckptlab.view.tiles import Tiled, blockwise
 
 
