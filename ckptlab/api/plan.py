@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
     from ckptlab.analysis.shards import Shards
+    from ckptlab.analysis.training import TrainingSetup
 
 
 def _target(
@@ -85,6 +86,15 @@ class Plan(Costs, Described):
         self.topology = _target(index, wanted, stage_bounds, self._index.topology.zero_stage)
         self._grid = Grid.of(self.topology)
         self._plan = plan_for(self._index, self.topology, stage_bounds)
+
+    def _run(self, **settings: Any) -> TrainingSetup:
+        """Set up training. An import has the source's micro-batch and sequence, which its own files lack."""
+        from ckptlab.analysis.workload import workload_of
+
+        if self._model.is_renamed:
+            saved = vars(workload_of(self._source))
+            settings |= {name: saved[name] for name in ("micro_batch", "seq_len") if settings.get(name) is None}
+        return super()._run(**settings)
 
     @cached_property
     def _writing(self) -> Writing:

@@ -8,14 +8,13 @@ from ckptlab.basics.findings import Finding
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.errors import CkptlabError
 from ckptlab.formats.output import Writer
+from ckptlab.models.adapters import has_adapters
 from ckptlab.models.quantised import quantised_weights
 from ckptlab.models.torchtitan import has_unnamed_state
 from ckptlab.transforms import Options
 from ckptlab.transforms.convert import from_huggingface
 from ckptlab.transforms.dequantize import dequantize
 from ckptlab.view.view import View
-
-OF_A_MERGE = {"lora", "exclude"}  # options that a conversion's error may advise, and that a write lacks
 
 
 class Model(NamedTuple):
@@ -37,6 +36,10 @@ def model_for(index: CheckpointIndex, writer: Writer, options: Options) -> Model
             message = f"This write keeps the source's names, and {given[0]}= is for an import, which changes them."
             return Model(view, (Finding("error", "not-an-import", f"{message} Leave it out."),))
         return Model(view)
+    if has_adapters(view.states):
+        message = f"{index.path} has LoRA adapters, which {naming.name} cannot load."
+        advice = "Fold them in a merge, and import its output."
+        return Model(view, (Finding("error", f"not-{naming.name}", f"{message} {advice}"),))
     if has_unnamed_state(index.table):
         message = "Some optimizer state is tied to no parameter, so it cannot be renamed."
         advice = "Give the hint 'optimizer_groups', or merge with format='hf' and import the weights alone."
@@ -52,5 +55,5 @@ def model_for(index: CheckpointIndex, writer: Writer, options: Options) -> Model
         )
         return Model(*naming.adopt(renamed, options))
     except CkptlabError as error:
-        advice = " That is for a merge, whose output you can then import." * bool(OF_A_MERGE & {*error.options})
+        advice = " That is for a merge, whose output you can then import." * ("exclude" in error.options)
         return Model(view, (Finding("error", f"not-{naming.name}", f"{error}{advice}"),))

@@ -1,6 +1,6 @@
 """What the checks have found, kept so that every part of the page gives the same verdict."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Literal, NamedTuple
 
 import pandas as pd
@@ -29,7 +29,7 @@ class Verdicts:
 
     def __init__(self, on_change: Callable[[], object] = lambda: None) -> None:
         self._on_change = on_change
-        self._deep: dict[int, Verdict] = {}
+        self._deep: dict[Hashable, Verdict] = {}
         self._ruled_out: Mapping[str, str] = {}
 
     def rule_out(self, reasons: Mapping[str, str]) -> None:
@@ -57,6 +57,6 @@ class Verdicts:
         return f"The deep check found {verdict.words} in {checkpoint.path}. An output made from it may be damaged too."
 
 
-def _identity(checkpoint: Checkpoint) -> int:
+def _identity(checkpoint: Checkpoint) -> Hashable:
     index = checkpoint._index
-    return hash((frozenset(record.file for record in index.records), repr(index.hints)))
+    return frozenset(record.file for record in index.records), repr(index.hints)

@@ -36,7 +36,12 @@ def test_what_is_written_is_as_previewed_and_checks_clean(name, format, tmp_path
         return
     written = ckptlab.open(plan.write(tmp_path / "out", progress=False, sync=False).path)
     assert saved(plan.ranks) == saved(written.ranks)
-    assert plan.transfers["bytes"].sum() <= plan.ranks["bytes"].sum()
+    if format == "torchtitan":  # it reorders each head's rows, so a rank with part of a head reads all of it
+        uncut = ck.reshape(tp=1, dp=1, ep=1, format=format)
+        assert plan.transfers["bytes"].sum() >= uncut.transfers["bytes"].sum()
+        assert uncut.transfers["bytes"].sum() <= uncut.ranks["bytes"].sum()
+    else:
+        assert plan.transfers["bytes"].sum() <= plan.ranks["bytes"].sum()
     assert verdicts(written.check()) == set()
 
 
@@ -64,3 +69,9 @@ def test_each_layout_can_be_written_as_it_says_and_the_sources_format_comes_firs
     assert is_own.is_monotonic_decreasing
     assert is_own[0] == (own_format(ck._index) in WRITERS)
     assert verdicts(ckptlab.check(plans[0].write(tmp_path / "out", progress=False, sync=False).path)) == set()
+
+
+def test_an_import_is_costed_at_the_sources_micro_batch():
+    ck = SOURCES["deepspeed-zero2"]()
+    plan, saved_size = ck.reshape(format="megatron-dist"), ck.metadata["ds_config"]["train_micro_batch_size_per_gpu"]
+    assert plan.memory(seq_len=64).equals(plan.memory(saved_size, 64))

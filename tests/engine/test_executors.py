@@ -17,6 +17,7 @@ import pytest
 import torch
 from cases import case, contents
 from distributed import Client, LocalCluster
+from distributed.exceptions import WorkerStartTimeoutError
 
 import ckptlab
 from ckptlab import CkptlabError
@@ -69,7 +70,13 @@ def cluster(tmp_path_factory):
 @pytest.fixture
 def client(cluster):
     with Client(cluster, set_as_default=False) as connected:
-        connected.wait_for_workers(2, timeout=120)
+        try:
+            connected.wait_for_workers(2, timeout=30)
+        except WorkerStartTimeoutError:  # now and then Dask does not replace a worker that a test has killed
+            for count in (0, 2):
+                cluster.scale(count)
+                cluster.sync(cluster._correct_state)
+            connected.wait_for_workers(2, timeout=120)
         yield connected
 
 
