@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -43,6 +43,11 @@ class Shards:
     def take(self, positions: Ints | Sequence[int]) -> pd.DataFrame:
         rows = self._starts.searchsorted(positions, "right") - 1
         return self._rows(self.table.pieces_at(rows, np.asarray(positions, np.int64) - self._starts[rows]))
+
+    def pages(self, rows: int) -> Iterator[pd.DataFrame]:
+        """Build the frame so many rows at a time. An empty one has one page."""
+        for start in range(0, max(len(self), 1), rows):
+            yield self.take(np.arange(start, min(start + rows, len(self))))
 
     @cached_property
     def runs(self) -> pd.DataFrame:

@@ -390,8 +390,8 @@ class Checkpoint(Costs, Described):
         found += not_finite(values["stats"]) if "stats" in values and not deep else []
         tables = {"findings": as_frame(self._index, found)} | values
         for name in TABLES:
-            tables[name] = report.enough_of(self._shards, output) if name == "shards" else getattr(self, name)
-        contents = self._contents("checkpoint", self.summary, tables, left_out)
+            tables[name] = report.enough_of(self._shards) if name == "shards" else getattr(self, name)
+        contents = self._contents("checkpoint", self.summary, tables, self._shards, left_out)
         contents = contents.covering(report.EVERY_BYTE if deep and not changed else report.HEADERS)
         return Written(report.write_report(output, contents, protect), tables["findings"])
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from plotly.graph_objects import Figure
 
+    from ckptlab.analysis.shards import Shards
     from ckptlab.analysis.training import TrainingSetup
     from ckptlab.report import ReportContents
 
@@ -72,6 +73,7 @@ class Costs:
         kind: Literal["checkpoint", "plan"],
         summary: Mapping[str, str],
         frames: dict[str, pd.DataFrame],
+        shards: Shards,
         left_out: dict[str, str],
         source_topology: Topology | None = None,
     ) -> ReportContents:
@@ -87,7 +89,7 @@ class Costs:
         facts: dict[str, Any] = {"path": index.path, "format": index.format, "step": index.step}
         facts |= {"topology": vars(self.topology), "source_topology": vars(source_topology or index.topology)}
         assumptions = [assumption.text for assumption in index.assumptions]
-        return ReportContents(kind, index.path, summary, facts, assumptions, frames, left_out)
+        return ReportContents(kind, index.path, summary, facts, assumptions, frames, left_out, shards=shards)
 
     def _run(self, **settings: Any) -> TrainingSetup:
         from ckptlab.analysis.training import ModelSizes, TrainingSetup

@@ -249,9 +249,9 @@ class Plan(Costs, Described):
         before = ranks(self._source.table, self._source.coordinates)
         frames = {"findings": self.problems, "layers": self.layers, "source_ranks": before, "ranks": self.ranks}
         output = Output(path, overwrite, True, storage_options, self._index.store)
-        frames |= {"transfers": self.transfers, "shards": enough_of(self._shards, output)}
-        contents = self._contents("plan", self._description()[1], frames, {}, self.source_topology).covering(LAYOUT)
-        return write_report(output, contents, self._index.protected)
+        frames |= {"transfers": self.transfers, "shards": enough_of(self._shards)}
+        contents = self._contents("plan", self._description()[1], frames, self._shards, {}, self.source_topology)
+        return write_report(output, contents.covering(LAYOUT), self._index.protected)
 
     def _description(self) -> Description:
         facts = {

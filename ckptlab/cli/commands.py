@@ -65,7 +65,8 @@ def lab(args: argparse.Namespace) -> int:
 def inspect(args: argparse.Namespace) -> int:
     ck = _open(args)
     facts = {key: getattr(ck, key) for key in FACTS}
-    tables = {name: getattr(ck, name) for name in args.show or (*TABLES[:2], *["lost"] * args.rescue)}
+    names = args.show or (*TABLES[:2], *["lost"] * args.rescue)
+    tables = {name: ck._shards if name == "shards" else getattr(ck, name) for name in names}
     show(args, ck, tables, bool(args.show), topology=vars(ck.topology), **facts)
     return 0
 

@@ -6,7 +6,7 @@ import argparse
 import json
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ckptlab.basics.display import printable
@@ -15,6 +15,7 @@ from ckptlab.storage.urls import without_secrets
 
 JSON_VERSION = 1
 MOST_OF_A_CODE = 10
+PAGE_ROWS = 200_000  # of shards, which may be too many to build; as text, each page has its own heading
 
 
 def _strict(value: Any) -> Any:
@@ -26,8 +27,23 @@ def _strict(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _print_json(**content: Any) -> None:
-    print(json.dumps(_strict({"version": JSON_VERSION, **content}), indent=1, default=str))
+def _pages(table: Any) -> Iterable[Any]:
+    """Return a frame as one page, and `Shards` as several."""
+    import pandas as pd
+
+    return [table] if isinstance(table, pd.DataFrame) else table.pages(PAGE_ROWS)
+
+
+def _print_json(facts: Mapping[str, Any], tables: Mapping[str, Any]) -> None:
+    """Print one indented document, a page of rows at a time."""
+    print(json.dumps(_strict({"version": JSON_VERSION, **facts}), indent=1, default=str).removesuffix("\n}"), end="")
+    for name, table in tables.items():
+        print(f",\n {json.dumps(name)}: [", end="")
+        for number, page in enumerate(_pages(table)):
+            rows = json.dumps(json.loads(page.to_json(orient="records")), indent=1)[1:-1].rstrip()
+            print("," * bool(number) + rows.replace("\n", "\n "), end="")
+        print("\n ]" if len(table) else "]", end="")
+    print("\n}")
 
 
 def _table(frame: Any, most: int | None) -> str:
@@ -61,12 +77,14 @@ def rounded(frame: Any, digits: int = 4) -> Any:
 
 def show(args: argparse.Namespace, subject: object, tables: Mapping[str, Any], in_full: bool, **facts: Any) -> None:
     if args.json:
-        _print_json(**facts, **{name: json.loads(frame.to_json(orient="records")) for name, frame in tables.items()})
+        _print_json(facts, tables)
         return
     print(subject)
-    for name, frame in tables.items():
+    for name, table in tables.items():
         if name != "problems":  # the subject prints them
-            print(f"\n{name.capitalize()}\n{_table(frame, None if in_full else 40)}")
+            print(f"\n{name.capitalize()}")
+            for page in _pages(table):
+                print(_table(page, None if in_full else 40))
 
 
 def findings_text(path: str, findings: Any, deep: bool) -> str:

@@ -54,9 +54,9 @@ def require_room(output: Output, protect: Protected) -> None:
         output.require_room_for_file(protect)
 
 
-def enough_of(shards: Shards, output: Output) -> pd.DataFrame:
-    """Build the rows that the output's format needs. One that cuts a long table short gets only its start."""
-    if len(shards) <= MOST_ROWS or _renderer(output) not in (html_page, excel_workbook, markdown_page):
+def enough_of(shards: Shards) -> pd.DataFrame:
+    """Build the rows that a report holds in memory: all, or of very many only the start."""
+    if len(shards) <= MOST_ROWS:
         return shards.frame()
     start = shards.take(np.arange(SAMPLE_ROWS))
     start.attrs["rows"] = len(shards)

@@ -1,14 +1,16 @@
 """What a report holds, whatever its format."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
 import pandas as pd
 from plotly.graph_objects import Figure
 
+from ckptlab.analysis.shards import Shards
 from ckptlab.basics.findings import SEVERITIES
 from ckptlab.basics.units import plural
+from ckptlab.report.values import ROWS_AT_ONCE, batches
 
 FORMAT = "ckptlab-report"
 VERSION = 1  # of the JSON report and of a folder's manifest
@@ -75,6 +77,7 @@ class ReportContents:
     left_out: Mapping[str, str] = field(default_factory=dict)  # why a table could not be worked out
     coverage: Coverage = HEADERS
     timeline: Sequence[Figure] = ()  # of a run
+    shards: Shards | None = None  # all of that table, which is the only one that may be too long to build
 
     def covering(self, coverage: Coverage) -> Self:
         return replace(self, coverage=coverage)
@@ -119,6 +122,15 @@ class ReportContents:
         """The length of a table, of which its frame may hold only the start."""
         return self.frames[name].attrs.get("rows", len(self.frames[name]))
 
+    def is_whole(self, name: str) -> bool:
+        return self.rows(name) == len(self.frames[name])
+
+    def pages(self, name: str) -> Iterator[pd.DataFrame]:
+        """Yield every row of a table, some at a time."""
+        if self.shards is None or self.is_whole(name):
+            return batches(self.frames[name])
+        return self.shards.pages(ROWS_AT_ONCE)
+
     def notes(self, name: str, shown: int | None = None) -> list[str]:
         """What to know when reading a table, of which only `shown` rows may be there."""
         notes, rows = list(self.frames[name].attrs.get("notes", ())), self.rows(name)
@@ -130,7 +142,7 @@ class ReportContents:
     def manifest(self, extension: str | None = None) -> dict[str, Any]:
         """All but the rows. With an `extension`, each table names its file."""
         tables = {
-            name: {"rows": len(frame), "columns": list(frame.columns), "notes": self.notes(name)}
+            name: {"rows": self.rows(name), "columns": list(frame.columns), "notes": self.notes(name)}
             | ({"file": name + extension} if extension else {})
             for name, frame in self.frames.items()
         }

@@ -7,10 +7,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from ckptlab.errors import DamagedError
 from ckptlab.report.contents import FORMAT, ReportContents
-from ckptlab.report.values import as_json, batches, converted, plain, scalar
+from ckptlab.report.values import as_json, converted, plain, scalar
 from ckptlab.storage.folders import Folder
 
 # A spreadsheet runs text that starts with one of these. The quote is here too, so that guarding can be undone.
@@ -28,9 +30,11 @@ def parquet_files(contents: ReportContents) -> Files:
     return _folder(contents, ".parquet", _parquet)
 
 
-def _folder(contents: ReportContents, extension: str, encode: Callable[[pd.DataFrame], Iterator[bytes]]) -> Files:
+def _folder(
+    contents: ReportContents, extension: str, encode: Callable[[ReportContents, str], Iterator[bytes]]
+) -> Files:
     manifest = as_json(contents.manifest(extension), indent=2) + "\n"
-    tables = {name + extension: encode(frame) for name, frame in contents.frames.items()}
+    tables = {name + extension: encode(contents, name) for name in contents.frames}
     return {**tables, MANIFEST: manifest.encode()}
 
 
@@ -43,9 +47,9 @@ def stale_tables(names: Collection[str], out: Folder) -> list[str]:
     return []
 
 
-def _csv(frame: pd.DataFrame) -> Iterator[bytes]:
-    yield _lines([map(_field, frame.columns)])
-    for rows in batches(frame):
+def _csv(contents: ReportContents, name: str) -> Iterator[bytes]:
+    yield _lines([map(_field, contents.frames[name].columns)])
+    for rows in contents.pages(name):
         yield _lines(zip(*(converted(values, _field) for _, values in rows.items()), strict=True))
 
 
@@ -63,9 +67,40 @@ def _field(value: Any) -> Any:
     return f"'{field}" if isinstance(value, str) and field.lstrip().startswith(GUARDED_STARTS) else field
 
 
-def _parquet(frame: pd.DataFrame) -> Iterator[bytes]:
-    columns = {plain(name): _typed(values) for name, values in frame.items()}
-    yield pd.DataFrame(columns).to_parquet(index=False, compression="zstd")
+def _parquet(contents: ReportContents, name: str) -> Iterator[bytes]:
+    """Write a row group for each page of a table that is too long to build."""
+    start = _typed_frame(contents.frames[name])
+    if contents.is_whole(name):
+        yield start.to_parquet(index=False, compression="zstd")
+        return
+    found, out = pa.Schema.from_pandas(start, preserve_index=False), _Outbox()
+    schema = pa.schema([one.with_type(_for_any_page(one.type)) for one in found], found.metadata)
+    with pq.ParquetWriter(out, schema, compression="zstd") as writer:
+        for page in contents.pages(name):
+            writer.write_table(pa.Table.from_pandas(_typed_frame(page), schema, preserve_index=False))
+            yield out.taken()
+    yield out.taken()
+
+
+def _for_any_page(kind: pa.DataType) -> pa.DataType:
+    """Widen the type of a column of shards. Its first rows may have few names, or only the shapes of scalars."""
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(pa.int32(), kind.value_type)
+    return pa.list_(pa.int64()) if pa.types.is_list(kind) else kind
+
+
+class _Outbox(io.BytesIO):
+    """A file that holds only what was written since it was last emptied."""
+
+    def taken(self) -> bytes:
+        data = self.getvalue()
+        self.seek(0)
+        self.truncate()
+        return data
+
+
+def _typed_frame(frame: pd.DataFrame) -> pd.DataFrame:
+    return pd.DataFrame({plain(name): _typed(values) for name, values in frame.items()})
 
 
 def _typed(values: pd.Series) -> pd.Series:

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 import pandas as pd
 
 from ckptlab.report.contents import ReportContents
-from ckptlab.report.values import as_json, batches, converted
+from ckptlab.report.values import as_json, converted
 
 
 def json_document(contents: ReportContents) -> Iterator[bytes]:
-    """In parts, since the pieces of a large job run to hundreds of megabytes."""
+    """In parts, since the pieces of a large job run to gigabytes."""
     yield as_json(contents.manifest(), indent=2).removesuffix("\n}").encode() + b',\n  "data": {'
-    for index, (name, frame) in enumerate(contents.frames.items()):
+    for index, name in enumerate(contents.frames):
         yield f"{',' if index else ''}\n    {as_json(name)}: [".encode()
-        for batch, rows in enumerate(batches(frame)):
+        for batch, rows in enumerate(contents.pages(name)):
             yield f"{',' if batch else ''}{','.join(_records(rows))}".encode()
         yield b"\n    ]"
     yield b"\n  }\n}\n"

@@ -12,9 +12,12 @@ from mixtures import MIXTURES, Mixture
 from safetensors.torch import save_file
 
 import ckptlab
-from ckptlab import report
+from ckptlab import bundled, report
 from ckptlab.analysis.abridging import Abridged, abridged
+from ckptlab.analysis.shards import Shards
 from ckptlab.analysis.training import ModelSizes
+from ckptlab.cli import main, printing
+from ckptlab.report import contents
 from ckptlab.widgets import TensorsTab, table
 
 STEP = {"micro_batch": 1, "seq_len": 64, "top_k": 2, "accumulation": 2}
@@ -162,3 +165,32 @@ def test_a_report_builds_only_the_shards_that_it_shows(sharded, tmp_path, monkey
     assert f"first 100 of {len(sharded.shards)} rows" in sharded.report(tmp_path / "a.md").read_text()
     sharded.report(tmp_path / "a.csv")
     assert json.loads((tmp_path / "a.csv/manifest.json").read_text())["tables"]["shards"]["rows"] == len(sharded.shards)
+
+
+def test_every_shard_is_written_page_by_page_as_it_would_be_at_once(tmp_path, monkeypatch, capsys):
+    def written(folder):
+        ck = ckptlab.open(source)
+        paths = {kind: ck.report(tmp_path / f"{folder}.{kind}") for kind in ("csv", "json", "parquet")}
+        printed = []
+        for flags in (["--json"], []):
+            main(["inspect", str(source), "--show", "shards", "--show", "lost", *flags])
+            printed.append(capsys.readouterr().out)
+        assert printed[0] == json.dumps(json.loads(printed[0]), indent=1) + "\n"
+        rows = [line.split() for line in printed[1].splitlines() if "tp_rank" not in line]
+        texts = (paths["csv"] / "shards.csv").read_text(), paths["json"].read_text(), printed[0], rows
+        return texts, pd.read_parquet(paths["parquet"] / "shards.parquet")
+
+    source = bundled.samples()["deepspeed-zero3"]
+    texts, frame = written("whole")
+    for module, name in (
+        (report, "MOST_ROWS"),
+        (report, "SAMPLE_ROWS"),
+        (contents, "ROWS_AT_ONCE"),
+        (printing, "PAGE_ROWS"),
+    ):
+        monkeypatch.setattr(module, name, 37)
+    monkeypatch.delattr(Shards, "frame")
+    paged_texts, paged_frame = written("paged")
+    assert len(frame) > 2 * 37
+    assert paged_texts == texts
+    pd.testing.assert_frame_equal(paged_frame, frame)
