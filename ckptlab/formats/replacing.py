@@ -40,11 +40,8 @@ SAVES = [
         r"(?P<save>)rng_state(_[0-9]+)?\.pth",
     )
 ]
-ADAPTER, ADAPTER_CONFIG, TRAINER_PARTS = (
-    FILE_NAMES["adapter"],
-    "adapter_config.json",
-    {TRAINER_MODEL, TRAINER_OPTIMIZER},
-)
+ADAPTER, ADAPTER_CONFIG = FILE_NAMES["adapter"], "adapter_config.json"
+TRAINER_PARTS = {TRAINER_MODEL, TRAINER_OPTIMIZER}
 READ_WITH_WEIGHTS = {"optimizer.pt", ADAPTER_CONFIG, *TRAINER_PARTS}  # a loader takes these up if it finds them
 # Any `.model` may be a vocabulary, but only the usual ones are surely so.
 REPLACED_WITH_A_TOKENIZER = re.compile(
@@ -119,11 +116,14 @@ def _rivals(written: set[str], tops: set[str], rest: Folder) -> list[str]:
     rivals, is_run = rest.files.keys() & pointers(), not written.isdisjoint(pointers())
     is_model = not is_run and not any(name.endswith(METADATA) for name in written)
     homes = {posixpath.dirname(name) for name in written if _holds_tensors(name)}
-    if not is_run:  # a run's pointer leads past all of this
+    there = {*rest.files, *rest.folders}
+    if is_run:  # its pointer leads past a model and other steps, but DCP's loaders follow no pointer
+        rivals |= {name for name in there if name in TRAINER_PARTS or re.fullmatch(DCP, name)}
+        if TRAINER_STATE in written:  # under another backend the Trainer would resume old tensors at the new step
+            rivals |= (READ_WITH_WEIGHTS - {ADAPTER_CONFIG}) & there
+    else:
         homes.add("")
-        rivals |= (READ_WITH_WEIGHTS.intersection([*rest.files, *rest.folders]) | _steps(rest)) - tops
-    elif TRAINER_STATE in written:  # under another backend the Trainer would resume old tensors at the new step
-        rivals |= (READ_WITH_WEIGHTS - {ADAPTER_CONFIG}).intersection([*rest.files, *rest.folders])
+        rivals |= ((READ_WITH_WEIGHTS & there) | _steps(rest)) - tops
     for name in _files(rest, tops):
         # A model that was exported beside a training checkpoint is passed over.
         is_export = name in huggingface.ENTRIES or huggingface.SHARD.fullmatch(name)
