@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ckptlab.basics.options import Kind
+from ckptlab.basics.options import Kind, is_list
 from ckptlab.basics.units import format_bytes
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.errors import CkptlabError
@@ -64,6 +64,12 @@ ADAPTER_CONFIG = CONFIG._replace(clean=partial(_read, "adapter_config.json"))
 
 def saved_config(index: CheckpointIndex, key: str = "config") -> Mapping[str, Any]:
     return _as_dict(index.metadata.get(key))
+
+
+def token_ids(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the numbers of the special tokens, such as `pad_token_id`, that a config or a trainer's arguments set."""
+    named = {key: value for key, value in settings.items() if str(key).endswith("_token_id")}
+    return {key: ids for key, ids in named.items() if type(ids) is int or is_list(ids, lambda one: type(one) is int)}
 
 
 def size_keys() -> dict[str, str]:

@@ -9,7 +9,7 @@ from ckptlab.basics.settings import first_whole
 from ckptlab.basics.units import some
 from ckptlab.errors import CkptlabError, HintError, UnsupportedError
 from ckptlab.models import torchtitan
-from ckptlab.models.config import overridden, saved_config, size_keys, typed
+from ckptlab.models.config import overridden, saved_config, size_keys, token_ids, typed
 from ckptlab.models.family import (
     DERIVED,
     HUGGING_FACE,
@@ -73,7 +73,7 @@ def recognise(view: View, given: Settings) -> Recognised | None:
     assumed += _unrecorded(view, naming, family, settings, record, parts)
     settings["rotary_fraction"] = settings_of(family, config)["rotary_fraction"]  # the user may have given it
     layout = {"interleaved": family.trainers[naming].interleaved, "qkv_layout": view.index.model.qkv_layout}
-    return Recognised(family, parts, layout | settings, config, assumed)
+    return Recognised(family, parts, layout | settings, token_ids(record.saved) | config, assumed)
 
 
 def trainer_fit(view: View) -> tuple[Family, str] | None:

@@ -76,12 +76,11 @@ def test_an_import_checks_clean_and_reshapes_and_exports_again(mixture, tmp_path
 
 
 def test_the_special_tokens_come_back(mixture, tmp_path):
-    result = (
-        edited(mixture, tmp_path, bos_token_id=0, eos_token_id=[2, 7]).reshape().write(tmp_path / "a", DIST, **QUIET)
-    )
+    tokens = {"bos_token_id": 0, "eos_token_id": [2, 7], "pad_token_id": 0, "sep_token_id": 5}
+    result = edited(mixture, tmp_path, **tokens).reshape().write(tmp_path / "a", DIST, **QUIET)
     config = ckptlab.open(ckptlab.open(result.path).merge(tmp_path / "b", format="hf", **QUIET).path).metadata["config"]
-    assert (config["bos_token_id"], config["eos_token_id"]) == (0, [2, 7])
-    assert "--bos-token-id" not in result.launch_flags
+    assert config.items() >= tokens.items()
+    assert "token-id" not in " ".join(map(str, result.launch_flags[2:]))
 
 
 def test_the_preview_is_of_the_imported_model(mixture, tmp_path):

@@ -18,9 +18,9 @@ from ckptlab.errors import CkptlabError, UnsupportedError
 from ckptlab.formats.common.settings import model_facts
 from ckptlab.formats.megatron import imported_optimizer, names, stages
 from ckptlab.formats.megatron.framework_state import MegatronState
-from ckptlab.formats.megatron.launch import TOKEN_IDS
 from ckptlab.formats.megatron.target import experts_stay_whole
 from ckptlab.formats.output import Naming
+from ckptlab.models.config import token_ids
 from ckptlab.models.experts import expert_number
 from ckptlab.models.megatron_args import megatron_args
 from ckptlab.models.megatron_layers import defined_cut
@@ -145,7 +145,7 @@ def _model_args(view: View, layer_spec: str | None, dtype: str) -> dict[str, Any
         | JOB_ARGS
         | {
             "attention_dropout": float(dropout) if isinstance(dropout, int | float) else 0.0,
-            **{key: view.config[key] for key in TOKEN_IDS if view.config.get(key) is not None},
+            **token_ids(view.config),  # Megatron does not use them; an export does
             "hidden_dropout": 0.0,  # Megatron's default is 0.1
             "transformer_impl": "local" if layer_spec == "local" else "transformer_engine",
             "bf16": dtype == "bfloat16",

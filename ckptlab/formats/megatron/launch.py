@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ckptlab.formats.megatron.target import MegatronTarget
+from ckptlab.models.config import token_ids
 
 # What Megatron works out by itself, or reads from the checkpoint.
 NO_FLAG = (
@@ -13,7 +14,6 @@ NO_FLAG = (
     *("consumed_train_samples", "vocab_size", "make_vocab_size_divisible_by", "dist_ckpt_optim_fully_reshardable"),
 )
 ONLY_IN_CODE = ("beta_fast", "beta_slow")  # of latent attention's YaRN: no release has flags for them
-TOKEN_IDS = ("bos_token_id", "eos_token_id")  # Megatron does not use them; an export does
 OF_EXPERTS = ("expert_model_parallel_size", "expert_tensor_parallel_size")
 SPELLINGS = {"layernorm_epsilon": "norm_epsilon", "layernorm_zero_centered_gamma": "apply_layernorm_1p"}
 # The flag that switches off an argument which is on by default.
@@ -33,7 +33,7 @@ def launch_flags(target: MegatronTarget, folder: str) -> list[str]:
     """Return the flags as a list of words. A job that was Megatron's already keeps its own, so it gets none."""
     if not target.source.is_imported:
         return []
-    left_out = NO_FLAG + ONLY_IN_CODE + TOKEN_IDS + OF_EXPERTS * (not target.args.get("num_experts"))
+    left_out = (*NO_FLAG, *ONLY_IN_CODE, *token_ids(target.args), *OF_EXPERTS * (not target.args.get("num_experts")))
     args = {key: target.new_args.get(key, value) for key, value in target.args.items() if key not in left_out}
     return ["--load", folder, *_words(args), *WITHOUT_KERNELS * (args["transformer_impl"] == "local")]
 
