@@ -15,6 +15,7 @@ from ckptlab.core.regions import Shape
 from ckptlab.core.table import TensorInfo
 from ckptlab.errors import DamagedError
 from ckptlab.models.config import saved_config
+from ckptlab.models.conv1d import CONV1D, Verdict, conv1d_verdict
 from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize
 from ckptlab.storage.probes import numbers
 from ckptlab.view.expressions import stored
@@ -26,10 +27,7 @@ FP8_BLOCK = (128, 128)
 MX_GROUP, NV_GROUP = 32, 16  # the values that share a scale
 MOST_SETTINGS_BYTES = 2**16  # of a tensor that holds a shape, or bitsandbytes' JSON
 BYTE_CODES = re.compile(r"float8_e[45].*|int8")
-CONV1D = re.compile(r".*\.(c_attn|q_attn|c_fc|c_proj)")  # GPT-2's layers, which are [in, out]; GPTBigCode's are not
 BITSANDBYTES_PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
-# transformers' model types with Conv1D layers. These are [in, out], and bitsandbytes is handed their transposes.
-CONV1D_MODELS = ("clvp", "decision_transformer", "gpt2", "imagegpt", "openai-gpt")
 
 
 class QuantisedWeight(NamedTuple):
@@ -92,9 +90,9 @@ class Recogniser:
     def _loads_in(self, bits: int) -> bool:
         return bool(self._config.get(f"load_in_{bits}bit") or self._config.get(f"_load_in_{bits}bit"))
 
-    def _is_conv1d(self, name: str) -> bool:
-        model_type = saved_config(self._index).get("model_type")
-        return model_type in CONV1D_MODELS and bool(CONV1D.fullmatch(name.rpartition(".")[0]))
+    @functools.cached_property
+    def _conv1d(self) -> Verdict:
+        return conv1d_verdict(saved_config(self._index), {name: info.shape for name, info in self.tensors.items()})
 
     def _found(self, name: str, scheme: str, shape: Shape, codes: str, /, **parts: str) -> QuantisedWeight:
         present = {role: part for role, part in parts.items() if part in self.tensors}
@@ -266,9 +264,12 @@ class Recogniser:
         blocks = -(-count // sizes[0])
         lengths = {"absmax": blocks, "quant_map": 16}
         lengths |= {"nested_absmax": -(-blocks // sizes[1]), "nested_quant_map": 256} if nested else {}
-        is_turned = len(shape) == 2 and self._is_conv1d(name)
+        # bitsandbytes is handed the transpose of a Conv1D's weight.
+        is_turned, is_assumed = (
+            self._conv1d if len(shape) == 2 and CONV1D.fullmatch(name.rpartition(".")[0]) else (False, False)
+        )
         weight = weight._replace(shape=shape[::-1] if is_turned else shape, block=(sizes[0],), bits=4)
-        weight = weight._replace(settings={"nested": nested, "transposed": is_turned})
+        weight = weight._replace(settings={"nested": nested, "transposed": is_turned, "axes_assumed": is_assumed})
         return self._checked(weight, **{part: (parts[part], (length,)) for part, length in lengths.items()})
 
 

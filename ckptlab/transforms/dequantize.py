@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from ckptlab.basics.options import FLAG, Option
@@ -110,11 +110,20 @@ def _with_decoded(view: View, weights: Mapping[str, QuantisedWeight], dtype: str
     def expression(name: str, state: str) -> Expression:
         return decoded(name) if name in by_name else view.expression(name, state)
 
-    plain = replace(view, states=states, expression=expression)
-    if quantization_config(index) or not any(one.scheme in (FP8, COMPRESSED) for one in weights.values()):
-        return plain
-    text = f"{view.path} has no quantization_config, so the blocks of its scales are told from their shapes."
-    return plain.assuming([text])
+    return replace(view, states=states, expression=expression).assuming(_guesses(index, weights.values()))
+
+
+def _guesses(index: CheckpointIndex, weights: Collection[QuantisedWeight]) -> Iterator[str]:
+    """Say what decoding these weights assumes, where the config does not tell."""
+    if not quantization_config(index) and any(one.scheme in (FP8, COMPRESSED) for one in weights):
+        yield f"{index.path} has no quantization_config, so the blocks of its scales are told from their shapes."
+    if guessed := [one for one in weights if one.settings.get("axes_assumed")]:
+        conv1d, linear = "GPT-2's Conv1D layers, [in, out]", "linear layers, [out, in]"
+        taken, other = (conv1d, linear) if guessed[0].settings["transposed"] else (linear, conv1d)
+        yield (
+            f"{index.path} does not say what kind of model it is, so {guessed[0].name!r} and its like are decoded as "
+            f"{taken}. If they are {other}, put a config.json with transformers' model_type beside it."
+        )
 
 
 def _obstacle(view: View) -> str | None:

@@ -1,5 +1,6 @@
 """Decoding quantised weights, against what their own libraries decode."""
 
+import contextlib
 import math
 import multiprocessing
 import random
@@ -200,3 +201,24 @@ def test_a_conv1d_in_nf4_gets_its_own_axes_back(tmp_path, model_type, is_turned)
     result, want = ckptlab.open(source).merge(tmp_path / "out", dequantize=True, **QUIET), truth("nf4-nested")
     got, want = weights(result.path)[f"{module}.weight"], want[f"{MODULE}.weight"]
     assert got.equal((want.T if is_turned else want).to(got.dtype))
+
+
+@pytest.mark.parametrize(
+    ("plain_shapes", "is_turned", "warning"),
+    [
+        ({"attn.c_attn.bias": (12,), "attn.c_proj.bias": (4,)}, True, "decoded as GPT-2's Conv1D"),
+        ({"attn.c_attn.bias": (8,), "attn.c_proj.bias": (4,)}, False, "decoded as linear"),  # GPTBigCode's one key
+        ({"mlp.c_fc.weight": (4, 16)}, True, None),
+        ({"mlp.c_fc.weight": (16, 4), "attn.c_attn.bias": (12,), "attn.c_proj.bias": (4,)}, False, None),
+    ],
+)
+def test_without_a_config_a_conv1d_is_proved_or_assumed(tmp_path, plain_shapes, is_turned, warning):
+    module, stored = "transformer.h.0.mlp.c_proj", weights(folder("nf4-nested"))
+    tensors = {name.replace(MODULE, module): one for name, one in stored.items()}
+    tensors |= {f"transformer.h.0.{name}": torch.ones(shape) for name, shape in plain_shapes.items()}
+    save_file(tensors, tmp_path / "nf4.safetensors")
+    with pytest.warns(CkptlabWarning, match=warning) if warning else contextlib.nullcontext():
+        result = ckptlab.open(tmp_path / "nf4.safetensors").merge(tmp_path / "out", "fp32", dequantize=True, **QUIET)
+    want = truth("nf4-nested")[WEIGHT]
+    assert weights(result.path)[f"{module}.weight"].equal(want.T if is_turned else want)
+    assert len(result.assumptions) == bool(warning)

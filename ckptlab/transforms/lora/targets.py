@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ckptlab.basics.units import some
 from ckptlab.errors import CkptlabError, UnsupportedError
 from ckptlab.models.adapters import Adapter, Factors, unwrapped
-from ckptlab.models.schemes import CONV1D
+from ckptlab.models.conv1d import CONV1D
 from ckptlab.models.ties import architecture_of
 from ckptlab.transforms.lora.base import Base
 from ckptlab.view.expressions import Expression
