@@ -22,6 +22,7 @@ from ckptlab.core.topology import AXES, UNKNOWN
 
 WEIGHT, MASTER, UNNAMED = "weight", "master", "unnamed"
 REMAINDER = "master_remainder"  # the 16 bits of an fp32 master that its bf16 weight lacks
+ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 NO_RANK = -1  # the files do not say who wrote it
 
 

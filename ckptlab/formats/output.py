@@ -36,10 +36,10 @@ def json_file(name: str, content: Mapping[str, Any]) -> OutputFile:
     return OutputFile(name, [json.dumps(content, indent=2, sort_keys=True).encode() + b"\n"])
 
 
-class Naming(NamedTuple):
-    """A framework's names for a model's tensors. A source that has others is renamed before it is planned for."""
+class Importer(NamedTuple):
+    """How a writer takes in a model that has another framework's names. It is renamed before it is planned for."""
 
-    name: str  # as the families' files have it
+    naming: str  # the framework's, as the families' files call it
     is_native: Callable[[CheckpointIndex], bool]  # whether a source has these names already
     # Takes the renamed view, with its Hugging Face config, and the import's options. Returns it with an index of its
     # own (`view/described.py`) that has what this framework saves beside the tensors, and says what the move changes.
@@ -55,7 +55,7 @@ class Writer(NamedTuple):
     misplaced: Callable[[View, ShardingPlan, CheckpointIndex], str | None] = lambda *_: None
     # For the preview of a format whose ranks do not save what they hold: who saves what.
     shares: Callable[[View, ShardingPlan], Iterable[Share]] | None = None
-    naming: Naming | None = None  # without one, the source's names are kept
+    importer: Importer | None = None  # without one, the source's names are kept
     # The words of the command line that loads the output. The last argument is its folder.
     launch_flags: Callable[[View, ShardingPlan, str], Iterable[str]] = lambda *_: ()
 

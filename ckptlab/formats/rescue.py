@@ -26,11 +26,11 @@ def rescued(index: CheckpointIndex) -> CheckpointIndex:
         return index
     if index.no_rescue:
         raise DamagedError(f"Nothing can be rescued, as {index.no_rescue}. {index.faults[0].message}")
-    strangers = {fault.file for fault in index.faults if fault.code == "foreign-file"}
-    if None in strangers:
+    foreign_files = {fault.file for fault in index.faults if fault.code == "foreign-file"}
+    if None in foreign_files:
         cause = next(f.message for f in index.faults if f.code == "foreign-file" and f.file is None)
         raise DamagedError(f"Nothing can be rescued, as it is not known which files to trust. {cause}")
-    trusted = np.array([str(record.file) not in strangers for record in index.records], bool)
+    trusted = np.array([str(record.file) not in foreign_files for record in index.records], bool)
     table = index.table.held_by(np.append(trusted, False)[index.table.holders.record])  # a lost record is -1
     found_whole = set(whole_tensors(table))
     table = _with_single_replicas(table, ~np.isin(table.tensor, list(found_whole)))
@@ -62,12 +62,8 @@ def _promote_replicas(table: Table, tensor: int) -> None:
     """Each that meets no primary becomes one. A copy never does: it may differ."""
     first, last = table.bounds[tensor : tensor + 2]
     for row in first + np.flatnonzero(table.role[first:last] == Role.REPLICA):
-        if (
-            not table.runs(table.primaries(tensor))
-            .regions()
-            .intersect(table.runs(np.array([row])).regions())
-            .count.any()
-        ):
+        primaries, replica = (table.runs(rows).regions() for rows in (table.primaries(tensor), np.array([row])))
+        if not primaries.intersect(replica).count.any():
             table.role[row] = Role.PRIMARY
 
 

@@ -204,7 +204,7 @@ def adapter_in(view: View, given: Mapping[str, Any]) -> Adapter:
         raise UnsupportedError(f"{cause}. Leave all but one out with exclude.", path)
     adapter.factors = {module: _paired(path, module, found) for module, found in halves.items()}
     _require_parts(adapter)
-    _require_scale(path, adapter, has_saved_config=bool(saved))
+    _require_scale(adapter, has_saved_config=bool(saved))
     return adapter
 
 
@@ -261,8 +261,8 @@ def _require_parts(adapter: Adapter) -> None:
         adapter.token_indices(module)
 
 
-def _require_scale(path: str, adapter: Adapter, has_saved_config: bool) -> None:
-    alphas = adapter.config.get("alpha_pattern") or {}
+def _require_scale(adapter: Adapter, has_saved_config: bool) -> None:
+    path, alphas = adapter.path, adapter.config.get("alpha_pattern") or {}
     numbers = [adapter.config.get("lora_alpha"), *(alphas.values() if isinstance(alphas, Mapping) else [None])]
     if not all(isinstance(alpha, int | float) for alpha in numbers):
         raise CkptlabError(

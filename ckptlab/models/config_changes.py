@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptlab.models.config import overridden, size_keys
+from ckptlab.models.family import family_of
 from ckptlab.models.rotary import flattened
 from ckptlab.models.settings import SIZES, keys_of, settings_of
-from ckptlab.models.ties import family_of
 
 # These say how a model was saved or trained, or are for the tensors and the tokenizer to decide.
 BOOKKEEPING = re.compile(

@@ -14,13 +14,13 @@ from ckptlab.core.regions import Shape
 from ckptlab.errors import CkptlabError, DamagedError
 from ckptlab.models.adapters import has_adapters
 from ckptlab.models.config import saved_config, size_keys
-from ckptlab.models.family import DERIVED, HUGGING_FACE, NUMBER, Family, Place, Settings
+from ckptlab.models.family import DERIVED, HUGGING_FACE, NUMBER, Family, Place, Settings, architecture_of, family_of
 from ckptlab.models.precision import is_quantised
 from ckptlab.models.quantised import quantised_weights
 from ckptlab.models.recognition import lacking, no_place, weight_of
 from ckptlab.models.settings import settings_of
 from ckptlab.models.splits import convention_of, is_vocabulary
-from ckptlab.models.ties import architecture_of, family_of, ties_embeddings
+from ckptlab.models.ties import ties_embeddings
 from ckptlab.storage.dtypes import TRAINING_FLOATS
 from ckptlab.view.view import View
 

@@ -18,14 +18,14 @@ class Verdict(NamedTuple):
 
 
 def conv1d_verdict(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Verdict:
-    """Say whether a model's layers of such names are Conv1D: by its config, by a plain weight, or as a guess."""
+    """Say whether a model's layers of such names are Conv1D: by a plain weight, by its config, or as a guess."""
+    for name, shape in shapes.items():  # it has more outputs than inputs; 4-bit codes are one row or column
+        if name.endswith(".c_attn.weight") and len(shape) == 2 and 1 < min(shape) < max(shape):
+            return Verdict(shape[0] < shape[1])
     if any(one.get("model_type") in MODEL_TYPES for one in (config, *config.values()) if isinstance(one, Mapping)):
         return Verdict(True)
     if "model_type" in config and not config.get("auto_map"):
         return Verdict(False)
-    for name, shape in shapes.items():  # both have more outputs than inputs; 4-bit codes are one row or column
-        if name.endswith((".c_attn.weight", ".c_fc.weight")) and len(shape) == 2 and 1 < min(shape) < max(shape):
-            return Verdict(shape[0] < shape[1])
     # GPT-2 has a key and a value for each query, and biases that show it.
     widths = (
         (shape, shapes.get(name.replace("c_attn", "c_proj")))

@@ -23,6 +23,12 @@ def idle_value(name: str) -> float | None:
     return {"min_val": math.inf, "max_val": -math.inf}.get(name.rpartition(".")[2].removesuffix("s"))
 
 
+def fused_norm_name(name: str) -> str:
+    for fused, own in FUSED_NORMS.items():
+        name = name.replace(f".{own}", f".{fused}")
+    return name
+
+
 def unfused_norm_name(name: str) -> str:
     for fused, own in FUSED_NORMS.items():
         name = name.replace(f".{fused}", f".{own}")

@@ -26,9 +26,8 @@ KINDS = ("weight", "bias")
 # A module's number, or that of a grouped projection's expert.
 NUMBER = re.compile(r"(?<![^.\n])[0-9]{1,9}(?=\.)|(?:(?<=\.weight)|(?<=\.bias))[0-9]{1,9}$", re.MULTILINE)
 COUNTER = re.compile(r"\{(layer|extra|expert|n)\}")
-DERIVED = re.compile(
-    r"rope\.freqs|.*\.inv_freq|.*\.attn\.(masked_)?bias"
-)  # transformers computes these from the config
+# transformers computes these from the config.
+DERIVED = re.compile(r"rope\.freqs|.*\.inv_freq|.*\.attn\.(masked_)?bias")
 ALWAYS_KNOWN = {  # a file may use these namings without listing them under [trainers]
     MEGATRON_CORE: {"title": "Megatron-Core"},
     "megatron_deepspeed": {"title": "Megatron-DeepSpeed"},
@@ -275,8 +274,6 @@ def _modules(entries: Mapping[str, Any], used: Mapping[str, TensorRole] | None) 
     for template, entry in entries.items():
         keys = dict(entry) if isinstance(entry, dict) else {"role": entry}
         roles, also = keys.pop("concat", None) or [keys.pop("role")], keys.pop("also", ())
-        if keys.pop("per_head", False):
-            keys["join"] = "per_head"
         if keys.get("join", "rows") not in JOINS:
             raise ValueError(f"the join of {template} must be one of {', '.join(JOINS)}")
         if kept := tuple(role for role in roles if role and (used is None or role in used)):
@@ -291,6 +288,17 @@ def _prediction_modules(modules: Iterable[Module], prefixes: Sequence[str]) -> I
             first, *others = (one.replace(prefixes[0], new) for new in prefixes[1:] for one in module.spellings)
             te = module.te and module.te.replace(prefixes[0], prefixes[1])
             yield module._replace(template=first, also=tuple(others), te=te)
+
+
+def architecture_of(config: Mapping[str, Any]) -> str:
+    listed = config.get("architectures")
+    return str(listed[0]) if isinstance(listed, list) and listed else ""
+
+
+def family_of(config: Mapping[str, Any]) -> Family | None:
+    """Return the family of a config's architecture, or failing that of its model type."""
+    named = [family for family in families() if family.architecture == architecture_of(config)]
+    return next(iter(named or (family for family in families() if family.model_type == config.get("model_type"))), None)
 
 
 def trainers() -> dict[str, Naming]:

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from ckptlab.errors import CkptlabError, UnsupportedError
 from ckptlab.models import rotary
 from ckptlab.models.family import MEGATRON_CORE, Family, Settings
-from ckptlab.models.settings import MAX_LAYERS, PLAIN, completed, keys_of, settings_of
-from ckptlab.models.ties import family_of
+from ckptlab.models.settings import MAX_LAYERS, PLAIN, completed, convertible_family, keys_of, settings_of
 
 Args = Mapping[str, Any]
 # BigScience saved an enum, which is read as its number.
@@ -330,23 +329,3 @@ def _beyond_megatron(
     wanted = " with ".join(keys) or f"{family.name}'s {setting} of {own!r:.200}"
     cause = f"Megatron cannot compute {wanted}: from {said(setting, args) or 'its arguments'} it takes {built!r:.200}"
     return UnsupportedError(f"{cause}. Keep Hugging Face's format.", None, "format")
-
-
-def convertible_family(config: Mapping[str, Any], naming: str) -> Family:
-    """Return the family of a config.json, once sure that it has this naming and that no key is beyond it."""
-    family = family_of(config)
-    if family is None or naming not in family.namings:
-        cause = f"No family gives {naming}'s names for the model_type {config.get('model_type')!r:.80}"
-        raise UnsupportedError(f"{cause}. The manual's page on families shows how to add one.", None, "format")
-    if config.get("quantization_config"):
-        raise UnsupportedError("The config has a quantization_config. Add dequantize=True.", None, "dequantize")
-    settings_of(family, config)  # refuses a key of the wrong type
-    said_keys = rotary.flattened(config)
-    required = {
-        key: family.requires[one.setting] for key, one in family.config.items() if one.setting in family.requires
-    }
-    for key, value in {**family.constants, **required}.items():
-        if said_keys.get(key) not in (None, value):
-            cause = f"The config has {key}={said_keys[key]!r:.80}, and {family.name} converts only with {value!r}"
-            raise UnsupportedError(f"{cause}. Keep Hugging Face's format.", None, "format")
-    return family

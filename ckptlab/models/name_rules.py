@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from importlib import resources
 from typing import Any, NamedTuple
 
-from ckptlab.models.ties import architecture_of
+from ckptlab.models.family import architecture_of
 
 Step = tuple[Any, ...]  # what loading does to the tensors, such as ("stack",) or ("concat", 1)
 OPTIONAL: Step = ("optional",)  # of a prefix that loading adds or drops, and that a newly made model is saved without

@@ -22,9 +22,19 @@ from ckptlab.models.family import (
     families,
     trainers,
 )
-from ckptlab.models.megatron_args import convertible_family, names_of, said
+from ckptlab.models.megatron_args import names_of, said
 from ckptlab.models.recorded import Recorded, recorded
-from ckptlab.models.settings import COMPUTED, PLAIN, SIZES, SPELLINGS, completed, config_of, keys_of, settings_of
+from ckptlab.models.settings import (
+    COMPUTED,
+    PLAIN,
+    SIZES,
+    SPELLINGS,
+    completed,
+    config_of,
+    convertible_family,
+    keys_of,
+    settings_of,
+)
 from ckptlab.view.expressions import Expression
 from ckptlab.view.view import View
 
@@ -87,7 +97,7 @@ def trainer_fit(view: View) -> tuple[Family, str] | None:
     return best_fit(view.states, (naming for naming in trainers() if naming not in others))
 
 
-def described(view: View, naming: str) -> Recognised:
+def recognise_huggingface(view: View, naming: str) -> Recognised:
     """Describe a model that has Hugging Face's names and a whole config, and is to get the names of `naming`."""
     family, config, assumed = convertible_family(view.config, naming), dict(view.config), []
     settings, parts = settings_of(family, config), _parts(view, family, HUGGING_FACE, family.name)

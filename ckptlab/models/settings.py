@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ckptlab.basics.units import is_whole
-from ckptlab.errors import CkptlabError
-from ckptlab.models.family import Family, Settings
+from ckptlab.errors import CkptlabError, UnsupportedError
+from ckptlab.models.family import Family, Settings, family_of
 from ckptlab.models.rotary import flattened, scaling_of
 
 # The value that each of these has in a model that does not use it.
@@ -179,3 +179,23 @@ def keys_of(family: Family, setting: str) -> Iterator[str]:
     for key, (said, _, _) in family.config.items():
         if setting == (SPELLINGS[said].setting if said in SPELLINGS else said):
             yield key
+
+
+def convertible_family(config: Mapping[str, Any], naming: str) -> Family:
+    """Return the family of a config.json, once sure that it has this naming and that no key is beyond it."""
+    family = family_of(config)
+    if family is None or naming not in family.namings:
+        cause = f"No family gives {naming}'s names for the model_type {config.get('model_type')!r:.80}"
+        raise UnsupportedError(f"{cause}. The manual's page on families shows how to add one.", None, "format")
+    if config.get("quantization_config"):
+        raise UnsupportedError("The config has a quantization_config. Add dequantize=True.", None, "dequantize")
+    settings_of(family, config)  # refuses a key of the wrong type
+    said_keys = flattened(config)
+    required = {
+        key: family.requires[one.setting] for key, one in family.config.items() if one.setting in family.requires
+    }
+    for key, value in {**family.constants, **required}.items():
+        if said_keys.get(key) not in (None, value):
+            cause = f"The config has {key}={said_keys[key]!r:.80}, and {family.name} converts only with {value!r}"
+            raise UnsupportedError(f"{cause}. Keep Hugging Face's format.", None, "format")
+    return family

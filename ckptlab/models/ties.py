@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from ckptlab.models.family import Family, families
+from ckptlab.models.family import architecture_of, family_of
 
 
 class Tie(NamedTuple):
@@ -37,17 +37,6 @@ TIES = (
     Tie("(XLM)?RobertaForMaskedLM", r"lm_head\.bias", ("lm_head.decoder.bias",)),
     Tie(".*ForMaskedLM", r"distilbert\.embeddings\.word_embeddings\.weight", ("vocab_projector.weight",)),
 )
-
-
-def architecture_of(config: Mapping[str, Any]) -> str:
-    listed = config.get("architectures")
-    return str(listed[0]) if isinstance(listed, list) and listed else ""
-
-
-def family_of(config: Mapping[str, Any]) -> Family | None:
-    """Return the family of a config's architecture, or failing that of its model type."""
-    named = [family for family in families() if family.architecture == architecture_of(config)]
-    return next(iter(named or (family for family in families() if family.model_type == config.get("model_type"))), None)
 
 
 def has_head(config: Mapping[str, Any]) -> bool:

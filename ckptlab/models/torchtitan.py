@@ -9,10 +9,9 @@ from typing import Any
 from ckptlab.core.table import UNNAMED, Table
 from ckptlab.errors import HintError
 from ckptlab.models.config import size_keys
-from ckptlab.models.family import Family, Settings
+from ckptlab.models.family import Family, Settings, family_of
 from ckptlab.models.recorded import Recorded
 from ckptlab.models.settings import PLAIN, SPELLINGS, config_of, keys_of, settings_of
-from ckptlab.models.ties import family_of
 
 WRITTEN, OLDER, NEWER = NAMINGS = "torchtitan", "torchtitan_0_2", "torchtitan_0_4"
 # Every mixture has this buffer, which steers tokens to idle experts, unless its load_balance_coeff is None.

@@ -30,16 +30,16 @@ class Model(NamedTuple):
 
 def model_for(index: CheckpointIndex, writer: Writer, options: Options) -> Model:
     """Return the model as `writer` wants it. `options` are those of an import; None and False mean not given."""
-    view, naming = View.of(index), writer.naming
-    if naming is None or naming.is_native(index):
+    view, importer = View.of(index), writer.importer
+    if importer is None or importer.is_native(index):
         if given := [name for name, value in options.items() if value not in (None, False)]:
             message = f"This write keeps the source's names, and {given[0]}= is for an import, which changes them."
             return Model(view, (Finding("error", "not-an-import", f"{message} Leave it out."),))
         return Model(view)
     if has_adapters(view.states):
-        message = f"{index.path} has LoRA adapters, which {naming.name} cannot load."
+        message = f"{index.path} has LoRA adapters, which {importer.naming} cannot load."
         advice = "Fold them in a merge, and import its output."
-        return Model(view, (Finding("error", f"not-{naming.name}", f"{message} {advice}"),))
+        return Model(view, (Finding("error", f"not-{importer.naming}", f"{message} {advice}"),))
     if has_unnamed_state(index.table):
         message = "Some optimizer state is tied to no parameter, so it cannot be renamed."
         advice = "Give the hint 'optimizer_groups', or merge with format='hf' and import the weights alone."
@@ -51,9 +51,9 @@ def model_for(index: CheckpointIndex, writer: Writer, options: Options) -> Model
         return Model(view, (Finding("error", "quantised", f"{message} Add dequantize=True."),))
     try:
         renamed = from_huggingface(
-            dequantize(view, options), naming.name, options.get("layer_spec") or "te", options.get("config")
+            dequantize(view, options), importer.naming, options.get("layer_spec") or "te", options.get("config")
         )
-        return Model(*naming.adopt(renamed, options))
+        return Model(*importer.adopt(renamed, options))
     except CkptlabError as error:
         advice = " That is for a merge, whose output you can then import." * ("exclude" in error.options)
-        return Model(view, (Finding("error", f"not-{naming.name}", f"{error}{advice}"),))
+        return Model(view, (Finding("error", f"not-{importer.naming}", f"{error}{advice}"),))

@@ -19,7 +19,7 @@ class Transform(NamedTuple):
     """`apply` gets the value of every option of the merge. It returns the view as it is if none asks for it."""
 
     apply: Callable[[View, Options], View]
-    order: int  # dequantize is 5, select 10, LoRA 20, trim 30, convert 40, like 41 and cast 50
+    order: int  # dequantize is 5, select 10, LoRA 20, trim 30, convert 40, like 41, cast 50 and quantize 60
     options: tuple[Option, ...] = ()
 
 

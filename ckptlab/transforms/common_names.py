@@ -12,11 +12,11 @@ from ckptlab.errors import CkptlabError
 from ckptlab.models import torchtitan
 from ckptlab.models.config import overridden, saved_config
 from ckptlab.models.conventions import unfused_norm_name
+from ckptlab.models.family import family_of
 from ckptlab.models.recognition import recognise, trainer_fit, weight_of
 from ckptlab.models.rotary import flattened
 from ckptlab.models.settings import keys_of
 from ckptlab.models.splits import is_vocabulary
-from ckptlab.models.ties import family_of
 from ckptlab.transforms.convert import to_huggingface, without_wrapper
 from ckptlab.transforms.disk_names import to_disk_names
 from ckptlab.transforms.torchtitan import steering_biases, tidied
@@ -64,7 +64,7 @@ def _converted(view: View, lent: Config, states: Collection[str]) -> View:
     narrowed, own = replace(view, states={name: held for name, held in kept.items() if held}), config_of_view(view)
     config = own if "model_type" in own else lent
     biases = {name: narrowed.states[name] for name in steering_biases(narrowed, config)}  # they match nothing
-    narrowed = replace(narrowed, states={name: held for name, held in narrowed.states.items() if name not in biases})
+    narrowed = narrowed.without(biases)
     if (saved := as_saved(narrowed, config)).states.keys() == narrowed.states.keys():
         return view
     return replace(
@@ -106,12 +106,8 @@ def respelt(view: View, names: Collection[str]) -> View:
     """Return the view in which a name that is another spelling of one of `names` is spelt as that is."""
     wanted = _by_plain_name(name for name in names if name not in view.states)
     strays = _by_plain_name(name for name in view.states if name not in names)
-    old = {wanted[plain]: name for plain, name in strays.items() if plain in wanted}
-    if not old:
-        return view
-    new = {name: spelt for spelt, name in old.items()}
-    states = {new.get(name, name): held for name, held in view.states.items()}
-    return replace(view, states=states, expression=lambda name, state: view.expression(old.get(name, name), state))
+    new = {name: wanted[plain] for plain, name in strays.items() if plain in wanted}
+    return view.renamed(new) if new else view
 
 
 def _by_plain_name(names: Iterable[str]) -> dict[str, str]:

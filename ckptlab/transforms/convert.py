@@ -15,7 +15,7 @@ from ckptlab.models.config import CONFIG, overridden, saved_config, size_keys, t
 from ckptlab.models.config_checks import require_fit, require_scales
 from ckptlab.models.family import HUGGING_FACE, MEGATRON_CORE, best_fit, trainers
 from ckptlab.models.megatron_args import megatron_args
-from ckptlab.models.recognition import ARGS, ROTARY_ORDER, described, recognise, weight_of
+from ckptlab.models.recognition import ARGS, ROTARY_ORDER, recognise, recognise_huggingface, weight_of
 from ckptlab.models.ties import tied_names
 from ckptlab.transforms import Options, Transform
 from ckptlab.transforms.disk_names import to_disk_names
@@ -65,11 +65,10 @@ def without_wrapper(view: View) -> View:
     prefixes = {found[0] if (found := WRAPPER.match(name)) else "" for name in view.states if view.state_of(name)}
     if len(prefixes) != 1 or not (prefix := prefixes.pop()):
         return view
-    old = {name.removeprefix(prefix): name for name in view.states}
-    if best_fit(view.states, (HUGGING_FACE, *trainers())) or not best_fit(old, trainers()):
+    bare = {name: name.removeprefix(prefix) for name in view.states}
+    if best_fit(view.states, (HUGGING_FACE, *trainers())) or not best_fit(bare.values(), trainers()):
         return view
-    states = {name: view.states[full] for name, full in old.items()}
-    return replace(view, states=states, expression=lambda name, state: view.expression(old[name], state))
+    return view.renamed(bare)
 
 
 def from_huggingface(
@@ -81,7 +80,7 @@ def from_huggingface(
     config.json, from which `megatron_args` makes the arguments. `layer_spec` is Megatron's: "te" or "local".
     """
     view = _without_second_head(to_huggingface(view, given_config))
-    model = described(view, naming)
+    model = recognise_huggingface(view, naming)
     if naming == MEGATRON_CORE:
         megatron_args(model.config)  # refuses what Megatron would compute in another way
     return rearranged(view, model, naming, te=layer_spec == "te")
@@ -91,8 +90,7 @@ def _without_second_head(view: View) -> View:
     """Drop a tied head that is a copy of the embedding. Refuse one that differs, which an import would lose."""
     for cause in _broken_ties(view):
         raise CkptlabError(f"{view.path} {cause}. {UNTIE}", view.path, "config")
-    aliases = tied_names(view.config, view.states)
-    return replace(view, states={name: held for name, held in view.states.items() if name not in aliases})
+    return view.without(tied_names(view.config, view.states))
 
 
 def _broken_ties(view: View) -> Iterator[str]:
@@ -119,10 +117,7 @@ def _passed_through(view: View, given: Mapping[str, Any]) -> View:
     aliases = {
         alias for alias, name in ties if alias in view.states and weight_of(view, alias) == weight_of(view, name)
     }
-    passed = replace(
-        view, states={name: held for name, held in view.states.items() if name not in aliases}, config=config
-    )
-    passed = to_disk_names(passed)
+    passed = to_disk_names(replace(view.without(aliases), config=config))
     require_fit(passed, given)
     return passed
 

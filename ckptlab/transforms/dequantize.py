@@ -60,9 +60,8 @@ def dequantized(view: View) -> View:
     dropped = {*activation_scales(index), *(name for name in plain.states if name.startswith(leftovers))}
     metadata = index.metadata | ({"config": without_quantization(saved_config(index))} if saved_config(index) else {})
     return replace(
-        plain,
+        plain.without(dropped),
         index=replace(index, metadata=metadata),
-        states={name: held for name, held in plain.states.items() if name not in dropped},
         config=without_quantization(view.config),
         assumptions=(*plain.assumptions, *_left_out(sorted(dropped))),
     )
@@ -73,8 +72,7 @@ def real_values(view: View) -> View:
     if not (weights := _still_coded(view)):
         return view
     known = {name: one for name, one in weights.items() if one.scheme in DECODERS and one.block and not one.damage}
-    real, dropped = _with_decoded(view, known, "float32"), set(activation_scales(view.index))
-    real = replace(real, states={name: held for name, held in real.states.items() if name not in dropped})
+    real = _with_decoded(view, known, "float32").without({*activation_scales(view.index)})
     if others := [one for name, one in weights.items() if name not in known]:
         why = others[0].damage or f"ckptlab cannot decode this {others[0].scheme}"
         count = f"{plural(len(others), 'quantised weight')} of {view.path}"

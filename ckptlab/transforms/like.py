@@ -22,13 +22,13 @@ from ckptlab.models.adapters import has_adapters
 from ckptlab.models.config import overridden, saved_config, size_keys
 from ckptlab.models.config_changes import changed_settings
 from ckptlab.models.config_checks import require_fit
-from ckptlab.models.family import DERIVED, NUMBER
+from ckptlab.models.family import DERIVED, NUMBER, family_of
 from ckptlab.models.precision import is_quantised, quantised_names
 from ckptlab.models.quantised import quantised_weights
 from ckptlab.models.recognition import ARGS, ROTARY_ORDER
 from ckptlab.models.schemes import FP8
 from ckptlab.models.splits import is_vocabulary
-from ckptlab.models.ties import family_of, tied_names
+from ckptlab.models.ties import tied_names
 from ckptlab.storage.containers import sniffing
 from ckptlab.storage.dtypes import TRAINING_FLOATS
 from ckptlab.transforms import MODEL, Options, Transform

@@ -12,6 +12,7 @@ from ckptlab.models.family import HUGGING_FACE, Module, Part, Place
 from ckptlab.models.recognition import Recognised, lacking, no_place, weight_of
 from ckptlab.storage.dtypes import itemsize
 from ckptlab.view.expressions import Expression, cast, concat, narrow, permute, reshape, stack, unstacked
+from ckptlab.view.fused import fused, unfused
 from ckptlab.view.view import View
 
 
@@ -114,9 +115,7 @@ class Conversion:
         elif module.join != "stacked" and count > 1:
             join = (self.settings["qkv_layout"] if "q" in module.roles else None) or module.join
             groups = self.settings["kv_heads"] if join == "per_head" else 1
-            sizes = [self.family.rows(role, self.settings) // groups for role in module.roles]
-            starts = (group * sum(sizes) + sum(sizes[:at]) for group in range(groups))
-            tensor = concat([narrow(tensor, 0, start, sizes[at]) for start in starts])
+            tensor = unfused(tensor, [self.family.rows(role, self.settings) for role in module.roles], groups, at)
         is_turned = self.family.roles[part.role].rotary and self.family.positions == "rotary"
         return (
             self._rotary_permuted(tensor) if is_turned and self.settings["interleaved"] != self.interleaved else tensor
@@ -130,10 +129,7 @@ class Conversion:
             pairs = concat([reshape(role, (rows, 1, *columns)) for role in roles], 1)
             return _transposed(reshape(pairs, (rows * len(roles), *columns)), module)
         groups = self.settings["kv_heads"] if module.join == "per_head" else 1
-        blocks = [(role, role.shape[0] // groups) for role in roles]
-        return _transposed(
-            concat([narrow(role, 0, n * group, n) for group in range(groups) for role, n in blocks]), module
-        )
+        return _transposed(fused(roles, groups), module)
 
     def _rotary_permuted(self, tensor: Expression) -> Expression:
         """Pair each head's rotary rows in the other way: as neighbours, or as two halves, like transformers."""

@@ -9,12 +9,12 @@ from typing import Any
 from ckptlab.core.table import MASTER, UNNAMED, WEIGHT
 from ckptlab.errors import UnsupportedError
 from ckptlab.models.config import overridden, saved_config
-from ckptlab.models.family import Settings
+from ckptlab.models.family import Settings, family_of
 from ckptlab.models.recognition import trainer_fit, weight_of
-from ckptlab.models.ties import family_of
 from ckptlab.models.torchtitan import FUSED_STATE, NAMINGS, ROUTING_BIAS
 from ckptlab.transforms.equality import are_equal
-from ckptlab.view.expressions import Expression, concat, narrow, zeros
+from ckptlab.view.expressions import Expression, zeros
+from ckptlab.view.fused import unfused
 from ckptlab.view.view import View
 
 EMBEDDING, HEADS = "tok_embeddings.weight", ("lm_head.weight", "output.weight")
@@ -36,8 +36,7 @@ def tidied(view: View, given: Mapping[str, Any]) -> View:
         )
     dropped = {name for name in view.states if name.endswith(COUNTERS) or FUSED_STATE.fullmatch(name)}
     dropped |= {*_routing_biases(view, config)}
-    view = replace(view, states={name: held for name, held in view.states.items() if name not in dropped})
-    return _with_tie(view, config.get("tie_word_embeddings"))
+    return _with_tie(view.without(dropped), config.get("tie_word_embeddings"))
 
 
 def steering_biases(view: View, config: Mapping[str, Any]) -> list[str]:
@@ -77,12 +76,12 @@ def _is_trained(states: Collection[str]) -> bool:
 
 def with_unfused_states(view: View, source: View, settings: Settings) -> View:
     """Give Q, K and V of a tidied view their rows of the optimizer state that `source` has for the three together."""
-    sizes = [settings[width] // settings["kv_heads"] for width in ("q_width", "kv_width", "kv_width")]
+    rows = [settings[width] for width in ("q_width", "kv_width", "kv_width")]
     states, fused = dict(view.states), dict[tuple[str, str], tuple[str, int]]()
     for match in filter(None, map(FUSED_STATE.fullmatch, source.states)):
         for at, letter in enumerate("qkv"):
             name = f"{match[1]}.w{letter}.{match[2]}"
-            shape = (sum(sizes) * settings["kv_heads"], *[settings["hidden"]] * (match[2] == "weight"))
+            shape = (sum(rows), *[settings["hidden"]] * (match[2] == "weight"))
             if name not in states or source.expression(match[0], UNNAMED).shape != shape:
                 cause = f"has optimizer state that does not fit its attention, {match[0]!r}"
                 raise UnsupportedError(f"{view.path} {cause}. Convert the weights alone.", view.path)
@@ -92,8 +91,6 @@ def with_unfused_states(view: View, source: View, settings: Settings) -> View:
         if (name, state) not in fused:
             return view.expression(name, state)
         key, at = fused[name, state]
-        whole = source.expression(key, UNNAMED)
-        starts = range(sum(sizes[:at]), whole.shape[0], sum(sizes))
-        return concat([narrow(whole, 0, start, sizes[at]) for start in starts])
+        return unfused(source.expression(key, UNNAMED), rows, settings["kv_heads"], at)
 
     return replace(view, states=states, expression=expression) if fused else view

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -84,6 +84,15 @@ class View:
     def changed(self, change: Callable[[str, Expression], Expression]) -> View:
         """Return the view in which each tensor is `change(name, tensor)`."""
         return replace(self, expression=lambda name, state: change(name, self.expression(name, state)))
+
+    def without(self, names: Container[str]) -> View:
+        return replace(self, states={name: held for name, held in self.states.items() if name not in names})
+
+    def renamed(self, new: Mapping[str, str]) -> View:
+        """Return the view in which each name that is a key of `new` has that key's value as its name."""
+        old = {name: before for before, name in new.items()}
+        states = {new.get(name, name): held for name, held in self.states.items()}
+        return replace(self, states=states, expression=lambda name, state: self.expression(old.get(name, name), state))
 
     def with_weights(self, names: Iterable[str], weight: Callable[[str], Expression]) -> View:
         """Return the view that has just these weights."""

@@ -208,8 +208,8 @@ def test_a_conv1d_in_nf4_gets_its_own_axes_back(tmp_path, model_type, is_turned)
     [
         ({"attn.c_attn.bias": (12,), "attn.c_proj.bias": (4,)}, True, "decoded as GPT-2's Conv1D"),
         ({"attn.c_attn.bias": (8,), "attn.c_proj.bias": (4,)}, False, "decoded as linear"),  # GPTBigCode's one key
-        ({"mlp.c_fc.weight": (4, 16)}, True, None),
-        ({"mlp.c_fc.weight": (16, 4), "attn.c_attn.bias": (12,), "attn.c_proj.bias": (4,)}, False, None),
+        ({"attn.c_attn.weight": (4, 12)}, True, None),
+        ({"attn.c_attn.weight": (12, 4), "attn.c_attn.bias": (12,), "attn.c_proj.bias": (4,)}, False, None),
     ],
 )
 def test_without_a_config_a_conv1d_is_proved_or_assumed(tmp_path, plain_shapes, is_turned, warning):

@@ -33,7 +33,7 @@ _FINDINGS: WeakKeyDictionary[CheckpointIndex, list[Finding]] = WeakKeyDictionary
 
 
 def converted(index: CheckpointIndex) -> DcpOutput:
-    model, optimizer, _ = model_and_optimizer(index)
+    model, optimizer = model_and_optimizer(index)
     items = [*model, *optimizer, *_unnamed(index.table)]
     for key, value in _run_state(index).items():
         items += _flattened((key,), value)
@@ -44,7 +44,7 @@ def conversion_findings(index: CheckpointIndex) -> list[Finding]:
     """Return what `converted` assumes or loses, without laying out its items."""
     if index not in _FINDINGS:  # the advisor asks for each layout
         left_out = _left_out(index, {name.split(".")[0] for name in _side_files(index)})
-        _FINDINGS[index] = [*_model_findings(index, _groups(index)), *left_out]
+        _FINDINGS[index] = [*model_findings(index), *left_out]
     return list(_FINDINGS[index])
 
 
@@ -52,18 +52,19 @@ def _side_files(index: CheckpointIndex) -> dict[str, File]:
     return {entry.file.name: entry.file for entry in reversed(index.files) if SIDE_FILE.fullmatch(entry.file.name)}
 
 
-def model_and_optimizer(index: CheckpointIndex) -> tuple[list[Item], list[Item], list[Finding]]:
-    """Return the items under the keys `model` and `optimizer`, and what their conversion assumes or loses."""
-    groups, optimizer = _groups(index), list[Item]()
+def model_and_optimizer(index: CheckpointIndex) -> tuple[list[Item], list[Item]]:
+    """Return the items under the keys `model` and `optimizer`."""
+    optimizer: list[Item] = []
     model = [_item(("model", name), tensor) for name, tensor in index.table.select().items()]
-    for number, group in enumerate(groups):
+    for number, group in enumerate(_groups(index)):
         optimizer += _states(index, group)
         optimizer += _flattened(("optimizer", "param_groups", number), _settings(index.table, group))
-    return model, optimizer, _model_findings(index, groups)
+    return model, optimizer
 
 
-def _model_findings(index: CheckpointIndex, groups: Sequence[Group]) -> list[Finding]:
-    return [*optimizer_findings(index, groups), *_unnamed_findings(index), *precision_findings(index)]
+def model_findings(index: CheckpointIndex) -> list[Finding]:
+    """Return what `model_and_optimizer` assumes or loses."""
+    return [*optimizer_findings(index, _groups(index)), *_unnamed_findings(index), *precision_findings(index)]
 
 
 def _item(path: Path, content: Any) -> Item:

@@ -15,8 +15,9 @@ from ckptlab.formats.common.positional import OptimizerState, ParameterState, fi
 from ckptlab.formats.common.state_dicts import unwrapper
 from ckptlab.formats.dcp.contents import SMALL_BLOB_BYTES, first_piece, load_values
 from ckptlab.formats.dcp.metadata import Blob, TensorEntry
+from ckptlab.models.family import architecture_of
 from ckptlab.models.layers import EMBEDDING_NAME, HEAD_NAME
-from ckptlab.models.ties import architecture_of, tied_names
+from ckptlab.models.ties import tied_names
 from ckptlab.storage.dtypes import itemsize
 from ckptlab.storage.probes import begin_alike
 from ckptlab.storage.tensors import StoredTensor

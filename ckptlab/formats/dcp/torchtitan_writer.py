@@ -3,38 +3,36 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptlab.basics.findings import Finding
-from ckptlab.basics.units import some
 from ckptlab.core.index import CheckpointIndex, Group, Training
 from ckptlab.core.shards import REPLICATED
-from ckptlab.core.table import MASTER, REMAINDER, UNNAMED, WEIGHT
+from ckptlab.core.table import ADAM_MOMENTS, UNNAMED, WEIGHT
 from ckptlab.engine.segments import OutputFile
 from ckptlab.errors import CkptlabError, UnsupportedError
+from ckptlab.formats.common.importing import names_with_moments
 from ckptlab.formats.common.settings import adam_step, model_facts
 from ckptlab.formats.dcp import conversion, writer
 from ckptlab.formats.dcp.framework_state import DcpOutput, DcpState, Item
-from ckptlab.formats.output import Naming, NewTensor, Writer, json_file, torch_save
+from ckptlab.formats.output import Importer, NewTensor, Writer, json_file, torch_save
 from ckptlab.models import torchtitan
 from ckptlab.models.family import Family, best_fit
-from ckptlab.models.megatron_args import convertible_family
-from ckptlab.models.settings import settings_of
+from ckptlab.models.settings import convertible_family, settings_of
 from ckptlab.models.ties import ties_embeddings
 from ckptlab.sharding.plan import FrameworkState, ShardingPlan, Share
 from ckptlab.sharding.planning import model_cuts, whole_shapes
 from ckptlab.storage.dtypes import TRAINING_FLOATS, main_dtype
 from ckptlab.view.described import described, groups_of
-from ckptlab.view.expressions import Expression, concat, narrow, zeros
+from ckptlab.view.expressions import Expression, narrow, zeros
+from ckptlab.view.fused import fused
 from ckptlab.view.view import View
 
 EMBEDDING, HEAD, ROUTER, BIAS = "tok_embeddings.weight", "lm_head.weight", "router.gate.weight", "expert_bias_E"
-MOMENTS = ("exp_avg", "exp_avg_sq")
 QKV = re.compile(r"(?<=\.qkv_linear\.)w[qkv](?=\.)")
 KERNEL = {"fused": True, "foreach": False}  # torchtitan's default, as what is loaded replaces the job's choice
-WEIGHTS_ALONE = "Merge it with format='hf', and import those weights alone"
 
 
 @dataclass(frozen=True)
@@ -55,18 +53,21 @@ def adopt(view: View, options: Mapping[str, Any]) -> tuple[View, tuple[Finding, 
         raise CkptlabError(f"{option}= is for an import into Megatron. Leave it out.", view.path, option)
     family, source = convertible_family(view.config, torchtitan.WRITTEN), view.index
     ties = {HEAD: EMBEDDING} if ties_embeddings(view.config) else {}
-    view = replace(view, states={name: held for name, held in view.states.items() if name not in ties})
+    view = view.without(ties)
     groups = _groups(view)
     view = _in_torchtitans_states(_without_padding(view), family)
     dtype = main_dtype((view.tensor(name).dtype, view.tensor(name).numel) for name in _weights(view))
-    buffers = frozenset(name for name in view.states if name.endswith(BIAS))
-    view = described(view, Training("fsdp", dtype=dtype, groups=groups, buffers=buffers), ties)
+    view = described(view, Training("fsdp", dtype=dtype, groups=groups, buffers=_buffers(view)), ties)
     step = (source.step or adam_step(groups[0]) or 0) if groups else None
     index = replace(view.index, step=step and int(step), metadata={}, model=model_facts(view.index.hints, view.config))
     shapes = whole_shapes(index)  # their cuts decide only which rank saves what, so none is a risk to warn of
     cuts = dict.fromkeys(shapes, REPLICATED) | model_cuts(index, shapes)
     index = replace(index, cuts=cuts, framework_state=ImportedState([*_items(index)]))
     return replace(view, index=index), (*_model_findings(view, family), *_run_findings(source, index))
+
+
+def _buffers(view: View) -> frozenset[str]:
+    return frozenset(name for name in view.states if name.endswith(BIAS))
 
 
 def _weights(view: View) -> list[str]:
@@ -83,17 +84,9 @@ def _without_padding(view: View) -> View:
 
 
 def _groups(view: View) -> list[Group]:
-    """Return Adam's groups, with every parameter in one. torchtitan loads its state for all of them, or for none."""
-    names = [name for name in view.states if not name.endswith(BIAS)]
-    kinds = {name: {*view.states[name]} - {WEIGHT, MASTER, REMAINDER} for name in names}
-    if not (held := set[str]().union(*kinds.values())):
+    """Return Adam's groups, with every parameter in one of them."""
+    if not (names := names_with_moments(view, _buffers(view), "torchtitan")):
         return []
-    if others := held - {*MOMENTS}:
-        cause = f"has the optimizer state {some(sorted(others))}, and only Adam's moments go to torchtitan"
-        raise UnsupportedError(f"{view.path} {cause}. {WEIGHTS_ALONE}.", view.path)
-    if bare := [name for name in names if kinds[name] != {*MOMENTS}]:
-        cause = f"has no optimizer state for {view.tensor(bare[0]).name!r}, and torchtitan needs it for every parameter"
-        raise UnsupportedError(f"{view.path} {cause}. {WEIGHTS_ALONE}.", view.path)
     groups = sorted(groups_of(view), key=lambda group: -len(group.names)) or [Group((), {})]
     numbers = dict.fromkeys(names, 0) | {name: at for at, group in enumerate(groups) for name in group.names}
     members = ([name for name in names if numbers[name] == at] for at in range(len(groups)))
@@ -107,21 +100,16 @@ def _in_torchtitans_states(view: View, family: Family) -> View:
         if (weight := view.tensor(name)).dtype not in TRAINING_FLOATS:
             cause = f"has {weight.dtype} weights, such as {weight.name!r}, which torchtitan does not load"
             raise UnsupportedError(f"{view.path} {cause}. Merge it to bf16 first.", view.path)
-        moments = [state for state in MOMENTS if state in held and not name.endswith(BIAS)]
+        moments = [state for state in ADAM_MOMENTS if state in held and not name.endswith(BIAS)]
         tensors[name] = {WEIGHT: weight} | {
             state: view.tensor(name, state) for state in moments if not QKV.search(name)
         }
         for state in moments if ".qkv_linear.wq." in name else ():
             parts = [view.tensor(QKV.sub(f"w{letter}", name), state) for letter in "qkv"]
-            tensors[_state_key(name, state)] = {UNNAMED: _joined_per_head(parts, settings["kv_heads"])}
+            tensors[_state_key(name, state)] = {UNNAMED: fused(parts, settings["kv_heads"])}
         if name.endswith(ROUTER) and "router_bias" not in family.roles:
             tensors[name.replace(ROUTER, BIAS)] = {WEIGHT: zeros(weight.shape[:1], "float32")}
     return replace(view, states=tensors, expression=lambda name, state: tensors[name][state])
-
-
-def _joined_per_head(parts: Collection[Expression], kv_heads: int) -> Expression:
-    blocks = [(part, part.shape[0] // kv_heads) for part in parts]
-    return concat([narrow(part, 0, head * rows, rows) for head in range(kv_heads) for part, rows in blocks])
 
 
 def _state_key(name: str, state: str) -> str:
@@ -135,7 +123,7 @@ def _items(index: CheckpointIndex) -> Iterator[Item]:
     for group in index.training.groups:
         count = NewTensor.scalar((index.step or 0) if (saved := adam_step(group)) is None else saved)
         for name in (name for name in group.names if not re.search(r"\.qkv_linear\.w[kv]\.", name)):
-            for state in ("step", *MOMENTS):
+            for state in ("step", *ADAM_MOMENTS):
                 key = _state_key(name, state)
                 content = table.by_name[key][UNNAMED] if key in table.by_name else table.by_name[name].get(state, count)
                 yield Item(key, tuple(key.split(".", 1)), content)
@@ -225,5 +213,5 @@ def launch_flags(view: View, plan: ShardingPlan, folder: str) -> Iterator[str]:
         yield from (f"--parallelism.{axis}_degree", str(degree)) * (degree > 1)
 
 
-NAMING = Naming(torchtitan.WRITTEN, is_native, adopt)
-WRITER = Writer(problems, files, shares=shares, naming=NAMING, launch_flags=launch_flags)
+IMPORTER = Importer(torchtitan.WRITTEN, is_native, adopt)
+WRITER = Writer(problems, files, shares=shares, importer=IMPORTER, launch_flags=launch_flags)

@@ -11,7 +11,7 @@ from ckptlab.core.table import UNNAMED
 from ckptlab.engine.segments import OutputFile
 from ckptlab.formats.common.side_files import TRAINER_STATE, is_trainer_step, trainer_files
 from ckptlab.formats.dcp import writer as dcp
-from ckptlab.formats.dcp.conversion import model_and_optimizer
+from ckptlab.formats.dcp.conversion import model_and_optimizer, model_findings
 from ckptlab.formats.dcp.framework_state import DcpOutput, DcpState
 from ckptlab.formats.dcp.reader import TRAINER_MODEL, TRAINER_OPTIMIZER
 from ckptlab.sharding.plan import ShardingPlan
@@ -44,7 +44,7 @@ def problems(view: View, plan: ShardingPlan) -> Iterator[Finding]:
         message = "Some optimizer state has no parameter's name, and FSDP loads by name."
         yield Finding("error", "unknown-order", f"{message} Give the hint 'optimizer_groups'.")
     else:
-        yield from model_and_optimizer(index)[2]
+        yield from model_findings(index)
         if len(groups) != TRAINER_GROUPS:
             message = f"The source's optimizer has {plural(len(groups), 'group')}, and the Trainer builds two."
             yield Finding("warning", "groups", f"{message} Override its create_optimizer to build the source's.")
@@ -54,7 +54,7 @@ def files(view: View, plan: ShardingPlan) -> Iterator[OutputFile]:
     if _has_this_layout(view.index):
         yield from dcp.files(view, plan)
         return
-    model, optimizer, _ = model_and_optimizer(view.index)
+    model, optimizer = model_and_optimizer(view.index)
     yield from trainer_files(view.index, plan)
     yield from dcp.laid_out(
         view, plan, DcpOutput({f"{TRAINER_MODEL}/": model, f"{TRAINER_OPTIMIZER}/": optimizer}, {}, [])

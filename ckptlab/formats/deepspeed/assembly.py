@@ -9,7 +9,7 @@ from typing import Any
 
 from ckptlab.core.index import Group
 from ckptlab.core.shards import Shard
-from ckptlab.core.table import MASTER, NO_RANK, WEIGHT, Role
+from ckptlab.core.table import ADAM_MOMENTS, MASTER, NO_RANK, WEIGHT, Role
 from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.positional import find_order, named_states, scalars_of
 from ckptlab.formats.deepspeed import experts
@@ -22,8 +22,6 @@ from ckptlab.models.splits import convention_of, is_vocabulary
 from ckptlab.sharding.zero import per_parameter_partitions
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.tensors import StoredTensor
-
-KNOWN_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Assembly:
@@ -124,7 +122,7 @@ class Assembly:
                     self.builder.place_flat(name, state, self.shards[name][part.tp_rank], spread, buffers, role)
 
     def _place_misfit(self, group: FlatGroup, state: str, misfit: int) -> None:
-        if state not in (MASTER, *KNOWN_MOMENTS):  # some optimizers keep state that is not one value per element
+        if state not in (MASTER, *ADAM_MOMENTS):  # some optimizers keep state that is not one value per element
             for rank, states in zip(group.ranks, group.states, strict=True):
                 self.builder.place_unnamed(f"optimizer.rank{rank}.{group.index}.{state}", states.get(state), rank)
             return

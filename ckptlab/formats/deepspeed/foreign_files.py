@@ -28,7 +28,7 @@ FIRST_NAME = re.compile(rb"zero_pp_rank_([0-9]+)_?mp_rank_([0-9]+)_optim_states/
 FIRST_NAME_BYTES = 128
 
 
-def note_strangers(builder: IndexBuilder, job: DeepSpeedJob) -> None:
+def note_foreign_files(builder: IndexBuilder, job: DeepSpeedJob) -> None:
     """Each gets a fault, and is then taken as lost."""
     saved = {file: fields(one.get("optimizer_state_dict")) for file, one in job.optimizer_files.items()}
     steps = job.metadata.get("global_steps")

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ckptlab.core.table import NO_RANK
 from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.state_dicts import Tensors, storage_ties, tensors_in
 from ckptlab.formats.deepspeed import names
@@ -123,8 +122,8 @@ def assign_stages(
         weights.stages |= {name: known for name in weights.shards if _number(name) == number}
     for match, file in builder.folder.matching(names.LAYER):
         owner = next((s for name, s in weights.stages.items() if _number(name) == int(match["layer"])), None)
-        rank = NO_RANK if owner is None else job.grid.rank(int(match["tensor"] or 0), owner)
-        builder.note(file, "weights", None if rank == NO_RANK else rank)
+        rank = None if owner is None else job.grid.rank(int(match["tensor"] or 0), owner)
+        builder.note(file, "weights", rank)
 
 
 def _stages_by_size(builder: IndexBuilder, job: DeepSpeedJob, weights: Weights) -> dict[int | None, int]:

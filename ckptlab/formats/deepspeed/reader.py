@@ -18,7 +18,7 @@ from ckptlab.formats.common.side_files import read_side_files
 from ckptlab.formats.deepspeed import early, names, neox, pipeline
 from ckptlab.formats.deepspeed.assembly import Assembly
 from ckptlab.formats.deepspeed.experts import read_experts
-from ckptlab.formats.deepspeed.foreign_files import note_strangers, note_swapped
+from ckptlab.formats.deepspeed.foreign_files import note_foreign_files, note_swapped
 from ckptlab.formats.deepspeed.framework_state import DeepSpeedState
 from ckptlab.formats.deepspeed.job import DeepSpeedJob, ModelParallelRank, read_job, read_optimizers
 from ckptlab.formats.deepspeed.partitions import (
@@ -45,7 +45,7 @@ def read(
     """Read a step. A trainer that builds on DeepSpeed gives its name, metadata and state class, and tp if saved."""
     job = read_job(builder, least_tp=tp or 1)
     read_optimizers(builder, job)
-    note_strangers(builder, job)
+    note_foreign_files(builder, job)
     job.metadata |= read_side_files(builder) | dict(metadata or {})
     job.metadata |= neox.read_settings(builder)
     doubtful = early.name_buffers(job)

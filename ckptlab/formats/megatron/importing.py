@@ -9,17 +9,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptlab.basics.findings import Finding
-from ckptlab.basics.units import some
 from ckptlab.core.index import CheckpointIndex, Group, Training
 from ckptlab.core.shards import REPLICATED, ShardSpec
-from ckptlab.core.table import MASTER, REMAINDER, WEIGHT
+from ckptlab.core.table import ADAM_MOMENTS, MASTER, WEIGHT
 from ckptlab.core.topology import Topology
 from ckptlab.errors import CkptlabError, UnsupportedError
+from ckptlab.formats.common.importing import names_with_moments
 from ckptlab.formats.common.settings import model_facts
 from ckptlab.formats.megatron import imported_optimizer, names, stages
 from ckptlab.formats.megatron.framework_state import MegatronState
 from ckptlab.formats.megatron.target import experts_stay_whole
-from ckptlab.formats.output import Naming
+from ckptlab.formats.output import Importer
 from ckptlab.models.config import token_ids
 from ckptlab.models.experts import expert_number
 from ckptlab.models.megatron_args import megatron_args
@@ -33,8 +33,6 @@ from ckptlab.view.described import described
 from ckptlab.view.expressions import Expression, cast
 from ckptlab.view.view import View
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
-WEIGHTS_ALONE = "Merge it with format='hf', and import those weights alone"
 LOSS_SCALE = Finding("warning", "loss-scale", "The loss scale is left out, so Megatron's starts from its own.")
 VOCAB_MULTIPLE = 128  # Megatron's default
 # The arguments of a job on one rank. The writer changes them for the plan.
@@ -68,8 +66,8 @@ def adopt(view: View, options: Mapping[str, Any]) -> tuple[View, tuple[Finding, 
     buffers = frozenset(name for name in view.states if name.endswith(".expert_bias"))
     args = _model_args(view, options.get("layer_spec"), dtype)
     ties = {} if args["untie_embeddings_and_output_weights"] else {names.OUTPUT: names.EMBEDDING}
-    view = replace(view, states={name: held for name, held in view.states.items() if name not in ties})
-    trained = _trained(view, buffers)
+    view = view.without(ties)
+    trained = names_with_moments(view, buffers, "Megatron")
     if options.get("schedule") and not trained:
         cause = "has no optimizer state, so its training starts anew. Leave schedule out, and give Megatron its flags"
         raise CkptlabError(f"{view.path} {cause}.", view.path, "schedule")
@@ -103,18 +101,6 @@ def _compute_dtype(view: View) -> str:
     return mixed or (saved if saved in TRAINING_FLOATS and saved else "float32")
 
 
-def _trained(view: View, buffers: Collection[str]) -> list[str]:
-    """Return the names that have Adam's state. Megatron's optimizer loads that for all parameters, or for none."""
-    kinds = {name: set(held) - {WEIGHT, MASTER, REMAINDER} for name, held in view.states.items() if name not in buffers}
-    if others := set().union(*kinds.values()) - set(MOMENTS):
-        cause = f"has the optimizer state {some(sorted(others))}, and only Adam's moments go to Megatron"
-        raise UnsupportedError(f"{view.path} {cause}. {WEIGHTS_ALONE}.", view.path)
-    if any(kinds.values()) and (bare := [name for name, states in kinds.items() if states != set(MOMENTS)]):
-        cause = f"has no optimizer state for {view.tensor(bare[0]).name!r}, and Megatron needs it for every parameter"
-        raise UnsupportedError(f"{view.path} {cause}. {WEIGHTS_ALONE}.", view.path)
-    return [name for name, states in kinds.items() if states]
-
-
 def _in_megatrons_states(view: View, trained: Collection[str], buffers: Collection[str], dtype: str) -> View:
     """Give each trained name a weight in `dtype`, and a master and moments in fp32. Others keep their best copy."""
     dtypes = defaultdict[str, set[str]](set)
@@ -127,10 +113,10 @@ def _in_megatrons_states(view: View, trained: Collection[str], buffers: Collecti
         if state == WEIGHT and name not in buffers:
             is_saved = WEIGHT in view.states[name] and view.tensor(name, WEIGHT).dtype == dtype
             return cast(view.tensor(name, WEIGHT if is_saved else None), dtype)
-        return cast(view.tensor(name, state if state in MOMENTS else None), "float32")
+        return cast(view.tensor(name, state if state in ADAM_MOMENTS else None), "float32")
 
     states: dict[str, Collection[str]] = dict.fromkeys(sorted(view.states, key=names.model_order), (WEIGHT,))
-    return replace(view, states=states | dict.fromkeys(trained, (WEIGHT, MASTER, *MOMENTS)), expression=expression)
+    return replace(view, states=states | dict.fromkeys(trained, (WEIGHT, MASTER, *ADAM_MOMENTS)), expression=expression)
 
 
 def _kind(name: str) -> str:
@@ -175,4 +161,4 @@ def _extra_states(held: Collection[str]) -> dict[str, Any]:
     return {f"{module}._extra_state": lambda: None for module in modules}
 
 
-NAMING = Naming("megatron", lambda index: isinstance(index.framework_state, MegatronState), adopt)
+IMPORTER = Importer("megatron", lambda index: isinstance(index.framework_state, MegatronState), adopt)

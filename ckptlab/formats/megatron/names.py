@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ckptlab.core.topology import Grid
-from ckptlab.models.conventions import FUSED_NORMS
+from ckptlab.models.conventions import unfused_norm_name
 from ckptlab.models.experts import expert_number, with_expert_number
 
 TRACKER, RELEASE = "latest_checkpointed_iteration.txt", "release"
@@ -75,9 +75,7 @@ def unstacked_name(key: str, index: Sequence[int], args: Mapping[str, Any]) -> s
         key = f"{key.replace(STACKED_EXPERTS, '.experts.')}{index[-1]}"
     elif STACKED_EXPERTS in key:
         key = key.replace(STACKED_EXPERTS, f".experts.local_experts.{index[-1]}.")
-    for fused, own in FUSED_NORMS.items() if local else ():
-        key = key.replace(fused, own)
-    return key
+    return unfused_norm_name(key) if local else key
 
 
 def has_known_place(name: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from ckptlab.formats.megatron import names
 from ckptlab.formats.megatron.framework_state import Slot
 from ckptlab.formats.megatron.target import MegatronTarget
-from ckptlab.models.conventions import FUSED_NORMS
+from ckptlab.models.conventions import fused_norm_name
 from ckptlab.models.experts import expert_number
 
 OWN_EXPERT = re.compile(r"\.experts\.local_experts\.[0-9]+\.")
@@ -25,19 +25,13 @@ def slots_of(target: MegatronTarget) -> dict[str, list[Slot]]:
     layers.pop(names.PREDICTION_STACK, None)
     experts = max((expert_number(name) or 0 for name in target.states), default=0) + 1
     fused = target.args.get("transformer_impl") == "local" and any(".linear_qkv." in name for name in target.states)
-    return {name: list(_slots(_fused(name) if fused else name, layers, experts)) for name in held}
+    return {name: list(_slots(fused_norm_name(name) if fused else name, layers, experts)) for name in held}
 
 
 def _layers_differ(args: Mapping[str, Any]) -> bool:
     """Then each layer keeps its number in its keys."""
     patterned = any(args.get(key) not in (None, 1) for key in ("moe_layer_freq", "linear_attention_freq"))
     return patterned or bool(args.get("heterogeneous_layers_config_path") or args.get("hetereogenous_dist_checkpoint"))
-
-
-def _fused(name: str) -> str:
-    for fused, own in FUSED_NORMS.items():
-        name = name.replace(f".{own}", f".{fused}")
-    return name
 
 
 def _slots(name: str, layers: Mapping[str, int], experts: int) -> Iterator[Slot]:

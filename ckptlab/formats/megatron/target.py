@@ -38,7 +38,7 @@ def experts_stay_whole(args: Mapping[str, Any]) -> bool:
 class MegatronTarget:
     view: View
     plan: ShardingPlan
-    sharded: bool  # torch_dist
+    is_torch_dist: bool  # or else in the legacy format
 
     @property
     def index(self) -> CheckpointIndex:
@@ -86,7 +86,7 @@ class MegatronTarget:
     def generators(self) -> Mapping[tuple[int, int, int], Loader]:
         """The states that the new ranks would load; none unless each finds its own."""
         old, new, source = Grid.of(self.index.topology), self.plan.grid, self.source
-        by_data_rank = self.sharded and source.generators_by_data_rank
+        by_data_rank = self.is_torch_dist and source.generators_by_data_rank
         any_dp = not (by_data_rank or new.ep > 1 or self.args.get("data_parallel_random_init"))
         data_ranks = new.dp if by_data_rank else new.ep
         places = list(itertools.product(range(new.pp), range(new.tp), range(data_ranks)))
@@ -117,7 +117,7 @@ class MegatronTarget:
         """The arguments that the plan decides. Those that the source's `args` lack are not saved."""
         grid, context = self.plan.grid, self.args.get("context_parallel_size") or 1
         context = 1 if grid.dp % context else context
-        expert_tp = 1 if experts_stay_whole(self.args) and self.sharded else grid.tp
+        expert_tp = 1 if experts_stay_whole(self.args) and self.is_torch_dist else grid.tp
         changes = {
             "tensor_model_parallel_size": grid.tp,
             "tensor_parallel_num_weight_shards": grid.tp,
@@ -131,9 +131,9 @@ class MegatronTarget:
             "world_size": grid.world,
             "use_tp_pp_dp_mapping": False,
             "use_distributed_optimizer": self.distributed,
-            "dist_ckpt_optim_fully_reshardable": self.sharded and self.distributed,
-            "ckpt_format": "torch_dist" if self.sharded else "torch",
-            "use_dist_ckpt": self.sharded,
+            "dist_ckpt_optim_fully_reshardable": self.is_torch_dist and self.distributed,
+            "ckpt_format": "torch_dist" if self.is_torch_dist else "torch",
+            "use_dist_ckpt": self.is_torch_dist,
             "no_save_optim": not self.trained,
             "no_save_rng": not self.generators,
         }

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import some
-from ckptlab.core.table import MASTER, REMAINDER, UNNAMED
+from ckptlab.core.table import ADAM_MOMENTS, MASTER, REMAINDER, UNNAMED
 from ckptlab.formats.megatron import launch, names, new_optimizer, stages
 from ckptlab.formats.megatron.buckets import ALIGNMENT
 from ckptlab.formats.megatron.framework_state import MegatronState
@@ -18,7 +18,7 @@ from ckptlab.storage.dtypes import TRAINING_FLOATS
 
 ANY_SOURCE = "Give format='dcp' or 'universal'."
 BY_NAME = "Give format='megatron-dist', which loads by name"
-FLAT_STATES = {MASTER, "exp_avg", "exp_avg_sq"}  # all that the distributed optimizer loads
+FLAT_STATES = {MASTER, *ADAM_MOMENTS}  # all that the distributed optimizer loads
 
 
 def problems(target: MegatronTarget) -> Iterator[Finding]:
@@ -39,7 +39,7 @@ def _source(target: MegatronTarget) -> Iterator[tuple[str, str]]:
         yield "not-megatron", f"The source's names, such as {first!r}, are not Megatron-Core's. {ANY_SOURCE}"
     elif (stage or 0) > 1:
         yield "zero-stage", f"Megatron has no ZeRO stage {stage}. Choose 0, or 1 for its distributed optimizer."
-    elif not index.framework_state.top.get("args") and target.sharded != bool(index.framework_state.slots):
+    elif not index.framework_state.top.get("args") and target.is_torch_dist != bool(index.framework_state.slots):
         message = "The source has no args, which say how its tensors are named in the other format."
         yield "no-args", f"{message} Give format={index.format!r}."
 
@@ -49,7 +49,7 @@ def _model(target: MegatronTarget) -> Iterator[tuple[str, str]]:
     for kind, pattern in INTERLEAVED.items():
         if any(map(pattern.search, held)):
             yield "interleaved", f"The model has {kind}, whose cut is not known. Convert it with Megatron-LM."
-    if not target.sharded and plan.grid.pp > 1 and len(stacks := names.layer_counts(held)) > 1:
+    if not target.is_torch_dist and plan.grid.pp > 1 and len(stacks := names.layer_counts(held)) > 1:
         yield "stacks", f"The stages of several stacks of layers ({some(list(stacks), 3)}) are not known. {BY_NAME}."
     elif target.source.is_imported and 0 in (counts := stages.layers_per_stage(plan)):
         yield (
@@ -62,7 +62,7 @@ def _model(target: MegatronTarget) -> Iterator[tuple[str, str]]:
             f"The source's args cannot describe stages of {stages.layers_per_stage(plan)} layers. Give stage_bounds "
             "that make them equal, or that differ only in the first and the last.",
         )
-    keeps_keys = target.sharded and target.source.slots
+    keeps_keys = target.is_torch_dist and target.source.slots
     if target.args.get("fp8") and any(GROUPED in name for name in held) and not keeps_keys:
         yield "fp8-experts", "The FP8 state of grouped experts is not split or joined. Convert it with Megatron-LM."
 
@@ -74,7 +74,7 @@ def _optimizer(target: MegatronTarget) -> Iterator[tuple[str, str]]:
         return
     if not target.trained:
         return
-    if REMAINDER in target.index.table.states and not (target.sharded and target.distributed):
+    if REMAINDER in target.index.table.states and not (target.is_torch_dist and target.distributed):
         message = "The masters are remainders, which only the precision-aware optimizer loads."
         yield "remainders", f"{message} Give format='megatron-dist' and zero_stage=1."
         return
@@ -88,18 +88,18 @@ def _optimizer(target: MegatronTarget) -> Iterator[tuple[str, str]]:
         yield "not-adam", "The distributed optimizer loads only Adam's state. Choose zero_stage=0."
     elif not new_optimizer.groups_are_named(target) and _needs_members(target):
         message = "Nothing says which parameters are in which of the optimizer's groups."
-        advice = "Give" if target.sharded else f"{BY_NAME}, or"
+        advice = "Give" if target.is_torch_dist else f"{BY_NAME}, or"
         yield "unknown-order", f"{message} {advice} the hint 'optimizer_groups'."
 
 
 def _needs_members(target: MegatronTarget) -> bool:
     regrouped = (target.plan.grid.ep > 1) != ((target.index.topology.ep or 1) > 1)
-    return regrouped or not (target.sharded or target.distributed)
+    return regrouped or not (target.is_torch_dist or target.distributed)
 
 
 def _positions(target: MegatronTarget) -> Iterator[tuple[str, str]]:
     """The legacy format is loaded by position, and a wrong one loads without complaint."""
-    if target.sharded or not target.trained:
+    if target.is_torch_dist or not target.trained:
         return
     hinted = {name for group in new_optimizer.hinted_groups(target) for name in group} >= target.trained.keys()
     if not new_optimizer.order_is_known(target) and (target.distributed or not hinted):
@@ -123,7 +123,7 @@ def _notes(target: MegatronTarget) -> Iterator[Finding]:
     left += [RUN_CONFIG for entry in index.files if entry.file.name == RUN_CONFIG and not source.recipe.run_config]
     if left:
         yield Finding("info", "left-out", f"What belongs to the old ranks is left out: {some(left, 3)}.")
-    if not target.sharded and plan.grid.tp != index.topology.tp and not index.model.vocab_size:
+    if not target.is_torch_dist and plan.grid.tp != index.topology.tp and not index.model.vocab_size:
         message = "The vocabulary's size is not saved, so it keeps its padding, which Megatron may not expect."
         yield Finding("warning", "vocabulary", f"{message} Give the hint 'vocab_size'.")
     if source.is_imported:

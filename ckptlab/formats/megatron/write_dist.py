@@ -31,7 +31,7 @@ RESHARDABLE = "fully_reshardable"  # the distributed optimizer's way of saving t
 
 
 def files(view: View, plan: ShardingPlan) -> Iterator[OutputFile]:
-    target = MegatronTarget(view, plan, sharded=True)
+    target = MegatronTarget(view, plan, is_torch_dist=True)
     items: list[NewChunk | NewBlob] = []
     for name, slots in slots_of(target).items():
         for slot in slots:
@@ -118,11 +118,11 @@ def _optimizer(target: MegatronTarget, groups: list[new_optimizer.NewGroup]) -> 
 
 
 def problems(view: View, plan: ShardingPlan) -> Iterator[Finding]:
-    return validation.problems(MegatronTarget(view, plan, sharded=True))
+    return validation.problems(MegatronTarget(view, plan, is_torch_dist=True))
 
 
 def launch_flags(view: View, plan: ShardingPlan, folder: str) -> list[str]:
-    return launch.launch_flags(MegatronTarget(view, plan, sharded=True), folder)
+    return launch.launch_flags(MegatronTarget(view, plan, is_torch_dist=True), folder)
 
 
-WRITER = Writer(problems, files, shares=shares, naming=importing.NAMING, launch_flags=launch_flags)
+WRITER = Writer(problems, files, shares=shares, importer=importing.IMPORTER, launch_flags=launch_flags)

@@ -46,7 +46,7 @@ class Rank(NamedTuple):
 
 
 def files(view: View, plan: ShardingPlan) -> Iterator[OutputFile]:
-    target, grid = MegatronTarget(view, plan, sharded=False), plan.grid
+    target, grid = MegatronTarget(view, plan, is_torch_dist=False), plan.grid
     chain = new_optimizer.chain(target) if target.trained else []
     for stage, ep_rank in itertools.product(range(grid.pp), range(grid.ep)):
         chunks = _chunks(target, stage, ep_rank)
@@ -184,7 +184,7 @@ def _gaps(rank: Rank, held: Sequence[str]) -> Iterator[int]:
 
 
 def problems(view: View, plan: ShardingPlan) -> Iterator[Finding]:
-    return validation.problems(MegatronTarget(view, plan, sharded=False))
+    return validation.problems(MegatronTarget(view, plan, is_torch_dist=False))
 
 
 WRITER = Writer(problems, files)

@@ -74,4 +74,4 @@ def _selected(views: Sequence[View], options: Options) -> list[View]:
     kept = names if options["include"] is None else matching(where, names, "include", options["include"])
     if not (kept := kept - matching(where, names, "exclude", options["exclude"])):
         raise CkptlabError("No weight is left to combine. Check include and exclude.", None, "include", "exclude")
-    return [replace(view, states={name: held for name, held in view.states.items() if name in kept}) for view in views]
+    return [view.without(names - kept) for view in views]

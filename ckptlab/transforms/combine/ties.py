@@ -25,7 +25,7 @@ class Ties(TaskArithmetic):
 
     def measure(self, tensors: Sequence[Terms], passes: Passes) -> Sequence[Any]:
         counts = [max(1, int(self.settings["density"] * terms[0].numel)) for terms in tensors]
-        return top_k.find_cuts(tensors, counts, passes)
+        return top_k.find_thresholds(tensors, counts, passes)
 
     def sparsifiers(self, name: str, measured: Any) -> Sequence[Sparsifier]:
         return measured or ()

@@ -35,7 +35,7 @@ LEAST_SECTION = 2**17  # elements
 
 
 @dataclass(frozen=True)
-class Cut:
+class Threshold:
     """Keeps the magnitudes above `magnitude`, and those equal to it up to the position `last`."""
 
     magnitude: float
@@ -79,8 +79,8 @@ class _Boundary(NamedTuple):
         return float(np.int32(self.bits).view(np.float32))
 
 
-def find_cuts(tensors: Sequence[Terms], counts: Sequence[int], passes: Passes) -> list[list[Cut]]:
-    """Return, for each tensor and each of its deltas, the cut that keeps the tensor's count."""
+def find_thresholds(tensors: Sequence[Terms], counts: Sequence[int], passes: Passes) -> list[list[Threshold]]:
+    """Return, for each tensor and each of its deltas, the threshold that keeps the tensor's count."""
     highs = passes.run([_high_digits(terms, count) for terms, count in zip(tensors, counts, strict=True)])
     found = passes.run([_boundaries(terms, high) for terms, high in zip(tensors, highs, strict=True)])
     boundaries = [[_Boundary(*one) for one in of_tensor] for of_tensor in found]
@@ -91,7 +91,7 @@ def find_cuts(tensors: Sequence[Terms], counts: Sequence[int], passes: Passes) -
         if boundary.rank
     ]
     lasts = iter(passes.run(shared))
-    return [[Cut(one.magnitude, next(lasts) if one.rank else math.inf) for one in own] for own in boundaries]
+    return [[Threshold(one.magnitude, next(lasts) if one.rank else math.inf) for one in own] for own in boundaries]
 
 
 def _high_digits(terms: Terms, count: int) -> Statistic:

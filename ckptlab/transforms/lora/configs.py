@@ -9,8 +9,9 @@ from typing import Any
 from ckptlab.basics.settings import first_whole
 from ckptlab.errors import CkptlabError, UnsupportedError
 from ckptlab.models.adapters import Adapter
+from ckptlab.models.family import architecture_of
 from ckptlab.models.splits import is_vocabulary
-from ckptlab.models.ties import architecture_of, has_head, ties_embeddings
+from ckptlab.models.ties import has_head, ties_embeddings
 from ckptlab.transforms.lora.base import Base
 
 CLASS_OF_TASK = {

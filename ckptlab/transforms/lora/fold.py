@@ -7,16 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 from ckptlab.basics.units import some
-from ckptlab.engine.tensors import read_tensor
 from ckptlab.errors import CkptlabError, UnsupportedError
 from ckptlab.models.adapters import Adapter, has_adapters
 from ckptlab.models.config import overridden, saved_config
 from ckptlab.models.precision import is_quantised
 from ckptlab.storage.dtypes import TRAINING_FLOATS
+from ckptlab.transforms.equality import are_copies
 from ckptlab.transforms.lora import configs, updates
 from ckptlab.transforms.lora.base import Base
 from ckptlab.transforms.lora.targets import Target, targets
-from ckptlab.view.expressions import Expression, narrow
+from ckptlab.view.expressions import Expression, cast
 from ckptlab.view.view import View
 
 # Of init_lora_weights. PiSSA and the others change the base.
@@ -39,7 +39,7 @@ def folded(view: View, adapter: Adapter, named: View | None, given: Mapping[str,
     _require_unquantised(view, adapter, base)
     classifier = configs.classifier_class(adapter, base)
     trained = adapter.trained_base() if named else {}
-    added = _put_trained(adapter, base, trained)
+    added = _put_trained(view, adapter, base, trained)
     _put_tokens(adapter, base)
     found, assumptions = targets(adapter, base)
     alone = _put_updates(view, adapter, base, found) + ([] if adapter.keeps_ties else [*adapter.replacements])
@@ -97,7 +97,7 @@ def _quantised(path: str, module: str) -> UnsupportedError:
     return UnsupportedError(f"{path} holds {module} quantized. {advice}", path, "dequantize", "base")
 
 
-def _put_trained(adapter: Adapter, base: Base, trained: Mapping[str, Expression]) -> list[str]:
+def _put_trained(view: View, adapter: Adapter, base: Base, trained: Mapping[str, Expression]) -> list[str]:
     """Put in the tensors that the run trained whole. Return the names of those that the base did not have.
 
     One that was trained in its place takes those that are tied to it along. One of modules_to_save is a copy, and does
@@ -109,7 +109,8 @@ def _put_trained(adapter: Adapter, base: Base, trained: Mapping[str, Expression]
     for name, tensor in trained.items():
         base.set(name, tensor, with_ties=True)
     for name, tensor in trained.items():
-        if not _look_alike(tensor, base[name]):  # the run had untied them
+        # PEFT saves tied tensors as two copies. If they differ, the run had untied them.
+        if not are_copies(cast(tensor, "float64"), cast(base[name], "float64"), view):
             base.set(name, tensor)
     for name, tensor in adapter.replacements.items():
         base.set(name, tensor, with_ties=adapter.keeps_ties)
@@ -123,14 +124,6 @@ def _put_trained(adapter: Adapter, base: Base, trained: Mapping[str, Expression]
     if unfit:
         raise _lacking(adapter, base, unfit)
     return added
-
-
-def _look_alike(a: Expression, b: Expression) -> bool:
-    """Return whether two tensors begin and end with the same rows. PEFT saves tied tensors as two copies."""
-    if a == b or a.shape != b.shape or not (a.shape and a.numel):
-        return a == b
-    rows = ([read_tensor(narrow(one, 0, row, 1)).double() for one in (a, b)] for row in (0, a.shape[0] - 1))
-    return all(ours.equal(theirs) for ours, theirs in rows)
 
 
 def _put_tokens(adapter: Adapter, base: Base) -> None:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from ckptlab.basics.units import some
 from ckptlab.errors import CkptlabError, UnsupportedError
 from ckptlab.models.adapters import Adapter, Factors, unwrapped
-from ckptlab.models.conv1d import CONV1D
-from ckptlab.models.ties import architecture_of
+from ckptlab.models.conv1d import CONV1D, conv1d_verdict
+from ckptlab.models.family import architecture_of
 from ckptlab.transforms.lora.base import Base
 from ckptlab.view.expressions import Expression
 
@@ -73,7 +72,7 @@ def _of_module(adapter: Adapter, base: Base, module: str, wrappers: list[Factors
     for name, factors in zip(fits[0], wrappers, strict=True):
         shape = tensors[name].shape
         scale = adapter.scale(module if is_layer else name, factors.rank // (shape[0] if len(shape) == 3 else 1))
-        found.append(Target(name, factors, scale, _is_flipped(module, tensors[name], factors, base.weights)))
+        found.append(Target(name, factors, scale, _is_flipped(module, tensors[name], factors, base)))
     return found
 
 
@@ -85,11 +84,12 @@ def _fits(tensor: Expression, factors: Factors) -> bool:
     return (len(shape) == 2 or is_stack) and shape[-2:] in (update, update[::-1])
 
 
-def _is_flipped(module: str, tensor: Expression, factors: Factors, weights: Mapping[str, Expression]) -> bool | None:
+def _is_flipped(module: str, tensor: Expression, factors: Factors, base: Base) -> bool | None:
     """Return whether a tensor is [in, out]. Its shape tells, or if it is square, its neighbours' do."""
     if factors.of_embedding or tensor.shape[-2] != tensor.shape[-1]:
         return factors.of_embedding or tensor.shape[-1] != factors.a.shape[1]
     if len(tensor.shape) == 3:
         return None
-    widening = (one.shape for name, one in weights.items() if name.endswith(".c_attn.weight"))
-    return bool(CONV1D.fullmatch(module)) and any(len(one) == 2 and one[0] < one[1] for one in widening)
+    if not CONV1D.fullmatch(module):
+        return False
+    return conv1d_verdict(base.config, {name: one.shape for name, one in base.weights.items()}).is_conv1d
