@@ -109,7 +109,7 @@ def _local(tensor: DTensor | StoredTensor) -> StoredTensor:
 
 
 def _entries(builder: IndexBuilder, held: Mapping[int, Held]) -> dict[str, TensorEntry]:
-    """A plain tensor is taken as a copy of the whole."""
+    """Gather the ranks' tensors by name. A plain tensor is taken as a copy of the whole."""
     entries: dict[str, TensorEntry] = {}
     seen: set[object] = set()
     for rank, own in held.items():

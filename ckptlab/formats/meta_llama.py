@@ -52,7 +52,7 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
 
 
 def _ranks_by_width(first: Tensors, dim: int | None, model: ModelFacts, params: Any) -> int:
-    """A rank's share of the queries shows how many ranks there were, even if the last files are lost."""
+    """Count the ranks by one rank's share of the queries, which works even if the last files are lost."""
     head_dim = first_whole([params], ["head_dim"], 1)
     width = model.heads * head_dim if model.heads and head_dim else dim
     rows = first[QUERY].shape[0] if QUERY in first else 0
@@ -76,7 +76,7 @@ def _place(builder: IndexBuilder, ranks: list[Tensors], first: Tensors, dim: int
 
 
 def _proved(name: str, shape: Shape, dim: int | None, tp: int) -> ShardSpec | None:
-    """Every projection has the model's width on one axis, which is either whole or cut."""
+    """Return the cut that a shape proves. Every projection has the model's width on one axis, whole or cut."""
     if NORM.fullmatch(name) and shape == (dim,):
         return REPLICATED
     if not PROJECTION.fullmatch(name) or len(shape) != 2:
@@ -88,7 +88,7 @@ def _proved(name: str, shape: Shape, dim: int | None, tp: int) -> ShardSpec | No
 
 
 def _repeats(name: str, shapes: Mapping[str, list[Shape]], model: ModelFacts, tp: int) -> int:
-    """With more ranks than key heads, as in the 405B on 16, neighbouring ranks hold the same head."""
+    """Count the neighbouring ranks that hold one key head, as with the 405B on 16 ranks."""
     if not (KEY_OR_VALUE.fullmatch(name) and QUERY in shapes and model.heads and model.kv_heads):
         return 1
     head_dim = shapes[QUERY][0][0] * tp // model.heads

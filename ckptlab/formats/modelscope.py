@@ -99,7 +99,7 @@ def _read_flat(
 
 class ModelScopeState(DeepSpeedState):
     def side_files(self, index: CheckpointIndex, plan: ShardingPlan, tag: DeepSpeedTag) -> Iterator[OutputFile]:
-        """A trainer state for each tensor rank, and `output/` with the new degrees and links to the new weights."""
+        """Yield a trainer state for each tensor rank, and `output/` with the new degrees and weights."""
         yield from super().side_files(index, plan, tag)
         grid, states = plan.grid, list(_trainer_states(self.run, self.folder.name).values())
         for tp_rank in range(grid.tp if states else 0):
@@ -124,7 +124,7 @@ def _trainer_states(run: Folder, tag: str) -> dict[int, File]:
 
 
 def _counters(state: Any) -> dict[str, Any]:
-    """`epoch` counts from 0, so it is 9 in the tag epoch_10."""
+    """Return a trainer state's counters. `epoch` counts from 0, so it is 9 in the tag epoch_10."""
     meta = plain(fields(state).get("meta", {}))
     counters = {"epoch": meta.get("epoch"), "iteration": meta.get("iter"), "trainer_state": meta or None}
     return {key: value for key, value in counters.items() if value is not None}

@@ -16,7 +16,7 @@ DUMP = re.compile(r"main_sharding_([0-9]+)(?:\.txt)?")
 
 
 def program_files(folder: Folder, only: File | None) -> dict[int, File]:
-    """By rank. A `.pdmodel` is taken before the text dump of the same rank."""
+    """Return each rank's program file. A `.pdmodel` is taken before the text dump of the same rank."""
     files: dict[int, File] = {}
     for pattern in (DUMP, BINARY):
         found: dict[int, File] = {}

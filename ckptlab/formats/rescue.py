@@ -21,7 +21,7 @@ NOTE_FILE = "rescue.json"
 
 
 def rescued(index: CheckpointIndex) -> CheckpointIndex:
-    """Nothing is filled in: a tensor with a gap is left out, and listed among the losses."""
+    """Return the index of what survives. A tensor with a gap is not filled in, but listed among the losses."""
     if not index.faults:
         return index
     if index.no_rescue:
@@ -59,7 +59,7 @@ def _with_single_replicas(table: Table, among: NDArray[np.bool_]) -> Table:
 
 
 def _promote_replicas(table: Table, tensor: int) -> None:
-    """Each that meets no primary becomes one. A copy never does: it may differ."""
+    """Make a primary of each replica that overlaps none. A copy is never promoted, since it may differ."""
     first, last = table.bounds[tensor : tensor + 2]
     for row in first + np.flatnonzero(table.role[first:last] == Role.REPLICA):
         primaries, replica = (table.runs(rows).regions() for rows in (table.primaries(tensor), np.array([row])))

@@ -54,7 +54,7 @@ class ShardingPlan:
 
     @cached_property
     def shards(self) -> dict[str, Sequence[Shard]]:
-        """By tensor rank."""
+        """Each name's shard on every tensor rank."""
         return {name: self.shards_of(name) for name in self.shapes}
 
     def shards_of(self, name: str) -> Sequence[Shard]:

@@ -49,7 +49,7 @@ def flat_length(total: int, parts: int) -> int:
 
 
 def flat_partitions(numels: Sequence[int], parts: int, gaps: Sequence[int] | None = None) -> Partitions:
-    """Stages 1 and 2: the parameters, each followed by its gap, are joined and then cut evenly."""
+    """Partition as stages 1 and 2 do. The parameters, each followed by its gap, are joined and then cut evenly."""
     sizes = [numel + gap for numel, gap in zip(numels, gaps or [0] * len(numels), strict=True)]
     length, spreads, first = flat_length(sum(sizes), parts), [], 0
     needed = np.zeros(parts, np.int64)
@@ -72,6 +72,6 @@ def per_parameter_partitions(numels: Sequence[int], parts: int) -> Partitions:
 
 
 def row_partitions(shape: Sequence[int], parts: int) -> FlatPartition:
-    """FSDP2: each rank has the same number of rows, until they run out."""
+    """Partition as FSDP2 does. Each rank has the same number of rows, until they run out."""
     rows, row = (shape[0], math.prod(shape[1:])) if shape else (1, 1)
     return FlatPartition(rows * row, max(-(-rows // parts) * row, 1))

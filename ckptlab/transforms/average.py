@@ -17,7 +17,7 @@ from ckptlab.view.view import View
 @either_library
 @dataclass(frozen=True)
 class WeightedSum:
-    """Each product is rounded before it is added, so that every device gives the same bits."""
+    """Adds weighted tensors. Each product is rounded before it is added, so every device gives the same bits."""
 
     weights: tuple[float, ...]
 

@@ -14,7 +14,7 @@ from ckptlab.storage.tensors import StoredTensor
 
 
 def step_count(value: Any) -> int | None:
-    """Adam's `step`, which is a number or a tensor of one."""
+    """Return Adam's `step`, which is saved as a number or as a tensor of one."""
     if isinstance(value, StoredTensor) and value.numel == 1:
         value = probes.values(value)[0].item()
     return int(value) if isinstance(value, int | float) and abs(value) < 2**63 else None
@@ -32,7 +32,7 @@ def require_one_series(builder: IndexBuilder, what: str, numbers: Mapping[File, 
 
 
 def require_agreement(builder: IndexBuilder, what: str, values: Mapping[File, Any], expected: Any = None) -> Any:
-    """The value of most files, or on a tie `expected`. The others get a fault; None is no value."""
+    """Return the value that most files have, or on a tie `expected`, and fault the others. None is no value."""
     votes = Counter(value for value in values.values() if value is not None)
     usual = max(votes, key=lambda value: (votes[value], value == expected), default=None)
     known = {fault.file for fault in builder.faults}

@@ -40,7 +40,7 @@ class Cutter:
         self._drift: dict[str, float] = {}
 
     def shards(self) -> dict[str, list[Shard]]:
-        """Each name's shard on every tensor rank. Leaves the cuts and the assumptions with the reading."""
+        """Return each name's shard on every tensor rank, and give the builder the cuts and the assumptions."""
         shards = {name: self._join(name, shapes) for name, shapes in self._shapes.items()}
         self._builder.shards |= shards
         self._require_hints_used()
@@ -96,7 +96,7 @@ class Cutter:
         return ShardSpec(cut.axis, blocks)
 
     def _proved(self, name: str) -> ShardSpec | None:
-        """Shards that differ in shape were cut on the axis where they differ."""
+        """Return the cut that the shapes prove: shards that differ in shape were cut on the axis where they differ."""
         axes = [axis for axis, sizes in enumerate(zip(*self._shapes[name], strict=False)) if len(set(sizes)) > 1]
         return ShardSpec(axes[0]) if axes else None if self._first[name] else REPLICATED
 

@@ -59,7 +59,7 @@ class OptimizerState:
     def parse(
         cls, state_dict: Any, masters: Sequence[Sequence[StoredTensor]] = (), flat: bool = False
     ) -> OptimizerState:
-        """`masters` are by group, in the groups' order."""
+        """Read a torch optimizer's state dict. `masters` has the fp32 copies of each group, if they are kept apart."""
         state, groups = fields(state_dict["state"]), state_dict["param_groups"]
         slots = [[ParameterState(str(key), fields(state.get(key))) for key in group["params"]] for group in groups]
         for group, tensors in zip(slots, masters, strict=False):
@@ -81,7 +81,7 @@ class OptimizerState:
 
 
 def scalars_of(states: Mapping[str, Any]) -> dict[str, Any]:
-    """Of the state of a parameter that is no scalar itself, what is not per element."""
+    """Return the numbers in a parameter's state, such as `step`. The parameter must not be a scalar itself."""
     return {
         key: value
         for key, value in states.items()
@@ -191,7 +191,7 @@ def _fits(optimizer: OptimizerState, order: Order, weights: Tensors) -> bool:
 
 
 def _hinted(builder: IndexBuilder, weights: Tensors) -> Order | None:
-    """The hint's names that this rank holds: a pipeline stage has only some."""
+    """Return the hint's groups with the names that this rank holds, as a pipeline stage has only some."""
     groups = builder.hints.optimizer_groups
     owners = [[builder.table.owner(name) for name in group] for group in groups or ()]
     return None if groups is None else [[name for name in group if name in weights] for group in owners]
@@ -200,7 +200,7 @@ def _hinted(builder: IndexBuilder, weights: Tensors) -> Order | None:
 def _by_values(
     builder: IndexBuilder, optimizer: OptimizerState, weights: Tensors, hinted: Order | None, stale: Collection[str]
 ) -> Order | None:
-    """A master rounds to its weight. Where several weights are equal, their order decides."""
+    """Name each master by the weight that it rounds to. Where several weights are equal, their order decides."""
     preferred = [name for group in hinted or () for name in group]
     if optimizer.flat:  # such weights are usually views of one buffer, in the same order
         preferred += sorted(weights, key=lambda name: weights[name].offset)

@@ -26,7 +26,7 @@ def adam_step(group: Group) -> Any:
 
 
 def model_facts(hints: Hints, *settings: Any) -> ModelFacts:
-    """What is saved outranks a hint."""
+    """Gather a model's sizes from the first of `settings` that has each, and otherwise from the hints."""
     dicts = [one for one in settings if isinstance(one, Mapping)]
     dicts += [one["text_config"] for one in dicts if isinstance(one.get("text_config"), Mapping)]
     found: dict[str, Any] = {

@@ -28,7 +28,7 @@ OF_ONE_BACKEND = re.compile(
 
 
 def read_side_files(builder: IndexBuilder) -> dict[str, Any]:
-    """By stem: the usual JSON files, and the pickles of Hugging Face's Trainer, whichever framework it ran on."""
+    """Read the usual JSON files and the pickles of Hugging Face's Trainer, and return their contents by stem."""
     values = builder.side_files()
     for match, file in builder.run.matching(TRAINER_PICKLE):
         values[match[1] or match[2]] = plain(builder.load(file, "metadata"))
@@ -39,7 +39,7 @@ def read_side_files(builder: IndexBuilder) -> dict[str, Any]:
 
 
 def carried_side_files(index: CheckpointIndex, plan: ShardingPlan, folder: Folder) -> Iterator[OutputFile]:
-    """Those in `folder` that hold no piece, name no step, and belong to no rank that is gone."""
+    """Copy the files of `folder` that hold no piece, name no step, and belong to no rank that is gone."""
     return _carried(index, plan, folder.files)
 
 

@@ -60,7 +60,10 @@ def _tensor_leaves(saved: Any, source: object) -> Iterator[tuple[Keys, Any]]:
 
 
 def _leaves(value: Any, keys: Keys, parents: tuple[int, ...], in_module: bool = False) -> Iterator[tuple[Keys, Any]]:
-    """Containers too, as None, so that every step can be counted. Within a module, keys join as in its state dict."""
+    """Yield every value with its keys, and each container as None, so that the caller can count every step.
+
+    Within a pickled module, keys are joined as in its state dict.
+    """
     children = _children(value)
     yield keys, value if children is None else None
     if children and id(value) not in parents and len(parents) < MAX_DEPTH:
@@ -91,7 +94,10 @@ def _holds_tensor(value: Any) -> bool:
 
 
 def unwrapper(names: Collection[str], builder: IndexBuilder | None = None) -> Callable[[str], str]:
-    """Drops what DDP, FSDP and torch.compile add to these names. Dropping `module.` is an assumption of `builder`."""
+    """Return a function that drops what DDP, FSDP and torch.compile added to these names.
+
+    To drop `module.` is an assumption, which `builder` records.
+    """
     prefix = ""
     bare = list(map(_bare, names))
     keeps = builder and builder.hints.keep_module
@@ -115,7 +121,7 @@ def unwrapped(tensors: Tensors, builder: IndexBuilder | None = None) -> Tensors:
 
 
 def storage_ties(tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
-    """Each later name of a tensor, with its first. One storage is not enough: flat buffers hold many tensors."""
+    """Map each later name of a tensor to its first. To share a storage is not enough, as flat buffers hold many."""
     if len({(tensor.record.file.path, tensor.record.start) for tensor in tensors.values()}) == len(tensors):
         return {}
     first: dict[object, str] = {}
@@ -172,7 +178,7 @@ def _without(saved: Any, gone: Sequence[Keys], weight: Keys) -> dict[Any, Any]:
 
 
 def note_placeholders(builder: IndexBuilder, entry: File, weights: Tensors) -> None:
-    """A ZeRO-3 model that is saved without gathering has shape [0] for its parameters. One alone is no sign."""
+    """Fault a ZeRO-3 model that was saved without gathering, whose weights have shape [0]. One alone is no sign."""
     empty = [name for name, tensor in weights.items() if tensor.shape == (0,) and name.endswith("weight")]
     if len(empty) > 1:
         builder.fault(
@@ -185,7 +191,7 @@ def note_placeholders(builder: IndexBuilder, entry: File, weights: Tensors) -> N
 
 
 def tie_dropped_names(builder: IndexBuilder, saved: TensorDict) -> None:
-    """safetensors' `save_model` keeps one name of a tied weight, and records the others in the metadata."""
+    """Tie the names that safetensors' `save_model` left out, and recorded in the file's metadata."""
     rename = unwrapper(saved, builder)
     for alias, owner in saved.metadata.items():
         if isinstance(owner, str) and owner in saved and alias not in saved and "." in alias:

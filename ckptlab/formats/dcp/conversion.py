@@ -72,7 +72,7 @@ def _item(path: Path, content: Any) -> Item:
 
 
 def _flattened(path: Path, value: Any) -> Iterator[Item]:
-    """As torch's planner: it enters dicts, and those lists that hold one."""
+    """Yield the items of a value as torch's planner does, which enters dicts and the lists that hold one."""
     if not _holds_dict(value):
         yield _item(path, torch_save(value))
         return
@@ -89,7 +89,7 @@ def _optimizer_states(table: Table, name: str) -> dict[str, int]:
 
 
 def _groups(index: CheckpointIndex) -> list[Group]:
-    """The source's, with each parameter once, and a last one for those that have state but no group."""
+    """Return the source's groups with each parameter once, and a last one for those with state and no group."""
     table, groups = index.table, []
     free = dict.fromkeys(name for name in table.by_name if name not in table.ties)
     for group in index.training.groups:
@@ -116,7 +116,7 @@ def _states(index: CheckpointIndex, group: Group) -> Iterator[Item]:
 
 
 def _settings(table: Table, group: Group) -> dict[str, Any]:
-    """A load fails on any field that the live optimizer has and the folder lacks, and ignores the others."""
+    """Return a group with all of AdamW's fields, as a load fails on a missing one and ignores an extra one."""
     adam = _is_adam(table, group) or "betas" in group.settings
     settings = {**(HYPERPARAMETERS | SWITCHES if adam else {}), **group.settings}
     if isinstance(settings.get("betas"), list):
@@ -131,7 +131,7 @@ def _unnamed(table: Table) -> Iterator[Item]:
 
 
 def _run_state(index: CheckpointIndex) -> dict[str, Any]:
-    """Each framework's scheduler keeps the name that it was saved under."""
+    """Return the step and the schedulers, each under the name that its framework saved it by."""
     schedulers = {key: value for key, value in index.metadata.items() if "scheduler" in key.lower() and value}
     return schedulers | ({} if index.step is None else {"step": index.step})
 

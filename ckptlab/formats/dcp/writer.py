@@ -90,7 +90,7 @@ def _boxes(plan: ShardingPlan, info: TensorInfo) -> Iterator[tuple[Shard, range 
 
 
 def _rows(box: Shard, ranks: Sequence[int]) -> Iterator[tuple[Shard, int]]:
-    """As torch.chunk. Chunks are keyed by offset, so only one empty one is listed, at the whole tensor's end."""
+    """Cut a box as torch.chunk does. Chunks are keyed by offset, so only one is empty, at the tensor's end."""
     if not (box.shape and box.numel):
         yield box, ranks[0]
         return

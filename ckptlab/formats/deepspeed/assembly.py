@@ -76,7 +76,7 @@ class Assembly:
                     self.builder.fault("foreign-file", message, rank=rank, name=name)
 
     def place_stage3_engines(self, part: ModelParallelRank) -> None:
-        """Every data rank saves its own buffers, and its fragment of each frozen weight."""
+        """Place what each data rank's model states hold: its own buffers, and its fragment of each frozen weight."""
         engines = [part.engine, *(part.other_engines.get(rank, {}) for rank in range(1, self.job.grid.dp))]
         ranks = self.job.grid.data_ranks(part.tp_rank, part.stage)
         for rank, engine in zip(ranks[1:], engines[1:], strict=True):
@@ -137,7 +137,10 @@ class Assembly:
         )
 
     def place_plain_optimizers(self, part: ModelParallelRank) -> None:
-        """Every expert rank repeats the state of all that is no expert, and the model states repeat the first."""
+        """Place optimizer state that ZeRO did not partition.
+
+        Every expert rank repeats the state of all that is no expert, and the model states repeat the first rank's.
+        """
         for expert_rank, saved in part.expert_optimizers.items():
             self._place_plain_optimizer(part, expert_rank, saved, Role.PRIMARY)
         role = Role.REPLICA if part.expert_optimizers else Role.PRIMARY

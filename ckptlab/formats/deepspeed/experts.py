@@ -40,7 +40,7 @@ def globally(local_names: Collection[str], expert_rank: int) -> dict[str, str]:
 
 
 def read_experts(builder: IndexBuilder, job: DeepSpeedJob) -> list[Tensors]:
-    """Each tensor rank's experts. Sets the job's expert degree, and its parts' `expert_optimizers`."""
+    """Return each tensor rank's experts, and set the job's expert degree and its parts' `expert_optimizers`."""
     found = builder.folder.matching(names.EXPERT)
     if job.metadata.get("ds_autoep_layers"):
         raise UnsupportedError(f"{builder} was saved with AutoEP, which is not read. Convert it with DeepSpeed.")
@@ -83,7 +83,7 @@ def of_expert_rank(job: DeepSpeedJob, global_names: Iterable[str], expert_rank: 
 
 
 def _degree(builder: IndexBuilder, job: DeepSpeedJob) -> int:
-    """By the names of the optimizer's groups, the partitions of their state, or the expert ranks' files."""
+    """Find the expert degree from the optimizer's group names, its partitions, or the expert ranks' files."""
     first, dp = job.parts[0], job.grid.dp
     saved = next(filter(None, first.optimizers), {})
     labels = (value for path, value in nested(first.engine.get("optimizer")) if path[-1:] == ("name",))
@@ -113,7 +113,7 @@ def _require_every_expert(
 
 
 def _read_optimizers(builder: IndexBuilder, job: DeepSpeedJob, part: ModelParallelRank) -> None:
-    """Without ZeRO, each expert rank saves an optimizer of its own."""
+    """Load the optimizer that each expert rank saves for itself when there is no ZeRO."""
     expected = bool(builder.folder.matching(names.EXPERT_OPTIMIZER) or part.engine.get("optimizer"))
     for expert_rank in range(job.grid.ep if expected else 0):
         name, rank = names.expert_optimizer(expert_rank, part.tp_rank), data_ranks(job, job.grid.ep, expert_rank)[0]

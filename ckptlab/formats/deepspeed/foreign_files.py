@@ -29,7 +29,7 @@ FIRST_NAME_BYTES = 128
 
 
 def note_foreign_files(builder: IndexBuilder, job: DeepSpeedJob) -> None:
-    """Each gets a fault, and is then taken as lost."""
+    """Fault each optimizer file that disagrees with the others, and then take it as lost."""
     saved = {file: fields(one.get("optimizer_state_dict")) for file, one in job.optimizer_files.items()}
     steps = job.metadata.get("global_steps")
     require_agreement(builder, "a partition count of", {f: _partitions(one) for f, one in saved.items()}, job.grid.dp)
@@ -47,7 +47,7 @@ def note_foreign_files(builder: IndexBuilder, job: DeepSpeedJob) -> None:
 
 
 def _note_renamed(builder: IndexBuilder, files: Iterable[File]) -> None:
-    """At stage 3 nothing else in a file says whose partition it holds."""
+    """Fault each file whose zip was saved under another rank's name. At stage 3 nothing else shows its rank."""
     blamed = {fault.file for fault in builder.faults}
     for file in files:
         then, now = FIRST_NAME.search(file.head(FIRST_NAME_BYTES)), names.OPTIMIZER_STATES.fullmatch(file.name)
@@ -63,7 +63,7 @@ def _note_renamed(builder: IndexBuilder, files: Iterable[File]) -> None:
 def note_swapped(
     builder: IndexBuilder, job: DeepSpeedJob, part: ModelParallelRank, groups: Sequence[FlatGroup]
 ) -> None:
-    """At stages 1 and 2 a file lists the slices that it holds, which tell its rank even if its zip has no name."""
+    """Fault each file of stage 1 or 2 that lists another rank's slices. That shows even if its zip has no name."""
     if job.partitions_weights or zero_section(job.config).get("round_robin_gradients"):
         return
     shared_by_all = (group for group in groups if len(group.ranks) == job.grid.dp)
@@ -91,7 +91,7 @@ def _misplaced(part: ModelParallelRank, group: FlatGroup) -> Iterator[tuple[int,
 
 
 def _partitions(saved: Mapping[str, Any]) -> int | None:
-    """Groups of experts have fewer."""
+    """Return the largest count of partitions among the groups, since those of experts have fewer."""
     counts = saved.get("partition_count")
     return max(counts, default=None) if isinstance(counts, list) else counts
 

@@ -104,7 +104,7 @@ class DeepSpeedState(FrameworkState):
         return bool(self.weights.layers) and changed and plan.grid.pp > 1 and not plan.stages_given
 
     def groups_by_stage(self, index: CheckpointIndex, plan: ShardingPlan) -> Sequence[Sequence[Sequence[str]]] | None:
-        """None if they cannot be known."""
+        """Return the optimizer groups of each of the plan's stages, or None if they cannot be known."""
         if not any(map(any, self.stage_groups)):
             return None
         if plan.grid.pp == self.job.grid.pp and index.stages.items() >= plan.stages.items():
@@ -131,7 +131,7 @@ class DeepSpeedState(FrameworkState):
 
 @lru_cache(16)  # the advisor asks for each layout
 def _by_expert(group: tuple[str, ...]) -> list[str]:
-    """In the model's order: layer by layer, and in each one expert after another."""
+    """Sort a group as the model has it: layer by layer, and in each one expert after another."""
     matches = {name: EXPERT_NAME.fullmatch(name) for name in group}
     layers = list(dict.fromkeys(match[1] if match else name for name, match in matches.items()))
     position = {layer: at for at, layer in enumerate(layers)}

@@ -89,7 +89,10 @@ def sub_group_size(config: Mapping[str, Any]) -> float:
 
 
 def read_job(builder: IndexBuilder, *, complete: bool = True, least_tp: int = 1) -> DeepSpeedJob:
-    """`complete` says that every rank's model states must be there. `least_tp` serves if they record no degree."""
+    """Read the model-states files.
+
+    `complete` says that every rank's must be there. `least_tp` serves if they record no degree.
+    """
     found = builder.folder.matching(names.MODEL_STATES)
     partitioned = (any if complete else all)(match["data"] for match, _ in found)  # a universal folder may have both
     files = {(int(m["model"]), int(m["data"] or 0)): file for m, file in found if bool(m["data"]) == partitioned}

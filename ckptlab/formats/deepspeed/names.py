@@ -21,7 +21,7 @@ POINTERS: dict[str, Callable[[str], str]] = {
 
 
 def model_states(model_rank: int, data_rank: int | None = None) -> str:
-    """Only at stage 3 does every data rank write one."""
+    """Return the name of a model-states file. Only at stage 3 does every data rank write one."""
     return f"{'' if data_rank is None else f'zero_pp_rank_{data_rank}_'}mp_rank_{model_rank:02d}_model_states.pt"
 
 

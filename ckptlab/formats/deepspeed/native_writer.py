@@ -70,7 +70,7 @@ class _PartWriter:
         self._weight: Callable[[str], NewTensor] = functools.cache(self._new_weight)  # so that ties share a storage
 
     def files(self) -> Iterator[tuple[str, list[Segment]]]:
-        """An object that is saved in several files in a row is pickled once."""
+        """Yield each file's name and bytes. An object that is saved in several files in a row is pickled once."""
         last, segments = None, list[Segment]()
         for name, value in self._contents():
             last, segments = value, segments if value is last else torch_save(value)
@@ -105,7 +105,7 @@ class _PartWriter:
         return self._weight(owner) if owner in self._plan.shapes else None
 
     def _layer_files(self) -> Contents:
-        """A layer that has no state is written by the first stage."""
+        """Yield this stage's layer files. A layer that has no state is written by the first stage."""
         source, grid = self._target.source, self._target.grid
         numbered = grid.tp > 1 or bool(source and any(m["tensor"] for m, _ in source.folder.matching(names.LAYER)))
         stages = {name.partition(".")[0]: stage for name, stage in self._plan.stages.items()}

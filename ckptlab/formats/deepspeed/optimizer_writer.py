@@ -65,7 +65,7 @@ def _partition(
 
 
 class OptimizerWriter:
-    """For the data ranks of one tensor rank of one stage."""
+    """Makes the optimizer state of the data ranks of one tensor rank of one stage."""
 
     def __init__(self, target: DeepSpeedTarget, tp_rank: int, stage: int) -> None:
         self._target, self._plan, self._tp_rank, self._stage = target, target.plan, tp_rank, stage
@@ -100,7 +100,7 @@ class OptimizerWriter:
         return self._target.scalars(buffer.group) | {s: self._flat(buffer, s, dp_rank, padding) for s in moments}
 
     def _torch_state_dict(self, groups: Sequence[int], states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        """`groups` has the group of each position."""
+        """Return a torch optimizer's state dict. `groups` and `states` have an entry for each position."""
         return {
             "state": {position: state for position, state in enumerate(states) if state},
             "param_groups": [

@@ -45,7 +45,7 @@ class FlatGroup:
         return flat_partitions(numels, len(self.ranks), self.gaps)
 
     def misfit(self, state: str) -> int | None:
-        """A partition whose `state` is not as long as the arithmetic says. Releases differ in keeping the padding."""
+        """Return the first partition whose `state` has the wrong length, if any. Some releases drop the padding."""
         length, needed = self.partitions.length, self.partitions.needed.tolist()
         for part, states in enumerate(self.states):
             tensor = states.get(state)
@@ -89,7 +89,7 @@ def flat_names(part: ModelParallelRank) -> list[list[str]]:
 
 
 def zero_stage(job: DeepSpeedJob) -> int | None:
-    """BF16_Optimizer and weights-only folders leave it to the config."""
+    """Return the stage that the optimizer saved, or else the config's, as under BF16_Optimizer or without one."""
     saved = next((one["zero_stage"] for part in job.parts for one in part.optimizers if "zero_stage" in one), None)
     if saved is not None or job.partitions_weights:
         return 3 if job.partitions_weights else int(plain(saved))
@@ -105,7 +105,7 @@ def uses_bf16_optimizer(job: DeepSpeedJob) -> bool:
 def flat_groups(
     builder: IndexBuilder, job: DeepSpeedJob, part: ModelParallelRank, shapes: Sequence[dict[str, Shape]]
 ) -> Iterator[FlatGroup]:
-    """`shapes` has the parameters of each flat buffer."""
+    """Yield the flat buffers of one model-parallel rank. `shapes` has the parameters of each."""
     first = next(filter(None, part.optimizers), None)
     if first is None or not part.engine:
         return
@@ -139,7 +139,7 @@ def flat_groups(
 def _partition_count(
     builder: IndexBuilder, job: DeepSpeedJob, saved: Mapping[str, Any], index: int, names: Iterable[str]
 ) -> int:
-    """Only the data ranks that hold the same experts share their state."""
+    """Return how many data ranks share a flat buffer. For experts, those are the ranks that hold the same ones."""
     counts, dp = saved.get("partition_count", job.grid.dp), job.grid.dp
     count = counts[index] if isinstance(counts, list) else counts
     if count != dp and (dp % count or any(expert_number(name) is None for name in names)):

@@ -22,7 +22,7 @@ MasterOf = Callable[[int, str], StoredTensor | None]  # the start of a master, b
 
 
 def load_layers(builder: IndexBuilder, job: DeepSpeedJob) -> tuple[LayerFiles, dict[int, Any]]:
-    """The tensors, and each layer as it was saved."""
+    """Return the tensors of the layer files, and each layer's object as it was saved."""
     objects: dict[int, Any] = {}
     found = builder.folder.matching(names.LAYER)
     layers: LayerFiles = {int(match["layer"]): [{} for _ in range(job.grid.tp)] for match, _ in found}
@@ -45,7 +45,7 @@ def load_layers(builder: IndexBuilder, job: DeepSpeedJob) -> tuple[LayerFiles, d
 
 
 def layer_weights(layers: LayerFiles) -> Weights:
-    """Under DeepSpeed's own names, `<layer>.<key>`, with no stages yet."""
+    """Return the weights under DeepSpeed's own names, `<layer>.<key>`, with no stages yet."""
     weights = Weights()
     for number, by_rank in layers.items():
         named = [{f"{number}.{key}": tensor for key, tensor in tensors.items()} for tensors in by_rank]
@@ -97,7 +97,7 @@ def _rounds(masters: Mapping[str, StoredTensor | None], layer: Tensors) -> bool:
 
 
 def _same(weights: Weights, name: str, other: str) -> bool:
-    """Only the tied attribute of a tied module is kept equal between stages."""
+    """Say whether two layers' tensors are equal. Stages keep only the tied attribute of a tied module so."""
     ours, theirs = weights.shards[name][0], weights.shards.get(other, [None])[0]
     if not ours or not theirs or ours.shape != theirs.shape:
         return False
@@ -127,7 +127,7 @@ def assign_stages(
 
 
 def _stages_by_size(builder: IndexBuilder, job: DeepSpeedJob, weights: Weights) -> dict[int | None, int]:
-    """Without ZeRO nothing names a stage's layers, but its optimizer is as large as they are."""
+    """Find each layer's stage from the sizes of the stages' optimizers, since without ZeRO nothing names it."""
     optimizers = [plain_optimizer(parts[0].engine.get("optimizer")) for parts in job.stages()]
     shapes = [[slot.shape for slots in one.slots for slot in slots] if one else [None] for one in optimizers]
     if any(None in stage for stage in shapes):

@@ -176,7 +176,7 @@ def _account_for_absent(builder: IndexBuilder, job: DeepSpeedJob, weights: Weigh
 def require_no_placeholders(
     builder: IndexBuilder, job: DeepSpeedJob, weights: Weights, known: Mapping[str, Any]
 ) -> None:
-    """At stage 3, a parameter that is neither trained nor frozen is saved nowhere."""
+    """Fault the parameters that stage 3 saved nowhere, as they were neither trained nor frozen."""
     listed = (weights.name(0, name) for name in module_of(builder, job.parts[0].engine))
     tied = {*weights.ties, *(builder.hints.ties or ())}
     lost = [name for name in listed if name not in known and name not in tied]

@@ -25,7 +25,7 @@ def number_of(name: str) -> int:
 
 
 def _balanced_bounds(weights: Sequence[int], parts: int) -> list[int]:
-    """DeepSpeed's choice: the least spread between the heaviest and lightest stage, and then the latest cut."""
+    """Cut layers as DeepSpeed does: with the least spread between the stages' weights, and then as late as can be."""
     if len(weights) <= parts:
         return [min(part, len(weights)) for part in range(parts + 1)]
     sums = [0, *itertools.accumulate(weights)]

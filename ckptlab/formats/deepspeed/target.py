@@ -61,7 +61,7 @@ class DeepSpeedTarget:
 
     @cached_property
     def frozen(self) -> list[str]:
-        """Only from stage 2 does DeepSpeed tell frozen weights from those that are merely in no group."""
+        """The frozen names. Only from stage 2 does DeepSpeed tell them from those that are merely in no group."""
         source, index = self.source, self.index
         if source is None:
             floats = {info.name for info in index.table.tensors if info.dtype in TRAINING_FLOATS}
@@ -103,7 +103,7 @@ class DeepSpeedTarget:
         return [state for state in self.index.table.by_name[name] if state not in (WEIGHT, MASTER)]
 
     def engine_name(self, name: str, local: bool = False) -> str:
-        """As `param_shapes` spells it. `local` numbers an expert within its rank."""
+        """Return a name as `param_shapes` spells it. `local` numbers an expert within its rank."""
         names, number = self.source.optimizer_names if self.source else {}, expert_number(name)
         if number is None:
             owner = self.index.table.owner(name)
@@ -123,7 +123,7 @@ class DeepSpeedTarget:
         return settings
 
     def scalars(self, group: int) -> dict[str, Any]:
-        """Adam's step keeps its type under DeepSpeed, where torch's AdamW needs a tensor and FusedAdam an int."""
+        """Return a group's scalar state. Adam's step keeps its saved type: a tensor for AdamW, an int for FusedAdam."""
         groups = self.index.training.groups
         saved = groups[group].scalars if group < len(groups) else {}
         if not self.source:
@@ -132,7 +132,7 @@ class DeepSpeedTarget:
         return {key: value.corner(()) if isinstance(value, StoredTensor) else value for key, value in saved.items()}
 
     def loss_scaling(self) -> dict[str, Any]:
-        """As ZeRO keeps it. Without ZeRO it is loose numbers, and under BF16_Optimizer there is none."""
+        """Return the loss scaler as ZeRO saves it. A source without ZeRO has loose numbers, and BF16_Optimizer none."""
         saved = self.source.optimizer if self.source else {}
         dynamic = bool(saved.get("dynamic_loss_scale"))
         state = {"cur_scale": saved.get("cur_scale", 1.0), "dynamic": dynamic}

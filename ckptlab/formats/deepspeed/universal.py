@@ -125,7 +125,7 @@ def _read_optimizer(builder: IndexBuilder, job: DeepSpeedJob) -> Mapping[str, An
 
 
 def _step(builder: IndexBuilder, saved: Mapping[str, Any], name: str | None) -> dict[str, Any]:
-    """From stage 3 there is one step for all; otherwise one for each parameter."""
+    """Return a group's step. A checkpoint from stage 3 has one for all, and others one for each parameter."""
     if file := name and builder.folder.find(f"{PARAMETERS}/{name}/step.pt"):
         return scalars_of({"step": builder.load(file, "optimizer", 0)})
     return scalars_of(fields(fields(fields(saved.get("optimizer_state_dict")).get("state")).get(0)))

@@ -119,7 +119,7 @@ def _notes(target: DeepSpeedTarget, name: str, vocabulary: bool) -> tuple[dict[s
 
 
 def _optimizer_state(target: DeepSpeedTarget) -> dict[str, Any]:
-    """Stages 1 and 2 read the top level, and stage 3 `optimizer_state_dict`."""
+    """Return the optimizer's file. Stages 1 and 2 read its top level, and stage 3 its `optimizer_state_dict`."""
     index, source = target.index, target.source
     groups = [target.settings(number) | {"params": [number]} for number in range(len(target.plan.groups))]
     unnamed = {name: NewTensor.of(target.view.tensor(name, UNNAMED)) for name in index.table.select(UNNAMED)}
@@ -132,7 +132,7 @@ def _optimizer_state(target: DeepSpeedTarget) -> dict[str, Any]:
 
 
 def _model_states(target: DeepSpeedTarget, shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
-    """One file serves every rank. Trained weights are placeholders in it, as at stage 3."""
+    """Return the model states that serve every rank. Trained weights are placeholders, as at stage 3."""
     index, plan = target.index, target.plan
     shared = {tensor.dtype: tensor for tensor in map(target.placeholder, shapes)}  # each is saved once
     module = {

@@ -11,7 +11,7 @@ SHAPED_MASTERS, FUSED_MASTERS = "fp32_groups", "fp32_groups_flat"
 
 
 def plain_optimizer(state_dict: Any) -> OptimizerState | None:
-    """A torch optimizer in fp32; in 16 bits, one with masters that are shaped, or flat under FusedAdam."""
+    """Parse a stage-0 optimizer: torch's own, or a 16-bit wrapper whose masters are shaped, or flat as FusedAdam's."""
     saved = fields(state_dict)
     if is_optimizer(saved):
         return OptimizerState.parse(saved)

@@ -64,7 +64,7 @@ def read_modules(
 def _real(
     job: DeepSpeedJob, part: ModelParallelRank, module: Tensors, weights: Weights, aliases: Collection[str]
 ) -> Tensors:
-    """Without aliases, and without stage 3's placeholders of shape [0]."""
+    """Return a module's tensors without its aliases, and without stage 3's placeholders of shape [0]."""
     buffers = {weights.name(0, name) for name in part.buffer_names}
     return {
         name: tensor
@@ -74,7 +74,7 @@ def _real(
 
 
 def _optimizer_prefix(trained: Collection[str], module: Tensors) -> str:
-    """A wrapper that has its own `state_dict` adds a prefix to the optimizer's names alone."""
+    """Return the prefix that only the optimizer's names have, as under a wrapper with its own `state_dict`."""
     first = next(iter(trained), "")
     prefixes = ["", *(first[: at + 1] for at, char in enumerate(first) if char == ".")]
     return next((p for p in prefixes if all(name.removeprefix(p) in module for name in trained)), "")

@@ -50,7 +50,7 @@ Ranks = Sequence[tuple[Sequence[LocalParameter], Sequence[Buffer]]]
 
 
 class Roles:
-    """The first to offer a shard holds its primary."""
+    """Gives a role to each holder of a shard. The first has the primary, and the others replicas."""
 
     def __init__(self) -> None:
         self._seen: set[tuple[str, str, Shard]] = set()
@@ -66,7 +66,7 @@ def state_name(key: str) -> str:
 
 
 def gathered_buffers(saved: Any, rank: int) -> list[Buffer]:
-    """Of state that one rank gathered from all data ranks: {buffer: {dtypes: {state: tensor}}}, or a list of such."""
+    """Return the buffers that one rank gathered, which it saved as {buffer: {dtypes: {state: tensor}}}, or a list."""
     optimizers = saved if isinstance(saved, list) else [saved]
     buffers = (fields(buffer) for one in optimizers for key, buffer in fields(one).items() if isinstance(key, int))
     return [
@@ -159,7 +159,7 @@ def _by_value(builder: IndexBuilder, ranks: Ranks) -> list[Found] | None:
 
 
 def _walk(buffer: Buffer, free: dict[LocalParameter, bytes]) -> list[Found] | None:
-    """Takes from `free` what it finds."""
+    """Match the masters along a buffer to weights, which are taken out of `free`. Return None if one has no match."""
     masters, lengths = buffer.get(MASTER), {last.start + last.tensor.numel for *_, last in buffer.values()}
     if not masters or len(lengths) > 1 or masters[0].tensor.dtype not in TRAINING_FLOATS:
         return None
@@ -220,7 +220,7 @@ def _place(
 def place_range(
     builder: IndexBuilder, name: str, state: str, flat: StoredTensor, shard: Shard, start: int, *, rank: int, role: int
 ) -> None:
-    """The dense tensor `flat` is the row-major elements of `shard` from `start` on."""
+    """Place the dense tensor `flat` as the row-major elements of `shard` from `start` on."""
     info = TensorInfo(name, state, shard.whole, flat.dtype, itemsize(flat.dtype))
     record, span = builder.record(flat.record), (start, start + flat.numel)
     builder.table.add(info, shard, rank=rank, role=role, span=span, record=record, origin=flat.offset - start)

@@ -45,7 +45,7 @@ Weights = Mapping[str, Whole]
 
 
 def load_object(builder: IndexBuilder, stored: Metadata, key: str) -> Any:
-    """None if it is lost."""
+    """Return the object under a key, or None if it is lost."""
     if (blob := stored.blobs.get(key)) is None:
         return None
     try:
@@ -56,13 +56,13 @@ def load_object(builder: IndexBuilder, stored: Metadata, key: str) -> Any:
 
 
 def unlisted(blob: Blob) -> Any:
-    """Megatron wraps each object in a list."""
+    """Load an object, without the list that Megatron wraps it in."""
     value = blob.load()
     return value[0] if isinstance(value, list) and value else value
 
 
 def saved_optimizers(builder: IndexBuilder, stored: Metadata, common: Mapping[str, Any]) -> list[Mapping[Any, Any]]:
-    """The dict of each. With nameless buckets, each group of ranks saves its own, and its loss scale beside it."""
+    """Return each optimizer's dict. With nameless buckets, each group of ranks saves one, and a loss scale."""
     keys = sorted(filter(SETTINGS.fullmatch, stored.blobs), key=natural_key)
     scalers = [{"grad_scaler": load_object(builder, stored, key)} for key in stored.blobs if SCALER.fullmatch(key)]
     return [*chained(common.get("optimizer")), *(fields(load_object(builder, stored, key)) for key in keys), *scalers]
@@ -102,7 +102,10 @@ def _place_named(
     weights: Weights,
     verify: bool,
 ) -> set[str] | None:
-    """`verify` is for state that was gathered first: some releases then cut it up at the wrong offsets."""
+    """Place state that lies under the weights' keys, and return their names, or None if the masters do not fit.
+
+    `verify` is for state that was gathered first, which some releases then cut up at the wrong offsets.
+    """
     states: dict[tuple[str, str], Whole] = {}
     others, keys = dict(entries), weight_keys(stored)
     for key, entry in entries.items():
@@ -158,7 +161,7 @@ def _place_buckets(
 
 
 def _stretches(entry: TensorEntry) -> list[Stretch] | None:
-    """None unless the chunks are all there, and fill one axis."""
+    """Return the chunks of a flat buffer, or None unless they are all there and fill it."""
     stretches, end = [], 0
     for chunk in (chunk for chunk in entry.chunks if all(chunk.size) and not chunk.repeat):
         if chunk.tensor is None or chunk.offset != (end,):

@@ -41,7 +41,7 @@ def identity(settings: Mapping[str, Any]) -> str:
 
 
 def settings_of(optimizer: Mapping[Any, Any]) -> list[dict[str, Any]]:
-    """By group. Each has the step count, wherever this optimizer kept it."""
+    """Return the settings of each group, with the step count, wherever this optimizer kept it."""
     state = fields(torch_state(optimizer).get("state"))
     step = plain(state.get("common_step", fields(next(iter(state.values()), None)).get("step")))
     return [({} if step is None else {"step": step}) | group_settings(one) for one in saved_groups(optimizer)]
@@ -58,7 +58,7 @@ def joined(groups: Iterable[Group], order: Collection[str]) -> list[Group]:
 
 
 def by_rule(job: MegatronJob, settings: Sequence[Mapping[str, Any]], trained: Collection[str]) -> list[Group]:
-    """Groups that were saved without members. They get names only if Megatron's standard rule tells them apart."""
+    """Return groups that were saved without members, with names if Megatron's standard rule tells them apart."""
     groups = joined((Group((), one) for one in settings), ())
     kinds = [(group.settings.get("wd_mult") != 0, is_of_experts(group.settings)) for group in groups]
     apart = any(expert for _, expert in kinds)

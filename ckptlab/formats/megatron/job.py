@@ -47,7 +47,7 @@ def chained(saved: Any) -> list[Mapping[Any, Any]]:
 
 
 def recorded_degrees(args: Mapping[str, Any]) -> Topology:
-    """`dp` counts context-parallel ranks too: they repeat the weights, and share the optimizer, as data ranks do."""
+    """Return the degrees in `args`. `dp` counts context-parallel ranks, which share weights and optimizer alike."""
 
     def degree(*keys: str) -> int | None:
         return first_whole([args], keys, 1)
@@ -82,7 +82,7 @@ class MegatronJob:
 
     @cached_property
     def coordinates(self) -> Ints:
-        """Experts have a grid of their own over a stage's ranks: their tensor ranks fastest, then expert ranks."""
+        """Where each rank stands. Experts have their own grid in a stage: tensor ranks fastest, then expert ranks."""
         grid, ranks = self.grid, np.arange(self.grid.world)
         if not self.placed:
             return unknown_coordinates(grid.world)

@@ -72,7 +72,7 @@ def _refuse_unknown_orders(builder: IndexBuilder, job: MegatronJob, parts: Seque
 
 
 def _tie(builder: IndexBuilder, job: MegatronJob, parts: Sequence[MegatronRank]) -> None:
-    """The last stage's copy of a tied embedding takes the embedding's name."""
+    """Tie the output layer to the embedding, and give the last stage's copy the embedding's name."""
     first_ranks = {name: tensor for part in reversed(parts) for name, tensor in part.weights.items()}
     copies, embedding, output = dict([OLD_TIE]), first_ranks.get(names.EMBEDDING), first_ranks.get(names.OUTPUT)
     untied = job.args.get("untie_embeddings_and_output_weights")
@@ -88,7 +88,7 @@ def _tie(builder: IndexBuilder, job: MegatronJob, parts: Sequence[MegatronRank])
 
 
 def _lists_output(parts: Sequence[MegatronRank]) -> bool:
-    """A tied output layer with no weight of its own still has its `_extra_state`."""
+    """Say whether the model has an output layer. One that is tied has no weight, but still its `_extra_state`."""
     return any(names.OUTPUT_STATE in fields(part.saved.get("model")) for part in parts)
 
 
@@ -164,7 +164,7 @@ def _has_expert_groups(part: MegatronRank) -> bool:
 
 
 def _place_flat(builder: IndexBuilder, job: MegatronJob, parts: Sequence[MegatronRank], shards: Shards) -> set[str]:
-    """The distributed optimizer's state, from the files beside the weights."""
+    """Place the distributed optimizer's state, from the files beside the weights, and return its names."""
     files = [(part, builder.folder.find(f"{part.folder}/{names.FLAT_FILE}")) for part in parts]
     if not any(file for _, file in files):
         builder.assume(f"The folder has no {names.FLAT_FILE}, so it is read as weights alone, without fp32 masters.")

@@ -57,7 +57,7 @@ def renumbered(name: str, first_layers: Mapping[str, int], first_expert: int) ->
 
 
 def layer_counts(names: Iterable[str]) -> dict[str, int]:
-    """By stack, among names whose layers count from 0."""
+    """Count the layers of each stack, among names whose layers count from 0."""
     return {stack: number + 1 for stack, number in sorted(filter(None, map(layer_of, names)))}
 
 
@@ -84,6 +84,6 @@ def has_known_place(name: str) -> bool:
 
 
 def model_order(name: str) -> list[tuple[int, str, int]]:
-    """Sorts names as a Megatron-Core model lists its parameters. Modules that we don't know come last."""
+    """Return a key that sorts names as Megatron-Core lists its parameters. Unknown modules come last."""
     parts = ((part.rstrip("0123456789"), part) for part in name.split("."))
     return [(_POSITION.get(stem, len(_POSITION)), stem, int(part[len(stem) :] or -1)) for stem, part in parts]

@@ -69,7 +69,7 @@ def step_of(target: MegatronTarget) -> int | float | None:
 
 
 def parameter_step(target: MegatronTarget) -> NewTensor | None:
-    """torch's optimizers count in a float tensor for each parameter; the fused ones in an int for each group."""
+    """Return the step that torch's optimizers keep for each parameter. Fused ones keep it in the group instead."""
     step = step_of(target)
     return NewTensor.scalar(step) if isinstance(step, float) and not target.distributed else None
 
@@ -90,6 +90,6 @@ def wrapped(target: MegatronTarget, inner: dict[str, Any]) -> dict[str, Any]:
 
 
 def order_is_known(target: MegatronTarget) -> bool:
-    """A legacy file lists its parameters. Those of torch_dist, or of several expert ranks, were sorted by name."""
+    """Say whether the parameters' order is known. A legacy file lists it, unless several expert ranks share them."""
     listed = not target.source.slots and (target.index.topology.ep or 1) == 1
     return listed or all(map(names.has_known_place, target.trained))

@@ -43,7 +43,7 @@ class MegatronRank:
 
 
 def read_parts(builder: IndexBuilder) -> tuple[MegatronJob, list[MegatronRank]]:
-    """By stage, then expert rank, then tensor rank."""
+    """Read the job, and its ranks by stage, then expert rank, then tensor rank."""
     folders = {name: folder for name, folder in builder.folder.folders.items() if names.RANK_FOLDER.fullmatch(name)}
     files = {name: file for name, folder in folders.items() if (file := folder.files.get(names.MODEL_FILE))}
     if not files:
@@ -85,7 +85,7 @@ def _job(builder: IndexBuilder, metadata: dict[str, Any], folders: Sequence[str]
 
 
 def _degrees_of_folders(builder: IndexBuilder, folders: Sequence[str]) -> Topology:
-    """Without `args`. A second number is taken for the stage, and `_read_chunks` refuses if it may not be."""
+    """Find the degrees without `args`. A second number is taken for the stage, and `_read_chunks` checks that."""
     places = [[int(n) for n in folder.split("_")[2:]] for folder in folders]
     tp, pp, ep = (max(place[axis] if axis < len(place) else 0 for place in places) + 1 for axis in range(3))
     builder.assume(f"No args were saved, so the mp_rank folders that are there (tp={tp}, pp={pp}) are taken to be all.")
@@ -110,7 +110,10 @@ def _read_chunks(builder: IndexBuilder, job: MegatronJob, part: MegatronRank) ->
 
 
 def _renumber(builder: IndexBuilder, job: MegatronJob, parts: Sequence[MegatronRank]) -> None:
-    """Layers run through every stage's first chunk, then every stage's second. Counting them covers uneven stages."""
+    """Give layers and experts the model's numbers.
+
+    Layers run through every stage's first chunk, then every stage's second. To count them covers uneven stages.
+    """
     virtual = range(max(len(part.chunks) for part in parts))
     counts = {place: Counter[str]() for place in itertools.product(virtual, range(job.grid.pp))}
     for part in parts:

@@ -17,7 +17,7 @@ GROUPED = ".experts.linear_fc"
 
 
 def slots_of(target: MegatronTarget) -> dict[str, list[Slot]]:
-    """By name. Only the one extra state of a group of experts has several."""
+    """Return the slots of each name. Only the one extra state of a group of experts has several."""
     held = [*target.states, *(name for name in target.source.extra_states if name != names.OUTPUT_STATE)]
     if saved := target.source.slots:
         return {name: [saved[name]] for name in held}
@@ -29,7 +29,7 @@ def slots_of(target: MegatronTarget) -> dict[str, list[Slot]]:
 
 
 def _layers_differ(args: Mapping[str, Any]) -> bool:
-    """Then each layer keeps its number in its keys."""
+    """Say whether the layers are of several kinds, so that torch_dist does not stack them."""
     patterned = any(args.get(key) not in (None, 1) for key in ("moe_layer_freq", "linear_attention_freq"))
     return patterned or bool(args.get("heterogeneous_layers_config_path") or args.get("hetereogenous_dist_checkpoint"))
 

@@ -63,7 +63,7 @@ def as_stored(entry: TensorEntry) -> Whole:
 
 
 def unflattened(entry: TensorEntry, shape: Shape) -> Whole:
-    """`entry` has an axis for each of `shape`, counting equal boxes, and a last one for a box's elements."""
+    """Return a flattened tensor in its `shape`. `entry` counts equal boxes on each axis, and then a box's elements."""
     size = tuple(length // max(boxes, 1) for length, boxes in zip(shape, entry.shape[:-1], strict=True))
     pieces = as_stored(entry).pieces
     sound = math.prod(size) == entry.shape[-1] and math.prod(shape) == math.prod(entry.shape)

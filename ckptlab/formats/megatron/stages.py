@@ -23,7 +23,7 @@ EVEN: dict[str, Any] = {
 
 
 def virtual_stages(plan: ShardingPlan) -> dict[str, int]:
-    """By name. The model runs through every stage's first chunk, and then starts again at stage 0."""
+    """Return each name's chunk. The model runs through every stage's first chunk, and starts again at stage 0."""
     chunks, chunk, before = {}, 0, 0
     for name in plan.shapes:
         chunk, before = chunk + (plan.stages[name] < before), plan.stages[name]

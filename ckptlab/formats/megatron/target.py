@@ -51,12 +51,12 @@ class MegatronTarget:
 
     @property
     def args(self) -> Mapping[str, Any]:
-        """The source's."""
+        """The source's arguments."""
         return self.index.training.config
 
     @property
     def distributed(self) -> bool:
-        """Whether the optimizer is."""
+        """Whether the target has the distributed optimizer."""
         return bool(self.plan.zero_stage)
 
     @cached_property

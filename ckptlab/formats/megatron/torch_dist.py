@@ -113,7 +113,7 @@ def _common_state(builder: IndexBuilder, stored: Metadata) -> Mapping[str, Any]:
 
 
 def _job(builder: IndexBuilder, metadata: dict[str, Any], stored: Metadata) -> MegatronJob:
-    """The keys of the generators' states say how the ranks stood. `args` may be from before a conversion."""
+    """Find the degrees. The keys of the generators' states outrank `args`, which may be from before a conversion."""
     topology = recorded_degrees(fields(metadata.get("args")))
     if match := next(filter(None, map(RNG_KEY.fullmatch, stored.keys)), None):
         pp, tp = int(match[1]), int(match[2])
@@ -144,7 +144,7 @@ def _place_weights(builder: IndexBuilder, job: MegatronJob, weights: Mapping[str
 
 
 def _cut_of_chunks(whole: Whole, job: MegatronJob) -> ShardSpec | None:
-    """With one tensor rank, chunks show nothing."""
+    """Return the cut that a tensor's chunks show. With one tensor rank they show none."""
     axes = [axis for axis in range(len(whole.shape)) if any(piece.offset[axis] for piece in whole.pieces)]
     if job.grid.tp > 1 and len(axes) < 2 and len(whole.pieces) == (job.grid.tp if axes else 1):
         return ShardSpec(axes[0] if axes else None)
@@ -152,7 +152,7 @@ def _cut_of_chunks(whole: Whole, job: MegatronJob) -> ShardSpec | None:
 
 
 def _is_tied(builder: IndexBuilder, job: MegatronJob) -> bool:
-    """A tied output layer is not stored."""
+    """Say whether the output layer is the embedding, in which case it is not stored."""
     untied = job.args.get("untie_embeddings_and_output_weights")
     modules = {name.partition(".")[0] for name in job.shapes} - {"mtp"}
     if untied or names.EMBEDDING not in job.shapes or modules - {"output_layer"} != {"embedding", "decoder"}:
@@ -170,7 +170,10 @@ def _claims(folder: Folder) -> bool:
 
 
 def _lists_common_state(folder: Folder) -> bool:
-    """Later releases have no common.pt, so a save that lost its metadata.json would pass for plain DCP."""
+    """Say whether the metadata has Megatron's common state, which later releases keep in place of common.pt.
+
+    Without this sign, a save that lost its metadata.json would pass for plain DCP.
+    """
     file = folder.files.get(".metadata")
     return bool(file and folder.name.startswith("iter_") and mentions(file, COMMON_KEY))
 

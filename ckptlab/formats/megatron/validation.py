@@ -98,7 +98,7 @@ def _needs_members(target: MegatronTarget) -> bool:
 
 
 def _positions(target: MegatronTarget) -> Iterator[tuple[str, str]]:
-    """The legacy format is loaded by position, and a wrong one loads without complaint."""
+    """Yield what leaves the order in doubt. The legacy format loads by position, and accepts a wrong one."""
     if target.is_torch_dist or not target.trained:
         return
     hinted = {name for group in new_optimizer.hinted_groups(target) for name in group} >= target.trained.keys()

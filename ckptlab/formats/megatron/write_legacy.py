@@ -175,7 +175,7 @@ def _buffer(rank: Rank, held: Sequence[str]) -> dict[Any, Any]:
 
 
 def _gaps(rank: Rank, held: Sequence[str]) -> Iterator[int]:
-    """The elements before each parameter. A shared weight ends its bucket, whose padding is not saved."""
+    """Yield the padding before each parameter. A shared weight ends its bucket, whose padding is not saved."""
     plan, gap = rank.target.plan, 0
     for name in held:
         yield gap

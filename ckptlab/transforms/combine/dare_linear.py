@@ -30,7 +30,7 @@ def _key(seed: int, model: int, name: str) -> int:
 
 @dataclass(frozen=True)
 class RandomDrop:
-    """An element's draw is a hash of the key and its position. No generator has a state that the order could change."""
+    """Drops elements by a hash of the key and their position, so the order of the tasks changes nothing."""
 
     key: int
     density: float

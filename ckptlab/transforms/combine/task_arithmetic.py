@@ -44,7 +44,7 @@ class TaskArithmetic(Method):
 
 @dataclass(frozen=True)
 class AddDeltas:
-    """Each operation is rounded apart, with no fused multiply-add, so that every device gives the same bits."""
+    """Adds the deltas to the base. No multiply and add are fused, so that every device gives the same bits."""
 
     sparsifiers: tuple[Sparsifier, ...]
     total: Callable[..., Any]

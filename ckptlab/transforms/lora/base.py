@@ -24,7 +24,7 @@ class _Group(NamedTuple):
 
 
 class Base:
-    """`weights` has the base's own names, and changes as tensors are set."""
+    """A base model that a fold changes. `weights` has its tensors under its own names."""
 
     def __init__(
         self, path: str, weights: Mapping[str, Expression], config: Mapping[str, Any], modules: Collection[str]
