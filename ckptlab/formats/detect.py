@@ -18,9 +18,9 @@ from ckptlab.formats import final_model, huggingface, single_file
 from ckptlab.formats.common import accounting
 from ckptlab.formats.common.index_builder import CheckpointLocation, Format, IndexBuilder
 from ckptlab.formats.numbered import are_steps, numbered, of_one_save
-from ckptlab.formats.paddle.combined import is_program
 from ckptlab.formats.registry import Reader, claimant, formats, pointers, run_reader
 from ckptlab.storage.containers import sniffing
+from ckptlab.storage.containers.paddle_sniffing import is_program
 from ckptlab.storage.files import File, reading_errors
 from ckptlab.storage.folders import Folder, PathLike, locate, natural_key
 from ckptlab.storage.sinks.handover import INCOMING, RECORD

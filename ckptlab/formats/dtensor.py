@@ -10,9 +10,10 @@ from ckptlab.core.index import CheckpointIndex, Group
 from ckptlab.core.topology import MAX_RANKS
 from ckptlab.errors import DamagedError, UnsupportedError
 from ckptlab.formats.common.agreement import require_agreement, require_one_series, step_count
-from ckptlab.formats.common.index_builder import Format, IndexBuilder
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.positional import is_optimizer, scalars_of
 from ckptlab.formats.common.state_dicts import storage_ties, tensors_in, unwrapper
+from ckptlab.formats.dcp.claims import RANK_FILE
 from ckptlab.formats.dcp.degrees import infer_degrees
 from ckptlab.formats.dcp.mesh import (
     DTensor,
@@ -31,7 +32,6 @@ from ckptlab.storage.files import File
 from ckptlab.storage.probes import largest_difference
 from ckptlab.storage.tensors import StoredTensor
 
-RANK_FILE = re.compile(r"(model|optim|extra_state)_world_size_([0-9]{1,6})_rank_([0-9]{1,6})\.pt")
 STEP_FOLDER = re.compile(r"global_step_([0-9]+)")
 ROLES = {"model": "weights", "optim": "optimizer", "extra_state": "metadata"}
 Held = dict[str, DTensor | StoredTensor]  # what one rank saved
@@ -187,13 +187,3 @@ def _values(builder: IndexBuilder, world: int) -> dict[str, Any]:
     if config := builder.folder.find("huggingface/config.json"):
         values["config"] = builder.load(config, "metadata", parse=File.json)
     return values
-
-
-FORMAT = Format(
-    "one model_world_size_N_rank_R.pt for each rank",
-    lambda folder: any(match[1] == "model" for match, _ in folder.matching(RANK_FILE)),
-    read,
-    member=RANK_FILE,
-    pointers={"latest_checkpointed_iteration.txt": lambda text: f"global_step_{text}"},
-    order=80,
-)

@@ -13,9 +13,10 @@ from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.topology import MAX_RANKS, Grid
 from ckptlab.engine.segments import OutputFile
 from ckptlab.errors import DamagedError
-from ckptlab.formats.common.index_builder import Format, IndexBuilder
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.deepspeed import names
 from ckptlab.formats.deepspeed import reader as deepspeed
+from ckptlab.formats.deepspeed.claims import CONFIGURATION, FLAT_MODEL_STATES, OUTPUT, TRAINER_STATE
 from ckptlab.formats.deepspeed.framework_state import DeepSpeedState, DeepSpeedTag
 from ckptlab.formats.deepspeed.job import DeepSpeedJob, ModelParallelRank
 from ckptlab.formats.deepspeed.weights import read_modules
@@ -27,18 +28,7 @@ from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder, natural_key
 
-CONFIGURATION, OUTPUT = "configuration.json", "output"
-TRAINER_STATE = re.compile(r"(?P<tag>.+?)(?:_mp_rank_(?P<tensor>[0-9]+))?_trainer_state\.pth")
-FLAT_MODEL_STATES = re.compile(r"(?!zero_pp|layer_|expert_)(?P<tag>.+)_mp_rank_(?P<tensor>[0-9]{1,4})_model_states\.pt")
 STEP = re.compile(r"(epoch|iter)_[0-9]+")
-
-
-def _claims(folder: Folder) -> bool:
-    if folder.matching(FLAT_MODEL_STATES) and folder.matching(TRAINER_STATE):
-        return True
-    return deepspeed.FORMAT.claims(folder) and (
-        CONFIGURATION in folder.siblings or any(map(TRAINER_STATE.fullmatch, folder.siblings))
-    )
 
 
 def read(builder: IndexBuilder) -> CheckpointIndex:
@@ -128,6 +118,3 @@ def _counters(state: Any) -> dict[str, Any]:
     meta = plain(fields(state).get("meta", {}))
     counters = {"epoch": meta.get("epoch"), "iteration": meta.get("iter"), "trainer_state": meta or None}
     return {key: value for key, value in counters.items() if value is not None}
-
-
-FORMAT = Format("ModelScope's work folder", _claims, read, member=names.ANY, pointers=names.POINTERS, order=20)

@@ -12,9 +12,7 @@ from ckptlab.errors import CkptlabError, unless_unreadable
 from ckptlab.formats import huggingface
 from ckptlab.formats.common.serving_files import CHAT_TEMPLATES, LOADED, VOCABULARY
 from ckptlab.formats.common.side_files import TRAINER_STATE
-from ckptlab.formats.dcp.conversion import SIDE_FILE
-from ckptlab.formats.dcp.metadata import METADATA
-from ckptlab.formats.dcp.reader import TRAINER_MODEL, TRAINER_OPTIMIZER
+from ckptlab.formats.dcp.claims import METADATA, SIDE_FILE, TRAINER_MODEL, TRAINER_OPTIMIZER
 from ckptlab.formats.deepspeed import names as deepspeed
 from ckptlab.formats.megatron import names as megatron
 from ckptlab.formats.output import json_file

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -51,6 +52,16 @@ class Format(NamedTuple):
     pointers: Mapping[str, Callable[[str], str]] = {}  # files that name the newest step; text to folder name
     claims_file: Callable[[File], bool] | None = None  # whether a lone file, in no common container, is of this format
     order: float = 0  # of the formats that claim a folder, the lowest reads it
+
+
+def reader_in(module: str) -> Callable[[IndexBuilder], CheckpointIndex]:
+    """Stand for the function `read` of a module, and import it when it is called, as few formats are read at once."""
+
+    def read(builder: IndexBuilder) -> CheckpointIndex:
+        return importlib.import_module(module).read(builder)
+
+    read.__module__ = module  # which a report of a reader's bug names
+    return read
 
 
 class Partitioned(NamedTuple):

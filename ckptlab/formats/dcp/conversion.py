@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,6 +11,7 @@ from ckptlab.basics.units import plural, some
 from ckptlab.core.index import CheckpointIndex, Group
 from ckptlab.core.table import MASTER, UNNAMED, WEIGHT, Table
 from ckptlab.formats.common.settings import STEP_KEYS, adam_step
+from ckptlab.formats.dcp.claims import SIDE_FILE
 from ckptlab.formats.dcp.framework_state import DcpOutput, Item
 from ckptlab.formats.dcp.metadata import Path
 from ckptlab.formats.output import NewTensor, torch_save
@@ -28,7 +28,6 @@ SWITCHES = {
     "fused": None,
     "decoupled_weight_decay": True,
 }
-SIDE_FILE = re.compile(r"((adapter_|generation_)?config|trainer_state|params)\.json|training_args\.bin|scheduler\.pt")
 _FINDINGS: WeakKeyDictionary[CheckpointIndex, list[Finding]] = WeakKeyDictionary()
 
 

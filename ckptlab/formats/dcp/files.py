@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from ckptlab.core.regions import Shape
 from ckptlab.engine.segments import LazySegments, OutputFile, Segment, size_of
-from ckptlab.formats.dcp.metadata import METADATA, Path
+from ckptlab.formats.dcp.claims import METADATA
+from ckptlab.formats.dcp.metadata import Path
 from ckptlab.formats.output import NewTensor, torch_save
 from ckptlab.storage.containers.pickling import call, dumps, edited, instance
 from ckptlab.storage.containers.unpickling import Size, StandIn, stand_in_class

@@ -11,9 +11,10 @@ from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import some
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.engine.segments import Segment
+from ckptlab.formats.dcp.claims import MEMBER, is_dcp
 from ckptlab.formats.dcp.contents import first_piece
 from ckptlab.formats.dcp.megatron_fsdp import whole_key
-from ckptlab.formats.dcp.metadata import MEMBER, Metadata, Path, is_dcp
+from ckptlab.formats.dcp.metadata import Metadata, Path
 from ckptlab.formats.output import NewTensor
 from ckptlab.sharding.plan import FrameworkState
 from ckptlab.storage.files import File

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -13,6 +12,7 @@ from ckptlab.core.regions import Shape
 from ckptlab.core.table import NO_RANK
 from ckptlab.errors import DamagedError, UnsupportedError, damaged
 from ckptlab.formats.common.index_builder import IndexBuilder
+from ckptlab.formats.dcp.claims import DATA, MAX_METADATA_BYTES, METADATA, RANK_METADATA, READ_STEP
 from ckptlab.storage.containers.nested_zip import nested_tensor
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.containers.sniffing import container_of
@@ -23,13 +23,7 @@ from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.tensors import StoredTensor
 
-METADATA = ".metadata"
-RANK_METADATA = re.compile(r"__([0-9]{1,6})\.metadata")  # of a save without collectives
-DATA = re.compile(r"__([0-9]{1,6})_[0-9]+\.distcp")
-MEMBER = re.compile(rf"\.metadata|{DATA.pattern}|{RANK_METADATA.pattern}")
-MAX_METADATA_BYTES = 2**31  # about ten million chunks
 TABLES = ("state_dict_metadata", "storage_data")
-READ_STEP = 2**25  # bytes; few requests to a store, and no second copy of a large file
 Path = tuple[str | int, ...]
 
 
@@ -72,22 +66,6 @@ class Metadata:
     attributes: Mapping[str, Any] = field(default_factory=dict)  # the pickle's, apart from its two large tables
     files: dict[File, int] = field(default_factory=dict)  # the data files, and the rank that wrote each
     ranks: int = 1  # the highest that wrote, plus one
-
-
-def is_dcp(folder: Folder) -> bool:
-    return bool(folder.matching(DATA) or folder.matching(RANK_METADATA)) or _is_pickle(folder.files.get(METADATA))
-
-
-def _is_pickle(file: File | None) -> bool:
-    """Other tools use the name `.metadata` too."""
-    return file is not None and b"torch.distributed" in file.head(128)
-
-
-def mentions(file: File, key: str) -> bool:
-    """Tell whether a metadata file has this key among its bytes, without parsing it or holding it whole."""
-    with file.open() as handle:
-        starts = range(0, min(file.size, MAX_METADATA_BYTES), READ_STEP)
-        return any(key.encode() in handle.read(at, min(READ_STEP + len(key), file.size - at)) for at in starts)
 
 
 def read_metadata(builder: IndexBuilder, folder: Folder | None = None, role: str = "weights and optimizer") -> Metadata:

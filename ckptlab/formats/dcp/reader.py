@@ -12,15 +12,16 @@ from ckptlab.basics.units import some
 from ckptlab.core.index import CheckpointIndex, Group, Training
 from ckptlab.core.table import UNNAMED, WEIGHT
 from ckptlab.errors import UnsupportedError
-from ckptlab.formats.common.index_builder import Format, IndexBuilder
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.settings import STEP_KEYS, model_facts
 from ckptlab.formats.common.side_files import read_side_files
 from ckptlab.formats.common.state_dicts import EXTRA_STATE, storage_ties
 from ckptlab.formats.dcp import contents as saved
 from ckptlab.formats.dcp import megatron_fsdp
+from ckptlab.formats.dcp.claims import TRAINER_MODEL, TRAINER_OPTIMIZER, is_dcp
 from ckptlab.formats.dcp.degrees import Degrees, infer_degrees
 from ckptlab.formats.dcp.framework_state import DcpState
-from ckptlab.formats.dcp.metadata import MEMBER, Blob, Metadata, TensorEntry, is_dcp, read_metadata
+from ckptlab.formats.dcp.metadata import Blob, Metadata, TensorEntry, read_metadata
 from ckptlab.formats.dcp.placing import (
     Entries,
     is_cut,
@@ -32,9 +33,7 @@ from ckptlab.formats.dcp.placing import (
 )
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.dtypes import main_dtype
-from ckptlab.storage.folders import Folder
 
-TRAINER_MODEL, TRAINER_OPTIMIZER = "pytorch_model_fsdp_0", "optimizer_0"
 RUN_KEYS = ("train_state", "trainer_state", "meta", "app")  # where scripts keep their step count
 
 
@@ -173,10 +172,3 @@ def finish(
             buffers=frozenset(buffers),
         ),
     )
-
-
-def _claims(folder: Folder) -> bool:
-    return is_dcp(folder) or (TRAINER_MODEL in folder.folders and is_dcp(folder.folders[TRAINER_MODEL]))
-
-
-FORMAT = Format("PyTorch's .metadata and .distcp files", _claims, read, member=MEMBER, order=60)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -12,7 +11,8 @@ from ckptlab.basics.units import plural
 from ckptlab.core.index import Assumption, CheckpointIndex
 from ckptlab.errors import NO_PATH, DamagedError
 from ckptlab.formats.common.agreement import require_one_series
-from ckptlab.formats.common.index_builder import Format, IndexBuilder
+from ckptlab.formats.common.index_builder import IndexBuilder
+from ckptlab.formats.dcp.claims import SHARD
 from ckptlab.formats.dcp.metadata import Chunk, Metadata, TensorEntry
 from ckptlab.formats.dcp.reader import read_chunks
 from ckptlab.models.layers import WIDE_NORM_NAME
@@ -21,7 +21,6 @@ from ckptlab.storage.containers import safetensors
 from ckptlab.storage.containers.unpickling import parsing
 from ckptlab.storage.files import File
 
-SHARD = re.compile(r"shard-([0-9]{5})-model-([0-9]{5})-of-([0-9]{5})\.safetensors")
 OFFSETS = "DCP_SHARDING_INFO"
 
 Parts = Mapping[tuple[int, int], Mapping[str, Chunk]]  # by rank and file number
@@ -119,8 +118,3 @@ def _with_last_rank_checked(builder: IndexBuilder, index: CheckpointIndex) -> Ch
         f"{plural(len(index.coordinates), 'rank')} found are taken to be all. The hint 'dp' checks that."
     )
     return replace(index, assumptions=[*index.assumptions, Assumption(text, hint="dp")])
-
-
-FORMAT = Format(
-    "PyTorch's shard-*.safetensors", lambda folder: bool(folder.matching(SHARD)), read, member=SHARD, order=70
-)

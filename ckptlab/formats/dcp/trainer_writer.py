@@ -11,9 +11,9 @@ from ckptlab.core.table import UNNAMED
 from ckptlab.engine.segments import OutputFile
 from ckptlab.formats.common.side_files import TRAINER_STATE, is_trainer_step, trainer_files
 from ckptlab.formats.dcp import writer as dcp
+from ckptlab.formats.dcp.claims import TRAINER_MODEL, TRAINER_OPTIMIZER
 from ckptlab.formats.dcp.conversion import model_and_optimizer, model_findings
 from ckptlab.formats.dcp.framework_state import DcpOutput, DcpState
-from ckptlab.formats.dcp.reader import TRAINER_MODEL, TRAINER_OPTIMIZER
 from ckptlab.sharding.plan import ShardingPlan
 from ckptlab.view.view import View
 

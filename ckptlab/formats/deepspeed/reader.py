@@ -12,7 +12,7 @@ from ckptlab.core.index import CheckpointIndex, ModelFacts, Training
 from ckptlab.core.regions import Shape
 from ckptlab.core.topology import Topology
 from ckptlab.formats.common.cuts import Cutter
-from ckptlab.formats.common.index_builder import Format, IndexBuilder
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.settings import model_facts
 from ckptlab.formats.common.side_files import read_side_files
 from ckptlab.formats.deepspeed import early, names, neox, pipeline
@@ -186,13 +186,3 @@ def require_no_placeholders(
             "frozen. If they are other names of a weight, give the hint 'ties'."
         )
         builder.fault("placeholders", message, name=lost[0])
-
-
-FORMAT = Format(
-    "DeepSpeed's `latest` or *_model_states.pt",
-    lambda folder: any(map(names.ANY.fullmatch, folder.files)),
-    read,
-    member=names.ANY,
-    pointers=names.POINTERS,
-    order=30,
-)

@@ -14,25 +14,19 @@ from ckptlab.core.index import CheckpointIndex, Group
 from ckptlab.core.regions import Shape
 from ckptlab.core.table import MASTER, UNNAMED
 from ckptlab.errors import UnsupportedError
-from ckptlab.formats.common.index_builder import Format, IndexBuilder
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.positional import group_settings, scalars_of
 from ckptlab.formats.deepspeed import names
+from ckptlab.formats.deepspeed.claims import MASTER_FILE, OPTIMIZER, PARAMETERS
 from ckptlab.formats.deepspeed.framework_state import DeepSpeedState
 from ckptlab.formats.deepspeed.job import DeepSpeedJob, read_job, zero_section
 from ckptlab.formats.deepspeed.reader import assemble, describe, require_no_placeholders
 from ckptlab.formats.deepspeed.weights import Weights, read_modules
 from ckptlab.storage.containers.unpickling import fields
-from ckptlab.storage.folders import Folder
 from ckptlab.storage.tensors import StoredTensor
 
-PARAMETERS, OPTIMIZER, MASTER_FILE = "zero", "optimizer_state.pt", "fp32.pt"
 OURS, VERSION = "ckptlab", 1  # what we add to the optimizer's file, which DeepSpeed ignores
 States = dict[str, StoredTensor]
-
-
-def _claims(folder: Folder) -> bool:
-    zero = folder.folders.get(PARAMETERS)
-    return zero is not None and (OPTIMIZER in zero.files or any(MASTER_FILE in f.files for f in zero.folders.values()))
 
 
 def read(builder: IndexBuilder) -> CheckpointIndex:
@@ -147,8 +141,3 @@ def _groups(builder: IndexBuilder, job: DeepSpeedJob, weights: Weights, saved: M
         )
         for own, group in zip(members, groups, strict=True)
     ]
-
-
-FORMAT = Format(
-    "DeepSpeed's universal zero/ folder", _claims, read, member=names.ANY, pointers=names.POINTERS, order=10
-)

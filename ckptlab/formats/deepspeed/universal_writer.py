@@ -12,9 +12,10 @@ from ckptlab.core.shards import REPLICATED, Shard, with_axis
 from ckptlab.core.table import MASTER, UNNAMED, WEIGHT
 from ckptlab.engine.segments import OutputFile
 from ckptlab.formats.deepspeed import names
+from ckptlab.formats.deepspeed.claims import MASTER_FILE, OPTIMIZER, PARAMETERS
 from ckptlab.formats.deepspeed.framework_state import DeepSpeedTag
 from ckptlab.formats.deepspeed.target import DeepSpeedTarget
-from ckptlab.formats.deepspeed.universal import MASTER_FILE, OPTIMIZER, OURS, PARAMETERS, VERSION
+from ckptlab.formats.deepspeed.universal import OURS, VERSION
 from ckptlab.formats.output import NewTensor, Writer, torch_save
 from ckptlab.models.splits import convention_of, is_vocabulary
 from ckptlab.sharding.plan import ShardingPlan, Share

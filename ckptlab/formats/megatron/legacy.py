@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from ckptlab.core.shards import Shard
 from ckptlab.core.table import WEIGHT
 from ckptlab.errors import UnsupportedError
 from ckptlab.formats.common.cuts import Cutter
-from ckptlab.formats.common.index_builder import Format, IndexBuilder
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.positional import OptimizerState, find_order, is_optimizer, named_states, note_unnamed
 from ckptlab.formats.megatron import groups, names
 from ckptlab.formats.megatron.buckets import LocalParameter, Roles, gathered_buffers, place_buffers
@@ -187,13 +186,3 @@ def _place_flat(builder: IndexBuilder, job: MegatronJob, parts: Sequence[Megatro
 def _held(part: MegatronRank, shards: Shards) -> Iterator[LocalParameter]:
     for chunk in part.chunks:
         yield from (LocalParameter(name, shards[name][part.tp_rank], chunk[name]) for name in reversed(chunk))
-
-
-FORMAT = Format(
-    f"Megatron's mp_rank_*/{names.MODEL_FILE}",
-    lambda folder: any(map(names.RANK_FOLDER.fullmatch, folder.folders)),
-    read,
-    member=re.compile(r"(model_optim_rng|distrib_optim)\.pt"),
-    pointers={names.TRACKER: names.step_folder},
-    order=40,
-)

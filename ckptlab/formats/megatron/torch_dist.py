@@ -14,10 +14,11 @@ from ckptlab.core.shards import ShardSpec
 from ckptlab.core.table import WEIGHT
 from ckptlab.core.topology import Grid, Topology
 from ckptlab.errors import NO_PATH, DamagedError, UnsupportedError
-from ckptlab.formats.common.index_builder import Format, IndexBuilder
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.state_dicts import EXTRA_STATE
-from ckptlab.formats.dcp.metadata import Metadata, is_dcp, mentions, read_metadata
+from ckptlab.formats.dcp.metadata import Metadata, read_metadata
 from ckptlab.formats.megatron import names
+from ckptlab.formats.megatron.claims import COMMON_KEY
 from ckptlab.formats.megatron.dist_optimizer import load_object, place_optimizer, saved_optimizers, unlisted
 from ckptlab.formats.megatron.framework_state import Loader, MegatronState, Slot
 from ckptlab.formats.megatron.job import MegatronJob, recorded_degrees, saved_state
@@ -26,9 +27,7 @@ from ckptlab.formats.megatron.stacked import Whole, as_stored, unstacked, weight
 from ckptlab.models.megatron_layers import defined_cut
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.files import File
-from ckptlab.storage.folders import Folder
 
-COMMON_KEY = "common_state/shard_0_1"  # in place of common.pt, from release 0.19
 RNG_KEY = re.compile(r"rng_state/shard_[0-9.]+_([1-9][0-9]*)\.([1-9][0-9]*)(?:\.([1-9][0-9]*))?")  # pp, tp, dp
 OBJECT_KEY = re.compile(r"(.+)/shard_({0})_({0})".format(r"[0-9]{1,9}(?:\.[0-9]{1,9})*"))
 IN_PARTS = re.compile(r".*\.(weight|bias)(_[wv]|\.\w+)|.*\.experts\.experts\.[0-9]+\..*")
@@ -160,29 +159,3 @@ def _is_tied(builder: IndexBuilder, job: MegatronJob) -> bool:
     if untied is None and names.OUTPUT not in job.shapes:
         builder.assume(f"No args were saved and there is no {names.OUTPUT}, so it is taken to be the embedding.")
     return names.OUTPUT not in job.shapes
-
-
-def _claims(folder: Folder) -> bool:
-    backend = folder.files.get(names.BACKEND_FILE)
-    return bool(backend and b"sharded_backend" in backend.head(256)) or (
-        is_dcp(folder) and (names.COMMON_FILE in folder.files or _lists_common_state(folder))
-    )
-
-
-def _lists_common_state(folder: Folder) -> bool:
-    """Say whether the metadata has Megatron's common state, which later releases keep in place of common.pt.
-
-    Without this sign, a save that lost its metadata.json would pass for plain DCP.
-    """
-    file = folder.files.get(".metadata")
-    return bool(file and folder.name.startswith("iter_") and mentions(file, COMMON_KEY))
-
-
-FORMAT = Format(
-    "Megatron's metadata.json",
-    _claims,
-    read,
-    member=re.compile(r"common\.pt|metadata\.json|\.metadata|__[0-9]+_[0-9]+\.distcp"),
-    pointers={names.TRACKER: names.step_folder},
-    order=50,
-)

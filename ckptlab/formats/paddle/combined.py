@@ -11,16 +11,12 @@ from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.state_dicts import Tensors
 from ckptlab.storage.containers import paddle_program
 from ckptlab.storage.containers.paddle_program import Program, Variable
+from ckptlab.storage.containers.paddle_sniffing import is_program
 from ckptlab.storage.files import File
 from ckptlab.storage.tensors import StoredTensor
 
-HEAD_BYTES = 64
 BROADCAST = "@BroadCast"
 SPLITTING_OPS = {"c_identity", "c_embedding", "c_concat", "c_split", "mp_allreduce_sum"}
-
-
-def is_program(file: File) -> bool:
-    return paddle_program.is_program(file.head(HEAD_BYTES))
 
 
 def load_program(builder: IndexBuilder, file: File) -> Program | None:

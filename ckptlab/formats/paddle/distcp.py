@@ -12,20 +12,20 @@ from ckptlab.core.shards import REPLICATED, Shard, ShardSpec
 from ckptlab.core.table import NO_RANK, WEIGHT, Role, TensorInfo
 from ckptlab.core.topology import MAX_RANKS, unknown_coordinates
 from ckptlab.errors import damaged
-from ckptlab.formats.common.index_builder import Format, IndexBuilder
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.paddle import run
+from ckptlab.formats.paddle.claims import METADATA
 from ckptlab.formats.paddle.distcp_names import Meaning, meanings_of
 from ckptlab.formats.paddle.names import COUNTERS
 from ckptlab.storage.containers import paddle_save, sniffing
+from ckptlab.storage.containers.paddle_sniffing import is_pickle
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.dtypes import DTYPES, itemsize
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.tensors import StoredTensor
 
-METADATA = re.compile(r"([0-9]{1,9})\.metadata")
 DATA = re.compile(r"([0-9]{1,6})_([0-9]{1,9})\.(distcp|safetensors)")
-RANK_FILE = re.compile(r"[0-9]{1,6}_[0-9]{1,9}\.distcp")
 
 
 class DistcpPiece(NamedTuple):
@@ -35,14 +35,6 @@ class DistcpPiece(NamedTuple):
 
 
 Pieces = dict[tuple[Any, ...], DistcpPiece]  # of one key, by `_spot`
-
-
-def _is_metadata(file: File) -> bool:
-    return paddle_save.is_pickle(file) and bool(re.search(rb"paddle\.distributed\.[\w.]*metadata", file.head(128)))
-
-
-def _claims(folder: Folder) -> bool:
-    return bool(folder.matching(RANK_FILE)) or any(_is_metadata(file) for _, file in folder.matching(METADATA))
 
 
 def read(builder: IndexBuilder) -> CheckpointIndex:
@@ -137,9 +129,7 @@ class _Placer:
         if file is None:
             builder.missing(name, writer)
             return
-        saved = builder.load(
-            file, "weights", writer, paddle_save.load if paddle_save.is_pickle(file) else sniffing.load
-        )
+        saved = builder.load(file, "weights", writer, paddle_save.load if is_pickle(file) else sniffing.load)
         if saved is None:
             return
         for key in dict.fromkeys([*indices, *saved]):
@@ -218,8 +208,3 @@ def _record_cuts(builder: IndexBuilder, weights: Mapping[str, Pieces]) -> None:
     }
     if len(set[int]().union(*axes.values())) > 1:
         builder.cuts |= {name: ShardSpec(min(cut)) if cut else REPLICATED for name, cut in axes.items() if len(cut) < 2}
-
-
-FORMAT = Format(
-    "Paddle's 0.metadata with 0_0.distcp", _claims, read, member=RANK_FILE, claims_file=_is_metadata, order=100
-)

@@ -15,16 +15,15 @@ from ckptlab.core.table import Role
 from ckptlab.core.topology import MAX_RANKS, Grid, Topology
 from ckptlab.errors import DamagedError, UnsupportedError
 from ckptlab.formats.common.cuts import Cutter
-from ckptlab.formats.common.index_builder import Format, IndexBuilder
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.state_dicts import Tensors
 from ckptlab.formats.paddle import run
+from ckptlab.formats.paddle.claims import FLEET_FILE
 from ckptlab.formats.paddle.optimizer import PaddleOptimizer, RankState, sharding_config
 from ckptlab.formats.paddle.weights import LocalWeight, buffers_in, load_weights, look_equal, place_weights, ties_in
 from ckptlab.storage.containers import paddle_save
 from ckptlab.storage.files import File
 
-TAGS = r"(?:tp|pp|shard|moe)[0-9]{2,6}(?:_[a-z]+[0-9]{2,6})*"
-RANK_FILE = re.compile(rf"model_state\.({TAGS})\.pdparams|optimizer\.({TAGS})\.pdopt")
 SAVED_DEGREES = {"tp": "tensor_parallel_degree", "pp": "pipeline_parallel_degree"}  # in config.json
 SHARED = "shared_layers."
 Stage = list[Tensors]  # each tensor rank's weights
@@ -73,7 +72,7 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
 
 def _grid(builder: IndexBuilder, config: Any) -> Grid:
     degrees = {"tp": 1, "pp": 1, "shard": 1}
-    for match, file in builder.folder.matching(RANK_FILE):
+    for match, file in builder.folder.matching(FLEET_FILE):
         for tag, number in re.findall("([a-z]+)([0-9]+)", match[1] or match[2]):
             if tag not in degrees or (match[1] and tag == "shard"):
                 what = "weights that are shared out (save_sharded_model)" if tag == "shard" else f"ranks tagged {tag!r}"
@@ -163,12 +162,3 @@ def _roles(builder: IndexBuilder, weights: Tensors, firsts: Tensors, tp_rank: in
                 "that number their layers from 0 are not read: save the PipelineLayer's own state_dict()."
             )
     return roles
-
-
-FORMAT = Format(
-    "fleet's model_state.tp00_pp00.pdparams and optimizer.shard00.pdopt",
-    lambda folder: bool(folder.matching(RANK_FILE)),
-    read,
-    member=RANK_FILE,
-    order=110,
-)

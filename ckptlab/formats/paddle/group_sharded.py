@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import re
-
 from ckptlab.basics.progress import slow_loop
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.table import Role
 from ckptlab.core.topology import Grid, Topology
 from ckptlab.errors import DamagedError
-from ckptlab.formats.common.index_builder import Format, IndexBuilder
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.state_dicts import Tensors
 from ckptlab.formats.paddle import run
+from ckptlab.formats.paddle.claims import OPTIMIZER, WEIGHTS, rank_folders
 from ckptlab.formats.paddle.optimizer import PaddleOptimizer, RankState, sharding_config
 from ckptlab.formats.paddle.weights import (
     LocalWeight,
@@ -26,22 +25,11 @@ from ckptlab.storage.containers import paddle_save
 from ckptlab.storage.files import File
 from ckptlab.storage.folders import Folder
 
-RANK_FOLDER = re.compile(r"(?:rank|shard|gpu|worker)[_-]?([0-9]{1,5})")
-WEIGHTS, OPTIMIZER = "model.pdmodel", "model.pdopt"
 PROBED_WEIGHTS = 8
 
 
-def _rank_folders(folder: Folder) -> dict[int, Folder]:
-    return {int(match[1]): child for name, child in folder.folders.items() if (match := RANK_FOLDER.fullmatch(name))}
-
-
-def _claims(folder: Folder) -> bool:
-    files = (child.files.get(WEIGHTS) for child in _rank_folders(folder).values())
-    return any(file and paddle_save.is_pickle(file) for file in files)
-
-
 def read(builder: IndexBuilder) -> CheckpointIndex:
-    folders, metadata = _rank_folders(builder.folder), run.side_files(builder)
+    folders, metadata = rank_folders(builder.folder), run.side_files(builder)
     degree = run.sharding_degree(builder, max(folders) + 1)
     has_optimizer = any(OPTIMIZER in folder.files for folder in folders.values())
     first: Tensors = {}
@@ -93,6 +81,3 @@ def _place_copies(builder: IndexBuilder, file: File, weights: Tensors, first: Te
         return
     copies = [held._replace(role=Role.COPY if held.name in buffers else Role.REPLICA) for held in entire(weights)]
     place_weights(builder, copies, {}, rank)
-
-
-FORMAT = Format("Paddle's group-sharded rank_0/model.pdmodel", _claims, read, order=120)

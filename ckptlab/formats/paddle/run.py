@@ -14,6 +14,7 @@ from ckptlab.core.topology import MAX_RANKS
 from ckptlab.errors import HintError
 from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.settings import STEP_KEYS, model_facts
+from ckptlab.formats.paddle.claims import SCHEDULER_FILE
 from ckptlab.formats.paddle.names import SCHEDULER
 from ckptlab.models.conventions import PADDLE
 from ckptlab.storage.containers import paddle_save
@@ -23,7 +24,6 @@ from ckptlab.storage.dtypes import main_dtype
 from ckptlab.storage.probes import values
 from ckptlab.storage.tensors import StoredTensor
 
-SCHEDULER_FILE = "scheduler.pdparams"
 USUAL_BETAS = {"beta1_pow_acc": (0.9,), "beta2_pow_acc": (0.95, 0.98, 0.99, 0.999)}
 
 

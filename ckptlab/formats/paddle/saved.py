@@ -8,9 +8,10 @@ from typing import Any
 
 from ckptlab.core.index import CheckpointIndex
 from ckptlab.errors import CkptlabError, UnsupportedError
-from ckptlab.formats.common.index_builder import Format, IndexBuilder
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.state_dicts import Tensors, split_weights
 from ckptlab.formats.paddle import run
+from ckptlab.formats.paddle.claims import OPTIMIZER_SUFFIX, saved_pairs
 from ckptlab.formats.paddle.names import is_optimizer_key
 from ckptlab.formats.paddle.optimizer import PaddleOptimizer, RankState
 from ckptlab.formats.paddle.weights import buffers_in, entire, place_weights, ties_in
@@ -18,35 +19,12 @@ from ckptlab.storage.containers import paddle_save
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.containers.unpickling import fields
 from ckptlab.storage.files import File
-from ckptlab.storage.folders import Folder
 
-OPTIMIZER_SUFFIX = ".pdopt"
 ONE_OF_SEVERAL = re.compile(r".+-[0-9]{5}-of-[0-9]{5}\.pdparams")
 
 
-def _pairs(folder: Folder) -> list[tuple[File, File]]:
-    """Each file of weights that has an optimizer's file. A `.pdmodel` may be a pickle or a program."""
-    pairs = []
-    for name in (name for name in folder.files if name.endswith(OPTIMIZER_SUFFIX)):
-        stem = name.removesuffix(OPTIMIZER_SUFFIX)
-        weights = folder.files.get(f"{stem}.pdparams")
-        if not weights and stem == "optimizer":  # PaddleNLP's pair
-            weights = folder.files.get("model_state.pdparams")
-        if not weights and (model := folder.files.get(f"{stem}.pdmodel")) and paddle_save.is_pickle(model):
-            weights = model
-        if weights:
-            pairs.append((weights, folder.files[name]))
-    return pairs
-
-
-def _claims(folder: Folder) -> bool:
-    """A folder with more models than one is for the user to choose from."""
-    models = [name for name in folder.files if name.endswith(".pdparams") and name != run.SCHEDULER_FILE]
-    return len(models) <= 1 and len(_pairs(folder)) == 1
-
-
 def read(builder: IndexBuilder) -> CheckpointIndex:
-    pairs = (pair for pair in _pairs(builder.folder) if builder.file in (None, *pair))
+    pairs = (pair for pair in saved_pairs(builder.folder) if builder.file in (None, *pair))
     file, optimizer_file = next(pairs, (builder.file, None))
     assert file is not None
     if ONE_OF_SEVERAL.fullmatch(file.name):
@@ -95,6 +73,3 @@ def _contents(builder: IndexBuilder, file: File, metadata: dict[str, Any]) -> tu
     if optimizers:
         builder.note(file, "weights and optimizer" if weights else "optimizer", 0)
     return weights, optimizers
-
-
-FORMAT = Format("Paddle's .pdparams with its .pdopt", _claims, read, claims_file=paddle_save.is_paddle_save, order=130)

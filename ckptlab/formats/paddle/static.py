@@ -13,37 +13,19 @@ from ckptlab.core.index import CheckpointIndex
 from ckptlab.core.table import NO_RANK, UNNAMED, WEIGHT
 from ckptlab.core.topology import MAX_RANKS, Grid, Topology
 from ckptlab.errors import CkptlabError, HintError
-from ckptlab.formats.common.index_builder import Format, IndexBuilder
+from ckptlab.formats.common.index_builder import IndexBuilder
 from ckptlab.formats.common.state_dicts import Tensors
 from ckptlab.formats.paddle import combined, run
+from ckptlab.formats.paddle.claims import COMBINED, is_named_as_variables
 from ckptlab.formats.paddle.names import state_name
 from ckptlab.storage.containers import paddle_save, paddle_variables
+from ckptlab.storage.containers.paddle_sniffing import is_program, is_variables
 from ckptlab.storage.containers.plain import plain
 from ckptlab.storage.containers.unpickling import fields
-from ckptlab.storage.files import File
-from ckptlab.storage.folders import Folder
 
-SNIFFED_FILES = 16  # every folder is asked whether it is ours, so the answer must be cheap
-NOT_VARIABLES = (".json", ".safetensors", ".bin", ".pt", ".pth", ".txt", ".md", ".py", ".log", ".pdmodel")
-COMBINED = ".pdiparams"
-USUAL_NAME = re.compile(r".+\.[wb]_[0-9]+")
 SETTING = re.compile(r"(learning_rate|loss_scaling|num_(good|bad)_steps)_[0-9]+|gradient_merge_\w+|@.+@")
 WORKING_COPY = re.compile(r".+(@.+|\.cast_[bf]p?16)")  # offloaded, cast, or a merged gradient
 PARTNERS = {"moment1": "moment2", "moment2": "moment1"}
-HEAD_BYTES = 32
-
-
-def _is_variables(file: File) -> bool:
-    return paddle_variables.is_variable(file.head(HEAD_BYTES))
-
-
-def _is_named_so(name: str) -> bool:
-    return name.endswith(COMBINED) or bool(USUAL_NAME.fullmatch(name) or state_name(name))
-
-
-def _claims(folder: Folder) -> bool:
-    names = sorted((name for name in folder.files if not name.endswith(NOT_VARIABLES)), key=_is_named_so, reverse=True)
-    return any(_is_variables(folder.files[name]) for name in names[:SNIFFED_FILES])
 
 
 def read(builder: IndexBuilder) -> CheckpointIndex:
@@ -78,7 +60,7 @@ def _load(builder: IndexBuilder, metadata: dict[str, Any]) -> tuple[Tensors, Ten
     loose: Tensors = {}
     several = {}
     for file in slow_loop([builder.file] if builder.file else list(builder.folder.files.values()), "Reading headers"):
-        if _is_named_so(file.name) or _is_variables(file):
+        if is_named_as_variables(file.name) or is_variables(file):
             tensors = builder.load(file, "weights", parse=paddle_variables.load) or []
             if len(tensors) > 1 or (tensors and file.name.endswith(COMBINED)):
                 several[file] = tensors
@@ -103,7 +85,7 @@ def _require_all(builder: IndexBuilder, variables: Tensors) -> None:
     for moment, partner in PARTNERS.items():
         implied |= {key.replace(f"_{moment}_0", f"_{partner}_0") for key in variables if key.endswith(f"_{moment}_0")}
     for name, file in builder.folder.files.items():
-        if name == "__model__" or (name.endswith(".pdmodel") and combined.is_program(file)):
+        if name == "__model__" or (name.endswith(".pdmodel") and is_program(file)):
             program = combined.load_program(builder, file)
             implied |= combined.parameters_of(program) if program else set()
     for name in sorted(implied - variables.keys() - builder.folder.files.keys()):
@@ -159,6 +141,3 @@ def _place(
         else:
             taken.add((name, state))
             builder.place(name, state, tensor, rank=rank)
-
-
-FORMAT = Format("Paddle's saved variables or .pdiparams", _claims, read, claims_file=_is_variables, order=140)

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptlab.errors import UnsupportedError
+from ckptlab.storage.containers.paddle_sniffing import HEAD_BYTES, JSON_START
 from ckptlab.storage.containers.protobuf import Message
 from ckptlab.storage.containers.unpickling import parsing
 from ckptlab.storage.dtypes import DTYPES
 from ckptlab.storage.files import File
 
 MAX_PROGRAM_BYTES = 2**31  # protobuf's own limit
-FIRST_BLOCK = re.compile(rb"\x0a[\x80-\xff]{0,4}[\x00-\x7f]\x08\x00\x10")  # its length, idx 0, then its parent
-JSON_START = re.compile(rb'\s*\{\s*"base_code"')
 DTYPE_OF_CODE = {dtype.paddle: name for name, dtype in DTYPES.items() if dtype.paddle is not None}
 JSON_DTYPE_WORDS = {"f": "float", "bf": "bfloat", "i": "int", "ui": "uint", "c": "complex"}  # as in `0.t_f32`
 DENSE = "dense"
@@ -70,16 +69,12 @@ class Program:
         return [saved[name] for name in sorted(saved)]
 
 
-def is_program(head: bytes) -> bool:
-    return bool(FIRST_BLOCK.match(head) or JSON_START.match(head))
-
-
 def load(file: File) -> Program:
     """A JSON program gives one block with its parameters, and no ops."""
     if file.size > MAX_PROGRAM_BYTES:
         raise UnsupportedError(f"{file} is too large to be a Paddle program. Restore it from a copy.", file)
     with parsing(file, "a whole Paddle program"):
-        if JSON_START.match(file.head(64)):
+        if JSON_START.match(file.head(HEAD_BYTES)):
             return _from_json(file.json())
         program = Message(file.head(file.size))
         if 1 not in program:

@@ -17,6 +17,7 @@ import numpy as np
 
 from ckptlab.errors import UnsupportedError, damaged
 from ckptlab.storage.containers.paddle_records import JoinedRecord, TextRecord
+from ckptlab.storage.containers.paddle_sniffing import PROTOCOLS
 from ckptlab.storage.containers.unpickling import Globals, fields, parsing, stand_in_class, unpickle
 from ckptlab.storage.dtypes import DTYPES, itemsize
 from ckptlab.storage.files import File, Handle
@@ -25,8 +26,6 @@ from ckptlab.storage.records import Record
 from ckptlab.storage.tensors import StoredTensor, dense_strides
 
 NAME_TABLE, SLICE_TABLE = "StructuredToParameterName@@", "UnpackBigParamInfor@@"
-PROTOCOLS = (b"\x80\x02", b"\x80\x03", b"\x80\x04")
-SNIFF_BYTES = 2**16  # settings may come before the first array
 MAX_TEXT_BYTES = 2**12  # longer text of protocol 2 is taken for an array's data
 MAX_OUTLINE_BYTES = 2**30
 ARGUMENTS = {op.code.encode("latin1"): op.arg.n if op.arg else 0 for op in pickletools.opcodes}
@@ -37,15 +36,6 @@ LENGTH_WIDTHS = {
     pickletools.TAKEN_FROM_ARGUMENT8U: 8,
 }
 BYTES_OPCODES = (pickle.SHORT_BINBYTES, pickle.BINBYTES, pickle.BINBYTES8)
-
-
-def is_pickle(file: File) -> bool:
-    return file.head(2) in PROTOCOLS
-
-
-def is_paddle_save(file: File) -> bool:
-    """Whether it is a pickle with arrays in it."""
-    return is_pickle(file) and b"_reconstruct" in file.head(SNIFF_BYTES)
 
 
 def internal_name(tensor: StoredTensor) -> str | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import struct
 
 from ckptlab.errors import DamagedError, UnsupportedError
@@ -16,12 +15,7 @@ from ckptlab.storage.records import Record
 from ckptlab.storage.tensors import StoredTensor
 
 HEADER = struct.Struct("<IQIi")  # version, levels of offsets, the tensor's version, the length of its description
-START = re.compile(rb"\x00{16}[\x02-\xff]\x00{3}\x08")  # there is no magic, but a description is short
 MAX_DESCRIPTION_BYTES = 255
-
-
-def is_variable(head: bytes) -> bool:
-    return bool(START.match(head))
 
 
 def load(file: File) -> list[StoredTensor]:
