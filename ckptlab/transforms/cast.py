@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from ckptlab.basics.options import Kind, Option, words
 from ckptlab.models.precision import is_quantised, router_names
-from ckptlab.storage.dtypes import SHORT_NAMES, TRAINING_FLOATS, itemsize, main_dtype
-from ckptlab.transforms import Options, Transform, matching
+from ckptlab.storage.dtypes import TRAINING_FLOATS, itemsize, main_dtype
+from ckptlab.transforms import Options, matching
 from ckptlab.transforms.like import base_of
 from ckptlab.view.expressions import Expression, cast
 from ckptlab.view.view import View
@@ -36,25 +35,3 @@ def _dtypes_like(base: View, dtype: str | None) -> dict[str, str]:
     main = main_dtype((one.dtype, one.numel) for one in floats.values())
     narrow = max(itemsize(main), itemsize(dtype)) if main and dtype else 0
     return {name: one.dtype for name, one in floats.items() if itemsize(one.dtype) > narrow}
-
-
-def _dtype(value: object) -> str:
-    name = str(value).removeprefix("torch.").lower()
-    if (name := SHORT_NAMES.get(name, name)) not in TRAINING_FLOATS:
-        raise ValueError
-    return name
-
-
-DTYPE = Kind(f"one of {', '.join(SHORT_NAMES)}, or none to keep each", _dtype, "choice", (*SHORT_NAMES,))
-OPTIONS = (
-    Option("dtype", DTYPE, "Cast floats to this dtype. A value that overflows is an error.", label="Data type"),
-    Option(
-        "keep_dtype",
-        words("GLOB"),
-        "Do not cast the names, of the source or the output, that match.",
-        label="Do not cast",
-        example="*norm*",
-        rare=True,
-    ),
-)
-TRANSFORM = Transform(cast_floats, 50, OPTIONS)

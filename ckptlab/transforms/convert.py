@@ -7,17 +7,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckptlab.basics.options import Option
 from ckptlab.core.table import MASTER, WEIGHT
 from ckptlab.errors import CkptlabError, UnsupportedError
 from ckptlab.models.adapters import has_adapters
-from ckptlab.models.config import CONFIG, overridden, saved_config, size_keys, typed
+from ckptlab.models.config import overridden, saved_config, size_keys, typed
 from ckptlab.models.config_checks import require_fit, require_scales
 from ckptlab.models.family import HUGGING_FACE, MEGATRON_CORE, best_fit, trainers
 from ckptlab.models.megatron_args import megatron_args
 from ckptlab.models.recognition import ARGS, ROTARY_ORDER, recognise, recognise_huggingface, weight_of
 from ckptlab.models.ties import tied_names
-from ckptlab.transforms import Options, Transform
+from ckptlab.transforms import Options
 from ckptlab.transforms.disk_names import to_disk_names
 from ckptlab.transforms.equality import are_copies
 from ckptlab.transforms.rearrange import rearranged
@@ -120,15 +119,3 @@ def _passed_through(view: View, given: Mapping[str, Any]) -> View:
     passed = to_disk_names(replace(view.without(aliases), config=config))
     require_fit(passed, given)
     return passed
-
-
-OPTIONS = (
-    Option(
-        "config",
-        CONFIG,
-        "Keys for `config.json`, as a dict or a JSON file.",
-        example='{"model_type": "llama"}',
-        rare=True,
-    ),
-)
-TRANSFORM = Transform(convert, 40, OPTIONS)

@@ -6,7 +6,6 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
-from ckptlab.basics.options import FLAG, Option
 from ckptlab.basics.units import plural, some
 from ckptlab.core.index import Assumption, CheckpointIndex
 from ckptlab.errors import DamagedError, UnsupportedError
@@ -23,7 +22,7 @@ from ckptlab.models.quantised import (
 )
 from ckptlab.models.schemes import COMPRESSED, FP4, FP8, MXFP4, NF4, PACKED, QuantisedWeight, method_of
 from ckptlab.storage.dtypes import TRAINING_FLOATS, main_dtype
-from ckptlab.transforms import Options, Transform
+from ckptlab.transforms import Options
 from ckptlab.transforms.schemes import compressed_tensors, fp8, mxfp4, nf4
 from ckptlab.view.expressions import Expression, Stored
 from ckptlab.view.view import View
@@ -164,7 +163,3 @@ def _model_dtype(index: CheckpointIndex) -> str:
 
 def dequantize(view: View, options: Options) -> View:
     return dequantized(view) if options.get("dequantize") else view
-
-
-HELP = "Decode FP8, compressed-tensors, MXFP4 and NF4 weights to plain ones."
-TRANSFORM = Transform(dequantize, 5, (Option("dequantize", FLAG, HELP, False),))

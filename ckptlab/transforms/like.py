@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckptlab.basics.options import Option
 from ckptlab.basics.settings import first_whole
 from ckptlab.basics.units import plural, some
 from ckptlab.core.index import Assumption
@@ -31,7 +30,7 @@ from ckptlab.models.splits import is_vocabulary
 from ckptlab.models.ties import tied_names
 from ckptlab.storage.containers import sniffing
 from ckptlab.storage.dtypes import TRAINING_FLOATS
-from ckptlab.transforms import MODEL, Options, Transform
+from ckptlab.transforms import Options
 from ckptlab.transforms.common_names import as_saved, config_of_view, respelt
 from ckptlab.transforms.dequantize import dequantized
 from ckptlab.transforms.disk_names import VISION_PREFIX
@@ -252,7 +251,3 @@ def _stored_names(base: View) -> set[str]:
     """Return the names in the base's safetensors files. Its table cannot tell a tied name that they hold."""
     files = (one.file for one in base.index.files if one.role == "weights" and one.label.endswith(".safetensors"))
     return {name for file in files for name in sniffing.load(file)}
-
-
-HELP = "The model that was tuned. The output gets its names, dtypes and side files, and is checked against it."
-TRANSFORM = Transform(like, 41, (Option("like", MODEL, HELP, label="Like the model"),))

@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ckptlab.basics.options import Option, one_of
 from ckptlab.basics.units import plural, some
 from ckptlab.core.table import MASTER, WEIGHT
 from ckptlab.errors import CkptlabError, UnsupportedError
@@ -15,7 +14,7 @@ from ckptlab.models.precision import is_projection, is_quantised
 from ckptlab.models.quantised import quantised_weights, quantization_config
 from ckptlab.models.schemes import FP8, FP8_BLOCK, QuantisedWeight
 from ckptlab.storage.dtypes import DTYPES, TRAINING_FLOATS
-from ckptlab.transforms import Options, Transform, matching
+from ckptlab.transforms import Options, matching
 from ckptlab.transforms.dequantize import dequantized
 from ckptlab.transforms.schemes.fp8 import E4M3, Encoder
 from ckptlab.view.expressions import Cast, Expression
@@ -136,7 +135,3 @@ def _encoder_of(weight: QuantisedWeight, base: View) -> Encoder:
         return Encoder(block, scales.dtype, 0 if config.get("scale_fmt") == "ue8m0" else DTYPES[scales.dtype].mantissa)
     advice = "Give like= a plain model, or one in FP8 blocks."
     raise UnsupportedError(f"Cannot quantise like {base.path}, which {cause}. {advice}", base.path, "like")
-
-
-HELP = "Round the projections to FP8, with a scale for each 128x128 block."
-TRANSFORM = Transform(quantize, 60, (Option("quantize", one_of(FP8), HELP),))

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ckptlab.basics.options import Option, kind
-from ckptlab.basics.units import is_whole
 from ckptlab.errors import CkptlabError, HintError
 from ckptlab.models.precision import is_quantised
 from ckptlab.models.splits import convention_of, vocabulary_axis
-from ckptlab.transforms import Options, Transform
+from ckptlab.transforms import Options
 from ckptlab.view.expressions import Expression, narrow
 from ckptlab.view.view import View
 
@@ -36,10 +34,3 @@ def trim(view: View, options: Options) -> View:
         cause = f"No tensor to be merged from {path} is known as a vocabulary"
         raise CkptlabError(f"{cause}. Drop trim_vocab.", path, "trim_vocab")
     return replace(view, config={**view.config, "vocab_size": tokens}).changed(lambda _, one: cut.get(one, one))
-
-
-TOKENS = kind(
-    "True, or a number of tokens", lambda v: isinstance(v, bool) or is_whole(v, 1), "number", nargs="?", const=True
-)
-HELP = "Cut the embedding and the head to the recorded vocabulary (`True`), or to that many tokens."
-TRANSFORM = Transform(trim, 30, (Option("trim_vocab", TOKENS, HELP, False, example="32000", rare=True),))

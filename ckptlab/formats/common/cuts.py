@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 
 from ckptlab.basics.units import plural, some
 from ckptlab.core.index import ModelFacts
@@ -11,6 +12,7 @@ from ckptlab.core.regions import Shape
 from ckptlab.core.shards import REPLICATED, Shard, ShardSpec, cut_of, with_axis
 from ckptlab.errors import NO_PATH, DamagedError, HintError
 from ckptlab.formats.common.index_builder import IndexBuilder
+from ckptlab.models.conventions import Convention
 from ckptlab.models.splits import convention_of, conventional_blocks, conventional_cut, is_vocabulary
 from ckptlab.storage.probes import is_constant, largest_difference
 from ckptlab.storage.tensors import StoredTensor
@@ -34,10 +36,15 @@ class Cutter:
         recorded: Recorded = lambda name: None,
     ) -> None:
         self._builder, self._shapes, self._values, self._model = builder, shapes, values, model
-        self._recorded, self._convention = recorded, convention_of(shapes, model)
+        self._recorded = recorded
         self._first = {name: by_rank[0] for name, by_rank in shapes.items()}
         self._assumed: dict[str, list[str]] = defaultdict(list)
         self._drift: dict[str, float] = {}
+
+    @cached_property
+    def _convention(self) -> Convention:
+        """Found only if something is cut, as it takes loading every family."""
+        return convention_of(self._shapes, self._model)
 
     def shards(self) -> dict[str, list[Shard]]:
         """Return each name's shard on every tensor rank, and give the builder the cuts and the assumptions."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -42,7 +43,7 @@ def _compiled(patterns: Iterable[str] | None) -> list[re.Pattern[str]]:
 
 
 def recorded_cuts(info: Mapping[str, Any], shapes: Mapping[str, Sequence[Shape]], ties: Mapping[str, str]) -> Recorded:
-    convention, aliases = convention_of(shapes), dict[str, list[str]]()
+    find_convention, aliases = functools.cache(lambda: convention_of(shapes)), dict[str, list[str]]()
     for alias, owner in ties.items():
         aliases.setdefault(owner, []).append(alias)
     affine = fields(info.get("affine_map"))
@@ -64,7 +65,7 @@ def recorded_cuts(info: Mapping[str, Any], shapes: Mapping[str, Sequence[Shape]]
         cut = next((cut for patterns, cut in lists if listed(patterns, name)), None)
         if cut is None and "tp_replicated_parameter_patterns" in info:
             # The lists leave out what is cut on axis 0; but also whatever their author forgot.
-            rule = convention.rule(name)
+            rule = (convention := find_convention()).rule(name)
             return (
                 ShardSpec(0) if rule and rule.style in ("column", "vocabulary") and not convention.output_axis else None
             )

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ckptlab.basics.options import Option, one_of
 from ckptlab.errors import CkptlabError
 from ckptlab.models.adapters import Adapter, adapter_in
-from ckptlab.models.config import ADAPTER_CONFIG
 from ckptlab.models.recognition import trainer_fit
-from ckptlab.transforms import MODEL, Options, Transform
+from ckptlab.transforms import Options
 from ckptlab.transforms.convert import to_huggingface
 from ckptlab.transforms.dequantize import dequantize
 from ckptlab.transforms.lora.fold import folded
@@ -45,18 +43,3 @@ def _under_its_names(base: View, adapter: Adapter, options: Options) -> View:
         return base
     # The converted config counts the padding, so only the base itself knows the true vocabulary.
     return to_huggingface(trim(base, options) if options["trim_vocab"] is True else base, options.get("config"))
-
-
-BASE = "The model that was tuned: adapters are folded into it, and `combine` adds changes to it."
-OPTIONS = (
-    Option("lora", one_of("fold", "extract"), "Fold adapters into their base, or extract them for PEFT.", label="LoRA"),
-    Option("base", MODEL, BASE, rare=True),
-    Option(
-        "adapter_config",
-        ADAPTER_CONFIG,
-        "Keys for `adapter_config.json`, as a dict or a JSON file.",
-        example='{"lora_alpha": 16}',
-        rare=True,
-    ),
-)
-TRANSFORM = Transform(lora, 20, OPTIONS)
