@@ -46,16 +46,18 @@ def has_head(config: Mapping[str, Any]) -> bool:
 
 def ties_embeddings(config: Mapping[str, Any]) -> bool:
     """Return whether a config ties the head to the embedding. transformers 4 leaves the key out when it is true."""
-    text, family = config.get("text_config"), family_of(config)
-    default = family.defaults.get("tied", True) if family else True
-    inner = text.get("tie_word_embeddings", default) if isinstance(text, Mapping) else default
-    return config.get("tie_word_embeddings", inner) is True
+    for part in (config, config.get("text_config")):
+        if isinstance(part, Mapping) and "tie_word_embeddings" in part:
+            return part["tie_word_embeddings"] is True
+    return (family := family_of(config)) is None or family.defaults.get("tied", True) is True
 
 
 def tied_names(config: Mapping[str, Any], names: Collection[str]) -> dict[str, str]:
     """Return each alias that a model of this config has for one of `names`, with that name."""
+    if not ties_embeddings(config):
+        return {}
     architecture, family = architecture_of(config), family_of(config)
-    if family and architecture == family.architecture and ties_embeddings(config):
+    if family and architecture == family.architecture:
         named = {
             role: place.name
             for place in family.places({"layers": 0})
@@ -66,7 +68,7 @@ def tied_names(config: Mapping[str, Any], names: Collection[str]) -> dict[str, s
             return {named["head"]: named["embedding"]}
     return {
         match.expand(alias): name
-        for tie in (TIES if ties_embeddings(config) else ())
+        for tie in TIES
         if re.fullmatch(tie.architecture, architecture)
         for name in names
         if (match := re.fullmatch(tie.embedding, name))

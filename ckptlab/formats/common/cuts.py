@@ -147,18 +147,20 @@ class Cutter:
         return largest_difference(shards) if shards else 0.0
 
     def _state_assumptions(self) -> None:
-        assume, convention = self._builder.assume, self._convention
+        assume = self._builder.assume
         if names := self._assumed["axis"]:
             assume(
                 f"The files do not say how {plural(len(names), 'tensor')} ({some(names, 2)}) were cut across tensor "
-                f"ranks; the usual cut for such names ({convention.name}) is used. The hint 'split_axis' overrides it.",
+                f"ranks; the usual cut for such names ({self._convention.name}) is used. The hint 'split_axis' "
+                "overrides it.",
                 hint="split_axis",
             )
         if names := self._assumed["qkv"]:
             orders = {"per_head": "one head after another", "blocks": "its Q, then its K, then its V"}
-            other = next(layout for layout in orders if layout != convention.qkv_layout)
+            usual = self._convention.qkv_layout
+            other = next(layout for layout in orders if layout != usual)
             assume(
-                f"Each rank's fused QKV ({some(names, 1)}) is read as {orders[convention.qkv_layout]}; the files "
+                f"Each rank's fused QKV ({some(names, 1)}) is read as {orders[usual]}; the files "
                 f"cannot tell. If a rank holds {orders[other]}, give the hint qkv_layout={other!r}.",
                 hint="qkv_layout",
             )
