@@ -4,6 +4,8 @@ import errno
 import os
 import pickle
 import shutil
+import subprocess
+import sys
 import threading
 import tracemalloc
 
@@ -163,3 +165,11 @@ def test_memory_does_not_grow_with_a_strided_tensor(tmp_path, set_limits):
         tracemalloc.stop()
     assert peak < weight.nbytes / 2
     assert_same(load_file(result.files[0]), {"w": weight})
+
+
+def test_a_plain_merge_imports_no_other_reader_and_no_transform_that_it_does_not_apply(tmp_path):
+    script = "import sys, ckptlab; ckptlab.open(sys.argv[1]).merge(sys.argv[2], progress=False); print(*sys.modules)"
+    imported = set(subprocess.check_output([sys.executable, "-c", script, SOURCE.path, tmp_path], text=True).split())
+    assert {"ckptlab.formats.deepspeed.reader", "ckptlab.transforms.select"} <= imported
+    readers = {f"ckptlab.formats.{name}" for name in ("dcp.reader", "megatron.legacy", "paddle.static", "modelscope")}
+    assert not imported & {*readers, "ckptlab.transforms.lora", "ckptlab.transforms.like", "ckptlab.models.families"}
