@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -31,7 +32,7 @@ class Assembly:
         self.builder, self.job, self.weights, self.shards = builder, job, weights, shards
         self.shared: set[str] = set()  # the names that more than one stage holds
         self.buffers = frozenset(weights.name(part.stage, name) for part in job.parts for name in part.buffer_names)
-        self._convention = convention_of(shards)
+        self._convention = functools.cache(lambda: convention_of(shards))
         self._groups: dict[int, Group] = {}
         self._members: dict[tuple[int, int], dict[str, None]] = {}  # by stage and group
 
@@ -56,7 +57,7 @@ class Assembly:
     def _role(self, name: str, tp_rank: int, stage: int | None) -> Role:
         if self.weights.stages.get(name, stage) not in (stage, None):
             self.shared.add(name)
-            return Role.REPLICA if is_vocabulary(name, self._convention) else Role.COPY
+            return Role.REPLICA if is_vocabulary(name, self._convention()) else Role.COPY
         cut = self.builder.cuts.get(name)
         repeated = Role.COPY if name in self.builder.summed else Role.REPLICA
         return repeated if tp_rank and cut and cut.axis is None else Role.PRIMARY
