@@ -8,7 +8,8 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from ckptlab.api.checkpoint import Checkpoint, merge_view, open
+from ckptlab.api.checkpoint import Checkpoint, open
+from ckptlab.api.merging import merge_view
 from ckptlab.basics.options import checked, literal
 from ckptlab.engine.jobs import JobResult
 from ckptlab.engine.options import JobOptions

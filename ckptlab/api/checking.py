@@ -38,10 +38,10 @@ def check(
     `ckptlab.open` and `Checkpoint.merge`.
     """
     options = JobOptions("cpu", progress, cancel, executor)
-    return as_frame(*examine(lambda: detect.read(path, tag, hints, storage_options), deep, options))
+    return findings_frame(*examine(lambda: detect.read(path, tag, hints, storage_options), deep, options))
 
 
-def as_frame(index: CheckpointIndex | None, found: list[Finding]) -> pd.DataFrame:
+def findings_frame(index: CheckpointIndex | None, found: list[Finding]) -> pd.DataFrame:
     """Return the findings as rows, with the answer to whether the step can resume."""
     from ckptlab.analysis import frames
 

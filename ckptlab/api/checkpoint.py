@@ -1,4 +1,4 @@
-"""The checkpoint that users hold.
+"""The checkpoint that users hold: opening one, the calls that read its data, and its plots.
 
 pandas, plotly and torch take from half a second to several to import, and a plain merge needs none of them.
 So the floors that use them are imported when first needed.
@@ -9,46 +9,34 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ckptlab.analysis import checks, headline
-from ckptlab.api.checking import as_frame
-from ckptlab.api.costs import CostPlots, Costs
+from ckptlab.analysis import checks
+from ckptlab.api.checking import findings_frame
+from ckptlab.api.checkpoint_report import Written, write_checkpoint_report
+from ckptlab.api.costs import CostPlots
+from ckptlab.api.inventory import Inventory
+from ckptlab.api.merging import merge_view
 from ckptlab.api.options import LAYOUTS_OPTIONS, REPORT_OPTIONS, STEP_SETTINGS
-from ckptlab.api.report_values import TABLES, Written, not_finite, value_tables
-from ckptlab.basics.display import Described, Description
 from ckptlab.basics.options import checked
 from ckptlab.basics.progress import Progress
-from ckptlab.basics.units import format_bytes, format_count, some
-from ckptlab.core.index import CheckpointIndex, FaultsError, LostTensor
+from ckptlab.core.index import FaultsError
 from ckptlab.core.topology import Topology
 from ckptlab.engine.jobs import JobResult
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.tensors import LazyTensors, read_part
 from ckptlab.errors import CkptlabError, CkptlabWarning
-from ckptlab.formats import detect, provenance
-from ckptlab.formats.named_model import read_model
-from ckptlab.formats.rescue import rescued
+from ckptlab.formats import detect
 from ckptlab.models.config import Config
-from ckptlab.models.layers import layers_of
-from ckptlab.models.quantised import parameter_counts, quantised_weights
-from ckptlab.pipeline.merge import Merge, merge_options
 from ckptlab.storage.folders import PathLike
 from ckptlab.storage.sinks.outputs import Output
-from ckptlab.storage.sinks.protected import Protected
-from ckptlab.storage.urls import is_url
-from ckptlab.transforms import MODEL
-from ckptlab.view.view import View
 
 if TYPE_CHECKING:
     import pandas as pd
     import torch
     from plotly.graph_objects import Figure
 
-    from ckptlab.analysis.shards import Shards
     from ckptlab.api.plan import Plan
     from ckptlab.api.zero import ZeroConfig
 
@@ -70,91 +58,16 @@ def open(
     """
     index = detect.read(path, tag, hints, storage_options)
     if rescue:
+        from ckptlab.formats.rescue import rescued
+
         return Checkpoint(rescued(checks.with_all_faults(index)))
     if index.faults:
         raise FaultsError(index.faults)
     return Checkpoint(index)
 
 
-class Checkpoint(Costs, Described):
+class Checkpoint(Inventory):
     """One saved step of a training run. Made by `ckptlab.open`."""
-
-    def __init__(self, index: CheckpointIndex) -> None:
-        self._index, self._view = index, View.of(index)
-        self.path: str = index.path
-        self.format: str = index.format
-        self.step: int | None = index.step
-        self.topology: Topology = index.topology
-        self.metadata: dict[str, Any] = index.metadata
-        self.assumptions: list[str] = [assumption.text for assumption in index.assumptions]
-
-    @cached_property
-    def settings(self) -> pd.DataFrame:
-        """A row per value in `metadata`, as text. The model, the step and the batch come first."""
-        from ckptlab.analysis.settings import settings
-
-        return settings(self.metadata)
-
-    @cached_property
-    def tensors(self) -> pd.DataFrame:
-        """A row per whole tensor and state."""
-        from ckptlab.analysis import frames
-
-        return frames.tensors(self._index)
-
-    @cached_property
-    def layers(self) -> pd.DataFrame:
-        """A row per layer, in model order. Each tensor counts once."""
-        from ckptlab.analysis import frames
-
-        index = self._index
-        return frames.layers(
-            index.table, layers_of(index.table), index.coordinates, parameter_counts(index, index.table)
-        )
-
-    @cached_property
-    def _shards(self) -> Shards:
-        from ckptlab.analysis.frames import record_files
-        from ckptlab.analysis.shards import Shards
-
-        return Shards(self._index.table, self._index.coordinates, record_files(self._index))
-
-    @cached_property
-    def shards(self) -> pd.DataFrame:
-        """A row per saved piece of a tensor."""
-        return self._shards.frame()
-
-    def shards_of(self, name: str | None = None, state: str | None = None, rank: int | None = None) -> pd.DataFrame:
-        """The rows of `shards` that have these values, without building the others. An alias gives its owner's."""
-        return self._shards.of(name and self._index.table.owner(name), state, rank).frame()
-
-    @cached_property
-    def ranks(self) -> pd.DataFrame:
-        """A row per rank of the job, with the bytes that it saved."""
-        from ckptlab.analysis import frames
-
-        return frames.ranks(self._index.table, self._index.coordinates)
-
-    @cached_property
-    def files(self) -> pd.DataFrame:
-        """A row per file, with where its bytes went."""
-        from ckptlab.analysis import frames
-
-        return frames.files(self._index)
-
-    @cached_property
-    def optimizer_groups(self) -> pd.DataFrame:
-        """A row per parameter group of the optimizer, with its settings and its names."""
-        from ckptlab.analysis.groups import optimizer_groups
-
-        return optimizer_groups(self._index)
-
-    @cached_property
-    def lost(self) -> pd.DataFrame:
-        """A row per tensor and state that a rescue left out, or took from a replica."""
-        import pandas as pd
-
-        return pd.DataFrame(self._index.losses, columns=list(LostTensor._fields))
 
     def check(
         self,
@@ -166,50 +79,7 @@ class Checkpoint(Costs, Described):
     ) -> pd.DataFrame:
         """A row per finding, the gravest first. `deep` also reads every byte; the rest is as for `merge`."""
         options, changed = JobOptions("cpu", progress, cancel, executor), checks.changed_since_opening(self._index)
-        return as_frame(self._index, list(changed) or checks.findings(self._index, deep, options))
-
-    @property
-    def architecture(self) -> str | None:
-        """The class or the model type that the saved config names."""
-        return headline.architecture(self._index)
-
-    @property
-    def dtypes(self) -> list[str]:
-        """The dtypes of the weights, the one with the most elements first."""
-        return headline.dtypes(self._index)
-
-    @property
-    def trainable(self) -> int | None:
-        """The number of parameters that the optimizer updates, if its saved state shows that."""
-        return headline.trainable(self._index)
-
-    @property
-    def loss(self) -> float | None:
-        """The last training loss that the trainer saved with this step."""
-        return headline.loss(self._index)[0]
-
-    @property
-    def summary(self) -> dict[str, str]:
-        """The main facts in words, for display. What the files do not give is left out."""
-        index, table = self._index, self._index.table
-        parameters = sum(parameter_counts(index, table).values())
-        sizes = {entry.file.inode or entry.file: entry.file.size for entry in index.files}
-        trainable, (loss, logged_at) = self.trainable, headline.loss(index)
-        when = "" if logged_at == self.step else f" at step {logged_at:,}"
-        facts = {
-            "Architecture": self.architecture,
-            "Format": self.format,
-            "Step": "not recorded" if self.step is None else f"{self.step:,}",
-            "Loss": None if loss is None else f"{loss:.4g}{when}",
-            "Layout": str(self.topology),
-            "Ranks": f"{len(index.coordinates):,}",
-            "Parameters": format_count(parameters),
-            "Trainable": None if trainable is None else format_count(trainable),
-            "Dtype": some(self.dtypes, 2),
-            "Quantised": some(sorted({weight.scheme for weight in quantised_weights(index).values()})),
-            "Size on disk": format_bytes(sum(sizes.values())),
-        }
-        return {name: text for name, text in facts.items() if text}
+        return findings_frame(self._index, list(changed) or checks.findings(self._index, deep, options))
 
     def tensor(self, name: str, state: str | None = None, index: Any = None) -> torch.Tensor:
         """A whole tensor; or with `index`, such as `(slice(0, 8), 3)`, just that part, and only it is read.
@@ -376,70 +246,10 @@ class Checkpoint(Costs, Described):
         self, output: Output, parts: Mapping[str, Any], job: JobOptions, hints: Mapping[str, Any] | None = None
     ) -> Written:
         """Write the report. `parts` has the values of `REPORT_OPTIONS`, and `hints` serve a `diff` that is a path."""
-        from ckptlab import report
-
         deep, stats, other = checked(REPORT_OPTIONS, parts, self.path).values()
         if other is not None and not isinstance(other, Checkpoint):
             other = open(other, hints=hints, storage_options=output.options_for(other))
-        protect = Protected.union(one._index.protected for one in (self, other) if one)
-        report.require_room(output, protect)  # before terabytes are read
-
-        changed = list(checks.changed_since_opening(self._index))
-        found = changed or checks.findings(self._index, deep, replace(job, device="cpu"))
-        values, left_out = value_tables(self._view, stats, other and other._view, job)
-        found += not_finite(values["stats"]) if "stats" in values and not deep else []
-        tables = {"findings": as_frame(self._index, found)} | values
-        for name in TABLES:
-            tables[name] = report.enough_of(self._shards) if name == "shards" else getattr(self, name)
-        contents = self._contents("checkpoint", self.summary, tables, self._shards, left_out)
-        contents = contents.covering(report.EVERY_BYTE if deep and not changed else report.HEADERS)
-        return Written(report.write_report(output, contents, protect), tables["findings"])
-
-    def _description(self) -> Description:
-        notes = [*provenance.described(self.metadata), *(f"Assumed: {text}" for text in self.assumptions)]
-        return f"Checkpoint {self.path}", self.summary, notes
-
-
-def merge_view(view: View, out: PathLike, **options: Any) -> JobResult:
-    """Merge any view. The arguments are those of `Checkpoint.merge`."""
-    merge, output, job = prepared_merge(view, out, **options)
-    return merge.run(output, job)
-
-
-def prepared_merge(
-    view: View,
-    out: PathLike,
-    overwrite: bool = False,
-    sync: bool = True,
-    storage_options: Mapping[str, Any] | None = None,
-    **options: Any,
-) -> tuple[Merge, Output, JobOptions]:
-    """Sort the arguments of `merge_view`, and lay the merge out. Only headers are read."""
-    output = Output(out, overwrite, sync, storage_options, view.index.store)
-    job = JobOptions(**{one.name: options.pop(one.name) for one in fields(JobOptions) if one.name in options})
-    models = {
-        one.name: _named_model(options[one.name], one.name, output)
-        for one in merge_options()
-        if one.kind is MODEL and options.get(one.name) is not None
-    }
-    options |= models
-    for source in (*view.sources, *(model.index for model in models.values())):
-        checks.require_sound(source)
-    if (
-        options.get("format") != "hf" and "like" not in models
-    ):  # an export is held to its own config, which the user may give
-        for finding in checks.model_findings(view.index):
-            if finding.severity == "error":
-                warnings.warn(finding.message, CkptlabWarning, stacklevel=3)
-    return Merge(view, options), output, job
-
-
-def _named_model(given: View | Checkpoint | PathLike, option: str, output: Output) -> View:
-    if isinstance(given, View):
-        return given
-    if isinstance(given, Checkpoint):
-        return given._view
-    return View.of(read_model(given, option, output.options_for(given) if is_url(given) else None))
+        return write_checkpoint_report(self, output, deep, stats, other, job)
 
 
 class CheckpointPlots(CostPlots):

@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ckptlab.api.checkpoint import Checkpoint, _named_model, prepared_merge
+from ckptlab.api.checkpoint import Checkpoint
+from ckptlab.api.merging import model_view, prepared_merge
 from ckptlab.basics.options import checked
 from ckptlab.engine.jobs import JobResult, Measuring
 from ckptlab.errors import CkptlabError
@@ -58,9 +59,9 @@ class Combining:
         self._method = method = METHODS[settings.pop("method")](len(listed), settings)
 
         stored = Output(out, storage_options=options.get("storage_options"))
-        views = [_named_model(one, "models", stored) for one in listed]
+        views = [model_view(one, "models", stored) for one in listed]
         for name in (name for name in ("base", "like") if options.get(name) is not None):
-            options[name] = _named_model(options[name], name, stored)
+            options[name] = model_view(options[name], name, stored)
         declared = merge_options()
         values = checked(declared, {one.name: options.get(one.name) for one in declared}, None)
         self._combination = Combination(prepared_inputs(views, method, values), method)

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 
 class Costs:
+    """The calls that `Checkpoint` and `Plan` share."""
+
     _index: CheckpointIndex
     topology: Topology
     _stage_bounds: Sequence[int] | None = None
@@ -49,8 +51,8 @@ class Costs:
         from ckptlab.analysis import traffic
 
         checked(TRAFFIC_OPTIONS, {"paper": paper, "bandwidth": bandwidth, "partial": partial}, self._index.path)
-        run = self._run(micro_batch=micro_batch, seq_len=seq_len, accumulation=accumulation, **settings)
-        return traffic.by_rank(traffic.step_of(run, partial), paper, bandwidth)
+        setup = self._training(micro_batch=micro_batch, seq_len=seq_len, accumulation=accumulation, **settings)
+        return traffic.by_rank(traffic.step_of(setup, partial), paper, bandwidth)
 
     def memory(
         self,
@@ -62,13 +64,13 @@ class Costs:
         """A row per rank, with the bytes that it holds in training. The `settings` are those of `traffic`."""
         from ckptlab.analysis.memory import memory
 
-        run = self._run(micro_batch=micro_batch, seq_len=seq_len, accumulation=accumulation, **settings)
-        if (micro_batch or seq_len) and not (run.workload.micro_batch and run.workload.seq_len):
+        setup = self._training(micro_batch=micro_batch, seq_len=seq_len, accumulation=accumulation, **settings)
+        if (micro_batch or seq_len) and not (setup.workload.micro_batch and setup.workload.seq_len):
             path, missing = self._index.path, "seq_len" if micro_batch else "micro_batch"
             raise CkptlabError(f"Activations need {missing}, which {path} does not say. Give it too.", path, missing)
-        return memory(run)
+        return memory(setup)
 
-    def _contents(
+    def _report_contents(
         self,
         kind: Literal["checkpoint", "plan"],
         summary: Mapping[str, str],
@@ -91,7 +93,8 @@ class Costs:
         assumptions = [assumption.text for assumption in index.assumptions]
         return ReportContents(kind, index.path, summary, facts, assumptions, frames, left_out, shards=shards)
 
-    def _run(self, **settings: Any) -> TrainingSetup:
+    def _training(self, **settings: Any) -> TrainingSetup:
+        """Set up training on this layout: as the run saved it, but for `settings`."""
         from ckptlab.analysis.training import ModelSizes, TrainingSetup
         from ckptlab.analysis.workload import workload_of
 
@@ -131,8 +134,8 @@ class CostPlots:
         from ckptlab import plots
         from ckptlab.analysis import traffic
 
-        run = self._costs._run(micro_batch=micro_batch, seq_len=seq_len, **settings)
-        return plots.traffic_matrix(traffic.by_pair(traffic.step_of(run, partial=True)))
+        setup = self._costs._training(micro_batch=micro_batch, seq_len=seq_len, **settings)
+        return plots.traffic_matrix(traffic.by_pair(traffic.step_of(setup, partial=True)))
 
     def memory(self, *args: Any, gpu_memory: float | str | None = None, **settings: Any) -> Figure:
         """The bytes that each rank holds in training, against the GPU's limit. The rest is as for `memory`."""

@@ -1,4 +1,4 @@
-"""The options of a reshape, of its write, and of the estimates of what training costs."""
+"""The options that the API declares itself. Those of a merge belong to its transforms, and a job's to the engine."""
 
 import math
 import os

@@ -87,14 +87,14 @@ class Plan(Costs, Described):
         self._grid = Grid.of(self.topology)
         self._plan = plan_for(self._index, self.topology, stage_bounds)
 
-    def _run(self, **settings: Any) -> TrainingSetup:
+    def _training(self, **settings: Any) -> TrainingSetup:
         """Set up training. An import has the source's micro-batch and sequence, which its own files lack."""
         from ckptlab.analysis.workload import workload_of
 
         if self._model.is_renamed:
             saved = vars(workload_of(self._source))
             settings |= {name: saved[name] for name in ("micro_batch", "seq_len") if settings.get(name) is None}
-        return super()._run(**settings)
+        return super()._training(**settings)
 
     @cached_property
     def _writing(self) -> Writing:
@@ -250,7 +250,7 @@ class Plan(Costs, Described):
         frames = {"findings": self.problems, "layers": self.layers, "source_ranks": before, "ranks": self.ranks}
         output = Output(path, overwrite, True, storage_options, self._index.store)
         frames |= {"transfers": self.transfers, "shards": enough_of(self._shards)}
-        contents = self._contents("plan", self._description()[1], frames, self._shards, {}, self.source_topology)
+        contents = self._report_contents("plan", self._description()[1], frames, self._shards, {}, self.source_topology)
         return write_report(output, contents.covering(LAYOUT), self._index.protected)
 
     def _description(self) -> Description:

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ckptlab.api.checking import as_frame, examine
+from ckptlab.api.checking import examine, findings_frame
 from ckptlab.api.checkpoint import Checkpoint, open
+from ckptlab.api.checkpoint_report import TABLES, Written
 from ckptlab.api.options import REPORT_OPTIONS
-from ckptlab.api.report_values import TABLES, Written
 from ckptlab.basics.options import checked
 from ckptlab.basics.progress import Progress
 from ckptlab.basics.units import format_bytes
@@ -44,10 +44,10 @@ def write_report(
     The options are those of `ckptlab.open` and `Checkpoint.report`. The hints also serve a `diff` that is a path.
     """
     parts, job = {"deep": deep, "stats": stats, "diff": diff}, JobOptions(device, progress, cancel, executor)
-    return of_path(source, tag, hints, Output(out, overwrite, True, storage_options), parts, job).path
+    return report_on(source, tag, hints, Output(out, overwrite, True, storage_options), parts, job).path
 
 
-def of_path(
+def report_on(
     source: PathLike | Sequence[PathLike],
     tag: str | None,
     hints: Mapping[str, Any] | None,
@@ -59,11 +59,11 @@ def of_path(
     try:
         checkpoint = open(source, tag, hints, output.storage_options)
     except DamagedError:
-        return _of_damage(source, tag, hints, output, parts, job)
+        return _report_damage(source, tag, hints, output, parts, job)
     return checkpoint._report(output, parts, job, hints)
 
 
-def _of_damage(
+def _report_damage(
     source: PathLike | Sequence[PathLike],
     tag: str | None,
     hints: Mapping[str, Any] | None,
@@ -84,7 +84,7 @@ def _of_damage(
     report.require_room(output, protect)
 
     options = JobOptions("cpu", job.progress, job.cancel, job.executor)
-    findings = as_frame(*examine(lambda: index or detect.read_at(folder, file, tag, hints), deep, options))
+    findings = findings_frame(*examine(lambda: index or detect.read_at(folder, file, tag, hints), deep, options))
     files = [entry.file for entry in index.files] if index else [file] if file else list(folder.walk())
     listing = frames.frame_of(((str(one), one.size) for one in files), {"path": frames.TEXT, "bytes": "int64"})
 

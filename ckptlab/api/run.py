@@ -13,7 +13,7 @@ from ckptlab.analysis.runs.logged import Entry
 from ckptlab.analysis.runs.verdict import Judge, RunFinding
 from ckptlab.api.checkpoint import Checkpoint
 from ckptlab.api.options import SAMPLE_OPTION
-from ckptlab.api.scanning import as_frame, scanned
+from ckptlab.api.scanning import scanned, steps_frame
 from ckptlab.api.series import SAMPLE, VALUES, Row, Series, newest_good
 from ckptlab.basics.display import Described, Description
 from ckptlab.basics.findings import SEVERITIES
@@ -87,7 +87,7 @@ class Run(Described):
         rows = self._own(self._readings[max(self._readings)].rows if self._readings else self._unread)
         newest = self._restart(rows)
         rows = [row | {"step": row["age"], "newest_good": row is newest} for row in rows]
-        return as_frame(rows, dict.fromkeys(Entry._fields, "float64"))
+        return steps_frame(rows, dict.fromkeys(Entry._fields, "float64"))
 
     @property
     def log(self) -> pd.DataFrame:

@@ -73,7 +73,7 @@ def scan(
         for _ in series.read(judge, 1.0, options) if deep and len(series.steps) > 1 else ():
             pass
         rows += series.marked(judge, None, options)
-    return as_frame(rows, {})
+    return steps_frame(rows, {})
 
 
 def scanned(
@@ -95,7 +95,7 @@ def scanned(
     return [Series(list(own), scanner.log(run)) for run, own in itertools.groupby(rows, key=lambda row: row["run"])]
 
 
-def as_frame(rows: list[Row], more: Mapping[str, str]) -> pd.DataFrame:
+def steps_frame(rows: list[Row], more: Mapping[str, str]) -> pd.DataFrame:
     """Return scan's columns, and `more` with their dtypes."""
     import pandas as pd
 

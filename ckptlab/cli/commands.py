@@ -194,7 +194,7 @@ def report(args: argparse.Namespace) -> int:
     output = Output(args.out, args.overwrite, True, _storage_options(args))
     if all(degree is None for degree in degrees):
         job = JobOptions(args.device, **_running(args))
-        path, findings = reporting.of_path(args.source, args.tag, _opening(args)["hints"], output, parts, job)
+        path, findings = reporting.report_on(args.source, args.tag, _opening(args)["hints"], output, parts, job)
     elif any(parts.values()):
         raise CkptlabError("A report of a reshape reads no data. Drop --deep, --stats and --diff, or the degrees.")
     else:

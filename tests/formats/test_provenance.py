@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import ckptlab
-from ckptlab.api.checkpoint import merge_view
+from ckptlab.api.merging import merge_view
 
 QUIET = {"progress": False, "sync": False}
 

@@ -6,8 +6,9 @@ from typing import Any
 import ipywidgets
 
 from ckptlab.api.averaging import average, shares_of
-from ckptlab.api.checkpoint import Checkpoint, prepared_merge
+from ckptlab.api.checkpoint import Checkpoint
 from ckptlab.api.combining import Combining, combine
+from ckptlab.api.merging import prepared_merge
 from ckptlab.basics.options import options_of
 from ckptlab.engine.devices import Device
 from ckptlab.engine.jobs import JobResult

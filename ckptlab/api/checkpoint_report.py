@@ -1,15 +1,21 @@
-"""The parts of a checkpoint's report that read its values: statistics, and the difference from another."""
+"""The report of a checkpoint that opens: its tables and findings, and on request its statistics and a diff."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from ckptlab.analysis import checks
+from ckptlab.api.checking import findings_frame
+from ckptlab.api.inventory import Inventory
 from ckptlab.basics.findings import Finding
 from ckptlab.basics.units import plural, some
 from ckptlab.core.table import MASTER, WEIGHT
 from ckptlab.engine.options import JobOptions
 from ckptlab.errors import DamagedError
+from ckptlab.storage.sinks.outputs import Output
+from ckptlab.storage.sinks.protected import Protected
 from ckptlab.view.view import View
 
 if TYPE_CHECKING:
@@ -23,7 +29,28 @@ class Written(NamedTuple):
     findings: pd.DataFrame
 
 
-def value_tables(
+def write_checkpoint_report(
+    checkpoint: Inventory, output: Output, deep: bool, stats: bool, other: Inventory | None, job: JobOptions
+) -> Written:
+    from ckptlab import report
+
+    index = checkpoint._index
+    protect = Protected.union(one._index.protected for one in (checkpoint, other) if one)
+    report.require_room(output, protect)  # before terabytes are read
+
+    changed = list(checks.changed_since_opening(index))
+    found = changed or checks.findings(index, deep, replace(job, device="cpu"))
+    values, left_out = _value_tables(checkpoint._view, stats, other._view if other else None, job)
+    found += _not_finite(values["stats"]) if "stats" in values and not deep else []
+    tables = {"findings": findings_frame(index, found)} | values
+    for name in TABLES:
+        tables[name] = report.enough_of(checkpoint._shards) if name == "shards" else getattr(checkpoint, name)
+    contents = checkpoint._report_contents("checkpoint", checkpoint.summary, tables, checkpoint._shards, left_out)
+    contents = contents.covering(report.EVERY_BYTE if deep and not changed else report.HEADERS)
+    return Written(report.write_report(output, contents, protect), tables["findings"])
+
+
+def _value_tables(
     view: View, with_stats: bool, other: View | None, job: JobOptions
 ) -> tuple[dict[str, pd.DataFrame], dict[str, str]]:
     """Return the tables that were asked for, and the reason for each that damage has stopped."""
@@ -40,7 +67,7 @@ def value_tables(
     return tables, left_out
 
 
-def not_finite(stats: pd.DataFrame) -> list[Finding]:
+def _not_finite(stats: pd.DataFrame) -> list[Finding]:
     """Return a finding for any NaN that statistics met, so that a report's headline does not pass over it."""
     if not (names := list(stats.loc[stats["nans"] + stats["infs"] > 0, "name"].unique())):
         return []
