@@ -19,6 +19,10 @@ from ckptlab.engine.options import JobOptions
 Row = dict[str, Any]  # scan's columns, and what else the scanner learnt of a checkpoint
 UNNUMBERED = -1
 HEADERS, SPOTS, SAMPLE, VALUES, BYTES = "headers", "spot check", "sample", "every value", "every byte"
+UNPROVED = (
+    "Step {:,} has had only a spot check, and weights can go wrong before the loss shows it. "
+    "Run `ckptlab run` or a deep scan before you restart from it."
+)
 
 
 class Series:
@@ -62,6 +66,8 @@ class Series:
             newest["checked"] = SPOTS if newest["checked"] == HEADERS else newest["checked"]
             if fault := spot_check(newest["open"], replace(options, device="cpu", progress=False, executor=None)):
                 newest |= {"verdict": "error", "reason": f"{newest['path']}: {fault}"}
+        if newest and verdict.suspect and newest["age"] not in judge.measured:
+            newest["reason"] = " ".join(filter(None, [newest.get("reason"), UNPROVED.format(newest["age"])]))
         return [row | {"newest_good": row is newest} for row in rows]
 
     def _is_of_training(self, row: Row) -> bool:

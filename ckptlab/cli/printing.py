@@ -105,11 +105,17 @@ def _by_code(findings: Any) -> list[str]:
     return lines
 
 
+def _restart_columns(steps: Any) -> dict[str, Any]:
+    return {
+        "can_resume": steps["can_resume"].map({True: "yes", False: "no"}),
+        "newest_good": ["*" * newest for newest in steps["newest_good"]],
+    }
+
+
 def run_text(path: str, steps: Any, findings: Any) -> str:
     figures = {name: steps[name].map("{:.4g}".format, "ignore") for name in ("loss", "learning_rate", "grad_norm")}
     shown = steps[["step"]].assign(**figures, verdict=steps["verdict"]).dropna(axis=1, how="all")
-    shown["can_resume"] = steps["can_resume"].map({True: "yes", False: "no"})
-    shown["newest_good"] = ["*" * newest for newest in steps["newest_good"]]
+    shown = shown.assign(**_restart_columns(steps))
     verdict = findings.attrs["verdict"]
     others = findings[[message not in verdict for message in findings["message"]]] if len(findings) else findings
     head = printable(f"{path}: {plural(len(steps), 'step')}")
@@ -121,11 +127,10 @@ def scan_text(folder: str, rows: Any) -> str:
     if not set(rows["checked"]) <= {"every byte"}:
         lines[0] += ", from headers and spot checks; --deep reads the rest"
     for run, steps in rows.groupby("run", sort=False):
-        shown = steps.drop(columns=["run", "reason", "can_resume", "newest_good", "checked"]).dropna(axis=1, how="all")
+        shown = steps.drop(columns=["run", "reason", "can_resume", "newest_good"]).dropna(axis=1, how="all")
         shown["path"] = [path.removeprefix(f"{run.partition('/*/')[0]}/") for path in steps["path"]]
-        shown["can_resume"] = steps["can_resume"].map({True: "yes", False: "no"})
-        shown["newest_good"] = ["*" * newest for newest in steps["newest_good"]]
-        lines += ["", printable(run), _table(shown, None), *(f"  {printable(why)}" for why in steps["reason"].dropna())]
+        reasons = (f"  {printable(why)}" for why in steps["reason"].dropna())
+        lines += ["", printable(run), _table(shown.assign(**_restart_columns(steps)), None), *reasons]
     return "\n".join(lines)
 
 

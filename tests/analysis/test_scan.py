@@ -48,6 +48,17 @@ def test_a_trainers_steps_are_one_run(tmp_path):
     assert (set(rows["run"]), list(rows["newest_good"])) == ({str(tmp_path)}, [False, True])
 
 
+def test_a_quick_scan_of_a_diverged_run_says_that_its_choice_is_unproved(capsys):
+    quick, deep = (ckptlab.scan(ckptlab.bundled.run(), deep).query("newest_good").iloc[0] for deep in (False, True))
+    assert (quick["step"], quick["checked"], deep["step"], deep["checked"]) == (60, "spot check", 50, "every byte")
+    assert "deep scan" in quick["reason"]
+    assert deep.isna()["reason"]
+    main(["scan", str(ckptlab.bundled.run())])
+    lines = capsys.readouterr().out.splitlines()
+    assert ["spot check" in line for line in lines if line.endswith("*")] == [True]
+    assert f"  {quick['reason']}" in lines
+
+
 def test_the_command(runs, capsys):
     assert main(["scan", str(runs / "b"), "--deep"]) == 1
     assert "is empty" in capsys.readouterr().out

@@ -17,8 +17,8 @@ from ckptlab.widgets.panel import Rows
 from ckptlab.widgets.parts import box, on_enter
 from ckptlab.widgets.paths import PathField
 
-COLUMNS = ["checkpoint", "verdict", "step", "newest good", "can resume", "format", "bytes", "reason"]
-ABOUT = "The verdicts are from headers only. Click a checkpoint to open it."
+COLUMNS = ["checkpoint", "verdict", "checked", "step", "newest good", "can resume", "format", "bytes", "reason"]
+ABOUT = "The verdicts are from headers, the saved loss and spot checks. Click a checkpoint to open it."
 
 
 class FolderBrowser(ipywidgets.VBox):
