@@ -67,6 +67,6 @@ class Shards:
 
     def of(self, name: str | None = None, state: str | None = None, rank: int | None = None) -> Shards:
         """Return the pieces that have these values. None matches all."""
-        table = self.table
+        table, name = self.table, name and self.table.owner(name)
         chosen = np.array([name in (None, info.name) and state in (None, info.state) for info in table.tensors], bool)
         return self.where(chosen[table.tensor], (table.holders.rank == rank) | (rank is None))

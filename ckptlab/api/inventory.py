@@ -72,7 +72,7 @@ class Inventory(Costs, Described):
 
     def shards_of(self, name: str | None = None, state: str | None = None, rank: int | None = None) -> pd.DataFrame:
         """The rows of `shards` that have these values, without building the others. An alias gives its owner's."""
-        return self._shards.of(name and self._index.table.owner(name), state, rank).frame()
+        return self._shards.of(name, state, rank).frame()
 
     @cached_property
     def ranks(self) -> pd.DataFrame:

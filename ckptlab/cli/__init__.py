@@ -79,7 +79,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             from ckptlab.formats.registry import formats
 
             formats()  # imports the readers
-            args = parser().parse_args(argv)
+            words = sys.argv[1:] if argv is None else argv
+            args = parser(words[0] if words else None).parse_args(words)
         with _as_a_command(), _client(getattr(args, "executor", None)) as args.executor:
             return args.run(args)
     except CkptlabError as error:

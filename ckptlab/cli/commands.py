@@ -21,7 +21,6 @@ from ckptlab.storage.remote.hub import HubModel
 from ckptlab.storage.sinks.outputs import Output
 from ckptlab.storage.urls import without_secrets
 from ckptlab.transforms import matching
-from ckptlab.transforms.combine import OPTIONS as COMBINE_OPTIONS
 
 FOUND_FAULT = 1
 FACTS = ("path", "format", "step", "architecture", "dtypes", "trainable", "assumptions", "metadata")
@@ -65,9 +64,11 @@ def lab(args: argparse.Namespace) -> int:
 def inspect(args: argparse.Namespace) -> int:
     ck = _open(args)
     facts = {key: getattr(ck, key) for key in FACTS}
-    names = args.show or (*TABLES[:2], *["lost"] * args.rescue)
-    tables = {name: ck._shards if name == "shards" else getattr(ck, name) for name in names}
-    show(args, ck, tables, bool(args.show), topology=vars(ck.topology), **facts)
+    of = args.name, args.state, args.rank
+    asked = [*(args.show or ()), *["shards"] * any(one is not None for one in of)]
+    names = asked or ["layers", "ranks", *["lost"] * args.rescue]
+    tables = {name: ck._shards.of(*of) if name == "shards" else getattr(ck, name) for name in names}
+    show(args, ck, tables, bool(asked), topology=vars(ck.topology), **facts)
     return 0
 
 
@@ -130,9 +131,10 @@ def average(args: argparse.Namespace) -> int:
 
 def combine(args: argparse.Namespace) -> int:
     from ckptlab.api import combining
+    from ckptlab.transforms.combine import OPTIONS
 
     models = [source if HubModel.named(source) else _open(args, source) for source in args.source]
-    options = _job_options(args, [*COMBINE_OPTIONS, *merge_options()])
+    options = _job_options(args, [*OPTIONS, *merge_options()])
     if args.base and not HubModel.named(args.base):  # it has the models' hints, and is not of their step
         options["base"] = open(args.base, **_opening(args))
     result = combining.combine(models, args.out, **options)

@@ -8,6 +8,7 @@ import pytest
 from cases import assert_same, case
 from safetensors.torch import load_file
 
+import ckptlab
 from ckptlab.cli import main
 
 THIRDS = case("ds3d-gpt-qkv-thirds-tp2")
@@ -24,6 +25,27 @@ def test_inspect_as_json(capsys):
     facts = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
     assert (facts["version"], facts["step"], facts["topology"]["tp"]) == (1, 3, 2)
     assert facts["tensors"][0]["shape"] == [48, 16]
+
+
+def test_inspect_shows_the_shards_of_a_name_a_state_or_a_rank(capsys):
+    shards = ckptlab.open(THIRDS.path).shards
+    name = shards["name"][0]
+    for words, query in (
+        (["--rank", "0"], "rank == 0"),
+        (["--name", name, "--state", "master"], "name == @name and state == 'master'"),
+        (["--rank", "9"], "rank == 9"),
+    ):
+        assert main(["inspect", str(THIRDS.path), "--json", *words]) == 0
+        wanted = shards.query(query).to_json(orient="records")
+        assert json.loads(capsys.readouterr().out)["shards"] == json.loads(wanted)
+
+
+def test_a_merge_imports_nothing_that_only_other_commands_need(tmp_path):
+    script = "import sys; from ckptlab.cli import main; main(sys.argv[1:]); print(*sys.modules)"
+    command = [sys.executable, "-c", script, "merge", THIRDS.path, tmp_path / "out"]
+    loaded = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+    assert (tmp_path / "out").is_dir()
+    assert not loaded & {"pandas", "torch", "ckptlab.transforms.combine", "ckptlab.api.plan", "ckptlab.report"}
 
 
 def test_merge_with_a_hint_and_a_cast(tmp_path):
