@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -69,12 +70,12 @@ def require_scales(view: View) -> None:
 
 def ungathered_names(view: View) -> list[str]:
     """Return the weights that have shape [0], and the matrices that are flat, as a sharded model's are on one rank."""
-    convention, found = convention_of(view.states, view.index.model), []
+    convention, found = functools.cache(lambda: convention_of(view.states, view.index.model)), []
     for name in view.states:
         if not name.endswith(("weight", "_flat_param")) or view.state_of(name) is None:
             continue
         if len((tensor := view.tensor(name)).shape) == 1 and tensor.dtype in TRAINING_FLOATS:
-            rule = None if "norm" in name else convention.rule(name)  # a norm may be cut, and is flat by nature
+            rule = None if "norm" in name else convention().rule(name)  # a norm may be cut, and is flat by nature
             if not tensor.numel or name.endswith("_flat_param") or (rule and rule.style != "replicated"):
                 found.append(name)
     return found

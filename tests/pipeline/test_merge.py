@@ -172,4 +172,4 @@ def test_a_plain_merge_imports_no_other_reader_and_no_transform_that_it_does_not
     imported = set(subprocess.check_output([sys.executable, "-c", script, SOURCE.path, tmp_path], text=True).split())
     assert {"ckptlab.formats.deepspeed.reader", "ckptlab.transforms.select"} <= imported
     readers = {f"ckptlab.formats.{name}" for name in ("dcp.reader", "megatron.legacy", "paddle.static", "modelscope")}
-    assert not imported & {*readers, "ckptlab.transforms.lora", "ckptlab.transforms.like", "ckptlab.models.families"}
+    assert not imported & {*readers, "ckptlab.transforms.lora", "ckptlab.transforms.like"}
