@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -30,7 +31,11 @@ def frame_of(rows: Iterable[Sequence[Any]], dtypes: Mapping[str, Any]) -> pd.Dat
 
 def texts(values: Iterable[Any]) -> pd.Index:
     """A file's name need not be UTF-8, and pandas holds no other text."""
-    return pd.Index([_escaped(v) if isinstance(v, str) and not v.isascii() else v for v in values], TEXT)
+    cells = list(values)
+    with contextlib.suppress(TypeError):  # not all are text
+        if "".join(filter(None, cells)).isascii():
+            return pd.Index(cells, TEXT)
+    return pd.Index([_escaped(v) if isinstance(v, str) and not v.isascii() else v for v in cells], TEXT)
 
 
 def _escaped(text: str) -> str:

@@ -144,6 +144,8 @@ class Table:
         owners: dict[str, dict[str, int]] = {}
         for index, info in enumerate(self.tensors):
             owners.setdefault(info.name, {})[info.state] = index
+        if not self.ties:
+            return owners
         aliases: dict[str, list[str]] = {}
         for alias, owner in self.ties.items():
             aliases.setdefault(owner, []).append(alias)

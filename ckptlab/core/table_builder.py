@@ -6,6 +6,7 @@ import array
 import functools
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from ckptlab.core.table import COLUMNS, Boxes, Holders, Role, Table, TensorInfo,
 from ckptlab.errors import NO_PATH, DamagedError, UnsupportedError
 
 RUN_NUMBERS = 1 + len(COLUMNS)  # a tensor, and the table's columns with a geometry for the box
+HOLDER_NUMBERS = 3
 
 
 class Holder(NamedTuple):
@@ -32,18 +34,20 @@ class TableBuilder:
     """Tensors, their boxes' geometries and holders are numbered as they come, so that a run is a few integers."""
 
     def __init__(self) -> None:
-        self._names: dict[str, None] = {}  # in model order
-        self._numbers: dict[tuple[str, str], int] = {}  # by name and state
+        self._names: dict[str, int] = {}  # with their positions in the model
+        self._numbers = defaultdict[str, dict[str, int]](dict)  # by state and name
         self._tensors: list[TensorInfo] = []
+        self._positions = array.array("q")  # of each tensor's name
         self._geometries: dict[tuple[Shape, Shape, Shape, Shape], int] = {}  # whole shape, offset, size and strides
-        self._holders: list[tuple[int, int, int]] = []
+        self._holders = array.array("q")  # end to end
         self._first_holders: dict[tuple[tuple[int, int, int], ...], int] = {}
         self._runs = array.array("q")  # end to end
         self._ties: dict[str, str] = {}
 
     def order(self, names: Iterable[str]) -> None:
         """Say in which order the model has its tensors. Others follow, in the order in which they are added."""
-        self._names |= dict.fromkeys(names)
+        for name in names:
+            self._names.setdefault(name, len(self._names))
 
     def tie(self, alias: str, owner: str) -> None:
         """Make `alias` another name of `owner`, in every state. Any pieces of its own become replicas."""
@@ -56,17 +60,17 @@ class TableBuilder:
         return name
 
     def holds(self, name: str) -> bool:
-        return any(self.owner(name) == held for held, _ in self._numbers)
+        return any(self.owner(name) in held for held in self._numbers.values())
 
     def declare(self, info: TensorInfo) -> int:
         """List a tensor, whether or not pieces of it follow, and return its number in this builder."""
-        number = self._numbers.get((info.name, info.state))
-        if number is None:
+        numbers, name = self._numbers[info.state], info.name
+        if (number := numbers.get(name)) is None:
             if not _is_possible(info.shape):
-                raise DamagedError(f"{info.name!r} has no possible shape. Restore the file that lists it.", NO_PATH)
-            number = self._numbers[info.name, info.state] = len(self._tensors)
+                raise DamagedError(f"{name!r} has no possible shape. Restore the file that lists it.", NO_PATH)
+            number = numbers[name] = len(self._tensors)
             self._tensors.append(info)
-            self._names.setdefault(info.name)
+            self._positions.append(self._names.setdefault(name, len(self._names)))
         elif (known := self._tensors[number]) is not info and known != info:
             raise DamagedError(
                 f"the {info.state} of {info.name!r} is {known.dtype} {known.shape} in one place and "
@@ -77,9 +81,9 @@ class TableBuilder:
 
     def holders(self, holders: Sequence[tuple[int, int, int]]) -> int:
         """Give consecutive numbers to the `Holder`s of some partitions, and return the first."""
-        first = self._first_holders.setdefault(tuple(holders), len(self._holders))
-        if first == len(self._holders):
-            self._holders += holders
+        first = self._first_holders.setdefault(tuple(holders), count := len(self._holders) // HOLDER_NUMBERS)
+        if first == count:
+            self._holders.extend(itertools.chain.from_iterable(holders))
         return first
 
     def add(
@@ -110,13 +114,34 @@ class TableBuilder:
         This does what `add` would, several times as fast, for the formats that list up to millions of them.
         """
         tensor, holders, runs = self.declare(info), self._holders, self._runs
+        holder = len(holders) // HOLDER_NUMBERS
         for offset, size, strides, role, rank, record, origin in boxes:
             if (geometry := self._geometries.get(key := (info.shape, offset, size, strides))) is None:
                 _require_inside(info, Block(offset, size, ()))
                 geometry = self._geometries[key] = len(self._geometries)
             if numel := math.prod(size):
-                runs.fromlist([tensor, geometry, 0, numel, role, len(holders), origin, numel, 0])
-                holders.append((rank, record, 0))
+                runs.fromlist([tensor, geometry, 0, numel, role, holder, origin, numel, 0])
+                holders.fromlist([rank, record, 0])
+                holder += 1
+        self._require_few_runs()
+
+    def add_entire(
+        self, infos: Sequence[TensorInfo], strides: Sequence[Shape], records: Sequence[int], origins: Sequence[int]
+    ) -> None:
+        """Add many tensors at once, each of which rank 0 stored in one piece."""
+
+        @functools.cache
+        def described(shape: Shape, strides: Shape) -> tuple[int, int]:
+            key = shape, (0,) * len(shape), shape, strides
+            return self._geometries.setdefault(key, len(self._geometries)), math.prod(shape)
+
+        tensors = list(map(self.declare, infos))
+        pairs = itertools.chain.from_iterable(map(described, [info.shape for info in infos], strides))
+        geometries, numels = np.fromiter(pairs, np.int64).reshape(-1, 2).T
+        holders = len(self._holders) // HOLDER_NUMBERS + np.cumsum(numels > 0) - 1
+        runs = tensors, geometries, 0, numels, Role.PRIMARY, holders, origins, numels, 0
+        for numbers, columns in ((self._runs, runs), (self._holders, (0, records, 0))):
+            numbers.frombytes(np.column_stack(np.broadcast_arrays(*columns))[numels > 0].astype(np.int64).tobytes())
         self._require_few_runs()
 
     def add_partitioned(
@@ -175,12 +200,11 @@ class TableBuilder:
         columns["role"] = np.maximum(columns["role"], repeats[declared] * Role.REPLICA)
         pairs, columns["box"] = np.unique(homes[declared] * len(self._geometries) + columns["box"], return_inverse=True)
         tensor, geometry = np.divmod(pairs, max(len(self._geometries), 1))
-        axes = max((len(info.shape) for info in tensors), default=1) or 1
+        axes = max(map(len, {info.shape for info in tensors}), default=1) or 1
         offset, size, strides = (
             padded([one[at] for one in self._geometries], axes, fill)[geometry] for at, fill in ((1, 0), (2, 1), (3, 0))
         )
-        numbers = np.fromiter(itertools.chain.from_iterable(self._holders), np.int64)
-        rank, record, offsets = numbers.reshape(-1, len(Holder._fields)).T
+        rank, record, offsets = np.frombuffer(self._holders, np.int64).reshape(-1, HOLDER_NUMBERS).T
         owners = {info.name for info in tensors} if ties else ()
         typed: dict[str, Any] = {name: columns[name].astype(dtype, copy=False) for name, dtype in COLUMNS.items()}
         return Table(
@@ -196,20 +220,21 @@ class TableBuilder:
 
         An alias is listed as its owner. Its pieces are replicas, unless the owner has none of that state.
         """
-        tensors, numbers, count = list(self._tensors), dict(self._numbers), len(self._tensors)
-        homes, repeats = np.arange(count), np.zeros(count, np.int64)
-        for number, info in enumerate(self._tensors):
-            if owner := ties.get(info.name):
-                tensors[number] = TensorInfo(owner, info.state, info.shape, info.dtype, info.itemsize)
-                homes[number] = numbers.setdefault((owner, info.state), number)
-                repeats[number] = (owner, info.state) in self._numbers
-                if tensors[homes[number]] != tensors[number]:
-                    cause = f"{info.name!r} is tied to {owner!r}, but they differ in shape or dtype."
-                    raise DamagedError(cause, NO_PATH)
-        position = {name: at for at, name in enumerate(self._names)}
-        states = {state: at for at, state in enumerate(sorted({info.state for info in tensors}, key=state_order))}
-        places = np.array([position.get(info.name, -1) * len(states) + states[info.state] for info in tensors])
-        order = np.argsort(places, kind="stable")
+        tensors, count, positions = list(self._tensors), len(self._tensors), np.array(self._positions, np.int64)
+        homes, (repeats, states) = np.arange(count), np.zeros((2, count), np.int64)
+        aliases = (held[alias] for held in self._numbers.values() for alias in ties if alias in held)
+        stand_ins: dict[tuple[str, str], int] = {}  # the first alias, where the owner has none of a state
+        for number in sorted(aliases):
+            info = tensors[number]
+            owner, held = ties[info.name], self._numbers[info.state]
+            tensors[number] = TensorInfo(owner, info.state, info.shape, info.dtype, info.itemsize)
+            homes[number] = held[owner] if owner in held else stand_ins.setdefault((owner, info.state), number)
+            repeats[number], positions[number] = owner in held, self._names.get(owner, -1)
+            if tensors[homes[number]] != tensors[number]:
+                raise DamagedError(f"{info.name!r} is tied to {owner!r}, but they differ in shape or dtype.", NO_PATH)
+        for at, state in enumerate(sorted(self._numbers, key=state_order)):
+            states[np.fromiter(self._numbers[state].values(), np.int64)] = at
+        order = np.lexsort((states, positions))
         listed, final = order[homes[order] == order], np.zeros(count, np.int64)
         final[listed] = np.arange(len(listed))
         return [tensors[number] for number in listed.tolist()], final[homes], repeats

@@ -97,13 +97,13 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
     note_placeholders(builder, entry, weights)
     owners = place_whole(builder, weights)
     _tie_by_config(builder, metadata.get("config", {}), weights)
-    owners = {name: weight for name, weight in owners.items() if builder.table.owner(name) == name}
     _skip_known(builder, entry)
 
     groups = []
     if file_of_optimizer := next(filter(None, map(builder.folder.files.get, OPTIMIZER_FILES)), None):
         saved = builder.load(file_of_optimizer, "optimizer", 0)
         if is_optimizer(saved):
+            owners = {name: weight for name, weight in owners.items() if builder.table.owner(name) == name}
             kind = metadata.get("config", {}).get("model_type")
             groups = place_optimizer(builder, "optimizer", saved, owners, ordered=ordered, model_type=kind)
         else:

@@ -83,8 +83,10 @@ def ungathered_names(view: View) -> list[str]:
 
 def contradiction(index: CheckpointIndex) -> str | None:
     """Say how a checkpoint's weights contradict the config.json beside them. A head of the user's own does not."""
-    view = replace(View.of(index).in_state(None), config=saved_config(index))
-    if not _is_plain(view.config) or has_adapters(view.states):
+    if not (config := saved_config(index)) or not _is_plain(config):
+        return None
+    view = replace(View.of(index).in_state(None), config=config)
+    if has_adapters(view.states):
         return None
     if (described := _described(view)) is None:
         return _contradicted_size(view)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -27,15 +27,23 @@ class Layers:
     of: dict[str, str]  # each name's label
 
 
-def _place(name: str) -> tuple[int, str, int]:
-    """Return a name's section of the model, the path of its layer within that section, and its block number."""
-    block = BLOCK_NAME.match(name)
-    if not (block and block[1]):  # a pipeline numbers its embedding and head too
-        if EMBEDDING_NAME.search(name):
-            return 0, EMBEDDING, -1
-        if HEAD_NAME.search(name):
-            return 3, HEAD, -1
-    return (1, block[1], int(block[2])) if block else (2, name.rpartition(".")[0] or name, -1)
+def _places(states: Mapping[str, Collection[str]]) -> Iterator[tuple[int, str, int]]:
+    """Yield each name's section of the model, the path of its layer within that section, and its block number."""
+    prefix, place = "", (0, "", 0)  # of the last block, whose thousands of experts follow each other
+    for name, held in states.items():
+        if UNNAMED in held and len(held) == 1:
+            yield 4, UNNAMED, -1
+        elif prefix and name.startswith(prefix):
+            yield place
+        elif (block := BLOCK_NAME.match(name)) and block[1]:
+            prefix, place = block[0], (1, block[1], int(block[2]))
+            yield place
+        elif EMBEDDING_NAME.search(name):  # a pipeline numbers its embedding and head too
+            yield 0, EMBEDDING, -1
+        elif HEAD_NAME.search(name):
+            yield 3, HEAD, -1
+        else:
+            yield (1, "", int(block[2])) if block else (2, name.rpartition(".")[0] or name, -1)
 
 
 def layers_of(table: Table) -> Layers:
@@ -47,7 +55,7 @@ def layers_of(table: Table) -> Layers:
 
 def layers_in(states: Mapping[str, Collection[str]]) -> Layers:
     """Return the layers of any names, given with their states."""
-    places = [(4, UNNAMED, -1) if UNNAMED in held and len(held) == 1 else _place(name) for name, held in states.items()]
+    places = list(_places(states))
     distinct = dict.fromkeys(places)
     paths = {path: order for order, path in enumerate(dict.fromkeys(path for _, path, _ in distinct))}
     ordered = sorted(distinct, key=lambda place: (place[0], paths[place[1]], place[2]))

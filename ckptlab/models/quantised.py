@@ -26,6 +26,7 @@ WEIGHT_SCALE = re.compile(r"(.*\.weight)(?:_scale_inv|_scale|\.absmax)|(.*_proj)
 OTHER_CODES = ("qweight", "compressed", "B")  # of GPTQ and AWQ, of sparse formats, and of Marlin
 WEIGHTS_ONLY = ("bitsandbytes", "mxfp4", "gptq", "awq")  # these methods save no scales of activations
 _WEIGHTS: WeakKeyDictionary[Table, dict[str, QuantisedWeight]] = WeakKeyDictionary()
+_DECODING: WeakKeyDictionary[Table, dict[str, QuantisedWeight]] = WeakKeyDictionary()
 
 
 def quantization_config(index: CheckpointIndex) -> Mapping[str, Any]:
@@ -54,8 +55,7 @@ def _recognised(index: CheckpointIndex) -> dict[str, QuantisedWeight]:
     table = index.table
     if all(info.dtype in TRAINING_FLOATS for info in table.tensors):  # even codes in a float's dtype have uint8 JSON
         return {}
-    recogniser = Recogniser(index, quantization_config(index))
-    found = {name: one for name in recogniser.tensors if name not in table.ties and (one := recogniser.weight(name))}
+    found = dict(Recogniser(index, quantization_config(index)).weights())
     for alias, owner in table.ties.items():
         if weight := found.get(owner):
             plain = re.sub(r"(?<=weight)_packed$|[._]blocks$|q(?=weight$)", "", alias)
@@ -63,9 +63,14 @@ def _recognised(index: CheckpointIndex) -> dict[str, QuantisedWeight]:
     return found
 
 
-def decoding_names(index: CheckpointIndex) -> dict[str, QuantisedWeight]:
+def decoding_names(index: CheckpointIndex) -> Mapping[str, QuantisedWeight]:
     """Return the names of scales, zero points and tables, each with the weight that it decodes."""
-    table, weights = index.table, quantised_weights(index)
+    if index.table not in _DECODING:
+        _DECODING[index.table] = _decoding(index.table, quantised_weights(index))
+    return _DECODING[index.table]
+
+
+def _decoding(table: Table, weights: Mapping[str, QuantisedWeight]) -> dict[str, QuantisedWeight]:
     owned = {part: one for name, one in weights.items() if name not in table.ties for part in one.parts.values()}
     owned |= {alias: owned[owner] for alias, owner in table.ties.items() if owner in owned}
     return {name: weight for name, weight in owned.items() if name not in weights}

@@ -6,7 +6,8 @@ import functools
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ckptlab.basics.units import is_whole
@@ -46,6 +47,11 @@ class QuantisedWeight(NamedTuple):
     def codes(self) -> str:
         return self.parts["codes"]
 
+    def moved(self, old: str, new: str) -> QuantisedWeight:
+        """Return the like weight of another module. All of this one's names start with `old`."""
+        parts = {role: part.replace(old, new, 1) for role, part in self.parts.items()}
+        return QuantisedWeight(self.name.replace(old, new, 1), self.scheme, self.shape, parts, *self[4:])
+
 
 class _Group(NamedTuple):
     """One way in which the config says that weights are quantised. In `block`, 0 stands for a whole axis."""
@@ -64,8 +70,30 @@ class Recogniser:
         self._method = method_of(config)
         self._groups = _groups_of(config)
         self._has_fp8_scales = any(name.endswith("weight_scale_inv") for name in self.tensors)
+        names = "\n".join(self.tensors)
+        self._may_be_4bit = self._loads_in(4) or ".absmax" in names or ".quant_state." in names  # of bitsandbytes
+        self._reads = 0
 
-    def weight(self, name: str) -> QuantisedWeight | None:
+    def weights(self) -> Iterator[tuple[str, QuantisedWeight]]:
+        """Yield the name of each weight's codes, and the weight. Tied names are left out.
+
+        Most weights are known from their own module's names, dtypes and shapes. One then stands for all like it.
+        """
+        kinds, ties = _kinds_of_modules(self.tensors), self._index.table.ties
+        known: dict[tuple[int, str], tuple[str, QuantisedWeight]] = {}
+        for name, info in self.tensors.items():
+            if name in ties or (info.dtype in TRAINING_FLOATS and not self._may_be_4bit):
+                continue
+            module, _, last = name.rpartition(".")
+            reads, key = self._reads, (kinds[module], last)
+            if module and (first := known.get(key)):
+                yield name, first[1].moved(first[0], module)
+            elif weight := self._weight(name):
+                if module and not (weight.damage or self._may_be_4bit or self._reads > reads):
+                    known[key] = module, weight
+                yield name, weight
+
+    def _weight(self, name: str) -> QuantisedWeight | None:
         """Return the weight whose codes have this name, if there is one."""
         codes = self.tensors[name]
         if found := self._bitsandbytes_4bit(name, codes):
@@ -109,6 +137,7 @@ class Recogniser:
 
     def _read(self, name: str) -> Any:
         """Return the values of a small tensor of settings. Raise ValueError if there are none."""
+        self._reads += 1
         if name not in self.tensors or not 0 < (tensor := self.tensors[name]).nbytes <= MOST_SETTINGS_BYTES:
             raise ValueError
         try:
@@ -271,6 +300,15 @@ class Recogniser:
         weight = weight._replace(shape=shape[::-1] if is_turned else shape, block=(sizes[0],), bits=4)
         weight = weight._replace(settings={"nested": nested, "transposed": is_turned, "axes_assumed": is_assumed})
         return self._checked(weight, **{part: (parts[part], (length,)) for part, length in lengths.items()})
+
+
+def _kinds_of_modules(tensors: Mapping[str, TensorInfo]) -> dict[str, int]:
+    """Number the modules, so that those whose tensors have the same last names, dtypes and shapes are equal."""
+    held, kinds = defaultdict[str, list[object]](list), dict[tuple[object, ...], int]()
+    for name, info in tensors.items():
+        module, _, last = name.rpartition(".")
+        held[module] += last, info.dtype, info.shape
+    return {module: kinds.setdefault(tuple(own), len(kinds)) for module, own in held.items()}
 
 
 def method_of(config: Mapping[str, Any]) -> str:

@@ -67,10 +67,9 @@ def tied_names(config: Mapping[str, Any], names: Collection[str]) -> dict[str, s
         if named.get("embedding") in names and "head" in named:
             return {named["head"]: named["embedding"]}
     return {
-        match.expand(alias): name
+        match.expand(alias): match.string
         for tie in TIES
         if re.fullmatch(tie.architecture, architecture)
-        for name in names
-        if (match := re.fullmatch(tie.embedding, name))
+        for match in filter(None, map(re.compile(tie.embedding).fullmatch, names))
         for alias in tie.aliases
     }

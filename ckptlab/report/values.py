@@ -18,6 +18,9 @@ def batches(frame: pd.DataFrame) -> Iterator[pd.DataFrame]:
 
 def converted(values: pd.Series, convert: Callable[[Any], Any]) -> list[Any]:
     """`convert` of each cell, which is None where it is missing."""
+    if isinstance(values.dtype, pd.CategoricalDtype) or pd.api.types.is_integer_dtype(values):
+        codes, distinct = pd.factorize(values)  # a missing cell has the code -1
+        return list(map([*map(convert, distinct.tolist()), convert(None)].__getitem__, codes.tolist()))
     items = values.astype(object).where(values.notna(), None).tolist()
     # Millions of rows share a few thousand names and shapes. By identity, as a list has no hash and True equals 1.
     results = {key: convert(item) for key, item in dict(zip(map(id, items), items, strict=True)).items()}

@@ -18,13 +18,16 @@ ZIP_LOCAL_HEADER = struct.Struct("<4s22xHH")
 INFLATE_STEP = 2**20
 
 
-@dataclass(slots=True, unsafe_hash=True)  # never changed, but a frozen one takes three times as long to make
+@dataclass(slots=True)  # never changed, but a frozen one takes three times as long to make
 class Record:
     """`nbytes` plain bytes at `start`. Subclasses say what else `start` points at."""
 
     file: File
     start: int
     nbytes: int  # once decoded
+
+    def __hash__(self) -> int:
+        return hash((self.file.path, self.start))
 
     @property
     def disk_bytes(self) -> int:

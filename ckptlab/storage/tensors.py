@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ckptlab.basics.limits import MAX_AXES, MAX_ELEMENTS, current_limits
 from ckptlab.errors import DamagedError, damaged
 from ckptlab.storage.dtypes import itemsize
-from ckptlab.storage.files import Handle
+from ckptlab.storage.files import File, Handle
 from ckptlab.storage.records import Record
 from ckptlab.storage.remote.ranges import NEAR_BYTES
 
@@ -47,6 +47,25 @@ def _are_axes(numbers: tuple[Any, ...]) -> bool:
     return len(numbers) <= MAX_AXES
 
 
+class Dense(NamedTuple):
+    """A row-major layout that was found to be possible. The many tensors that share one need no checks of their own."""
+
+    dtype: str
+    strides: tuple[int, ...]
+    nbytes: int
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def dense(dtype: str, *shape: int) -> Dense | None:
+    """Return the row-major layout of a shape, or None if no tensor can have that shape."""
+    layout = _layout(shape, None) if _are_axes(shape) else None
+    return layout and Dense(dtype, layout[0], layout[1] * itemsize(dtype))
+
+
+def impossible_shape(file: File) -> DamagedError:
+    return damaged(file, "describes a tensor with no possible shape")
+
+
 class StoredTensor:
     """A strided view of a record. `offset` and `strides` count elements."""
 
@@ -58,13 +77,21 @@ class StoredTensor:
         shape, strides = tuple(shape), None if strides is None else tuple(strides)
         layout = _are_axes(shape) and (strides is None or _are_axes(strides)) and _layout(shape, strides)
         if not layout:
-            raise damaged(record.file, "describes a tensor with no possible shape")
+            raise impossible_shape(record.file)
         self.record, self.dtype, self.shape, self.offset = record, dtype, shape, offset
         self.strides, reach = layout
         self.attributes = NO_ATTRIBUTES  # the Python attributes that it was saved with
         is_placed = type(offset) is int and 0 <= offset < 2**62
         if not is_placed or (reach and (offset + reach) * itemsize(dtype) > record.nbytes):
             raise damaged(record.file, f"describes a tensor of shape {shape} that its data cannot hold")
+
+    @classmethod
+    def filling(cls, record: Record, shape: tuple[int, ...], layout: Dense) -> StoredTensor:
+        """Return the tensor that is all of a record of `layout.nbytes`. `layout` is that of `shape`."""
+        self = object.__new__(cls)
+        self.record, self.shape, self.offset, self.attributes = record, shape, 0, NO_ATTRIBUTES
+        self.dtype, self.strides, _ = layout
+        return self
 
     def __setstate__(self, state: Any) -> None:
         raise TypeError("a tensor takes no state")  # or a pickle could undo the checks above

@@ -54,7 +54,9 @@ class View:
 
     def state_of(self, name: str, state: str | None = None) -> str | None:
         """Return `state` if `name` has it. No state means the most precise copy of the weight."""
-        return next((one for one in ([state] if state else [MASTER, WEIGHT]) if one in self.states[name]), None)
+        held = self.states[name]
+        wanted = state or (MASTER if MASTER in held else WEIGHT)
+        return wanted if wanted in held else None
 
     def tensor(self, name: str, state: str | None = None) -> Expression:
         if name not in self.states:

@@ -185,6 +185,13 @@ class IndexBuilder:
         record = self.record(tensor.record)
         self.table.add(info, shard, rank=rank, role=role, record=record, origin=tensor.offset, strides=tensor.strides)
 
+    def place_all(self, state: str, tensors: Mapping[str, StoredTensor]) -> None:
+        """`place` each of these whole tensors, as rank 0's."""
+        stored = tensors.values()
+        infos = [TensorInfo(name, state, one.shape, one.dtype, itemsize(one.dtype)) for name, one in tensors.items()]
+        records = [self.record(one.record) for one in stored]
+        self.table.add_entire(infos, [one.strides for one in stored], records, [one.offset for one in stored])
+
     def partitioned(self, buffers: Sequence[StoredTensor | None], ranks: Sequence[int]) -> Partitioned:
         """For `place_flat`. The buffers must be dense and of one dtype, and one at least must be there."""
         dtype = next(buffer.dtype for buffer in buffers if buffer)

@@ -27,12 +27,12 @@ INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoi
 def tensors_in(state_dict: Any, source: object) -> Tensors:
     """The tensors of a state dict, by dotted name. A kind of tensor that we cannot read is refused, not dropped."""
     if isinstance(state_dict, TensorDict):
-        return {name: one for name, one in state_dict.items() if not _is_extra_state(name)}
+        return {name: one for name, one in state_dict.items() if EXTRA_STATE not in name or not _is_extra_state(name)}
     return _readable(((".".join(keys), value) for keys, value in _tensor_leaves(state_dict, source)), source)
 
 
 def _is_extra_state(key: str) -> bool:
-    return EXTRA_STATE in key and key.rpartition(".")[2] == EXTRA_STATE
+    return key.rpartition(".")[2] == EXTRA_STATE
 
 
 def _readable(named: Iterable[tuple[str, Any]], source: object) -> Tensors:
@@ -98,6 +98,8 @@ def unwrapper(names: Collection[str], builder: IndexBuilder | None = None) -> Ca
 
     To drop `module.` is an assumption, which `builder` records.
     """
+    if not _may_be_wrapped(names):
+        return _bare
     prefix = ""
     bare = list(map(_bare, names))
     keeps = builder and builder.hints.keep_module
@@ -111,11 +113,18 @@ def unwrapper(names: Collection[str], builder: IndexBuilder | None = None) -> Ca
     return lambda name: _bare(name).removeprefix(prefix)
 
 
+def _may_be_wrapped(names: Iterable[str]) -> bool:
+    text = "".join(names)
+    return "_mod" in text or "module." in text
+
+
 def _bare(name: str) -> str:
     return INNER_WRAPPERS.sub("", name) if "_mod" in name else name  # the expression is slow, and most names have none
 
 
 def unwrapped(tensors: Tensors, builder: IndexBuilder | None = None) -> Tensors:
+    if not _may_be_wrapped(tensors):
+        return tensors
     rename = unwrapper(tensors, builder)
     return {rename(name): tensor for name, tensor in tensors.items()}
 
@@ -132,12 +141,11 @@ def storage_ties(tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
 def place_whole(builder: IndexBuilder, tensors: Tensors) -> Tensors:
     """Place weights that are not cut. Returns them without their aliases."""
     ties = storage_ties(tensors)
-    for name, tensor in tensors.items():
-        if name in ties:
-            builder.table.tie(name, ties[name])
-        else:
-            builder.place(name, WEIGHT, tensor)
-    return {name: tensor for name, tensor in tensors.items() if name not in ties}
+    for alias, owner in ties.items():
+        builder.table.tie(alias, owner)
+    owners = {name: tensor for name, tensor in tensors.items() if name not in ties} if ties else tensors
+    builder.place_all(WEIGHT, owners)
+    return owners
 
 
 def split_weights(

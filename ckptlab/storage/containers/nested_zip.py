@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ckptlab.basics.limits import MAX_AXES
 from ckptlab.errors import DamagedError, UnsupportedError
 from ckptlab.storage.containers.envelopes import envelope_of
 from ckptlab.storage.containers.torch_save import load_zip
@@ -16,7 +17,7 @@ from ckptlab.storage.containers.unpickling import global_name
 from ckptlab.storage.dtypes import itemsize
 from ckptlab.storage.files import File, Handle
 from ckptlab.storage.records import Record
-from ckptlab.storage.tensors import StoredTensor, dense_strides, read_strided
+from ckptlab.storage.tensors import StoredTensor, dense, dense_strides, impossible_shape, read_strided
 
 Shape = tuple[int, ...]
 
@@ -28,7 +29,7 @@ class _View(NamedTuple):
     position: int | None  # of its bytes in the file, if they are plain and row-major
 
 
-@dataclass(slots=True, unsafe_hash=True)
+@dataclass(slots=True)
 class NestedZipRecord(Record):
     """The row-major elements of the one tensor in the zip that fills `length` bytes from `start`."""
 
@@ -36,6 +37,9 @@ class NestedZipRecord(Record):
     dtype: str
     shape: Shape
     _opened: _View | None = field(default=None, compare=False, repr=False)  # many tasks may read one zip
+
+    def __hash__(self) -> int:
+        return hash((self.file.path, self.start))
 
     @property
     def disk_bytes(self) -> int:
@@ -86,8 +90,9 @@ class NestedZipRecord(Record):
 
 
 def nested_tensor(file: File, start: int, length: int, dtype: str, shape: Shape) -> StoredTensor:
-    record = NestedZipRecord(file, start, math.prod(shape) * itemsize(dtype), length, dtype, shape)
-    return StoredTensor(record, dtype, shape)
+    if len(shape) > MAX_AXES or (layout := dense(dtype, *shape)) is None:
+        raise impossible_shape(file)
+    return StoredTensor.filling(NestedZipRecord(file, start, layout.nbytes, length, dtype, shape), shape, layout)
 
 
 def _boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
