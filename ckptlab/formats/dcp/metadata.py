@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -132,6 +133,7 @@ class _Locator:
         self._builder, self._folder, self.source, self._metadata = builder, folder, source, metadata
         self._found: dict[str, tuple[File | None, int]] = {}
         self._cut: set[File] = set()
+        self.tuples: dict[Shape, Shape] = {}  # one of each offset and size, as a million chunks have a few hundred
 
     def locate(self, key: str, info: Mapping[str, Any] | None) -> tuple[File | None, int, int, int]:
         """Return the fields of a `Blob`. There is no file if the bytes are lost."""
@@ -176,13 +178,15 @@ def _add(metadata: Metadata, attributes: Mapping[str, Any], locator: _Locator) -
     metadata.attributes = metadata.attributes or {key: one for key, one in attributes.items() if key not in TABLES}
     metadata.keys += attributes["state_dict_metadata"]
     metadata.paths |= {key: tuple(path) for key, path in fields(attributes.get("planner_data")).items()}
-    indices = ((fields(index), fields(info)) for index, info in attributes["storage_data"].items())
-    stored = {(index["fqn"], index.get("offset")): info for index, info in indices}
+    stored = defaultdict[str, dict[Shape | None, Mapping[str, Any]]](dict)  # by key and offset
+    for saved, info in attributes["storage_data"].items():
+        index = fields(saved)
+        stored[index["fqn"]][index.get("offset")] = fields(info)
     for key, description in attributes["state_dict_metadata"].items():
         if "chunks" in fields(description):
-            _add_tensor(metadata, key, fields(description), stored, locator)
+            _add_tensor(metadata, key, fields(description), stored[key], locator)
             continue
-        file, *place = locator.locate(key, stored.get((key, None)))
+        file, *place = locator.locate(key, stored[key].get(None))
         if file:
             metadata.blobs.setdefault(key, Blob(file, *place))
 
@@ -196,9 +200,11 @@ def _add_tensor(
         cause = f"{locator.source} lists {key!r} as {dtype} {shape}, and an earlier rank as {entry.dtype} {entry.shape}"
         raise DamagedError(f"{cause}. Check that the files are of one save.", locator.source)
     held = {(chunk.offset, chunk.size) for chunk in entry.chunks if chunk.tensor}
+    shared = locator.tuples.setdefault
     for box in map(fields, description["chunks"]):
         offset, size = tuple(box["offsets"]), tuple(box["sizes"])
-        file, start, length, rank = locator.locate(key, stored.get((key, offset)))
+        offset, size = shared(offset, offset), shared(size, size)
+        file, start, length, rank = locator.locate(key, stored.get(offset))
         tensor = nested_tensor(file, start, length, dtype, size) if file else None
         if tensor and not start and length == tensor.record.nbytes:
             _refuse_safetensors(tensor.record.file)
