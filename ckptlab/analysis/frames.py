@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -36,6 +38,13 @@ def texts(values: Iterable[Any]) -> pd.Index:
         if "".join(filter(None, cells)).isascii():
             return pd.Index(cells, TEXT)
     return pd.Index([_escaped(v) if isinstance(v, str) and not v.isascii() else v for v in cells], TEXT)
+
+
+def _few_texts(values: Iterable[str | None]) -> pd.Index:
+    """Return `texts` of many values, of which few differ."""
+    distinct = defaultdict[str | None, int](itertools.count().__next__)
+    picks = np.fromiter(map(distinct.__getitem__, values), np.int64)
+    return texts(distinct)[picks]
 
 
 def _escaped(text: str) -> str:
@@ -92,27 +101,32 @@ def _splits(table: Table) -> pd.Index:
 def tensors(index: CheckpointIndex) -> pd.DataFrame:
     """Every part of a quantised weight has its scheme and its name, and the codes have its shape too."""
     table, layers = index.table, layers_of(index.table)
-    position = {label: at for at, label in enumerate(layers.labels)}
     names = [name for name, states in table.by_name.items() for _ in states]
     numbers = np.array([number for states in table.by_name.values() for number in states.values()], np.int64)
-    layer = np.array([position[layers.of[name]] for name in names], np.int64)
-    codes, owners = quantised_weights(index), texts(map(table.ties.get, names))
+    layer = _layer_numbers(layers, names)
+    codes, owners = quantised_weights(index), _few_texts(map(table.ties.get, names))
     weights, numel = list(map({**decoding_names(index), **codes}.get, names)), table.shapes.prod(1)[numbers]
     columns = {
         "name": texts(names),
         "state": texts(table.states)[_state_numbers(table)[numbers]],
         "layer": pd.Categorical.from_codes(layer, dtype=in_order(layers.labels)),
         "shape": _objects(info.shape for info in table.tensors)[numbers],
-        "dtype": texts([info.dtype for info in table.tensors])[numbers],
+        "dtype": _few_texts([info.dtype for info in table.tensors])[numbers],
         "numel": numel,
         "bytes": np.where(owners.isna(), numel * table.itemsizes[numbers], 0),
         "split": _splits(table)[numbers],
         "tied_to": owners,
-        "scheme": texts([weight and weight.scheme for weight in weights]),
+        "scheme": _few_texts([weight and weight.scheme for weight in weights]),
         "logical_name": texts([weight and weight.name for weight in weights]),
         "logical_shape": _objects(weight and weight.shape for weight in map(codes.get, names)),
     }
     return pd.DataFrame(columns).take(np.argsort(layer, kind="stable")).reset_index(drop=True)
+
+
+def _layer_numbers(layers: Layers, names: Iterable[str]) -> Ints:
+    """Return the position of each name's layer in `layers.labels`."""
+    position = {label: at for at, label in enumerate(layers.labels)}
+    return np.array([position[layers.of[name]] for name in names], np.int64)
 
 
 def _state_numbers(table: Table) -> Ints:
@@ -127,15 +141,13 @@ def _by_state(table: Table, sums: Ints) -> dict[str, Ints]:
 
 
 def layers(table: Table, layers: Layers, coordinates: Ints, parameters: Mapping[str, int]) -> pd.DataFrame:
-    position, count = {label: at for at, label in enumerate(layers.labels)}, len(layers.labels)
-    layer = np.array([position[layers.of[info.name]] for info in table.tensors], np.int64)
-    counted = np.array([position[layers.of[name]] for name in parameters], np.int64)
+    count, layer = len(layers.labels), _layer_numbers(layers, [info.name for info in table.tensors])
     sums = np.zeros((count, len(table.states)), np.int64)
     np.add.at(sums, (layer, _state_numbers(table)), table.shapes.prod(1) * table.itemsizes)
     stages = pd.Series(nullable(stage_of_tensors(table, coordinates))).groupby(layer).min().reindex(range(count))
     columns = {
         "layer": pd.Categorical(layers.labels, dtype=in_order(layers.labels)),
-        "parameters": sum_by(counted, np.array([*parameters.values()], np.int64), count),
+        "parameters": sum_by(_layer_numbers(layers, parameters), np.array([*parameters.values()], np.int64), count),
         **_by_state(table, sums),
         "pp_rank": stages.array,
     }

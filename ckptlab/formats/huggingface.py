@@ -77,9 +77,9 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
     if ".bin" in entry.name:
         metadata |= builder.side_files([provenance.KEY])
     weights: Tensors = {}
-    expected = defaultdict[File, list[str]](list)
+    expected = defaultdict[str, list[str]](list)
     for name, home in listed.items():
-        expected[home].append(name)
+        expected[home.path].append(name)
     ordered = len(files) == 1  # safetensors sorts the names, and shards are filled in any order
     for file, saved in zip(files, builder.load_all([(file, 0) for file in files], "weights"), strict=True):
         if isinstance(saved, safetensors.TensorDict):
@@ -87,7 +87,7 @@ def read(builder: IndexBuilder) -> CheckpointIndex:
             tie_dropped_names(builder, saved)
             metadata |= provenance.decoded(saved.metadata)
         if saved is not None:
-            weights |= _checked(builder, file, tensors_in(saved, file), weights, listed, expected[file])
+            weights |= _checked(builder, file, tensors_in(saved, file), weights, listed, expected[file.path])
     builder.losses += [LostTensor(name, WEIGHT) for name in listed if name not in weights]
     if entry.name.startswith("adapter_"):
         for file in filter(None, map(builder.folder.files.get, BESIDE_AN_ADAPTER)):
@@ -175,7 +175,9 @@ def _checked(
     if absent := [name for name in own if name not in tensors]:
         message = f"{file} lacks {some(absent)}, which the index says it holds. It may belong to another save."
         builder.fault("foreign-file", message, file, name=absent[0])
-    kept = {name: tensor for name, tensor in tensors.items() if listed.get(name, file) is file}
+    kept = tensors
+    if absent or len(own) < len(tensors):
+        kept = {name: tensor for name, tensor in tensors.items() if listed.get(name, file) is file}
     if twice := [name for name in kept if name in earlier]:
         message = f"{file} holds {some(twice)}, as another shard does. Remove the shards of other saves."
         builder.fault("foreign-file", message, file, name=twice[0])

@@ -95,10 +95,10 @@ def parameter_counts(index: CheckpointIndex, table: Table) -> dict[str, int]:
 
     Tied names, buffers and scales are left out, and codes count as the values that they stand for.
     """
-    weights = quantised_weights(index)
+    weights, numels = quantised_weights(index), table.shapes.prod(1).tolist()
     uncounted = {*table.ties, *index.training.buffers, *decoding_names(index), *activation_scales(index)}
     return {
-        name: math.prod(weights[name].shape) if name in weights else table.tensors[number].numel
+        name: math.prod(weights[name].shape) if name in weights else numels[number]
         for name, number in table.select().items()
         if name not in uncounted
     }
