@@ -7,6 +7,7 @@ from quantised import DECODED, MODULE, QUIET, UNDECODED, edited, folder, from_fp
 
 import ckptlab
 from ckptlab import CkptlabError
+from ckptlab.models.quantised import quantised_weights
 
 BY_COLUMNS = {"split_axis": {"*.down_proj.weight": 1}}
 
@@ -33,6 +34,24 @@ def test_tables_show_the_plain_weight_and_count_its_parameters(tmp_path, name, h
         == sum(map(torch.numel, plain.values()))
     )
     assert errors(path, deep=True).empty
+
+
+@pytest.mark.parametrize("name", [*DECODED, *UNDECODED])
+def test_each_of_many_like_modules_is_recognised_as_it_would_be_in_a_small_model(tmp_path, name):
+    def recognised(label, state):
+        path = edited(folder(name), tmp_path / label, state)
+        return quantised_weights(ckptlab.open(path)._index)
+
+    saved = weights(folder(name))
+    layers = [{key.replace(".0.", f".{n}."): one.clone() for key, one in saved.items()} for n in range(9, 14)]
+    for state in layers[2:4]:  # two lack the same part
+        del state[max(key for key in state if "layers" in key)]
+    for key in (key for key in layers[4] if key.endswith("weight_shape")):  # this differs only in its values
+        layers[4][key][-1] -= 1
+    together = recognised("all", saved | {key: one for state in layers for key, one in state.items()})
+    alone = [recognised(str(n), saved | state) for n, state in enumerate(layers)]
+    assert len(alone[1]) == 2
+    assert together == {key: weight for found in alone for key, weight in found.items()}
 
 
 def test_schemes_have_their_own_names():

@@ -124,7 +124,7 @@ def _bare(name: str) -> str:
 
 def unwrapped(tensors: Tensors, builder: IndexBuilder | None = None) -> Tensors:
     if not _may_be_wrapped(tensors):
-        return tensors
+        return dict(tensors)
     rename = unwrapper(tensors, builder)
     return {rename(name): tensor for name, tensor in tensors.items()}
 
@@ -143,7 +143,7 @@ def place_whole(builder: IndexBuilder, tensors: Tensors) -> Tensors:
     ties = storage_ties(tensors)
     for alias, owner in ties.items():
         builder.table.tie(alias, owner)
-    owners = {name: tensor for name, tensor in tensors.items() if name not in ties} if ties else tensors
+    owners = {name: tensor for name, tensor in tensors.items() if name not in ties} if ties else dict(tensors)
     builder.place_all(WEIGHT, owners)
     return owners
 
