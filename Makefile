@@ -3,15 +3,20 @@ BIN := .venv/bin
 PEERS := .venv-peers/bin
 NEWEST := build/newest-python
 MERGEKIT := build/mergekit
+# Files keep their order. xdist would put those with few tests last, and so end with the browser's on one core.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 BENCHMARKS ?= merge combine quantised opening wide reshape convert advisor checks stats runs explorer remote cluster
 
-.PHONY: lab test test-peers test-newest s3-server fuzz lint benchmarks screenshots tables
+.PHONY: lab test test-exhaustive test-peers test-newest s3-server fuzz lint benchmarks screenshots tables
 
 lab: .venv/installed
 	$(BIN)/ckptlab lab $(ARGS)
 
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not exhaustive" $(ARGS)
+
+test-exhaustive: .venv/installed
+	$(PYTEST) -m exhaustive $(ARGS)
 
 test-peers: .venv/installed .venv-peers/installed
 	$(BIN)/python -m pytest tests/peers $(ARGS)

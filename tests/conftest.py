@@ -1,6 +1,7 @@
 """The stores that tests write to, and the limits that they run under."""
 
 import contextlib
+import gc
 import itertools
 import os
 from dataclasses import dataclass
@@ -46,6 +47,17 @@ class Place:
         prefix = self.url.removeprefix(f"s3://{s3_server.BUCKET}/")
         listed = self.fs.call_s3("list_multipart_uploads", Bucket=s3_server.BUCKET, Prefix=f"{prefix}/")
         return listed.get("Uploads", [])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from going through the libraries and the tests, which last until the end."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)

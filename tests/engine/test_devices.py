@@ -295,7 +295,7 @@ def test_a_history_is_the_same_on_every_device(tmp_path, device, monkeypatch):
 
 @pytest.mark.parametrize("figure", range(8))
 def test_a_gpu_that_gets_one_statistic_wrong_is_not_believed(tmp_path, late, set_limits, figure):
-    set_limits(gpu_slice_bytes=2**24, task_bytes=2**24)
+    set_limits(gpu_slice_bytes=2**24, task_bytes=2**24, slice_bytes=2**20)
     values = torch.randn(2**20, generator=torch.manual_seed(0))
     save_file({"w": values}, tmp_path / "w.safetensors")
 
@@ -312,7 +312,8 @@ def test_a_gpu_that_gets_one_statistic_wrong_is_not_believed(tmp_path, late, set
     )
 
 
-def test_a_fold_ignores_the_setting_that_lets_products_lose_digits(tmp_path, device):
+def test_a_fold_ignores_the_setting_that_lets_products_lose_digits(tmp_path, device, set_limits):
+    set_limits(task_bytes=2**17, slice_bytes=2**16, output_slice_bytes=2**16, gpu_slice_bytes=2**16)
     w, a, b = (torch.randn(shape, generator=torch.manual_seed(1)) for shape in [(256, 256), (64, 256), (256, 64)])
     live = {"x.base_layer.weight": w, "x.lora_A.default.weight": a, "x.lora_B.default.weight": b}
     save_file(live, tmp_path / "live.safetensors")

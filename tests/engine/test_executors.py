@@ -5,13 +5,13 @@ import os
 import pickle
 import signal
 import socket
-import subprocess
-import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from unittest import mock
 
+import dask
+import forks
 import pandas as pd
 import pytest
 import torch
@@ -63,7 +63,11 @@ def cluster(tmp_path_factory):
     quiet = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": "127.0.0.1:0"}
     quiet |= {"scheduler_kwargs": {"dashboard_address": "127.0.0.1:0", "dashboard": False}}
     folder = str(tmp_path_factory.mktemp("dask"))
-    with LocalCluster(n_workers=2, threads_per_worker=1, local_directory=folder, **quiet) as started:
+    settings = {"multiprocessing-method": forks.context().get_start_method(), "profile.enabled": False}
+    with (
+        dask.config.set({f"distributed.worker.{key}": value for key, value in settings.items()}),
+        LocalCluster(n_workers=2, threads_per_worker=1, local_directory=folder, **quiet) as started,
+    ):
         yield started
 
 
@@ -276,8 +280,7 @@ with ckptlab.limits(task_bytes=4000):
 
 
 def test_a_job_on_dask_that_is_killed_resumes(client, tmp_path):
-    command = [sys.executable, "-c", VICTIM, str(RUN.path), str(tmp_path / "out"), client.scheduler.address]
-    assert subprocess.run(command, capture_output=True).returncode == -9
+    assert forks.status(VICTIM, RUN.path, tmp_path / "out", client.scheduler.address) == -9
     result = run("reshape", RUN, tmp_path / "out", executor=client)
     assert result.bytes / 2 <= result.resumed_bytes < result.bytes
     assert_equal(result, run("reshape", RUN, tmp_path / "unbroken"))

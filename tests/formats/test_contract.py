@@ -7,13 +7,13 @@ import pytest
 import torch
 from cases import CASES, assert_same, fingerprint, identical, raw
 from safetensors.torch import load_file, save_file
+from sweeps import corpus
 
 import ckptlab
 
-pytestmark = [
-    pytest.mark.parametrize("case", CASES, ids=lambda case: case.name),
-    pytest.mark.filterwarnings("ignore::ckptlab.CkptlabWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore::ckptlab.CkptlabWarning")
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+swept = pytest.mark.parametrize("case", corpus())
 DEGREES = "tp pp dp ep"
 # Every value in case.json must be found, apart from these, which may be None. The first pattern that matches counts.
 UNRECORDED = {
@@ -30,10 +30,12 @@ UNRECORDED = {
 }
 
 
+@each_case
 def test_weights_are_the_live_models(case):
     assert_same(case.open().state_dict(), case.weights())
 
 
+@each_case
 def test_moments_are_the_live_optimizers(case):
     ck, moments = case.open(), case.moments()
     rows = ck.tensors[ck.tensors["state"].isin(["exp_avg", "exp_avg_sq", "unnamed"])]
@@ -43,6 +45,7 @@ def test_moments_are_the_live_optimizers(case):
     assert [key for key, want in moments.items() if not identical(ck.tensor(*key), want)] == []
 
 
+@swept
 def test_a_slice_is_that_part_of_the_whole(case):
     ck = case.open()
     for row in ck.tensors.itertuples():
@@ -51,6 +54,7 @@ def test_a_slice_is_that_part_of_the_whole(case):
         assert identical(ck.tensor(row.name, row.state, index), whole[index])
 
 
+@each_case
 def test_merge_writes_the_weights_and_leaves_the_source_alone(case, tmp_path):
     before = fingerprint(case.folder)
     result = case.open().merge(tmp_path / "out", progress=False, sync=False)
@@ -60,6 +64,7 @@ def test_merge_writes_the_weights_and_leaves_the_source_alone(case, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
+@each_case
 def test_degrees_and_step_are_those_of_the_job(case):
     ck, facts = case.open(), case.facts
     got = {axis: getattr(ck.topology, axis) for axis in DEGREES.split()} | {"step": ck.step}
@@ -71,6 +76,7 @@ def test_degrees_and_step_are_those_of_the_job(case):
     assert got == {key: None if key in unrecorded and got[key] is None else facts[key] for key in got}
 
 
+@each_case
 def test_primaries_cover_each_tensor_exactly(case):
     ck = case.open()
     primaries = ck.shards[ck.shards["role"] == "primary"]
@@ -78,6 +84,7 @@ def test_primaries_cover_each_tensor_exactly(case):
     assert held == {(row.name, row.state): row.bytes for row in ck.tensors.itertuples() if row.bytes}
 
 
+@each_case
 def test_frames_agree_on_bytes(case):
     ck = case.open()
     assert ck.layers["bytes"].sum() == ck.tensors["bytes"].sum()
@@ -89,6 +96,7 @@ def test_frames_agree_on_bytes(case):
         assert ck.files[["payload_bytes", "copy_bytes"]].sum().sum() == ck.shards["bytes"].sum()
 
 
+@each_case
 def test_files_add_up_to_their_size_on_disk(case):
     files = case.open().files
     parts = files.filter(like="_bytes")
@@ -100,6 +108,7 @@ def test_files_add_up_to_their_size_on_disk(case):
 
 
 @pytest.mark.parametrize(("name", "save"), [("stray.safetensors", save_file), ("extras/stray", torch.save)])
+@swept
 def test_a_stray_file_of_tensors_is_named(case, tmp_path, name, save):
     copy = case.copy(tmp_path)
     step = Path(copy.open().path)
@@ -119,6 +128,7 @@ def test_a_stray_file_of_tensors_is_named(case, tmp_path, name, save):
     assert_same(load_file(result.files[0]), case.weights())
 
 
+@each_case
 def test_a_plan_gets_all_of_its_bytes_from_the_source(case):
     plan = case.open().reshape(pp=2, dp=5)
     owned = plan.ranks.set_index("rank")["bytes"]

@@ -1,9 +1,6 @@
 """Each rank's own torch.save of FSDP 1's ShardedTensors, which torch writes here on two CPU ranks."""
 
-import os
-import subprocess
-import sys
-
+import forks
 import pytest
 import torch
 from cases import assert_same
@@ -26,15 +23,14 @@ dist.destroy_process_group()
 """
 
 
-def test_sharded_tensors_are_joined_though_a_rank_holds_none_of_one(tmp_path):
+def test_sharded_tensors_are_joined_though_a_rank_holds_none_of_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "step").mkdir()
-    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [
-        subprocess.Popen([sys.executable, "-Wignore", "-c", JOB, rank, tmp_path], cwd=tmp_path, env=loopback)
-        for rank in "01"
-    ]
+    ranks = [forks.start(JOB, rank, tmp_path, GLOO_SOCKET_IFNAME="lo") for rank in "01"]
     try:
-        assert [rank.wait(120) for rank in ranks] == [0, 0]
+        for rank in ranks:
+            rank.join(120)
+        assert [rank.exitcode for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 from cases import CASES, assert_same, case, identical
 from safetensors.torch import load_file
+from sweeps import corpus
 
 import ckptlab
 from ckptlab import CkptlabError
@@ -22,6 +23,14 @@ from ckptlab.storage.urls import without_secrets
 pytestmark = pytest.mark.filterwarnings("ignore::ckptlab.CkptlabWarning")
 
 SOURCE = case("ds-zero3-buffers-dp3")
+A_FILE_OF_EACH_KIND = (
+    SOURCE.name,
+    "dcp-titan-tied",
+    "hf-sharded-safetensors",
+    "paddle-distcp-tp2-sharding2-split-bf16",
+    "paddle-static-sharding2-combined",
+    "torch-legacy",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +45,7 @@ def small_ranges(monkeypatch):
         monkeypatch.setattr(ranges, name, size)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", corpus(A_FILE_OF_EACH_KIND))
 def test_a_checkpoint_reads_as_it_does_from_disk(store, case):
     local, remote = case.open(), store.open(case)
     assert (remote.format, remote.step, remote.topology) == (local.format, local.step, local.topology)

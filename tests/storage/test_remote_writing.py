@@ -219,10 +219,17 @@ def test_a_second_job_on_one_output_is_refused_and_harms_nothing(store, tmp_path
 
 
 VICTIM = """
-import json, os, sys, time, ckptlab, ckptlab.storage.sinks.lease as lease
+import json, os, sys, threading, ckptlab, ckptlab.storage.sinks.lease as lease
 source, out, options, format, share = sys.argv[1:]
 lease.BEAT_SECONDS = 0.1
-die = lambda done, total: done >= float(share) * total and (time.sleep(1.5), os.kill(os.getpid(), 9))
+save, saved = lease.ObjectLog.save, threading.Event()
+lease.ObjectLog.save = lambda log: (save(log), saved.set())
+def die(done, total):
+    if done >= float(share) * total:
+        for _ in range(2):  # the first save of the journal may have begun before the last task ended
+            saved.clear()
+            assert saved.wait(60)
+        os.kill(os.getpid(), 9)
 ckptlab.open(source).merge(out, format=format, storage_options=json.loads(options), progress=die)
 """
 

@@ -2,10 +2,10 @@
 
 import contextlib
 import math
-import multiprocessing
 import random
 from concurrent.futures import ProcessPoolExecutor
 
+import forks
 import pytest
 import torch
 from cases import assert_same, case, contents, identical
@@ -71,7 +71,7 @@ def test_every_fp8_code_has_torchs_value(tmp_path, count, sign):
 
 
 def test_workers_in_other_processes_give_the_same_bytes(tmp_path):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, forks.context()) as pool:
         for name, again in {"packed4-ordered": "fp8", "nf4-nested": None, "mxfp4": None}.items():
             far = plain(folder(name), tmp_path / f"far {name}", quantize=again, executor=pool)
             near = plain(folder(name), tmp_path / name, quantize=again)

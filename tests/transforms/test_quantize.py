@@ -1,9 +1,6 @@
 """Writing FP8 in blocks. tests/peers has transformers load the result."""
 
-import os
-import subprocess
-import sys
-
+import forks
 import pytest
 import torch
 from cases import assert_same, case, identical
@@ -109,8 +106,8 @@ def test_a_job_that_is_killed_resumes_to_the_same_bytes(tmp_path, set_limits):
         stop = lambda done, total: done > total / 2 and os._exit(9)
         ckptlab.open(sys.argv[1]).merge(sys.argv[2], dequantize=True, quantize="fp8", sync=False, progress=stop)
     """
-    source, environment = folder("nf4-nested"), os.environ | {"CKPTLAB_LIMITS": "task_bytes=2000"}
-    assert subprocess.run([sys.executable, "-c", script, source, tmp_path / "out"], env=environment).returncode == 9
+    source = folder("nf4-nested")
+    assert forks.status(script, source, tmp_path / "out", CKPTLAB_LIMITS="task_bytes=2000") == 9
     set_limits(task_bytes=2000)
     result = ckptlab.open(source).merge(tmp_path / "out", dequantize=True, quantize="fp8", **QUIET)
     assert result.resumed_bytes > 0

@@ -26,8 +26,8 @@ from ckptlab.view import expressions as ex
 pytestmark = pytest.mark.filterwarnings("ignore:Generating overly large repr")
 SOURCES = [case(name) for name in ("dcp-fsdp2-dp2-tp2", "ds3d-llama-tp2-pp1-dp3-zero1", "ds-zero3-lora-dp3")]
 LEAVES = [
-    (one.open()._view.tensor(name), truth)
-    for one in SOURCES
+    (view.tensor(name), truth)
+    for one, view in ((one, one.open()._view) for one in SOURCES)
     for name, truth in sorted(one.weights().items())
     if truth.ndim
 ]

@@ -4,12 +4,11 @@ import json
 import math
 import os
 import signal
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import forks
 import pytest
 import torch
 from cases import assert_same, contents
@@ -149,8 +148,7 @@ def test_a_killed_job_keeps_what_its_passes_found_and_wrote(set_limits, scanned)
     save_random(shapes=[(20, 20)] * 8)
     set_limits(task_bytes=2000)
     for share in ("0.4", "0.9"):  # in the second pass, and in the writing
-        environment = os.environ | {"CKPTLAB_LIMITS": "task_bytes=2000"}
-        assert subprocess.run([sys.executable, "-c", victim, share], env=environment).returncode == -signal.SIGKILL
+        assert forks.status(victim, share, CKPTLAB_LIMITS="task_bytes=2000") == -signal.SIGKILL
     assert run("ties", density=0.3).resumed_bytes > 0
     assert scanned == []
     assert contents(Path("out")) == contents(run("ties", out="unbroken", density=0.3).path)
