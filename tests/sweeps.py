@@ -1,7 +1,7 @@
 """Long sweeps, of which `make test` runs a part and `make test-exhaustive` the rest."""
 
 import pytest
-from cases import CASES
+from cases import CASES, case
 
 # Between them, these have each framework's files and each way to cut a tensor.
 VARIED = (
@@ -21,15 +21,11 @@ VARIED = (
 
 
 def sweep(values, usual, name=str):
-    """Return a parameter for each value. Those whose names are not in `usual` are marked as exhaustive."""
-    named = {name(value): value for value in values}
-    assert set(usual) <= set(named), f"no such values: {set(usual) - set(named)}"
-    return [
-        pytest.param(value, id=key, marks=() if key in usual else pytest.mark.exhaustive)
-        for key, value in named.items()
-    ]
+    """Return a parameter for each value. Those that are not `usual` are marked as exhaustive."""
+    assert [one for one in usual if one not in values] == []
+    return [pytest.param(one, id=name(one), marks=() if one in usual else pytest.mark.exhaustive) for one in values]
 
 
 def corpus(usual=VARIED):
     """Return a sweep over the cases of the corpus."""
-    return sweep(CASES, usual, lambda case: case.name)
+    return sweep(CASES, [case(name) for name in usual], lambda one: one.name)

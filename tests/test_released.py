@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 from cases import CASES, Case, case, contents
+from sweeps import VARIED, sweep
 
 import ckptlab
 import ckptlab.bundled
@@ -85,7 +86,7 @@ def public_surface(folder):
     return sorted(lines)
 
 
-@pytest.mark.parametrize("name", sorted(EVERY_CASE))
+@pytest.mark.parametrize("name", sweep(sorted(EVERY_CASE), VARIED))
 def test_jobs_write_the_bytes_that_they_did(name, tmp_path):
     recorded = json.loads((RECORDS / "hashes.json").read_text()).get(name)
     if recorded is None:

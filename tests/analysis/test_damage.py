@@ -3,12 +3,13 @@
 import shutil
 
 import pytest
-from cases import CASES, case
+from cases import case
 from damage import file_trials, naming, replaced, value_trials
+from sweeps import corpus
 
 import ckptlab
 
-each_case = pytest.mark.parametrize("source", CASES, ids=lambda one: one.name)
+each_case = pytest.mark.parametrize("source", corpus())
 
 
 @each_case

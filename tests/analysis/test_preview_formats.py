@@ -3,6 +3,7 @@
 import pytest
 from cases import case
 from damage import verdicts
+from sweeps import sweep
 
 import ckptlab
 from ckptlab import CkptlabError, bundled
@@ -12,6 +13,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::ckptlab.CkptlabWarning")
 
 SOURCES = {name: lambda path=path: ckptlab.open(path) for name, path in bundled.samples().items()}
 SOURCES |= {name: case(name).open for name in ("megatron-legacy-moe-ep2-distopt", "ds3d-moe-ep2-dp4-zero2")}
+# Between them, these can be written in every format.
+USUAL = ("deepspeed-zero2", "hf-trainer", "megatron-dist", "megatron-legacy-moe-ep2-distopt")
+each_source = pytest.mark.parametrize("name", sweep(SOURCES, USUAL))
 
 
 def errors(plan):
@@ -25,7 +29,7 @@ def saved(ranks):
 
 
 @pytest.mark.parametrize("format", WRITERS)
-@pytest.mark.parametrize("name", SOURCES)
+@each_source
 def test_what_is_written_is_as_previewed_and_checks_clean(name, format, tmp_path):
     ck = SOURCES[name]()
     stage = 1 if format == "deepspeed" and ck.topology.zero_stage is None else None
@@ -58,7 +62,7 @@ def test_the_format_given_to_write_wins():
     assert [plan.write(format=format, dry_run=True).format for format in (None, "universal")] == ["dcp", "universal"]
 
 
-@pytest.mark.parametrize("name", SOURCES)
+@each_source
 def test_each_layout_can_be_written_as_it_says_and_the_sources_format_comes_first(name, tmp_path):
     ck = SOURCES[name]()
     frame = ck.layouts(4, "80GB")

@@ -18,6 +18,7 @@ import torch
 from cases import case, contents
 from distributed import Client, LocalCluster
 from distributed.exceptions import WorkerStartTimeoutError
+from sweeps import sweep
 
 import ckptlab
 from ckptlab import CkptlabError
@@ -144,7 +145,7 @@ def test_a_result_that_is_reported_lost_once_it_has_been_fetched_still_counts(cl
     assert_equal(run("merge", RUN, tmp_path / "dask", executor=client), run("merge", RUN, tmp_path / "threads"))
 
 
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("job", sweep(JOBS, ["reshape", "combine", "check"]))
 def test_a_worker_that_is_killed_midway_changes_nothing(client, source, tmp_path, job):
     victims = list(client.run(os.getpid).values())[:1]
 

@@ -8,6 +8,7 @@ import zipfile
 import pytest
 import torch
 from cases import CASES, case, fingerprint, identical
+from sweeps import corpus, sweep
 
 import ckptlab
 from ckptlab import CkptlabError
@@ -50,7 +51,7 @@ def legal_plan(ck, seed):
     raise AssertionError("no legal plan")
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", sweep(range(2), [0]))
 @pytest.mark.parametrize("source", NATIVE, ids=lambda one: one.name)
 def test_native_round_trip_has_the_tensors_and_the_planned_bytes(source, seed, tmp_path):
     ck = source.open()
@@ -63,7 +64,7 @@ def test_native_round_trip_has_the_tensors_and_the_planned_bytes(source, seed, t
     assert result.bytes == plan.write(dry_run=True).bytes
 
 
-@pytest.mark.parametrize("source", CASES, ids=lambda one: one.name)
+@pytest.mark.parametrize("source", corpus())
 def test_any_source_becomes_universal(source, tmp_path):
     ck = source.open()
     assert_carried(ck, ckptlab.open(write(ck.reshape(), tmp_path / "out", "universal").path))

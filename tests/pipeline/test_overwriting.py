@@ -16,6 +16,7 @@ import pytest
 import torch
 from cases import case, contents, fingerprint
 from safetensors.torch import load_file, save_file
+from sweeps import sweep
 
 import ckptlab
 from ckptlab import CkptlabError, CkptlabWarning
@@ -103,7 +104,7 @@ def test_an_earlier_output_is_replaced_and_the_rest_stays(tmp_path, kind):
     assert sorted(os.listdir(tmp_path)) == ["fresh", "out"]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", sweep(range(40), range(12)))
 def test_no_job_changes_a_file_that_it_does_not_replace(tmp_path, seed):
     step = f"global_step{ZERO.open().step}"
     job, may_go = [
