@@ -83,7 +83,7 @@ def about(file: object, kinds: tuple[type[CkptlabError], ...] = (CkptlabError,))
 
 @contextlib.contextmanager
 def unless_unreadable() -> Iterator[None]:
-    """For a look at what may be no part of the checkpoint. A store that fails must not pass for "not there"."""
+    """Pass over a file that cannot be read, as it may be no part of the checkpoint. A store's failure is raised."""
     try:
         yield
     except StoreError:

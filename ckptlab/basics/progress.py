@@ -19,7 +19,7 @@ def _bar(**options: Any) -> Any:
 
 
 def slow_loop(items: Sequence[T], what: str) -> Iterator[T]:
-    """`items`, with a bar once the loop has run long enough to be wondered about."""
+    """Yield `items`, with a bar once the loop has run long enough to be wondered about."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     for done, item in enumerate(items):
         if time.monotonic() > deadline:
@@ -30,7 +30,7 @@ def slow_loop(items: Sequence[T], what: str) -> Iterator[T]:
 
 @contextlib.contextmanager
 def reporting(progress: bool | Progress, what: str, total: int, initial: int = 0) -> Iterator[Progress]:
-    """The caller's own function, a bar for True, or nothing for False."""
+    """Give what a job reports to: the caller's own function, a bar for True, or nothing for False."""
     if callable(progress):
         yield progress
     elif not progress:

@@ -14,7 +14,7 @@ SIZE = re.compile(rf"({NUMBER.pattern})\s*(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
 
 
 def scale_of(value: float, steps: int) -> int:
-    """The power of 1000 that brings `value` under 1000, below `steps`."""
+    """Return the power of 1000 that brings `value` under 1000, below `steps`."""
     return next((power for power in range(steps) if abs(value) < 999.5 * 1000**power), steps - 1)
 
 
@@ -55,7 +55,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def some(names: list[str], most: int = 3) -> str:
-    """The first few names, and how many more there are."""
+    """List the first few names, and say how many more there are."""
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 

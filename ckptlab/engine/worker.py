@@ -98,7 +98,7 @@ class WorkerContext:
         return bool(self._running)
 
     def objection(self, sources: Sequence[File], witness: Callable[[], None] | None) -> str | None:
-        """Why this worker cannot take part, if it cannot."""
+        """Say why this worker cannot take part, if it cannot."""
         checks = {
             "has no such device": self.device.require_present,
             "cannot see the source": lambda: at_once(File.require_unchanged, sources),

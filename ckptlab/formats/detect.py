@@ -55,7 +55,7 @@ def read(
     hints: Mapping[str, Any] | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> CheckpointIndex:
-    """The checkpoint at `path`, with whatever faults its reader met. If they stopped it, a `FaultsError` has them."""
+    """Read the checkpoint at `path`, with the faults that its reader met. Raise `FaultsError` if they stopped it."""
     return read_at(*locate(path, storage_options), tag, hints)
 
 
@@ -144,7 +144,7 @@ def _file_reader(file: File) -> Reader | None:
 
 
 def _pointed(folder: Folder, file: File) -> str:
-    """Two frameworks may keep one pointer file, and name their folders differently."""
+    """Follow a pointer file. Two frameworks may keep the same one, and name their folders differently."""
     text = file.text().strip()
     names = [format.pointers[file.name](text) for format in formats() if file.name in format.pointers]
     stems = {name.rstrip(string.digits) for name in folder.folders}  # if its folder is lost, the others show the style
@@ -220,7 +220,7 @@ def _opened(folder: Folder) -> CheckpointIndex | None:
 
 
 def _tags(folder: Folder) -> list[str]:
-    """The subfolders that a pointer file could name."""
+    """List the subfolders that a pointer file could name."""
     return _subfolders(folder, lambda child: any(format.pointers and format.claims(child) for format in formats()))
 
 
@@ -276,7 +276,7 @@ def _follow(folder: Folder, pointer: File, trail: _Trail) -> Folder:
 
 
 def _renamed(folder: Folder, old_name: str) -> Folder | None:
-    """The one folder, outside the numbered series, whose files record the step that `old_name` states."""
+    """Find the one folder, outside the numbered series, whose files record the step that `old_name` states."""
     if not (match := NAMES_A_STEP.fullmatch(old_name)):  # its number may be an epoch, or another run's step
         return None
     others = (folder.folders[name] for name in _steps(folder) if name.rstrip(string.digits) != match[1])
@@ -293,7 +293,7 @@ def _with_choices(folder: Folder, complaint: str) -> str:
 
 
 def _newest(folder: Folder, names: list[str], notes: list[str]) -> str:
-    """The last of one numbered series; `names` are in natural order. Anything else is for the user to choose."""
+    """Return the last of one numbered series, whose `names` are in natural order. Otherwise the user must choose."""
     if len(names) == 1:
         return names[0]
     if not are_steps(names):
@@ -306,7 +306,7 @@ def _newest(folder: Folder, names: list[str], notes: list[str]) -> str:
 
 
 def _was_a_step(folder: Folder) -> bool:
-    """It has what is saved beside tensors."""
+    """Say whether a folder has what is saved beside tensors."""
     marks = (*pointers(), *SIDE_FILES)
     return any(name in marks or is_program(file) for name, file in folder.files.items())
 

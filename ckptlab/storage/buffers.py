@@ -12,7 +12,7 @@ _local = threading.local()
 
 
 def reused(purpose: Hashable, nbytes: int) -> NDArray[np.uint8]:
-    """This thread's next call for the same purpose gives the same memory."""
+    """Return a buffer. This thread's next call for the same purpose gives the same memory."""
     buffers: dict[Hashable, NDArray[np.uint8]] = vars(_local).setdefault("buffers", {})
     if purpose not in buffers or len(buffers[purpose]) < nbytes:
         buffers[purpose] = np.empty(max(nbytes, 2 * len(buffers.get(purpose, ()))), np.uint8)  # unused pages are free

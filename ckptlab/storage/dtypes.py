@@ -61,7 +61,7 @@ def itemsize(dtype: str) -> int:
 
 
 def main_dtype(tensors: Iterable[tuple[str, int]]) -> str | None:
-    """The training float that has the most elements, among tensors given as (dtype, elements)."""
+    """Return the training float that has the most elements, among tensors given as (dtype, elements)."""
     elements = Counter[str]()
     for dtype, numel in tensors:
         elements[dtype] += numel

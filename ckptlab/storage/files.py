@@ -71,7 +71,7 @@ class File:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Handle]:
-        """A local file fails, on entering and on leaving, if it has changed since it was listed."""
+        """Open the file. A local one fails, on entering and on leaving, if it has changed since it was listed."""
         if not self.is_local:
             with about(self, OF_CONTENTS):
                 yield Handle(self, None)
@@ -117,7 +117,7 @@ class File:
             return handle.read(0, min(count, self.size))
 
     def text(self) -> str:
-        """The text, however an editor saved it: UTF-8, -16 or -32, with or without a byte-order mark."""
+        """Return the text, however an editor saved it: UTF-8, -16 or -32, with or without a byte-order mark."""
         if self.size > MAX_TEXT_BYTES:
             raise DamagedError(f"{self} is too large for a text file of its kind. Restore it from a copy.", self)
         data = self.head(self.size)
@@ -138,7 +138,7 @@ class File:
 
 
 def confirm_reads(files: Iterable[File]) -> None:
-    """After reading: most remote stores do not tell a reader that a file has changed."""
+    """Check that the files just read have not changed, which most remote stores do not tell a reader."""
     at_once(File.require_unchanged, {file for file in files if file.store and not file.store.checks_reads})
 
 

@@ -23,7 +23,7 @@ LITTER = re.compile(
 
 
 def natural_key(name: str) -> list[tuple[str, int]]:
-    """Sorts `step9` before `step10`."""
+    """Return a key that sorts `step9` before `step10`."""
     return [(text, int(digits or -1)) for text, digits in re.findall(r"(\D*)([0-9]{0,30})", name)]
 
 
@@ -73,7 +73,7 @@ class Folder:
         return [(match, file) for name, file in self.files.items() if (match := pattern.fullmatch(name))]
 
     def find(self, relative: str, named_in: File | None = None) -> File | None:
-        """The file at a path that `named_in` gives. A path that leaves this folder is refused."""
+        """Return the file at a path that `named_in` gives. A path that leaves this folder is refused."""
         *parents, name = parts = posixpath.normpath(relative).split("/")
         if ".." in parts or relative.startswith("/"):
             raise DamagedError(
@@ -88,7 +88,7 @@ class Folder:
         return folder.files.get(name)
 
     def walk(self, depth: int = 4, *, listed_only: bool = False) -> Iterator[File]:
-        """Every file below, or those that cost no more listing. The depth is bounded, as links can form a loop."""
+        """Yield every file below, or those that cost no more listing. The depth is bounded, as links can loop."""
         if listed_only and "_listing" not in vars(self) and not any(self._known.values()):
             return
         yield from self.files.values()
@@ -134,7 +134,7 @@ class Folder:
         return child
 
     def _entries(self, path: str) -> list[tuple[str, File | Listing | None]]:
-        """Each child's name, with its file; or for a folder, what is known of its contents."""
+        """List each child's name, with its file; or for a folder, what is known of its contents."""
         if self.store is None:
             with reading_errors(path), os.scandir(path) as entries:
                 usable = (entry for entry in entries if entry.is_dir() or entry.is_file())
@@ -150,7 +150,7 @@ class Folder:
 def locate(
     path: PathLike | Sequence[PathLike], storage_options: Mapping[str, Any] | None = None
 ) -> tuple[Folder, File | None]:
-    """The folder that `path` names, or the file that it names and its folder."""
+    """Return the folder that `path` names, or the file that it names and its folder."""
     given = list(path) if isinstance(path, list | tuple) else [path]
     if not given or not all(isinstance(one, str | os.PathLike) and os.fspath(one) for one in given):
         shown = without_secrets(repr(path))

@@ -42,7 +42,7 @@ def begin_alike(one: StoredTensor, other: StoredTensor) -> bool:
 
 
 def rounded(exact: NDArray[Any], dtype: str) -> NDArray[Any]:
-    """`exact` rounded to nearest, ties to even, as `values` would give them in `dtype`."""
+    """Round `exact` to nearest, ties to even, and return it as `values` would in `dtype`."""
     if dtype == "bfloat16":
         bits = exact.astype(np.float32).view(np.uint32)
         return ((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000).view(np.float32)
@@ -51,7 +51,7 @@ def rounded(exact: NDArray[Any], dtype: str) -> NDArray[Any]:
 
 
 def rounds_to(master: StoredTensor, weight: StoredTensor) -> bool:
-    """Whether the first elements of `master`, rounded, are those of `weight`. Their shapes may differ."""
+    """Say whether the first elements of `master`, rounded, are those of `weight`. Their shapes may differ."""
     ours, theirs = probe(master), probe(weight)
     count = min(len(ours), len(theirs))
     return is_rounding(ours[:count], theirs[:count], weight.dtype)
@@ -82,13 +82,13 @@ def is_fp8_rounding(master: NDArray[Any], weight: NDArray[Any]) -> bool:
 
 
 def nearly_equal(ours: NDArray[Any], theirs: NDArray[Any]) -> bool:
-    """Equal; or but for one element, among others too varied to agree by chance. That one is for a check to find."""
+    """Say whether they are equal, or differ in one element among others that are too varied to agree by chance."""
     same = (ours == theirs) | ((ours != ours) & (theirs != theirs))
     return bool(same.all() or (same.sum() == len(same) - 1 and len(np.unique(ours[same])) >= LEAST_VARIETY))
 
 
 def largest_difference(tensors: list[StoredTensor]) -> float:
-    """The largest difference from the first tensor, among the elements probed."""
+    """Return the largest difference from the first tensor, among the elements probed."""
     first, *others = (np.nan_to_num(probe(tensor).astype(np.float64)) for tensor in tensors)
     with np.errstate(over="ignore"):
         return max((float(np.abs(other - first).max(initial=0)) for other in others), default=0.0)

@@ -34,7 +34,7 @@ class Record:
         return self.nbytes
 
     def locate(self, handle: Handle) -> int | None:
-        """Where in the file the bytes lie, or None if they must be decoded."""
+        """Return where in the file the bytes lie, or None if they must be decoded."""
         return self.start
 
     def readinto(self, handle: Handle, offset: int, buffer: memoryview) -> None:

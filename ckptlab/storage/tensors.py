@@ -27,7 +27,7 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The elements from a view's first to its last, both included."""
+    """Count the elements from a view's first to its last, both included."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
 
 
@@ -114,7 +114,7 @@ class StoredTensor:
         return self.record, self.dtype, self.offset, self.shape, self.strides
 
     def part(self, start: int, shape: Sequence[int]) -> StoredTensor:
-        """The elements from `start` of a dense tensor, seen in another shape."""
+        """Return the elements from `start` of a dense tensor, seen in another shape."""
         if not self.is_dense or start + math.prod(shape) > self.numel:
             cause = f"{self.record.file} has a flat buffer of {self.numel:,} elements, too few for what it should hold"
             raise DamagedError(f"{cause}. It may belong to another save.", self.record.file)
@@ -124,7 +124,7 @@ class StoredTensor:
         return StoredTensor(self.record, self.dtype, shape, self.offset, self.strides)
 
     def read(self) -> NDArray[np.void]:
-        """Every element, as opaque items of the dtype's size. Meant for small tensors."""
+        """Read every element, as opaque items of the dtype's size. Meant for small tensors."""
         out = np.empty(self.shape, f"V{itemsize(self.dtype)}")
         with self.record.file.open() as handle:
             read_strided(self.record, handle, self.offset, self.strides, out)

@@ -19,18 +19,18 @@ def local_path(path: str) -> str:
 
 
 def without_secrets(text: str) -> str:
-    """`text`, whose URLs have lost their passwords and their queries, which may be signatures."""
+    """Strip the URLs in `text` of their passwords and their queries, which may be signatures."""
     return SECRET_PARTS.sub("", text) if "://" in text else text
 
 
 def protocol_of(url: str) -> str:
-    """Of the last link, if it is a chain such as `simplecache::s3://bucket`."""
+    """Return a URL's protocol: that of the last link, if it is a chain such as `simplecache::s3://bucket`."""
     protocol = url.rpartition("::")[2].rpartition("://")[0]
     return ALIASES.get(protocol, protocol)
 
 
 def address(url: str) -> str:
-    """One spelling for the place where a URL's bytes lie. A chain may end on the local disk."""
+    """Return one spelling for the place where a URL's bytes lie. A chain may end on the local disk."""
     path = without_secrets(url.rpartition("::")[2]).rpartition("://")[2]
     protocol = protocol_of(url)
     return os.path.abspath(path) if protocol in ("", "file") else f"{protocol}://{path.strip('/')}"

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from ckptlab.analysis.checks import floats
 from ckptlab.analysis.checks.pieces import pieces_in
@@ -51,7 +51,7 @@ class StoredRun:
 
 
 def _look(summed: bool, kinds: set[tuple[str, bool]], _: Any, data: floats.Bytes) -> tuple[int, int, bool]:
-    return zlib.crc32(data.data) if summed else 0, len(data), any(floats.looks_wrong(data, *kind) for kind in kinds)
+    return crc32(data.data) if summed else 0, len(data), any(floats.looks_wrong(data, *kind) for kind in kinds)
 
 
 class Sweep:

@@ -30,7 +30,7 @@ def changed(name: object) -> StoreError:
 
 
 def scrubbed(text: str, options: Mapping[str, Any]) -> str:
-    """A driver's words may repeat a key, or a signed URL."""
+    """Remove the secrets from a driver's words, which may repeat a key or a signed URL."""
     variables = [value for name, value in os.environ.items() if SECRET_VARIABLES.fullmatch(name)]
     for secret in sorted({*_secrets(options), *variables}, key=len, reverse=True):
         if len(secret) >= SHORTEST_SECRET:
@@ -48,7 +48,7 @@ def _secrets(value: Any) -> Iterator[str]:
 
 
 def attempt(call: Callable[[], T], name: str, verb: str, options: Mapping[str, Any]) -> T:
-    """`call`, which must be safe to repeat. `name` and `verb` are for the error, as in "s3://a cannot be read"."""
+    """Run `call`, and again after a passing fault. `name` and `verb` word the error: "s3://a cannot be read"."""
     pauses = iter(PAUSES)
     while True:
         try:
@@ -87,7 +87,7 @@ def _lost_contact(error: Exception) -> bool:
 
 
 def _status(error: BaseException | None) -> int | None:
-    """The HTTP status, wherever botocore, aiohttp, httpx or gcsfs keeps it."""
+    """Return the HTTP status, wherever botocore, aiohttp, httpx or gcsfs keeps it."""
     while error is not None and "Payload" not in type(error).__name__:  # aiohttp calls a reply that is cut a 400
         response = getattr(error, "response", None)
         reply = response.get("ResponseMetadata", {}) if isinstance(response, Mapping) else {}

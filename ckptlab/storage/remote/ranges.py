@@ -32,14 +32,14 @@ class Ranges:
                 self._room += size
 
     def find(self, file: Hashable, offset: int) -> memoryview | None:
-        """Bytes from `offset` on, however many there are."""
+        """Return the bytes held from `offset` on, however many there are."""
         with self._lock:
             held = reversed(self._held.get(file, {}).items())
             return next((data[offset - start :] for start, data in held if start <= offset < start + len(data)), None)
 
 
 def around(start: int, stop: int, size: int) -> Span:
-    """What to fetch for a parser's read of a file of `size` bytes."""
+    """Return the range to fetch for a parser's read of a file of `size` bytes."""
     if size <= 2 * END_BYTES:
         return 0, size
     if start >= size - END_BYTES:
@@ -48,7 +48,7 @@ def around(start: int, stop: int, size: int) -> Span:
 
 
 def joined(spans: Iterable[Span]) -> list[Span]:
-    """In order, with those that are near made one."""
+    """Sort the ranges, and join those that are near."""
     result: list[Span] = []
     for start, stop in sorted(spans):
         if result and start - result[-1][1] <= NEAR_BYTES:

@@ -145,7 +145,7 @@ def _prefix(path: str) -> str:
 
 
 def _enter(listing: Listing, parts: Sequence[str], entry: ObjectInfo) -> None:
-    """A key that ends in a slash marks a folder. A folder hides an object of its own name."""
+    """Put a key into the listing. One that ends in a slash marks a folder, which hides an object of its name."""
     *folders, name = parts
     for folder in folders:
         if not isinstance(inner := listing.get(folder), dict):

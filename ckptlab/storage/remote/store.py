@@ -36,7 +36,7 @@ Listing = dict[str, "ObjectInfo | Listing | None"]  # by name; None is a folder 
 
 
 def at_once(call: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """`call` of each item, with several requests in flight."""
+    """Return `call` of each item, with several requests in flight."""
     items = list(items)
     if len(items) < 2:
         return list(map(call, items))
@@ -65,7 +65,7 @@ class Store:
         return f"<store of {self.name(self.path)}>"
 
     def name(self, path: str) -> str:
-        """As the user spells it, without credentials."""
+        """Return a path as the user spells it, without credentials."""
         url, root = without_secrets(self.url).rstrip("/"), without_secrets(self.path)
         if root and url.endswith(root):
             return url.removesuffix(root) + without_secrets(path)
@@ -80,7 +80,7 @@ class Store:
     # Reading
 
     def look_up(self, path: str) -> ObjectInfo | Listing | None:
-        """What stands at `path`, as a listing gives it."""
+        """Return what stands at `path`, as a listing gives it."""
         return self.stat(path)
 
     def stat(self, path: str) -> ObjectInfo | None:
@@ -88,14 +88,14 @@ class Store:
         return _entry(self.call(path, "read", self.fs.info, path))
 
     def listing(self, path: str, deep: bool) -> Listing:
-        """`deep` says that subfolders will be wanted too, if they come at no cost."""
+        """List a folder. `deep` says that subfolders will be wanted too, if they come at no cost."""
         self.fs.invalidate_cache(path)
         infos = self.call(path, "listed", self.fs.ls, path, detail=True)
         named = {info["name"].rstrip("/"): info for info in infos}
         return {posixpath.basename(child): _entry(info) for child, info in named.items() if child != path}
 
     def fetch(self, path: str, version: str | None, start: int, buffer: memoryview) -> None:
-        """One ranged request."""
+        """Make one ranged request."""
 
         def read() -> None:
             if (count := self._read(path, version, start, buffer)) != len(buffer):
@@ -113,7 +113,7 @@ class Store:
     # Writing
 
     def objects(self, path: str) -> list[str]:
-        """Every object at or below `path`."""
+        """List every object at or below `path`."""
         self.fs.invalidate_cache()
         return self.call(path, "listed", self.fs.find, path)
 
@@ -126,7 +126,7 @@ class Store:
         self.call(path, "written", self.fs.pipe_file, path, data)
 
     def stream(self, path: str, chunks: Callable[[], Iterable[bytes]]) -> None:
-        """The object appears only once it is whole. `chunks` is called for each try."""
+        """Write an object, which appears only once it is whole. `chunks` is called for each try."""
 
         def write() -> None:
             file = self.fs.open(path, "wb", autocommit=False)
@@ -165,14 +165,14 @@ class Store:
     # Uploads
 
     def begin_upload(self, path: str, scratch: str) -> str:
-        """Returns the upload's id. Whatever it leaves under the folder `scratch` is the caller's to remove."""
+        """Start an upload, and return its id. What it leaves under the folder `scratch` is the caller's to remove."""
         return f"{scratch}/{secrets.token_hex(8)}"
 
     def has_upload(self, path: str, upload: str) -> bool:
         return True
 
     def put_part(self, path: str, upload: str, number: int, data: memoryview) -> str:
-        """Returns a receipt. Parts are numbered from 1."""
+        """Upload a part, and return its receipt. Parts are numbered from 1."""
         self.put(f"{upload}/{number}", bytes(data))
         return str(zlib.crc32(data))
 
@@ -213,5 +213,5 @@ class _Ignored:
 
 @functools.lru_cache(4)
 def _revived(kind: type[Store], token: str, arguments: _Ignored) -> Store:
-    """On a worker, the tasks of one job share a store, and so its cache."""
+    """Unpickle a store. On a worker, the tasks of one job share one, and so its cache."""
     return kind(*arguments.value)

@@ -49,7 +49,7 @@ class TargetFile(Protocol):
     """One file of an output. It is small and picklable, and works from any machine that sees the output."""
 
     def open(self, number: int, offset: int, count: int) -> AbstractContextManager[Range]:
-        """`number` counts the file's ranges from 1. The same range may be written twice."""
+        """Open a range for writing. `number` counts the file's ranges from 1. The same range may be written twice."""
 
 
 class Log(Protocol):
@@ -74,10 +74,10 @@ class Sink(Protocol):
     is_seekable: bool  # whether it has `put` and `link`
 
     def place(self, name: str) -> Path | str:
-        """Where a file of the output will be."""
+        """Return where a file of the output will be."""
 
     def claimed(self) -> AbstractContextManager[None]:
-        """No other job writes this output meanwhile. Whatever is not committed by the end is removed."""
+        """Keep other jobs from this output for a block. Whatever is not committed by the end is removed."""
 
     def admit(self, layout: OutputLayout) -> None:
         """Take this layout, or refuse it if it cannot take its place among the files that are there."""
@@ -87,13 +87,13 @@ class Sink(Protocol):
     def begin(self) -> None: ...
 
     def least_bytes(self, size: int) -> int:
-        """Of every range but the last, in a file of `size` bytes."""
+        """Return the least size of every range but the last, in a file of `size` bytes."""
         return 0
 
     def target(self, name: str) -> TargetFile: ...
 
     def witness(self) -> Call:
-        """A picklable call that fails on a machine that cannot write this output."""
+        """Return a picklable call that fails on a machine that cannot write this output."""
 
     def link(self, name: str, to: str) -> bool:
         """Make `name` a hard link if the file system has them; otherwise an empty file, to be filled."""
@@ -104,7 +104,7 @@ class Sink(Protocol):
         raise TypeError("only a sink that can seek changes its bytes")
 
     def outlives_its_job(self, receipt: str) -> bool:
-        """Whether the range with this receipt is still there though it was never flushed."""
+        """Say whether the range with this receipt is still there though it was never flushed."""
         return True
 
     def flush(self, names: Iterable[str] | None = None) -> None:

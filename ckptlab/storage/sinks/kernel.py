@@ -25,7 +25,7 @@ def reserve(descriptor: int, size: int) -> None:
 
 @functools.cache
 def boot_id() -> str:
-    """Changes when the machine restarts, and so loses what it had not synced. If it is unknown, with each process."""
+    """Return an id that changes when the machine restarts and loses unsynced bytes, or else with each process."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:

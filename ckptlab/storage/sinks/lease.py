@@ -66,7 +66,7 @@ class Lease:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """The object stays, for the caller to remove with what it guards."""
+        """Hold the lease for a block. Its object stays, for the caller to remove with what it guards."""
         self._wait_for_silence()
         self._store.put(self.path, self.token)
         ended = threading.Event()

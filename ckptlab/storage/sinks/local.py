@@ -150,7 +150,7 @@ class LocalSink(Sink):
             written.write(data)
 
     def outlives_its_job(self, receipt: str) -> bool:
-        """Only while the machine that wrote it has stayed up, which we know of this one alone."""
+        """Say whether the machine that wrote the range has stayed up, which we know of this one alone."""
         return receipt == self._machine
 
     def flush(self, names: Iterable[str] | None = None) -> None:
@@ -182,7 +182,7 @@ class LocalSink(Sink):
 
 
 def _require_writable(staging: Path, out: Path) -> None:
-    """The folder's name is the job's own, so another machine's disk of the same path does not pass."""
+    """Raise unless the job's folder can be written. Its name is unique, so another machine's disk does not pass."""
     if not os.access(staging, os.W_OK | os.X_OK):
         raise CkptlabError(f"{out} is not on a disk that it shares and may write.", out)
 

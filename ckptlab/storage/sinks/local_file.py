@@ -32,7 +32,7 @@ class LocalFile(NamedTuple):
 
     @contextlib.contextmanager
     def open(self, number: int, offset: int, count: int) -> Iterator[Range]:
-        """The receipt names the machine that holds the bytes until they are synced."""
+        """Open a range. Its receipt names the machine that holds the bytes until they are synced."""
         here = kernel.boot_id()
         with writing_errors(self.out):
             descriptor = os.open(self.path, os.O_WRONLY)

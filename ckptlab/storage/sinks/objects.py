@@ -125,7 +125,7 @@ class ObjectSink(Sink):
             yield
 
     def _clear(self) -> None:
-        """If the store is out of reach, the next job on this output finds what is left."""
+        """Remove what the job left. If the store is out of reach, the next job on this output does so."""
         with contextlib.suppress(CkptlabError):
             self._lease.require()
             if not read_if_there(self._store, self._handover):  # or the incoming output is the only whole one

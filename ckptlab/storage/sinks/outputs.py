@@ -61,7 +61,7 @@ class Output:
         return store_at(url, self.options_for(url))
 
     def options_for(self, path: PathLike) -> Mapping[str, Any] | None:
-        """For the output, or another path that its job names."""
+        """Return the storage options for the output, or for another path that its job names."""
         url, source = str(path), self.source_store
         if self.storage_options is not None and (not is_url(self.path) or _same_driver(url, str(self.path))):
             return self.storage_options
@@ -97,7 +97,7 @@ class Output:
         return store.name(store.path)
 
     def write_folder(self, files: Mapping[str, Content], protect: Protected, find_stale: FindStale) -> Path | str:
-        """The last of the files seals the folder."""
+        """Write small files as one folder, which the last of them seals."""
         return _write(self.sink(protect), files, find_stale)
 
 
@@ -124,7 +124,7 @@ def _write(sink: Sink, files: Mapping[str, Content], find_stale: FindStale | Non
 
 
 def _parts(content: Content) -> Iterator[bytes]:
-    """Each but the last is large enough for a multipart upload."""
+    """Group the chunks into parts. Each but the last is large enough for a multipart upload."""
     held = bytearray()
     for chunk in [content] if isinstance(content, bytes) else content:
         held += chunk

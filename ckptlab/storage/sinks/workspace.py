@@ -34,7 +34,7 @@ class Workspace:
 
     @property
     def needs_tidying(self) -> bool:
-        """Whether a job was killed after it had built its output."""
+        """Say whether a job was killed after it had built its output."""
         return self._incoming.exists() or (self.path.exists() and not any(self.path.glob("output*")))
 
     @contextlib.contextmanager
@@ -60,7 +60,7 @@ class Workspace:
                     folder.rmdir()
 
     def _acquire(self) -> int:
-        """The system drops the lock when its process dies, which tells a killed job from a running one."""
+        """Take the lock. The system drops it when its process dies, which tells a killed job from a running one."""
         try:
             self.path.mkdir(parents=True)
             is_new = True
@@ -132,7 +132,7 @@ class Workspace:
             raise unfinished(out, error.strerror) from error
 
     def _require_untouched(self, names: list[str]) -> None:
-        """A file that was written since a handover was stopped is not the one that it was allowed to replace."""
+        """Refuse a file that was written after a handover stopped, since the handover had no leave to replace it."""
         began = (self._incoming / RECORD).stat().st_mtime_ns
         for path in (self._out / name for name in names):
             if os.path.lexists(path) and path.lstat().st_mtime_ns > began:
@@ -145,7 +145,7 @@ class Workspace:
 
 
 def _link_or_move(file: Path, to: Path) -> None:
-    """A hard link leaves the incoming output whole, but not every file system has them."""
+    """Link a file, which leaves the incoming output whole, or move it where the file system has no hard links."""
     to.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(file, to)
