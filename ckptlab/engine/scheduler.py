@@ -23,7 +23,7 @@ from ckptlab.storage.files import File
 from ckptlab.view.reads import ReadPlan
 
 BATCHES_AHEAD = 4  # for each worker: one slow batch does not idle the others
-BATCHES_EACH, MOST_BATCH_BYTES = 8, 4 * 2**30  # on an executor, where sending one costs milliseconds
+BATCHES_EACH, MOST_BATCH_BYTES = 8, 8 * 2**30  # on an executor, where sending one costs milliseconds
 MOST_FILES_TRIED = 64
 
 
