@@ -13,6 +13,7 @@ from ckptlab.formats.replacing import stale_files
 from ckptlab.storage.folders import Folder
 from ckptlab.storage.sinks.handover import INCOMING
 from ckptlab.storage.sinks.local import LocalSink
+from ckptlab.storage.sinks.outputs import Output
 from ckptlab.storage.sinks.protected import Protected
 from ckptlab.storage.urls import is_url, without_secrets
 
@@ -62,20 +63,35 @@ class PathField(_Paths, ipywidgets.Text):
         return self.path
 
 
+class OutputField(PathField):
+    """Follows a local path key by key. A URL is sent only on Enter or on leaving: half of one may name another host."""
+
+    def __init__(self, label: str) -> None:
+        super().__init__(label)
+        self.observe(lambda _: setattr(self, "continuous_update", not is_url(self.path)), "value")
+
+
 def require_room(
     out: str,
     source: Protected,
     overwrite: bool,
+    *,
     names: Callable[[], Iterable[str]] | None = None,
+    nbytes: int = 0,
     is_file: bool = False,
+    **storage: Any,
 ) -> None:
-    """Refuse a place as a job would, whose files `names` lists. A URL may be half typed, so it is left to the job."""
+    """Refuse a place as a job would, and write nothing. `names` lists its files, and `storage` is for `Output`."""
     if not out:
         raise CkptlabError("Type a path for the output.")
-    if not is_url(out):
-        place = LocalSink(out, source, overwrite=overwrite, is_file=is_file).out
-        if overwrite and names and place.is_dir() and not (place / INCOMING).exists():  # a job tidies that up first
-            stale_files(list(names()), Folder(None, [str(place)]), warn=lambda _: None)
+    if is_url(out):
+        output = Output(out, overwrite, **storage)
+        (output.require_room_for_file if is_file else output.sink)(source)
+        return
+    sink = LocalSink(out, source, overwrite=overwrite, is_file=is_file)
+    sink.require_writable(nbytes)
+    if overwrite and names and sink.out.is_dir() and not (sink.out / INCOMING).exists():  # a job tidies that up first
+        stale_files(list(names()), Folder(None, [str(sink.out)]), warn=lambda _: None)
 
 
 def suggested_output(checkpoint: Checkpoint, kind: str) -> str:

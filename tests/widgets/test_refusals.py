@@ -1,8 +1,11 @@
 """A job that would be refused is not offered, and a job's warnings are in the page and nowhere else."""
 
+import shutil
+import uuid
 import warnings
 from html import unescape
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -64,6 +67,28 @@ def test_a_place_that_is_taken_is_not_offered(kind):
     assert "ckptlab-success" in run(tab.writer) and not refusal(tab.writer)
     tab.out.value = f"{tab.checkpoint.path}/inner"
     assert "inside the source" in refusal(tab.writer)
+
+
+@pytest.mark.parametrize("kind", [MergeTab, ReshapeTab])
+def test_a_place_that_cannot_take_the_output_is_not_offered(kind, monkeypatch):
+    tab, taken = kind(SAMPLES["deepspeed-zero2"]), f"memory://{uuid.uuid4().hex}"
+    tab.checkpoint.merge(taken, progress=False)
+    Path("file").touch()
+    for out, cause in (
+        ("hf://org/model", "cannot be written to"),
+        ("s4://bucket/out", "unknown protocol"),
+        (taken, "already exists"),
+        ("file/out", "Not a directory"),
+    ):
+        tab.out.value = out
+        assert cause in refusal(tab.writer)
+        assert tab.out.continuous_update == ("://" not in out)  # so that half a URL is never tried
+    tab.out.value = f"{taken}-free"
+    assert not refusal(tab.writer)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    tab.out.value = "out"
+    assert "1 kB free" in refusal(tab.writer)
+    assert [path.name for path in Path().iterdir()] == ["file"]
 
 
 def test_replacing_is_not_offered_among_files_that_would_be_read_with_the_output():

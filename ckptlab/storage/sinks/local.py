@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import os
 import shutil
@@ -70,6 +71,21 @@ class LocalSink(Sink):
         if is_taken and not self._overwrite:
             raise already_exists(out)
 
+    def _require_space(self, folder: Path, needed: int) -> None:
+        if needed > (free := shutil.disk_usage(folder).free):
+            cause = f"{self.out} needs {format_bytes(needed)}, and its disk has {format_bytes(free)} free"
+            raise CkptlabError(f"{cause}. Free some space, or choose another place.", self.out)
+
+    def require_writable(self, nbytes: int) -> None:
+        """Refuse, without writing, a place that may not be written or that has no room for `nbytes`."""
+        with writing_errors(self.out):
+            folder = next(one for one in self._workspace.path.parents if one.exists())
+            if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+                code = errno.EACCES if folder.is_dir() else errno.ENOTDIR
+                raise OSError(code, os.strerror(code))
+            if not self._workspace.path.exists():  # what a killed job left is resumed or removed
+                self._require_space(folder, nbytes)
+
     def place(self, name: str) -> Path:
         return self.out / name
 
@@ -119,10 +135,7 @@ class LocalSink(Sink):
         layout = self._layout
         shutil.rmtree(self._staging, ignore_errors=True)
         self._staging.mkdir()
-        needed, free = sum(layout.sizes.values()), shutil.disk_usage(self._staging).free
-        if needed > free:
-            cause = f"{self.out} needs {format_bytes(needed)}, and its disk has {format_bytes(free)} free"
-            raise CkptlabError(f"{cause}. Free some space, or choose another place.", self.out)
+        self._require_space(self._staging, sum(layout.sizes.values()))
         for name, size in layout.sizes.items():
             (self._staging / name).parent.mkdir(parents=True, exist_ok=True)
             with open(self._staging / name, "xb") as file:

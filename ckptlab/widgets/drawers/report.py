@@ -18,7 +18,7 @@ from ckptlab.widgets.code import Code, Name, StorageOptions, call, hints_of, ope
 from ckptlab.widgets.form import Form, connect
 from ckptlab.widgets.job import JobPanel, JobStrip
 from ckptlab.widgets.parts import box, choice, given, on_enter, tick
-from ckptlab.widgets.paths import PathField, require_room, suggested_output, suggested_place
+from ckptlab.widgets.paths import OutputField, require_room, suggested_output, suggested_place
 
 EXTENSIONS = {
     "HTML page": ".html",
@@ -43,7 +43,7 @@ class ReportForm(ipywidgets.VBox):
     def __init__(self, storage_options: StorageOptions, strip: JobStrip) -> None:
         self._storage_options = storage_options
         self._source: Checkpoint | Damaged | None = None
-        self.out, self.format = PathField("Save as"), choice("Kind", EXTENSIONS)
+        self.out, self.format = OutputField("Save as"), choice("Kind", EXTENSIONS)
         self.overwrite, self.code = tick("Replace an earlier output"), Code()
         self.writer = JobPanel("Export", self._start, self.overwrite)
         self.writer.strip = strip
@@ -99,7 +99,10 @@ class ReportForm(ipywidgets.VBox):
             self.code.show(call("ckptlab.check", source.path, **reading), f"# {line}")
         overwrite, is_file = self.overwrite.value, not self.format.label.startswith("folder")
         self.form.unmark()
-        self.writer.vet(lambda: require_room(path, _protected(source), overwrite, is_file=is_file))
+        storage: dict[str, Any] = (
+            {"source_store": source._index.store} if isinstance(source, Checkpoint) else {"storage_options": stored}
+        )
+        self.writer.vet(lambda: require_room(path, _protected(source), overwrite, is_file=is_file, **storage))
 
     def _start(self) -> None:
         if (source := self._source) is not None:

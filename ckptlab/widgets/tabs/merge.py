@@ -26,7 +26,7 @@ from ckptlab.widgets.code import Name, call
 from ckptlab.widgets.form import Form
 from ckptlab.widgets.job import JobPanel, Outcome
 from ckptlab.widgets.parts import box, caption, card, field, on_enter, set_visible, tick
-from ckptlab.widgets.paths import PathField, PathLines, require_room, suggested_output
+from ckptlab.widgets.paths import OutputField, PathLines, require_room, suggested_output
 from ckptlab.widgets.tabs.base import Tab, opened
 
 LABELS: dict[str, dict[str, Any]] = {
@@ -42,7 +42,7 @@ NOT_TYPED = ("executor", "storage_options")  # one is an object, and the other m
 
 class MergeTab(Tab):
     def build(self) -> list[ipywidgets.Widget]:
-        self.out, self.overwrite = PathField("Folder"), tick("Replace an earlier output")
+        self.out, self.overwrite = OutputField("Folder"), tick("Replace an earlier output")
         self.others = PathLines(
             description="The others", placeholder="A path on each line", rows=2, continuous_update=False
         )
@@ -123,7 +123,10 @@ class MergeTab(Tab):
         def trial() -> None:
             merge, output, job = self._prepared(checkpoint, paths, out or os.curdir, self._with_models(options))
             Device(job.device).require_present()
-            require_room(out, merge.protected, output.overwrite, lambda: (file.name for file in merge.files))
+            sizes, store = {file.name: file.nbytes for file in merge.files}, output.source_store
+            require_room(
+                out, merge.protected, output.overwrite, names=sizes.keys, nbytes=sum(sizes.values()), source_store=store
+            )
 
         self._show_settings()
         self.form.unmark()

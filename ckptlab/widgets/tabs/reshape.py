@@ -27,7 +27,7 @@ from ckptlab.widgets.job import JobPanel, Outcome, written
 from ckptlab.widgets.notice import Notice
 from ckptlab.widgets.panel import Panel, Plot, Rows
 from ckptlab.widgets.parts import box, caption, card, on_enter, switch, tick
-from ckptlab.widgets.paths import PathField, require_room, suggested_output
+from ckptlab.widgets.paths import OutputField, require_room, suggested_output
 from ckptlab.widgets.tabs.advisor import AdvisorPanel
 from ckptlab.widgets.tabs.base import Tab
 
@@ -61,7 +61,7 @@ class ReshapeTab(Tab):
     def build(self) -> list[ipywidgets.Widget]:
         self._is_adopting = False
         self.degrees = {keyword: Degree(*control) for keyword, control in DEGREES.items()}
-        self.out, self.overwrite = PathField("Folder"), tick("Replace an earlier output")
+        self.out, self.overwrite = OutputField("Folder"), tick("Replace an earlier output")
         own = {keyword: degree.text for keyword, degree in self.degrees.items()} | {"overwrite": self.overwrite}
         of_the_job = (*options_of(JobOptions), *options_of(Output))
         options = [*RESHAPE_OPTIONS, *WRITE_OPTIONS, *(one._replace(rare=True) for one in of_the_job)]
@@ -172,12 +172,20 @@ class ReshapeTab(Tab):
         """Try the device and the folder, once the plan itself has no error."""
         if (plan := self.plan) is None or not self._is_sound:
             return
-        out, source, overwrite = self.out.path, self.checkpoint._index.protected, self.overwrite.value
+        out, index, overwrite = self.out.path, self.checkpoint._index, self.overwrite.value
         device = self._options().get("device", "auto")
 
         def trial() -> None:
             Device(device).require_present()
-            require_room(out, source, overwrite, lambda: _files_of(plan)["file"])
+            nbytes = int(plan.layers["bytes"].sum())  # a lower bound; to lay the files out can take minutes
+            require_room(
+                out,
+                index.protected,
+                overwrite,
+                names=lambda: _files_of(plan)["file"],
+                nbytes=nbytes,
+                source_store=index.store,
+            )
 
         self.form.unmark()
         self.writer.vet(trial)
