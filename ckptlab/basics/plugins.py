@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import tomllib
-from importlib.metadata import EntryPoint, distributions
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ def _entry_points() -> list[EntryPoint]:
     project = tomllib.loads(CHECKOUT.read_text()).get("project", {}) if CHECKOUT.exists() else {}
     groups = project["entry-points"] if project.get("name") == "ckptlab" else {}
     ours = [EntryPoint(name, value, group) for group, table in groups.items() for name, value in table.items()]
-    installed = (one for package in distributions() for one in package.entry_points if one.group.startswith("ckptlab."))
+    every = entry_points()  # unlike `distributions`, it passes over a package that another of its name shadows
+    installed = (one for group in every.groups if group.startswith("ckptlab.") for one in every.select(group=group))
     return list({*ours, *(one for one in installed if not (ours and one.module.startswith("ckptlab.")))})
 
 

@@ -148,3 +148,11 @@ def test_it_imports_only_what_the_manual_offers_and_all_of_that_exists():
     nodes = [node for file in HERE.glob("*/*.py") for node in ast.walk(ast.parse(file.read_text()))]
     used = {(node.module, one.name) for node in nodes if isinstance(node, ast.ImportFrom) for one in node.names}
     assert set() < used <= offered
+
+
+def test_a_package_that_is_shadowed_by_another_copy_registers_nothing(python, tmp_path):
+    (old := tmp_path / "old" / "ckptlab_example-0.9.dist-info").mkdir(parents=True)
+    (old / "METADATA").write_text("Metadata-Version: 2.1\nName: ckptlab_example\nVersion: 0.9\n")
+    (old / "entry_points.txt").write_text("[ckptlab.formats]\ngone = gone:FORMAT")
+    script = "import sys; sys.path.append('old'); import ckptlab; print(ckptlab.open(sys.argv[1]).format)"
+    assert python("-c", script, MEGATRON.path) == "megatron-dist\n"
