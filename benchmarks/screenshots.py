@@ -27,13 +27,19 @@ class Camera:
         self.app, self.out = app, out
         self.places = [str(bundled.programs().parent), scratch]  # no path of this machine may show
 
-    def take(self, name: str) -> None:
+    def take(self, name: str, above: Locator | None = None) -> None:
+        """Take the whole explorer, or the part of it that lies `above` something."""
         self.app.page.mouse.move(0, 0)
         self.app.page.wait_for_timeout(PAUSE_MS)
         settle(self.app)
         self.app.page.wait_for_timeout(PAUSE_MS)
         self.app.evaluate(RENAME, self.places)
-        self.app.screenshot(path=self.out / f"{name}.png")
+        if above is None:
+            self.app.screenshot(path=self.out / f"{name}.png")
+        else:
+            box = self.app.bounding_box()
+            clip = box | {"height": above.bounding_box()["y"] - box["y"]}
+            self.app.page.screenshot(path=self.out / f"{name}.png", clip=clip)
 
     def tour(self, names: dict[str, str], use: bool = True, key: str = "ArrowLeft") -> None:
         for title, name in names.items():
@@ -92,7 +98,7 @@ def main() -> None:
         if args.all:
             everything(camera, args.large or hollow_70b(Path(scratch)))
         else:
-            camera.take("explorer")
+            camera.take("explorer", above=app.locator(".ckptlab-switch:visible"))  # short, for the README
             choose(app, bundled.samples()["deepspeed-zero3"])
             camera.tour(MANUAL, key="ArrowRight")
             camera.run("run")
