@@ -13,7 +13,7 @@ RATES = ("lr", "weight_decay")
 
 
 def optimizer_groups(index: CheckpointIndex) -> pd.DataFrame:
-    """Every other setting follows in a column of its own."""
+    """Return a row per parameter group. Each further setting has a column of its own."""
     table, groups = index.table, index.training.groups
     numels = {info.name: info.numel for info in table.tensors}
     owners = [{table.ties.get(name, name) for name in group.names} for group in groups]

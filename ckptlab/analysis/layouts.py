@@ -39,7 +39,7 @@ USUAL_FIGURES = {"micro_batch": 1, "seq_len": 2048}
 
 
 def for_comparison(index: CheckpointIndex, workload: Workload, gpus: int, accumulation_given: bool) -> Workload:
-    """With every figure filled in. `accumulation` becomes that of plain data parallelism on these GPUs."""
+    """Fill in a workload's unknown figures. `accumulation` becomes that of plain data parallelism on these GPUs."""
     workload = workload.assuming(**USUAL_FIGURES, **({"top_k": 2} if has_experts(index.table.by_name) else {}))
     steps = workload.accumulation or 1
     return replace(
@@ -84,7 +84,7 @@ class Advisor:
                 yield from (Topology(tp, pp, dp, ep, stage) for ep in eps for stage in stages)
 
     def _reason(self, topology: Topology) -> str | None:
-        """Each axis is illegal whatever the others are, so each degree is tried once."""
+        """Say why a layout is illegal, if it is. That depends on each axis alone, so each degree is tried once."""
         tp, pp, _, ep, stage = vars(topology).values()
         for alone in (Topology(tp=tp), Topology(pp=pp, zero_stage=stage), Topology(dp=ep, ep=ep)):
             if alone not in self._reasons:

@@ -77,7 +77,10 @@ def holding(run: TrainingSetup, part: RankGroup) -> RankMemory:
 
 
 def _has_master(run: TrainingSetup, one: LocalTensor) -> bool:
-    """ZeRO keeps one even of fp32 weights. Elsewhere the files say, if they have the optimizer."""
+    """Say whether training keeps an fp32 master of a weight.
+
+    ZeRO keeps one even of fp32 weights. Elsewhere the files say, if they have the optimizer.
+    """
     if run.style == "deepspeed" and run.plan.partition != "none":
         return True
     as_saved = run.model.moment_sizes and run.style in ("fsdp", "ddp", "paddle")
@@ -85,7 +88,7 @@ def _has_master(run: TrainingSetup, one: LocalTensor) -> bool:
 
 
 def _further_weights(run: TrainingSetup, part: RankGroup) -> int:
-    """Buffers; and beside ZeRO 3's partitions, whole persistent parameters and hpZ's second copy."""
+    """Count the bytes of buffers, of ZeRO 3's whole persistent parameters, and of hpZ's second copy."""
     persistent = run.persistent(part)
     size = sum(one.elements * one.size for one in part.held if one.is_buffer or one.name in persistent)
     if shards := run.secondary_shards(run.plan.grid.dp):

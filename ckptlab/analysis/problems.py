@@ -24,7 +24,7 @@ def _once(name: str) -> int:
 
 
 def problems(index: CheckpointIndex, plan: ShardingPlan, repeats: Repeats = _once) -> Iterator[Finding]:
-    """`repeats` is for an abridged model, whose errors then count the tensors of the whole one."""
+    """Yield a plan's problems. With `repeats`, an abridged model's errors count the tensors of the whole one."""
     yield from quantised_problems(index, plan, repeats)
     if plan.grid.tp != (index.topology.tp or 1):
         yield from _tensor_problems(index, plan, repeats)

@@ -28,7 +28,7 @@ class Moments(NamedTuple):
     infs: float = 0
 
     def merged(self, other: Moments) -> Moments:
-        """Chan's update, which never subtracts two large sums."""
+        """Add up the moments of two chunks by Chan's update, which never subtracts two large sums."""
         finite = self.finite + other.finite
         ours, theirs = self.finite / max(finite, 1), other.finite / max(finite, 1)
         half_gap = other.mean / 2 - self.mean / 2
@@ -45,14 +45,14 @@ class Moments(NamedTuple):
         )
 
     def cells(self) -> tuple[float, ...]:
-        """numel, min, max, mean, std, norm, zeros, nans and infs."""
+        """Return numel, min, max, mean, std, norm, zeros, nans and infs."""
         spread = (self.low, self.high, self.mean, self.std) if self.finite else (math.nan,) * 4
         norm = math.hypot(self.mean, self.std) * math.sqrt(self.finite)
         return self.finite + self.nans + self.infs, *spread, norm, self.zeros, self.nans, self.infs
 
 
 def as_real(values: torch.Tensor) -> torch.Tensor:
-    """In fp32 if that holds them, and otherwise in fp64. A complex number counts as its magnitude."""
+    """Convert to fp32 if that holds the values, and otherwise to fp64. A complex number counts as its magnitude."""
     import torch
 
     if values.is_complex():
@@ -61,7 +61,7 @@ def as_real(values: torch.Tensor) -> torch.Tensor:
 
 
 def moments(chunk: torch.Tensor) -> torch.Tensor:
-    """The fields of `Moments`."""
+    """Measure a chunk, as the fields of `Moments`."""
     import torch
 
     # On the CPU numpy is quicker, as torch would share out each small slice among cores that our workers already use.

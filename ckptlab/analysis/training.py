@@ -51,7 +51,7 @@ class LocalTensor(NamedTuple):
 
     @property
     def elements(self) -> int:
-        """Those of all its repeats."""
+        """The elements of this shard and of all that it stands for."""
         return self.numel * self.repeats
 
 
@@ -213,7 +213,7 @@ class TrainingSetup:
 
     @property
     def stage(self) -> int:
-        """FSDP shards what ZeRO 3 does."""
+        """The ZeRO stage. FSDP counts as 3, since it shards the same things."""
         return 3 if self.plan.zero_stage is None else self.plan.zero_stage
 
     @property

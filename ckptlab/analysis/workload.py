@@ -53,7 +53,7 @@ class Workload:
     notes: tuple[str, ...] = ()
 
     def assuming(self, **figures: int) -> Workload:
-        """With these in place of the figures that are unknown, and a note that says so."""
+        """Return the workload with these in place of the figures that are unknown, and a note that says so."""
         used: dict[str, Any] = {name: value for name, value in figures.items() if getattr(self, name) is None}
         listed = " and ".join(f"{name}={value}" for name, value in used.items())
         note = f"This assumes {listed}, which the files do not say. Give {' and '.join(used)}."
@@ -97,7 +97,10 @@ def _section(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
 
 
 def _overlaid(saved: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A ZeRO section that names its stage is complete. Any other changes only the settings that it has."""
+    """Lay `changes` over a saved DeepSpeed config.
+
+    A ZeRO section that names its stage is complete. Any other changes only the settings that it has.
+    """
     merged = {key: value for key, value in saved.items() if key != ACCUMULATION or BATCH not in changes} | {**changes}
     if isinstance(new := changes.get(ZERO), Mapping) and "stage" not in new:
         changed = {str(key).removeprefix("stage3_") for key in new}
@@ -107,7 +110,10 @@ def _overlaid(saved: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str,
 
 
 def _batch_sizes(index: CheckpointIndex, sources: list[Any], micro: int | None, steps: int | None) -> dict[str, Any]:
-    """Either of the two follows from the other and the global batch. DeepSpeed takes one step by default."""
+    """Fill in the micro-batch or the accumulation.
+
+    Either of the two follows from the other and the global batch. DeepSpeed takes one step by default.
+    """
     batch, dp = first_whole(sources, (BATCH, "global_batch_size"), 1), index.topology.dp
     if batch and dp and micro and not steps:
         steps = max(batch // (micro * dp), 1)

@@ -53,7 +53,7 @@ def lab(
 
 
 def _locate(path: str, storage_options: Mapping[str, Any] | None) -> str:
-    """A wrong path is refused before a server starts. A local one is made absolute."""
+    """Refuse a wrong path before a server starts, and make a local one absolute."""
     folder, file = locate(path, storage_options)
     return path if is_url(path) else str(file or folder)
 
@@ -72,7 +72,7 @@ def _directions(server: Server, notebook: Path) -> str:
 
 
 def _has_display() -> bool:
-    """Without one, `webbrowser` would start a text browser in this terminal."""
+    """Say whether a browser can open. With no display, `webbrowser` would start a text one in this terminal."""
     return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))
 
 

@@ -76,7 +76,7 @@ def _opening(code: str, source: str) -> str:
 
 
 def _digest(notebook: Any) -> str:
-    """Of what the user typed. Running a notebook changes its outputs and may add an empty cell."""
+    """Hash what the user typed. Running a notebook changes its outputs and may add an empty cell."""
     sources = ["".join(cell["source"]) for cell in notebook["cells"]]
     return hashlib.sha256(json.dumps([source for source in sources if source.strip()]).encode()).hexdigest()
 

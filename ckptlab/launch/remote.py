@@ -12,7 +12,7 @@ URL_VARIABLE = "CKPTLAB_URL"  # holds a URL that has a password or a signature i
 
 
 def environment_for(source: str | None, storage_options: Mapping[str, Any] | None) -> dict[str, str]:
-    """This process's, with the options as fsspec's defaults for the protocol of `source`."""
+    """Return this process's environment, with the options as fsspec's defaults for the protocol of `source`."""
     environment = dict(os.environ)
     if source and without_secrets(source) != source:
         environment[URL_VARIABLE] = source

@@ -114,7 +114,7 @@ def _for_jupyter(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def _route(notebook: Path) -> str:
-    """The single-document view, which has no file browser and so the full width."""
+    """Return the route of the single-document view, which has no file browser and so the full width."""
     return f"doc/tree/{quote(notebook.name)}"
 
 

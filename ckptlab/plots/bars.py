@@ -104,7 +104,7 @@ def traffic(traffic: pd.DataFrame, by: str = "op") -> go.Figure:
 def _stacked(
     sizes: pd.DataFrame, colours: Mapping[str, str], title: str, measure: str, places: Sequence[str]
 ) -> go.Figure:
-    """`sizes` holds bytes, with a row for each rank and a column for each part of its bar."""
+    """Draw stacked bars. `sizes` holds bytes, with a row for each rank and a column for each part of its bar."""
     totals = sizes.sum(axis=1)
     unit, unit_name = style.unit_for(totals.max())
     figure = style.new_figure(title, _balance(totals))
@@ -121,7 +121,7 @@ def _add_bars(
     places: Sequence[str],
     xaxis: str = "x",
 ) -> list[str]:
-    """Gives the bars' labels."""
+    """Add a trace for each part of `sizes`, and return the bars' labels."""
     labels, listed = [style.rank_label(rank) for rank in sizes.index], {bar.name for bar in figure.data}
     headings = [
         f"<b>Rank {label}</b>{place}: {format_bytes(total)}"

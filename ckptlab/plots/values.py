@@ -10,7 +10,7 @@ LOG_FROM = 1000  # the ratio of the tallest bar to the shortest at which outlier
 
 
 def value_histogram(bins: pd.DataFrame) -> go.Figure:
-    """`bins` has left, right and count; and in `attrs`, the tensor's row of statistics."""
+    """Draw a histogram. `bins` has left, right and count; and in `attrs`, the tensor's row of statistics."""
     facts = bins.attrs
     title = f"{facts['name']} ({facts['state']})"
     left_out = [f"{int(facts[key]):,} {word}" for key, word in (("nans", "NaN"), ("infs", "infinite")) if facts[key]]

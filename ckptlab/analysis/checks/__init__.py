@@ -13,7 +13,7 @@ __all__ = ["changed_since_opening", "findings", "model_findings", "require_sound
 
 
 def findings(index: CheckpointIndex, deep: bool, options: JobOptions) -> list[Finding]:
-    """Those of one code stand together."""
+    """Return every finding of a quick or a deep check, with those of one code together."""
     found = [*header_findings(index), *model_findings(index), *tokenizer_findings(index, deep), *resume_findings(index)]
     if deep:
         from ckptlab.analysis.checks.deep import deep_findings  # which no other command should wait for

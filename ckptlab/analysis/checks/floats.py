@@ -37,7 +37,7 @@ def census(data: Bytes, dtype: str) -> NDArray[np.int64]:
 
 
 def narrowed(data: Bytes, dtype: str, target: str) -> Bytes:
-    """Rounded to nearest, ties to even."""
+    """Cast floats to `target`, rounding to nearest with ties to even."""
     if dtype == target:
         return data
     with np.errstate(all="ignore"):

@@ -56,14 +56,14 @@ def header_findings(index: CheckpointIndex) -> Iterator[Finding]:
 
 
 def with_all_faults(index: CheckpointIndex, samples: Iterable[Sample] | None = None) -> CheckpointIndex:
-    """With the faults that only the finished table shows."""
+    """Return the index with the further faults that only the finished table shows."""
     if index.is_rescued:
         return index
     return replace(index, faults=[*index.faults, *_mixed_saves(index, samples), *_cover(index)])
 
 
 def require_sound(index: CheckpointIndex) -> None:
-    """Or rescued: its user has asked for what survives."""
+    """Raise the faults of a damaged checkpoint. A rescued one passes: its user has asked for what survives."""
     if not index.is_rescued and (faults := with_all_faults(index).faults):
         raise FaultsError(faults)
 
@@ -92,7 +92,7 @@ def _cover(index: CheckpointIndex) -> Iterator[Fault]:
 
 
 def _mixed_saves(index: CheckpointIndex, samples: Iterable[Sample] | None) -> Iterator[Fault]:
-    """Of two files whose weights and masters are unlike, the stranger is the one that is unlike more files."""
+    """Yield a fault for each file that is of another save. Of two that disagree, blame the one that does so more."""
     samples = _samples(index) if samples is None else samples
     pairs = list(dict.fromkeys((sample.master.file, file) for sample in samples for file in sample.unlike))
     quarrels = Counter(file for pair in pairs for file in pair)
@@ -165,7 +165,7 @@ def changed_since_opening(index: CheckpointIndex) -> Iterator[Finding]:
 
 
 def _unread_files(index: CheckpointIndex) -> Iterator[Finding]:
-    """The files that no tensor needs, though a resume may."""
+    """Check the files that no tensor needs, though a resume may."""
     known = {fault.file for fault in index.faults}
     holders = {record.file for record in index.records}
     for file, _, role, rank in index.files:

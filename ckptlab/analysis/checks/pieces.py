@@ -49,18 +49,18 @@ class Piece:
         return f"the {self.info.state} of {self.info.name!r}"
 
     def own(self) -> ReadPlan:
-        """Its elements, whatever its role."""
+        """Return the read of this piece's own bytes, whatever its role."""
         table, info = self.index.table, self.info
         size, strides = self._of_box(table.boxes.size), self._of_box(table.boxes.strides)
         copy = StridedCopy(self.index.records[self.record], size, self.origin, strides, 0, dense_strides(size))
         return ReadPlan(size, info.dtype, info.name, (copy,)).span(self.start, self.stop)
 
     def region_of(self, tensor: int) -> ReadPlan:
-        """The same elements, from the primaries of a whole tensor of the same shape."""
+        """Return the read of the same elements of another tensor of this shape, from its primaries."""
         return read_plan(self.within(stored(self.index, tensor)))
 
     def within(self, whole: Expression) -> Expression:
-        """The same elements of any tensor of the same shape."""
+        """Narrow any tensor of the same shape to this piece's elements."""
         table, axes = self.index.table, len(self.info.shape)
         offset, size = self._of_box(table.boxes.offset)[:axes], self._of_box(table.boxes.size)[:axes]
         return flat(whole.part(offset, size), self.start, self.stop)

@@ -60,7 +60,7 @@ class Runner:
         self._scheduler.require_access()
 
     def results(self, steps: Iterable[CheckStep]) -> Iterator[tuple[Any, list[Any]]]:
-        """Each subject with the results of some of its slices, in order."""
+        """Run the steps in order, and yield each subject with the results of some of its slices."""
         subjects = deque[Any]()  # they stay here, as they hold the whole index
 
         def parts() -> Iterator[CheckStep]:

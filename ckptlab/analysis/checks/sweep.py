@@ -130,7 +130,7 @@ class Sweep:
 
 
 def files_to_sweep(index: CheckpointIndex) -> list[FileEntry]:
-    """Those that hold pieces, and the others of this step that are not known to be bad."""
+    """List the files that hold pieces, and the others of this step that are not known to be bad."""
     holders, known = {record.file for record in index.records}, {fault.file for fault in index.faults}
     return [
         entry

@@ -41,7 +41,7 @@ def holds(scans: Sequence[Scan]) -> Inquiry[bool]:
 
 
 def holds_throughout(function: Callable[..., Any], *inputs: Expression, raw: bool = False) -> Inquiry[bool]:
-    """The first few elements are tried first, as they refute most guesses."""
+    """Say whether `function` is true of every element. The first few go first, as they refute most guesses."""
     count = inputs[0].numel
     for stop in sorted({min(count, PROBE_ELEMENTS), count}):
         parts = tuple(flat(one, 0, stop) for one in inputs)
@@ -51,7 +51,7 @@ def holds_throughout(function: Callable[..., Any], *inputs: Expression, raw: boo
 
 
 def pursue(inquiries: Sequence[Inquiry[T]], files: Sequence[File], options: JobOptions) -> list[T]:
-    """What each inquiry returns."""
+    """Run the inquiries together, a round of scans at a time, and return the result of each."""
     results: dict[int, T] = {}
     answers: dict[int, Any] = dict.fromkeys(range(len(inquiries)))
     done = 0

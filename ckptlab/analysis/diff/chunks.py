@@ -17,7 +17,7 @@ MIXER = -0x61C8864680B583EB  # odd, with its bits well spread: 2**64 over the go
 
 
 class DiffStats(NamedTuple):
-    """The sizes are over the places where both sides are finite."""
+    """How far two tensors are apart. The sizes are over the places where both are finite."""
 
     largest: float = 0
     norm: float = 0
@@ -49,7 +49,7 @@ def _is_whole(values: Tensor) -> bool:
 
 
 def _same(a: Tensor, b: Tensor) -> Tensor:
-    """By value, and NaN is the same as NaN."""
+    """Mark the elements that are equal in value. NaN equals NaN."""
     x, y = (a, b) if a.dtype == b.dtype and a.itemsize > 1 else (_wide(a), _wide(b))
     same = (x == y) | (x.isnan() & y.isnan())
     for ours, theirs in ((a, b), (b, a)):
@@ -67,7 +67,7 @@ def _norm(values: Tensor) -> float:
 
 
 def gap(a: Tensor, b: Tensor) -> Tensor:
-    """The fields of `DiffStats`."""
+    """Measure the difference of two chunks, as the fields of `DiffStats`."""
     import torch
 
     x, y, not_finite, broken = _wide(a), _wide(b), 0, 0

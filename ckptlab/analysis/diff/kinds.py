@@ -30,7 +30,7 @@ class Verdict(NamedTuple):
 
 
 class Vocabulary(NamedTuple):
-    """Of a tensor that has an entry for each token."""
+    """The axis of a tensor that has an entry for each token."""
 
     axis: int
     sizes: frozenset[int]  # without padding, as far as the two sides know
@@ -84,7 +84,7 @@ def _resized(a: Expression, b: Expression, tokens: Shape | None, vocabulary: Voc
 
 
 def _in_place(a: Expression, b: Expression, part: Shape) -> Inquiry[Verdict]:
-    """Of the kinds in which each element of this corner stays where it is."""
+    """Judge the corner `part` of two tensors, by the kinds of difference that move no element."""
     inputs, same_dtype = (box(a, part), box(b, part)), a.dtype == b.dtype
     if same_dtype and a.is_copy and b.is_copy and (yield from holds_throughout(chunks.same_bytes, *inputs, raw=True)):
         return Verdict("equal", "", DiffStats())
@@ -105,7 +105,7 @@ def _in_place(a: Expression, b: Expression, part: Shape) -> Inquiry[Verdict]:
 
 
 def _rounding(a: Expression, b: Expression, part: Shape) -> Inquiry[str | None]:
-    """The rounded side may have been widened again."""
+    """Say which side is the other rounded, and to what dtype. The rounded side may have been widened again."""
     for exact, rounded, words in ((a, b, "b is a"), (b, a, "a is b")):
         ours, theirs = exact.dtype, rounded.dtype
         if ours not in TRAINING_FLOATS or "float" not in theirs:
@@ -119,7 +119,10 @@ def _rounding(a: Expression, b: Expression, part: Shape) -> Inquiry[str | None]:
 
 
 def _factor(a: Expression, b: Expression, part: Shape, gap: DiffStats) -> Inquiry[float | None]:
-    """Any one element is a multiple of another, and a factor next to 1 cannot be told from noise."""
+    """Return the factor by which `b` is `a` scaled, if there is one.
+
+    Any one element is a multiple of another, and a factor next to 1 cannot be told from noise.
+    """
     dtypes = a.dtype, b.dtype
     if not {*dtypes} <= {*TRAINING_FLOATS} or gap.differing < 2 or not gap.norm_a:
         return None
@@ -144,7 +147,7 @@ def _moved(a: Expression, b: Expression, changed: Verdict) -> Inquiry[Verdict]:
 
 
 def _common_dtype(a: Expression, b: Expression) -> str | None:
-    """The one in which moved elements can be compared: the coarser."""
+    """Return the dtype in which moved elements can be compared: the coarser of the two."""
     dtypes = {a.dtype, b.dtype}
     if len(dtypes) == 1:
         return a.dtype

@@ -22,7 +22,7 @@ LONGEST_AXIS = 2**21  # a fingerprint is kept for each place along it
 
 
 def _tiles(shape: Shape, tile: Shape) -> Iterator[tuple[Shape, Shape]]:
-    """The size and the offset of each."""
+    """Yield the size and the offset of each tile of `shape`."""
     for offset in itertools.product(*(range(0, length, step) for length, step in zip(shape, tile, strict=True))):
         yield tuple(min(step, length - at) for length, step, at in zip(shape, tile, offset, strict=True)), offset
 
@@ -51,7 +51,10 @@ def is_transposed(a: Expression, b: Expression, dtype: str) -> Inquiry[bool]:
 
 
 def reordering(a: Expression, b: Expression, dtype: str) -> Inquiry[tuple[int, int] | None]:
-    """The axis, and the number of blocks along it. Fingerprints only suggest an order: every element is compared."""
+    """Find the axis along which `b` is `a` in another order, and the number of blocks.
+
+    Fingerprints only suggest an order: every element is compared.
+    """
     for axis, (ours, theirs) in (yield from _fingerprints(a, b, dtype)).items():
         source = np.empty(len(ours), np.int64)
         source[np.argsort(theirs, kind="stable")] = np.argsort(ours, kind="stable")
@@ -63,7 +66,7 @@ def reordering(a: Expression, b: Expression, dtype: str) -> Inquiry[tuple[int, i
 
 
 def _fingerprints(a: Expression, b: Expression, dtype: str) -> Inquiry[dict[int, Ints]]:
-    """For each axis, a row for each side."""
+    """Return, by axis, a number for each slice along it: a row for `a`, and one for `b`."""
     shape = a.shape
     axes = tuple(axis for axis, length in enumerate(shape) if 1 < length <= LONGEST_AXIS)
     tiles = list(_tiles(shape, _band(shape))) if axes else []

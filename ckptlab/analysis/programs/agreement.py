@@ -51,7 +51,7 @@ def disagreements(ranks: Sequence[RankProgram], rings: Rings) -> Iterator[Findin
 
 
 def _odd_ones(ring: int, sides: Sequence[Side]) -> Iterator[Finding]:
-    """The majority is taken to be right; in a tie, a rank with no fault of its own."""
+    """Find the ranks whose calls differ from the majority's. In a tie, a rank with no fault of its own is right."""
     sides = sorted(sides, key=lambda side: bool(side[0].faults))
     sequences = [tuple(map(_call, made)) for _, made in sides]
     usual = Counter(sequences).most_common(1)[0][0]
@@ -61,7 +61,7 @@ def _odd_ones(ring: int, sides: Sequence[Side]) -> Iterator[Finding]:
 
 
 def _unpaired(ring: int, sides: Sequence[Side]) -> Iterator[Finding]:
-    """Each send needs a receive of its size."""
+    """Find a send that has no receive of its size."""
     ends = []
     for op in ("send", "recv"):
         found = [(rank, one) for rank, made in sides for one in made if one.op == op]
@@ -87,7 +87,7 @@ def _first_difference(ring: int, odd: Side, usual: Side) -> Iterator[Finding]:
 
 
 def _matches(ours: CollectiveOp, theirs: CollectiveOp) -> bool:
-    """A size that only one side knows is no difference."""
+    """Say whether two calls agree. A size that only one side knows is no difference."""
     one, other = _call(ours), _call(theirs)
     return one == (other._replace(bytes=one.bytes) if None in (one.bytes, other.bytes) else other)
 

@@ -28,7 +28,7 @@ def ordering_faults(
 
 
 def _is_watched(one: CollectiveOp) -> bool:
-    """A root only reads the weight that it broadcasts, so there is nothing to wait for."""
+    """Say whether a collective must be waited for. A root only reads the weight that it broadcasts."""
     return one.overlaps and (one.what == comm.GRADIENTS or (one.op == "broadcast" and comm.RECEIVED in one.variable))
 
 

@@ -34,7 +34,7 @@ class RankProgram:
         return [one for one in self.collectives if one.block in self.live_blocks]
 
     def place_on(self, axis: str) -> int | None:
-        """Its index on a ring: the root of what it owns. By vote, as one root may be the very fault."""
+        """Return this rank's index on a ring: the root of most of what it owns, as one root may be the very fault."""
         own = {tensor.name for tensor in self.owned}
         rooted = (one for one in self.live if one.axis == axis and one.root is not None)
         votes = Counter(one.root for one in rooted if comm.parameter_of(one.names[0]) in own)
@@ -64,7 +64,7 @@ def read_rank(rank: int, file: File) -> RankProgram:
 
 
 def _live_blocks(program: Program) -> list[int]:
-    """A file that is cut between two blocks still parses, and shows only here."""
+    """List the blocks that run. A file that is cut between two blocks still parses, and shows only here."""
     live = [0]
     for index in live:
         for called in (op.attrs["sub_block"] for op in program.blocks[index].ops if "sub_block" in op.attrs):

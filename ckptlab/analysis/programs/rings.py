@@ -28,7 +28,7 @@ class Rings:
         return rank // self._stride(axis) % self.degrees[axis]
 
     def members(self, rank: int, axis: str) -> range | None:
-        """None for a ring that static sharding does not define."""
+        """Return the ranks on a rank's ring; None for a ring that static sharding does not define."""
         if axis not in AXES:
             return range(self.world) if axis == GLOBAL else None
         stride = self._stride(axis)
@@ -40,7 +40,7 @@ class Rings:
 
 
 def _factorings(world: int, used: Sequence[bool]) -> Iterator[tuple[int, ...]]:
-    """An axis has a degree above 1 just if it carries traffic."""
+    """Yield each way to split `world` ranks into degrees that are above 1 on just the axes that are `used`."""
     if not used:
         yield from [()] * (world == 1)
         return
@@ -75,7 +75,10 @@ def fitting_rings(ranks: Sequence[RankProgram], tp: int | None) -> list[Rings]:
 
 
 def _stage_misfits(rings: Rings, stages: Mapping[int, object]) -> int:
-    """A stage is known by the rings on which it sends and receives: alike within a stage, unlike between them."""
+    """Count the ranks that do not fit their pipeline stage in this layout.
+
+    A stage is known by the rings on which it sends and receives: alike within a stage, unlike between them.
+    """
     votes: dict[int, Counter[object]] = defaultdict(Counter)
     for rank, stage in stages.items():
         votes[rings.place(rank, PP)][stage] += 1

@@ -109,7 +109,7 @@ def _starts_rise(height: float, ahead: float, margin: float) -> bool:
 
 
 def _is_ruinous(high: np.ndarray, level: float, start: float) -> bool:
-    """One entry alone may be of a bad batch."""
+    """Say whether the loss ends as NaN or far above its level. One entry alone may be of a bad batch."""
     limit, last = max(start, RUINOUS * level, level + LEAST_RUINOUS), high[-SMOOTHING:]
     return len(last) > 1 and not np.median(last) <= limit
 

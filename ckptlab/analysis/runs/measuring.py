@@ -121,7 +121,7 @@ def _blank(parts: Sequence[Part]) -> Figures:
 
 
 def _adam_by_name(index: CheckpointIndex) -> Callable[[str], Adam]:
-    """A name that no group lists takes the first group's settings."""
+    """Return a lookup of each name's Adam settings. A name that no group lists takes the first group's."""
     groups = index.training.groups or [Group((), {})]
     settings = [Adam.of(group, index.step) for group in groups]
     by_name = {name: one for group, one in zip(groups, settings, strict=True) for name in group.names}

@@ -29,7 +29,7 @@ class Ring(NamedTuple):
         return self._replace(size=size)
 
     def outer(self, size: int) -> Ring:
-        """Across the inner groups of that size."""
+        """Return the rings that run across the inner groups of that size."""
         return self._replace(stride=self.stride * size, size=self.size // size)
 
     def member(self, ranks: Ints, steps: int | Ints) -> Ints:

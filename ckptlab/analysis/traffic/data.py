@@ -28,14 +28,17 @@ def _bytes(held: Sequence[LocalTensor]) -> int:
 
 
 def _ddp(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[Collective]:
-    """Under `no_sync`, so once in a step."""
+    """Yield DDP's collectives. Micro-batches run under `no_sync`, so these come once in a step."""
     gradients, buffers = _bytes(part.trained), [one for one in part.held if one.is_buffer]
     yield Collective(ring, "all_reduce", "gradients", -(-gradients // DDP_BUCKET_BYTES), gradients)
     yield Collective(ring, "broadcast", "buffers", len({one.size for one in buffers}), _bytes(buffers), paper=0)
 
 
 def _fsdp(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[Collective]:
-    """Each block is a unit, and the rest is the root, which stays whole from forward to backward."""
+    """Yield FSDP's collectives.
+
+    Each block is a unit, and the rest is the root, which stays whole from forward to backward.
+    """
     (steps,), shards = run.need("accumulation"), run.shards(ring.size)
 
     def call(op: str, what: str, held: Sequence[LocalTensor], paper: Sequence[LocalTensor]) -> Collective:
@@ -74,7 +77,7 @@ def _megatron(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[Colle
 
 
 def _paddle(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[Collective]:
-    """A parameter has one owner, unless `split_param` cuts a joint buffer."""
+    """Yield the collectives of Paddle's sharding. A parameter has one owner, unless `split_param` cuts a buffer."""
     trained, size = part.trained, _bytes(part.trained)
     if not run.stage:
         yield Collective(ring, "all_reduce", "gradients", 1, size)

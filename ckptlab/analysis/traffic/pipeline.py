@@ -40,7 +40,7 @@ def collectives(run: TrainingSetup, part: RankGroup) -> Iterator[Collective]:
 
 
 def _tied(run: TrainingSetup, part: RankGroup, ends: Ring) -> Collective:
-    """Both ends may hold a position embedding too, which only the first uses."""
+    """Return the all-reduce of tied gradients. Both ends may hold a position embedding, which only the first uses."""
     shared = [one for one in part.trained if one.name in run.plan.shared]
     tied = [
         one.numel for one in shared if not (rule := run.model.convention.rule(one.name)) or rule.style != "replicated"

@@ -23,7 +23,7 @@ class StepTraffic(NamedTuple):
 
 
 def step_of(run: TrainingSetup, partial: bool = False) -> StepTraffic:
-    """With `partial`, an axis that lacks a figure is left out with a note."""
+    """Gather the collectives of one step. With `partial`, an axis that lacks a figure is left out with a note."""
     missing: dict[str, CkptlabError] = {}
     calls = [(part.ranks, _calls(run, part, missing)) for part in run.parts]
     if missing and partial and run.workload.accumulation is None:

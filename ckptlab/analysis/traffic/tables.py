@@ -75,7 +75,10 @@ def _joined(arrays: list[NDArray[Any]]) -> NDArray[Any]:
 
 
 def _share_across(call: Collective, ranks: Ints, nodes: Ints) -> NDArray[np.float64]:
-    """NCCL runs several rings, so the ranks of a group share its hops between nodes evenly."""
+    """Return the share of each rank's bytes that leaves its node.
+
+    NCCL runs several rings, so the ranks of a group share its hops between nodes evenly.
+    """
     everyone, ring = np.arange(len(nodes)), call.ring
     if call.op in ("send", "recv"):
         return (nodes[ring.member(ranks, 1)] != nodes[ranks]).astype(float)

@@ -27,7 +27,7 @@ def _axis(run: TrainingSetup, name: str) -> int | None:
 
 
 def _summed(run: TrainingSetup, ring: Ring, phase: str, calls: int, size: int) -> Iterator[Collective]:
-    """With sequence parallelism the sum is scattered, and the other pass gathers."""
+    """Yield the sum over tensor ranks. With sequence parallelism it is scattered, and the other pass gathers."""
     what = {"forward": "activations", "backward": "activation gradients"}
     if not run.workload.sequence_parallel:
         yield Collective(ring, "all_reduce", what[phase], calls, size)

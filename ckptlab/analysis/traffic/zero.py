@@ -38,7 +38,7 @@ def _count(held: Sequence[LocalTensor]) -> int:
 
 
 def _up_to_stage2(run: TrainingSetup, part: RankGroup, ring: Ring) -> Iterator[Collective]:
-    """Stages 1 and 2 never call reduce_scatter, whatever the setting of that name says."""
+    """Yield the collectives up to stage 2. None is a reduce_scatter, whatever the setting of that name says."""
     zero, totals = run.workload.zero, Counter[int | None]()
     plan = run.plan
     groups = plan.local_groups(int(part.ranks[0]) % plan.grid.tp, part.stage) if plan.alignment > 1 else []

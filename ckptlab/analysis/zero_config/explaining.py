@@ -19,7 +19,7 @@ class Row(NamedTuple):
 
 
 def rows(resolution: Resolution, origins: Mapping[str, str]) -> Iterator[Row]:
-    """A section that is in use gives way to its members, and a replaced key to its replacement."""
+    """Yield a row per setting. A section in use gives way to its members, and a replaced key to its replacement."""
     order = {name: position for position, name in enumerate(resolution.values)}
     names = [name for name in resolution.entries if name not in REPLACEMENTS]
     for name in sorted(names, key=lambda name: order[name.partition(".")[0]]):
