@@ -9,6 +9,7 @@ from ckptlab.errors import CkptlabError, CkptlabWarning
 
 if TYPE_CHECKING:
     from ckptlab.api.averaging import average
+    from ckptlab.api.background import background
     from ckptlab.api.checking import check
     from ckptlab.api.checkpoint import Checkpoint, open
     from ckptlab.api.combining import combine
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from ckptlab.api.programs import open_programs
     from ckptlab.api.reporting import write_report
     from ckptlab.api.run import open_run
-    from ckptlab.api.running import background
     from ckptlab.api.scanning import scan
     from ckptlab.api.zero import zero_config
     from ckptlab.basics.limits import limits
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _MODULE_OF = {
     "Checkpoint": "api.checkpoint",
     "average": "api.averaging",
-    "background": "api.running",
+    "background": "api.background",
     "check": "api.checking",
     "combine": "api.combining",
     "diff": "api.comparing",

@@ -53,7 +53,7 @@ def findings_frame(index: CheckpointIndex | None, found: list[Finding]) -> pd.Da
 def examine(
     read: Callable[[], CheckpointIndex], deep: bool, options: JobOptions
 ) -> tuple[CheckpointIndex | None, list[Finding]]:
-    """What `read` gives, unless it is too damaged, and the findings."""
+    """Read a checkpoint and check it. Return its index, or None if it is too damaged to have one, and the findings."""
     index: CheckpointIndex | None
     try:
         index = read()

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from ckptlab.api.scanning import STEP_NAME, place_of
+from ckptlab.api.scanning import STEP_NAME, folder_of, place_of
 from ckptlab.errors import CkptlabError
 from ckptlab.storage.containers.sniffing import TENSOR_SUFFIXES
 from ckptlab.storage.folders import Folder, locate
@@ -17,10 +17,11 @@ from ckptlab.storage.folders import Folder, locate
 def run_around(path: str, storage_options: Mapping[str, Any] | None) -> str | None:
     """Return what `open_run` takes for the run that `path` is, or is a step of; None unless it has several steps."""
     with contextlib.suppress(CkptlabError):
-        folder, file = locate(path.partition("/*/")[0], storage_options)
+        folder, file = locate(folder_of(path), storage_options)
         if file is None and _numbered_alike(folder):
             return path
-        top = (run := place_of(own := str(file or folder))["run"]).partition("/*/")[0]
+        own = str(file or folder)
+        top = folder_of(run := place_of(own)["run"])
         step = own.removeprefix(f"{top}/").partition("/")[0]
         if STEP_NAME.fullmatch(step) and step in _numbered_alike(locate(top, storage_options)[0]):
             return run

@@ -13,7 +13,7 @@ from ckptlab.analysis.runs.logged import Entry
 from ckptlab.analysis.runs.verdict import Judge, RunFinding
 from ckptlab.api.checkpoint import Checkpoint
 from ckptlab.api.options import SAMPLE_OPTION
-from ckptlab.api.scanning import scanned, steps_frame
+from ckptlab.api.scanning import folder_of, scanned, steps_frame
 from ckptlab.api.series import SAMPLE, VALUES, Row, Series, newest_good
 from ckptlab.basics.display import Described, Description
 from ckptlab.basics.findings import SEVERITIES
@@ -183,7 +183,7 @@ class Run(Described):
         """
         from ckptlab.report import incident_report, require_room, write_report
 
-        folder, _ = locate(self.path.partition("/*/")[0], self._storage_options)
+        folder, _ = locate(folder_of(self.path), self._storage_options)
         linked = (row["path"] for row in self._series.rows if folder.is_local)  # a step may be a link to elsewhere
         protect = Protected((*folder.addresses, *linked))
         require_room(output := Output(path, overwrite, True, storage_options, folder.store), protect)
@@ -271,7 +271,7 @@ def _of_files(rows: list[Row]) -> Iterator[RunFinding]:
 
 
 def _restart_path(row: Row) -> str:
-    """The Trainer resumes from its own folder, and not from DeepSpeed's within it."""
+    """Return the path to resume from. For the Trainer it is its own folder, and not DeepSpeed's within it."""
     match = TRAINER_STEP.fullmatch(row["path"])
     return row["path"].removesuffix(match[2] or "") if match else row["path"]
 

@@ -114,7 +114,10 @@ class _Scanner:
         return {step: entry for step, (_, entry) in self._logs.get(run, {}).items()}
 
     def _note_log(self, row: Row, index: CheckpointIndex) -> None:
-        """Each line comes from the first save that has it: later ones may be left from before a restart."""
+        """Add a step's logged figures to its row, and to its run's log.
+
+        Each line comes from the first save that has it: later ones may be left from before a restart.
+        """
         own, age, log = log_of(index), _age(row), self._logs.setdefault(row["run"], {})
         row |= (saved := saved_entry(index, own))._asdict() | {"has_log": bool(own)}
         if not own and saved != Entry() and age != UNNUMBERED:
@@ -122,7 +125,10 @@ class _Scanner:
         log |= {step: (age, entry) for step, entry in own.items() if step not in log or age < log[step][0]}
 
     def rows(self, top: Folder) -> Iterator[Row]:
-        """Links are followed last, so that a folder is listed under its own name, and once."""
+        """Yield a row per checkpoint under `top`.
+
+        Links are followed last, so a folder is listed once, by its own name.
+        """
         pending, seen = deque([top]), set[str]()
         while pending:
             folder = pending.popleft()
@@ -141,7 +147,7 @@ class _Scanner:
                 (pending.append if child.is_local and os.path.islink(str(child)) else pending.appendleft)(child)
 
     def _visit(self, folder: Folder) -> tuple[list[Row], list[Folder]]:
-        """The checkpoints here, and the subfolders that are no part of one."""
+        """Return the rows of the checkpoints here, and the subfolders that are no part of one."""
         children = [child for name, child in folder.folders.items() if not name.startswith(".")]
         is_step = bool(STEP_NAME.fullmatch(folder.name)) and not folder.name[0].isdigit()
         has_parts = not all(BESIDE_WEIGHTS.fullmatch(child.name) for child in children)
@@ -220,7 +226,10 @@ def _size(files: Iterator[File]) -> int:
 
 
 def place_of(path: str) -> Row:
-    """A run is the folder above the parts of the path that name a step, such as `checkpoint-3/global_step3`."""
+    """Return a path with its run.
+
+    A run is the folder above the parts of the path that name a step, such as `checkpoint-3/global_step3`.
+    """
     *above, parent, name = ["", *path.split("/")]
     if STEP_NAME.fullmatch(parent) and not parent[0].isdigit():
         part = "" if STEP_NAME.fullmatch(name) or "." in name else f"/*/{name}"  # an actor and a critic are two runs
@@ -231,8 +240,13 @@ def place_of(path: str) -> Row:
     return {"path": path, "run": "/".join([*above[1:], parent])}
 
 
+def folder_of(run: str) -> str:
+    """Return the folder that holds a run's steps. The run of one model among several is named as in `out/*/actor`."""
+    return run.partition("/*/")[0]
+
+
 def _age(row: Row) -> int:
-    """The step; where the files do not record it, the number in its name."""
+    """Return the step; where the files do not record it, the number in its name."""
     if row.get("step") is not None:
         return row["step"]
     names = (STEP_NAME.fullmatch(name) for name in row["path"].split("/")[:-4:-1])

@@ -20,7 +20,10 @@ CONNECT_SECONDS = 5
 
 @contextlib.contextmanager
 def _as_a_command() -> Iterator[None]:
-    """Warnings take one line, and garbage is collected seldom: Python's default slows torch's import by a fifth."""
+    """Print each warning on one line, and collect garbage seldom.
+
+    Python's default rate of collection slows torch's import by a fifth.
+    """
     with warnings.catch_warnings(), contextlib.ExitStack() as restoring:
         restoring.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(100_000)
@@ -31,7 +34,10 @@ def _as_a_command() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _starting_quickly() -> Iterator[None]:
-    """Imports leave no garbage to collect, and numpy's pool of BLAS threads, which we never use, spins as it starts."""
+    """Pause the garbage collector, and start numpy with one BLAS thread.
+
+    Imports leave no garbage to collect, and the pool of BLAS threads, which we never use, spins as it starts.
+    """
     variable = "OPENBLAS_NUM_THREADS"
     unset = variable not in os.environ
     os.environ.setdefault(variable, "1")

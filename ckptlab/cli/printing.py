@@ -19,7 +19,7 @@ PAGE_ROWS = 200_000  # of shards, which may be too many to build; as text, each 
 
 
 def _strict(value: Any) -> Any:
-    """JSON has no infinity, and DeepSpeed's settings do."""
+    """Replace infinities and NaN by text. JSON has none, and DeepSpeed's settings do."""
     if isinstance(value, dict):
         return {key: _strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -123,12 +123,14 @@ def run_text(path: str, steps: Any, findings: Any) -> str:
 
 
 def scan_text(folder: str, rows: Any) -> str:
+    from ckptlab.api.scanning import folder_of
+
     lines = [printable(f"{folder}: {plural(len(rows), 'checkpoint')}")]
     if not set(rows["checked"]) <= {"every byte"}:
         lines[0] += ", from headers and spot checks; --deep reads the rest"
     for run, steps in rows.groupby("run", sort=False):
         shown = steps.drop(columns=["run", "reason", "can_resume", "newest_good"]).dropna(axis=1, how="all")
-        shown["path"] = [path.removeprefix(f"{run.partition('/*/')[0]}/") for path in steps["path"]]
+        shown["path"] = [path.removeprefix(f"{folder_of(run)}/") for path in steps["path"]]
         reasons = (f"  {printable(why)}" for why in steps["reason"].dropna())
         lines += ["", printable(run), _table(shown.assign(**_restart_columns(steps)), None), *reasons]
     return "\n".join(lines)

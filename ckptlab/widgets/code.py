@@ -21,7 +21,10 @@ class Name(str):
 
 
 def call(function: str, /, *args: Any, storage_options: StorageOptions = None, **options: Any) -> str:
-    """Credentials are never written: a URL loses its own, and `storage_options` is a name for the user to define."""
+    """Return the text of a call.
+
+    Credentials are never written: a URL loses its own, and `storage_options` is a name for the user to define.
+    """
     if storage_options and any(map(is_url, args)):
         options["storage_options"] = Name("storage_options")
     shown = [repr(without_secrets(arg) if is_url(arg) else arg) for arg in args]

@@ -7,10 +7,10 @@ from typing import Any
 import ipywidgets
 
 from ckptlab import bundled
+from ckptlab.api.background import Job
 from ckptlab.api.checkpoint import Checkpoint
 from ckptlab.api.nearby import run_around
 from ckptlab.api.plan import Plan
-from ckptlab.api.running import Job
 from ckptlab.errors import CkptlabError
 from ckptlab.widgets.code import StorageOptions, hints_of
 from ckptlab.widgets.header import Header
@@ -26,7 +26,10 @@ RUN = "Run"  # the one tab that shows no single checkpoint
 
 
 class Tabs(Mapping[str, Any]):
-    """Each is made when first asked for: hundreds of widgets at once would make the page slow to open."""
+    """The tabs, by title.
+
+    Each is made when first asked for: hundreds of widgets at once would make the page slow to open.
+    """
 
     def __init__(self, storage_options: StorageOptions, join: Callable[[Tab], None]) -> None:
         self._storage_options, self._join = storage_options, join
@@ -50,7 +53,7 @@ class Tabs(Mapping[str, Any]):
 
 
 class Explorer(ipywidgets.VBox):
-    """`checkpoint` is the one on show, or None. `tabs` holds the views by title."""
+    """The whole explorer. `checkpoint` is the one on show, or None. `tabs` holds the views by title."""
 
     def __init__(self, source: Source | None = None, storage_options: StorageOptions = None) -> None:
         self._storage_options = storage_options

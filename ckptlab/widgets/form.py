@@ -83,7 +83,7 @@ class Form(ipywidgets.VBox):
                 widget.placeholder = words
 
     def on_change(self, action: Callable[[], object]) -> None:
-        """A text changes on Enter, or on leaving its box."""
+        """Call `action` when a box changes. A text changes on Enter, or on leaving its box."""
         for widget in self.fields.values():
             widget.observe(lambda _: action(), "value")
 

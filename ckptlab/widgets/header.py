@@ -116,7 +116,7 @@ class Header(ipywidgets.VBox):
             toggle.value = False
 
     def show(self, checkpoint: Checkpoint | None, first: ipywidgets.Widget) -> None:
-        """The check waits until `first` is drawn, so as not to slow it."""
+        """Show a checkpoint's facts, and check it. The check waits until `first` is drawn, so as not to slow it."""
         self._checkpoint, self._quick = checkpoint, None
         self.facts.value = "" if checkpoint is None else _facts(checkpoint.summary | _in_force(self._hints))
         self.assumptions.value = "" if checkpoint is None else _assumptions(checkpoint.assumptions)
@@ -210,7 +210,10 @@ class Header(ipywidgets.VBox):
             self._open(self.path.use(), with_form)
 
     def _open(self, path: str, with_form: bool = False) -> None:
-        """Hints that were just typed go with any path. Those in force go only with the steps of their own run."""
+        """Open a path, with the hints that are meant for it.
+
+        Hints that were just typed go with any path. Those in force go only with the steps of their own run.
+        """
         typed = self._hints if self._hint_form is None else self._hint_form.form.values
         are_meant = with_form or typed != self._hints or path == self._chosen
         self._on_choose(path, typed if are_meant else self._run_hints.of(path))

@@ -7,7 +7,7 @@ from typing import Any
 
 import ipywidgets
 
-from ckptlab.api.running import Job, background
+from ckptlab.api.background import Job, background
 from ckptlab.basics.units import format_bytes, some
 from ckptlab.engine.jobs import JobResult
 from ckptlab.errors import CancelledError
@@ -148,7 +148,7 @@ class JobPanel(ipywidgets.VBox):
         return self.status.idle
 
     def start(self, activity: str, work: Callable[..., Any], outcome: Callable[[Any], Outcome] = written) -> None:
-        """`work` takes `progress` and `cancel`, and touches no widget."""
+        """Start `work` in the background. It takes `progress` and `cancel`, and touches no widget."""
         self.refusal.clear()
         objection, self.started = self.objection(), time.monotonic()
 

@@ -46,7 +46,10 @@ class Panel(ipywidgets.VBox):
         activity: str = "Working…",
         failed: Callable[[Exception], object] | None = None,
     ) -> None:
-        """`compute` touches no widget. Its event is set once the answer is no longer wanted."""
+        """Run `compute` on a thread, and then `show` its answer or call `failed`.
+
+        `compute` touches no widget. Its event is set once the answer is no longer wanted.
+        """
         with DRAWING:
             self.expire()
             self._superseded = threading.Event()

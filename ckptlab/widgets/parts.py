@@ -73,7 +73,10 @@ def switch(*labels: str) -> ipywidgets.ToggleButtons:
 
 
 def on_enter(text: ipywidgets.Text, button: ipywidgets.Button) -> None:
-    """Enter alone submits. A change of value would also submit on leaving the box, and not on a second try."""
+    """Make Enter in `text` click `button`.
+
+    Enter alone submits. A change of value would also submit on leaving the box, and not on a second try.
+    """
     text.on_msg(lambda _, content, __: button.click() if content.get("event") == "submit" else None)
 
 
@@ -83,7 +86,7 @@ def typed(text: ipywidgets.Text) -> Any:
 
 
 def given(**options: Any) -> dict[str, Any]:
-    """Without those that were left empty or unticked."""
+    """Return the options without those that were left empty or unticked."""
     return {name: value for name, value in options.items() if value is not None and value is not False}
 
 

@@ -18,6 +18,7 @@ from ckptlab.storage.sinks.protected import Protected
 from ckptlab.storage.urls import is_url, without_secrets
 
 OUTPUT_FOLDER = "ckptlab-output"
+PAST_A_BUCKET = re.compile("://[^/]*/.")
 QUOTED = re.compile(r"""^(["'])(.*)\1$""")  # as a shell, a file manager or Python prints a path
 
 
@@ -64,11 +65,14 @@ class PathField(_Paths, ipywidgets.Text):
 
 
 class OutputField(PathField):
-    """Follows a local path key by key. A URL is sent only on Enter or on leaving: half of one may name another host."""
+    """A path that is sent key by key, so that it can be tried as it is typed.
+
+    Past a URL's bucket it is sent only on Enter or on leaving the box, as half a URL may name a huge folder to list.
+    """
 
     def __init__(self, label: str) -> None:
         super().__init__(label)
-        self.observe(lambda _: setattr(self, "continuous_update", not is_url(self.path)), "value")
+        self.observe(lambda _: setattr(self, "continuous_update", not PAST_A_BUCKET.search(self.path)), "value")
 
 
 def require_room(

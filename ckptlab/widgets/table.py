@@ -61,7 +61,7 @@ class TableWidget(Listener):
         self.observe(lambda _: callback(), "ticked")
 
     def pick(self, row: int, edition: int | None = None) -> None:
-        """A click on a frame that has since been replaced is dropped."""
+        """Act on a click on a row. One on a frame that has since been replaced is dropped."""
         with DRAWING:
             if self._on_pick is not None and edition in (None, self._edition):
                 self._picked = row

@@ -71,7 +71,7 @@ def test_a_place_that_is_taken_is_not_offered(kind):
 
 @pytest.mark.parametrize("kind", [MergeTab, ReshapeTab])
 def test_a_place_that_cannot_take_the_output_is_not_offered(kind, monkeypatch):
-    tab, taken = kind(SAMPLES["deepspeed-zero2"]), f"memory://{uuid.uuid4().hex}"
+    tab, taken = kind(SAMPLES["deepspeed-zero2"]), f"memory://bucket/{uuid.uuid4().hex}"
     tab.checkpoint.merge(taken, progress=False)
     Path("file").touch()
     for out, cause in (
@@ -82,7 +82,7 @@ def test_a_place_that_cannot_take_the_output_is_not_offered(kind, monkeypatch):
     ):
         tab.out.value = out
         assert cause in refusal(tab.writer)
-        assert tab.out.continuous_update == ("://" not in out)  # so that half a URL is never tried
+        assert tab.out.continuous_update == ("://" not in out)  # or each key would cost a listing
     tab.out.value = f"{taken}-free"
     assert not refusal(tab.writer)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))

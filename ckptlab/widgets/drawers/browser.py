@@ -1,7 +1,7 @@
 """A folder's subfolders, and the checkpoints that `scan` finds under it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 
 import ipywidgets
 import pandas as pd
@@ -18,7 +18,7 @@ from ckptlab.widgets.parts import box, on_enter
 from ckptlab.widgets.paths import PathField
 
 COLUMNS = ["checkpoint", "verdict", "checked", "step", "newest good", "can resume", "format", "bytes", "reason"]
-ABOUT = "The verdicts are from headers, the saved loss and spot checks. Click a checkpoint to open it."
+ABOUT = "This is a quick scan, which can miss a fault. Click a checkpoint to open it."
 
 
 class FolderBrowser(ipywidgets.VBox):
@@ -40,7 +40,7 @@ class FolderBrowser(ipywidgets.VBox):
         self.add_class("ckptlab-stack").add_class("ckptlab-card")
 
     def start_near(self, path: str) -> None:
-        """At the run's folder, where the other steps are; or in the working folder."""
+        """Start at the run's folder, where the other steps are; or in the working folder."""
 
         def near() -> Folder:
             try:
@@ -74,7 +74,7 @@ class FolderBrowser(ipywidgets.VBox):
         self._visit(above)
 
     def _visit(self, find: Callable[[], Folder]) -> None:
-        """`find` runs on a thread, as a remote store may be slow to answer."""
+        """List the folder that `find` returns. It runs on a thread, as a remote store may be slow to answer."""
         self._find = find
         self.notice.clear()
         self.found.clear()
@@ -94,26 +94,34 @@ class FolderBrowser(ipywidgets.VBox):
 
 
 def _above(folder: Folder) -> Folder:
-    """A bucket is the top: above it, a scan would go through every bucket of the account."""
+    """Return the parent folder. A bucket is the top: above it, a scan would go through every bucket of the account."""
     return folder.parent if folder.parent.paths[0] else folder
 
 
 def _listing(folder: Folder) -> tuple[Folder, pd.DataFrame]:
-    """With the names of its subfolders, indexed by those folders."""
+    """Return a folder with a frame of its subfolders' names, indexed by those folders."""
     shown = {name: child for name, child in folder.folders.items() if not name.startswith(".")}
     return folder, pd.DataFrame({"folder": texts(shown)}).set_axis(list(shown.values()))
 
 
 def _listed(found: pd.DataFrame, top: str) -> pd.DataFrame:
     """Return the rows of a scan with each run's newest step first, indexed by path."""
-    assumed = found["path"].map(lambda path: " ".join(f"Assumed: {one}" for one in found.attrs["assumptions"][path]))
-    reasons = found["reason"].astype("string").fillna("")
     columns = {
         "checkpoint": [path.removeprefix(f"{top.removesuffix('/')}/") for path in found["path"]],
         "newest good": ["yes" * newest for newest in found["newest_good"]],
         "can resume": found["can_resume"].map({True: "yes", False: "no"}).astype("string"),
-        "reason": [" ".join(filter(None, both)) for both in zip(reasons, assumed, strict=True)],
         "run": pd.factorize(found["run"])[0],
     }
-    listed = found.assign(**columns)[::-1].sort_values("run", kind="stable").set_index("path")[COLUMNS]
-    return listed if any(columns["reason"]) else listed.drop(columns="reason")
+    listed = found.assign(**columns)[::-1].sort_values("run", kind="stable").set_index("path")
+    both = zip(listed["reason"].astype("string").fillna(""), _assumed(listed, found.attrs["assumptions"]), strict=True)
+    reasons = [" ".join(filter(None, texts)) for texts in both]
+    listed = listed.assign(reason=reasons)[COLUMNS]
+    return listed if any(reasons) else listed.drop(columns="reason")
+
+
+def _assumed(listed: pd.DataFrame, assumptions: Mapping[str, list[str]]) -> Iterator[str]:
+    """Yield each row's assumptions in words. Steps that share them refer to the first."""
+    first: dict[str, str] = {}
+    for path, name in listed["checkpoint"].items():
+        text = " ".join(f"Assumed: {one}" for one in assumptions[path])
+        yield text if not text or first.setdefault(text, name) == name else f"Assumed: as for {first[text]}."

@@ -8,7 +8,6 @@ import pandas as pd
 
 from ckptlab import plots
 from ckptlab.analysis.layouts import USUAL_FIGURES
-from ckptlab.analysis.workload import workload_of
 from ckptlab.api.options import LAYOUTS_OPTIONS, STEP_SETTINGS
 from ckptlab.api.plan import Plan
 from ckptlab.widgets.code import call
@@ -22,7 +21,10 @@ OF_THE_RANKING = ("gpus", "illegal")
 
 
 class AdvisorPanel(ipywidgets.VBox):
-    """One form serves both the plan's memory and the ranking, so that the two agree."""
+    """A plan's memory in training, and a ranking of other layouts.
+
+    One form serves both the plan's memory and the ranking, so that the two agree.
+    """
 
     def __init__(self, tab: Tab, on_pick: Callable[[pd.Series], None]) -> None:
         self._tab, self._on_pick = tab, on_pick
@@ -45,10 +47,9 @@ class AdvisorPanel(ipywidgets.VBox):
 
     def fill(self) -> None:
         """Start from the saved figures. Those that have to be assumed stand in their boxes, to be seen."""
-        checkpoint = self._tab.checkpoint
-        saved = vars(workload_of(checkpoint._index))
+        checkpoint, saved = self._tab.checkpoint, self._tab.saved_settings()
         assumed = {name: usual for name, usual in USUAL_FIGURES.items() if saved[name] is None}
-        self.form.say_saved({one.name: saved[one.name] for one in STEP_SETTINGS if one.name != "config"})
+        self.form.say_saved(saved)
         self.form.show(assumed | {"gpus": int(checkpoint.ranks["rank"].count()) or 1, "gpu_memory": USUAL_GPU})
 
     def python(self) -> list[str]:
@@ -64,7 +65,10 @@ class AdvisorPanel(ipywidgets.VBox):
             self.held.draw(lambda: plan.plot.memory(**settings))
 
     def _settings(self) -> dict[str, Any]:
-        """A picked layout brings its own number of micro-batches, which keeps the global batch."""
+        """Return the settings for the plan's memory.
+
+        A picked layout brings its own number of micro-batches, which keeps the global batch.
+        """
         settings = {name: value for name, value in self.form.values.items() if name not in OF_THE_RANKING}
         row, plan = self._picked, self._plan
         if row is not None and plan and all(row[axis] == getattr(plan.topology, axis) for axis in ("tp", "pp", "dp")):

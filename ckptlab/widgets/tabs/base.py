@@ -6,8 +6,10 @@ from typing import Any, Self
 
 import ipywidgets
 
+from ckptlab.analysis.workload import workload_of
 from ckptlab.api.checkpoint import Checkpoint
 from ckptlab.api.checkpoint import open as open_checkpoint
+from ckptlab.api.options import STEP_SETTINGS
 from ckptlab.errors import CkptlabError
 from ckptlab.widgets.code import Code, StorageOptions, call, hints_of, opening
 from ckptlab.widgets.form import connect
@@ -107,8 +109,13 @@ class Tab(ipywidgets.VBox):
         for control in controls:
             control.observe(lambda _: self.act(then), "value")
 
+    def saved_settings(self) -> dict[str, Any]:
+        """Return what the checkpoint saved of each of `STEP_SETTINGS`, for `Form.say_saved`."""
+        workload = workload_of(self.checkpoint._index)
+        return {one.name: getattr(workload, one.name) for one in STEP_SETTINGS if one.name != "config"}
+
     def open_like(self, checkpoint: Checkpoint, path: str) -> Checkpoint:
-        """Another step of the same model needs the same hints."""
+        """Open another step of the same model, which needs the same hints."""
         return opened(path, hints_of(checkpoint), self.storage_options)
 
     def opening_like(self, path: str) -> str:

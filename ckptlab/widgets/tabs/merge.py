@@ -35,7 +35,7 @@ LABELS: dict[str, dict[str, Any]] = {
     "lora": {"leave as saved": None, "fold in": "fold", "extract": "extract"},
     "device": {"automatic": "auto", "CPU": "cpu", "GPU": "cuda"},
 }
-METHOD_LABELS = {"average of steps": None} | {name: name for name in METHODS}
+METHOD_LABELS = {"average": None} | {name: name for name in METHODS}
 FOR_ANY_MODEL = ("format", "max_shard_size", "dtype", "device")  # these stay when another checkpoint is opened
 NOT_TYPED = ("executor", "storage_options")  # one is an object, and the other may hold secrets
 

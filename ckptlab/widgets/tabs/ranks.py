@@ -4,7 +4,6 @@ import ipywidgets
 import pandas as pd
 
 from ckptlab.analysis.frames import COORDINATES
-from ckptlab.analysis.workload import workload_of
 from ckptlab.api.checkpoint import Checkpoint
 from ckptlab.api.options import STEP_SETTINGS
 from ckptlab.basics.units import format_bytes
@@ -42,8 +41,7 @@ class RanksTab(Tab):
         self.form.show()
 
     def fill(self) -> None:
-        saved = vars(workload_of(self.checkpoint._index))
-        self.form.say_saved({one.name: saved[one.name] for one in STEP_SETTINGS if one.name != "config"})
+        self.form.say_saved(self.saved_settings())
         self._draw()
 
     def _draw(self) -> None:

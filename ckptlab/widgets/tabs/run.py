@@ -13,6 +13,7 @@ from plotly.graph_objects import Figure
 
 from ckptlab.analysis.runs.history import joined
 from ckptlab.api.run import USUAL_SHARE, Run, open_run
+from ckptlab.api.scanning import folder_of
 from ckptlab.basics.units import format_bytes, plural, some
 from ckptlab.plots.timeline import MEASURES
 from ckptlab.storage.sinks.protected import Protected
@@ -147,7 +148,7 @@ class RunTab(Tab):
             (f"every value, {format_bytes(size)}", False),
         ]
         self.extent.value = size > MOST_UNASKED_BYTES
-        self.out.show(suggested_place(run.path.partition("/*/")[0], Protected((run.path,)), "report") + ".html")
+        self.out.show(suggested_place(folder_of(run.path), Protected((run.path,)), "report") + ".html")
         self.steps.table.ticked = []
         self.act(self._show_reading, joined([]), None)
         if size <= MOST_UNASKED_BYTES:

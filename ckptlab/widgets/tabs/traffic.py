@@ -53,9 +53,8 @@ class TrafficTab(Tab):
     def fill(self) -> None:
         index = self.checkpoint._index
         workload = workload_of(index)
-        saved = {one.name: getattr(workload, one.name) for one in STEP_SETTINGS if one.name != "config"}
         zero = {one.name: workload.zero[one.name] if workload.section(ZERO) else None for one in ZERO_PLUS_PLUS}
-        self.form.say_saved(saved | vars(index.topology) | zero)
+        self.form.say_saved(self.saved_settings() | vars(index.topology) | zero)
         self._switch()
         self._draw()
 
