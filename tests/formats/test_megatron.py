@@ -18,6 +18,7 @@ from ckptlab.core.shards import ShardSpec
 from ckptlab.errors import DamagedError, HintError, UnsupportedError
 from ckptlab.formats import detect
 from ckptlab.formats.megatron import names
+from ckptlab.models.conventions import FUSED_NORMS
 from ckptlab.models.experts import expert_number
 from ckptlab.models.layers import layers_of
 
@@ -128,7 +129,7 @@ def test_the_tracker_may_name_a_release_or_a_lost_step(tmp_path):
 
 
 def fused(name):
-    for theirs, local in names.FUSED_NORMS.items():
+    for theirs, local in FUSED_NORMS.items():
         name = name.replace(local, theirs)
     return name
 
