@@ -11,6 +11,10 @@ def button(app, name):
     return app.get_by_role("button", name=name, exact=True)
 
 
+def box(app, label, role="textbox"):
+    return app.get_by_role(role, name=label, exact=True)
+
+
 def column(app, name):
     return shown(app, f'td[data-column="{name}"]')
 
@@ -20,7 +24,7 @@ def plot(app, title):
 
 
 def enter(app, label, text):
-    field = app.get_by_role("textbox", name=label, exact=True)
+    field = box(app, label)
     field.fill(str(text))
     field.press("Enter")
 

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import pytest
 import torch
-from driving import button, column, enter, expect_bars, plot, show_tab, shown
+from driving import box, button, column, enter, expect_bars, plot, show_tab, shown
 from playwright.sync_api import expect
 from safetensors.torch import load_file, save_file
 
@@ -91,6 +91,49 @@ def test_reshape(app, visit, lab):
     expect_bars(plot(app, "before and after"), 7)
 
 
+def test_the_preview_is_of_what_is_written(app, visit, lab):
+    visit("deepspeed-zero3")
+    show_tab(app, "Reshape", "ck.reshape(")
+    enter(app, "Data parallel", 10)
+    expect_bars(plot(app, "before and after"), 10)
+    expect(plot(app, "Bytes held")).to_contain_text("all fit")
+    button(app, "Write").click()
+    expect(shown(app, ".ckptlab-tab .ckptlab-success")).to_contain_text("dp=10")
+    assert ckptlab.open(lab.folder / "ckptlab-output/deepspeed-zero3-global_step3-dp10-zero3").topology.dp == 10
+    enter(app, "ZeRO stage", 1)
+    enter(app, "Pipeline parallel", 2)
+    expect(shown(app, ".ckptlab-error")).to_contain_text("needs layer files")
+    expect(button(app, "Write")).to_be_disabled()
+    expect(shown(app, ".ckptlab-tab .ckptlab-success")).to_have_count(0)
+    box(app, "Format", "combobox").select_option(label="universal")
+    expect_bars(plot(app, "before and after"), 20)
+    expect(button(app, "Write")).to_be_enabled()
+
+
+def test_the_advisors_first_choice_is_written(app, visit):
+    visit("megatron-dist")
+    show_tab(app, "Reshape", "ck.reshape(")
+    enter(app, "Sequence length", 8192)
+    enter(app, "GPUs", 8)
+    shown(app, ".ckptlab-pickable").first.click()
+    expect_bars(plot(app, "Bytes held"), 8)
+    button(app, "Write").click()
+    expect(shown(app, ".ckptlab-tab .ckptlab-success")).to_contain_text("as megatron-dist")
+
+
+def test_a_traffic_setting_that_does_not_apply_is_disabled_or_says_so(app, visit):
+    visit("dcp-fsdp2")
+    show_tab(app, "Traffic", "ck.traffic(")
+    expect(box(app, "Quantized weights", "combobox")).to_be_disabled()
+    visit("deepspeed-zero3")
+    expect(box(app, "Data ranks")).to_have_attribute("placeholder", "as saved: 4")
+    expect(box(app, "ZeRO stage", "combobox").locator("option:checked")).to_have_text("as saved: 3")
+    enter(app, "hpZ group size", 3)
+    expect(shown(app, ".ckptlab-tab .ckptlab-warning")).to_contain_text(
+        "“hpZ group size: 3” does not divide the 4 data ranks"
+    )
+
+
 def test_merge_and_the_report(app, visit, lab):
     source = visit("deepspeed-zero3")
     show_tab(app, "Merge", "ck.merge(")
@@ -126,21 +169,26 @@ def test_health_and_a_tensor_named_in_html(app, visit, tmp_path):
     expect(app.locator("img, b:text-is('bold')")).to_have_count(0)
 
 
-def test_a_cancelled_job(app, visit, tmp_path):
+@pytest.fixture
+def hollow(tmp_path):
     count, size = 100, 10**10  # a hole of a terabyte, which no check ends reading
     entry = {"dtype": "F16", "shape": [size // 2]}
     header = json.dumps({f"w{n}": entry | {"data_offsets": [n * size, (n + 1) * size]} for n in range(count)}).encode()
-    with (tmp_path / "hollow.safetensors").open("wb") as file:
+    with (path := tmp_path / "hollow.safetensors").open("wb") as file:
         file.write(struct.pack("<Q", len(header)) + header)
         file.truncate(file.tell() + count * size)
-    visit(tmp_path / "hollow.safetensors")
+    yield path
+    path.unlink()
+
+
+def test_a_cancelled_job(app, visit, hollow):
+    visit(hollow)
     show_tab(app, "Health", "ck.check()")
     button(app, "Deep check").click()
     expect(app.get_by_text("of 1 TB")).to_be_visible()
     button(app, "Cancel").click()
     expect(shown(app, ".ckptlab-info")).to_contain_text("Cancelled")
     expect(button(app, "Deep check")).to_be_enabled()
-    (tmp_path / "hollow.safetensors").unlink()
 
 
 def test_a_wrong_path_a_damaged_checkpoint_and_the_folder_browser(app, tmp_path):
@@ -239,6 +287,39 @@ def test_on_a_laptop_typing_is_understood_and_results_are_in_view(app, visit, la
     assert message > 2 * file
 
 
+def test_an_error_opens_the_box_that_it_asks_for(app, visit, laptop, tmp_path):
+    visit("deepspeed-zero3-lora")
+    show_tab(app, "Merge", "ck.merge(")
+    app.get_by_role("combobox", name="LoRA").select_option(label="fold in")
+    expect(box(app, "Adapter config")).to_be_hidden()
+    enter(app, "Folder", tmp_path / "folded")
+    expect(app.get_by_role("alert")).to_contain_text("“Adapter config: {'lora_alpha': 16}”")
+    expect(box(app, "Adapter config")).not_to_have_css("box-shadow", "none")
+    box(app, "Adapter config").fill("{'lora_alpha':")
+    app.get_by_role("combobox", name="LoRA").select_option(label="leave as saved")  # the mark goes during the typing
+    expect(box(app, "Adapter config")).to_have_css("box-shadow", "none")
+    expect(box(app, "Adapter config")).to_have_value("{'lora_alpha':")
+    app.get_by_role("combobox", name="LoRA").select_option(label="fold in")
+    enter(app, "Adapter config", "{'lora_alpha': 16}")
+    expect(app.locator(".ckptlab-success:visible")).to_contain_text("folded")
+    assert not any("lora" in name for name in load_file(tmp_path / "folded" / "model.safetensors"))
+
+
+def test_deep_errors_reach_the_header_and_merge_asks_first(app, visit, laptop, tmp_path):
+    save_file({"w": torch.tensor([1, torch.nan])}, tmp_path / "diverged.safetensors")
+    visit(tmp_path / "diverged.safetensors")
+    show_tab(app, "Health", "ck.check()")
+    expect(app.locator(".ckptlab-header")).to_contain_text("headers only")
+    button(app, "Deep check").click()
+    expect(app.locator('.ckptlab-header dd[data-mark="error"]')).to_have_text("1 error")
+    app.get_by_role("tab", name="Merge").click()
+    enter(app, "Folder", tmp_path / "merged")
+    expect(app.locator(".ckptlab-warning:visible")).to_contain_text("The deep check found 1 error")
+    assert not (tmp_path / "merged").exists()
+    button(app, "Merge anyway").click()
+    expect(app.locator(".ckptlab-warning:visible").first).to_contain_text("Wrote")
+
+
 def test_the_python_of_a_tab_draws_it_in_a_cell(app, visit):
     visit("deepspeed-zero2")
     show_tab(app, "Overview", "ck.plot.treemap()")
@@ -262,6 +343,26 @@ def test_plots_follow_the_theme(app, visit):
     for item in ("Theme", "JupyterLab Dark"):
         app.page.locator(".lm-Menu").get_by_text(item, exact=True).click()
     expect(shown(app, ".legendtext").first).to_have_css("fill", "rgb(255, 255, 255)")
+
+
+def test_a_job_stays_in_view_when_another_path_fails_to_open(app, visit, laptop, hollow, tmp_path):
+    visit(hollow)
+    show_tab(app, "Health", "ck.check()")
+    button(app, "Deep check").click()
+    expect(app.get_by_text("of 1 TB")).to_be_visible()
+    enter(app, "Path", "nowhere")
+    expect(app.get_by_role("alert")).to_contain_text("nowhere")
+    strip = app.locator(".ckptlab-jobs:visible")
+    expect(strip).to_contain_text("of 1 TB")
+    button(strip, "Cancel").click()
+    expect(strip).to_contain_text("Cancelled")
+    torch.save({"first": {"w": torch.ones(2)}, "second": {"w": torch.zeros(2)}}, tmp_path / "two.pt")
+    app.locator(".ckptlab-header button", has_text="Hints").click()
+    box(app, "Path").fill(str(tmp_path / "two.pt"))
+    enter(app, "Weights key", "second")
+    expect(app.locator(".ckptlab-header")).to_contain_text("weights_key='second'")
+    button(strip, "Dismiss").click()
+    expect(strip).to_have_count(0)
 
 
 def test_the_server_is_behind_a_token_and_stops_cleanly(app, lab):

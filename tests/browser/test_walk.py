@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from sweeps import sweep
 
 from ckptlab import bundled
 from ckptlab.api import options
@@ -118,10 +119,10 @@ def lasting_page(lasting_page):
     return lasting_page
 
 
-@pytest.mark.parametrize(("turn", "sample"), list(enumerate(SAMPLES)), ids=SAMPLES)
-def test_a_walk_through_a_sample(app, turn, sample, tmp_path):
+@pytest.mark.parametrize("sample", sweep(SAMPLES, SAMPLES[:1]))
+def test_a_walk_through_a_sample(app, sample, tmp_path):
     """The entries of a long list take turns over the samples."""
-    walk = Walker(app)
+    walk, turn = Walker(app), SAMPLES.index(sample)
     walk.tab("Overview")
     app.get_by_role("combobox", name="Sample").select_option(label=sample)
     walk.shown(".ckptlab-tab .ckptlab-code").filter(has_text=re.compile(rf"/{sample}['/]")).wait_for()
