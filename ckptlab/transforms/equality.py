@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
 from typing import Any
 
 import numpy as np
 
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scan import Scan, run_scans
+from ckptlab.storage.files import File
 from ckptlab.view.expressions import Expression, narrow
 from ckptlab.view.view import View
 
@@ -17,23 +18,28 @@ PROBES, PROBED_ROWS = 8, 4
 
 def are_equal(a: Expression, b: Expression, view: View) -> bool:
     """Say whether two tensors are equal in every element."""
-    return (a.shape, a.dtype) == (b.shape, b.dtype) and _all_agree([(a, b)], view)
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and _all_agree(((a, b),), tuple(view.files))
 
 
 def are_copies(a: Expression, b: Expression, view: View) -> bool:
-    """Say whether two tensors are one tied weight, by rows from all over them. FSDP saves a tie as two."""
+    """Say whether two tensors are one tied weight, which FSDP saves as two.
+
+    A few rows tell most untied pairs apart. The rest are read whole, as a run may have trained only its new tokens.
+    """
     if a == b or (a.shape, a.dtype) != (b.shape, b.dtype) or not a.shape:
         return a == b
     rows = min(PROBED_ROWS, a.shape[0])
     starts = {(a.shape[0] - rows) * probe // (PROBES - 1) for probe in range(PROBES)}
-    return _all_agree([(narrow(a, 0, start, rows), narrow(b, 0, start, rows)) for start in starts], view)
+    probes = tuple((narrow(a, 0, start, rows), narrow(b, 0, start, rows)) for start in starts)
+    return _all_agree(probes, tuple(view.files)) and are_equal(a, b, view)
 
 
-def _all_agree(pairs: Iterable[tuple[Expression, Expression]], view: View) -> bool:
+@functools.lru_cache(4)  # the explorer lays a merge out anew with each change to its form
+def _all_agree(pairs: tuple[tuple[Expression, Expression], ...], files: tuple[File, ...]) -> bool:
     scans = [
         Scan(np.array_equal, (a, b), raw=True) if a.is_copy and b.is_copy else Scan(_equal, (a, b)) for a, b in pairs
     ]
-    chunks = list(run_scans("Comparing", scans, view.files, JobOptions("cpu", progress=False)))
+    chunks = list(run_scans("Comparing", scans, files, JobOptions("cpu", progress=False)))
     return all(chunk.result for chunk in chunks)
 
 

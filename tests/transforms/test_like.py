@@ -199,3 +199,15 @@ def test_megatron_is_converted_and_trimmed_and_keeps_what_it_records(tmp_path):
     (published / "config.json").write_text(json.dumps(config | {"hidden_act": "gelu"}))
     with pytest.warns(CkptlabWarning, match="keeps the run's hidden_act='silu'"):
         assert read(ck.merge(tmp_path / "again", like=published, **QUIET).path)[1] == config
+
+
+def test_a_head_that_differs_from_the_embedding_only_in_a_new_token_is_not_dropped(export, tmp_path):
+    config, tuned = CONFIG | {"vocab_size": 1000}, weights(1, 1000)
+    base = model(tmp_path / "wide", weights(0, 1000), config=config)
+    tuned[HEAD] = tuned[EMBEDDING].clone()
+    tuned[HEAD][950] += 1
+    with pytest.raises(CkptlabError, match="only the base ties"):
+        export(tuned, like=base)
+    with pytest.warns(CkptlabWarning, match="Both are written, untied"):
+        got, _ = export(tuned, {"config": config | {"tie_word_embeddings": False}}, like=base)
+    assert_same(got, tuned)

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from ckptlab.analysis.runs import kernels
 from ckptlab.analysis.runs.kernels import BUCKETS, LARGEST, NON_FINITE, NORM, SKETCH, Floats
 from ckptlab.analysis.runs.logged import number
-from ckptlab.analysis.runs.parts import MOMENTS, Part, parts_of
+from ckptlab.analysis.runs.parts import Part, parts_of
 from ckptlab.basics.limits import current_limits
 from ckptlab.core.index import CheckpointIndex, Group
-from ckptlab.core.table import WEIGHT
+from ckptlab.core.table import ADAM_MOMENTS, WEIGHT
 from ckptlab.engine.devices import DEVICE
 from ckptlab.engine.options import JobOptions
 from ckptlab.engine.scan import Scan, run_scans
@@ -130,14 +130,14 @@ def _adam_by_name(index: CheckpointIndex) -> Callable[[str], Adam]:
 
 def _reads(states: dict[str, Expression], epsilon: float) -> Iterator[tuple[str, Any, tuple[Expression, ...]]]:
     """Yield what a part's states are read for, with the kernel and its inputs."""
-    moments = tuple(states[state] for state in MOMENTS if state in states)
-    is_adam = len(moments) == len(MOMENTS) and moments[0].numel == moments[1].numel
+    moments = tuple(states[state] for state in ADAM_MOMENTS if state in states)
+    is_adam = len(moments) == len(ADAM_MOMENTS) and moments[0].numel == moments[1].numel
     if is_adam:
         yield "adam", partial(kernels.adam_figures, epsilon), moments
     for state, tensor in states.items():
         if state == WEIGHT:
             yield WEIGHT, kernels.weight_figures, (tensor,)
-        elif not (is_adam and state in MOMENTS):
+        elif not (is_adam and state in ADAM_MOMENTS):
             yield "other", kernels.other_figures, (tensor,)
 
 

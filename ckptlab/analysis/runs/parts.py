@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ckptlab.core.table import MASTER, UNNAMED, WEIGHT
+from ckptlab.core.table import ADAM_MOMENTS, MASTER, UNNAMED, WEIGHT
 from ckptlab.models.conventions import idle_value
 from ckptlab.models.experts import expert_number, is_stack_of_experts
 from ckptlab.models.quantised import model_layers
@@ -16,7 +16,6 @@ from ckptlab.view.expressions import Expression, concat, flat
 from ckptlab.view.view import View
 
 NO_EXPERT = -1
-MOMENTS = ("exp_avg", "exp_avg_sq")
 LEAST_SAMPLED = 1024  # elements; a smaller tensor is read whole
 LEAST_STRETCH, MOST_STRETCHES = 2**17, 8  # each stretch of a sample costs a seek or a request
 MASK_NAME = re.compile(r"(mask|masked_bias)$")
@@ -65,9 +64,9 @@ def _states(view: View, name: str) -> dict[str, Expression]:
     if MASTER in states:
         states[WEIGHT] = states.pop(MASTER)
     stem, _, last = name.rpartition(".")
-    pair = {state: f"{stem}.{state}" for state in MOMENTS}
-    if last in MOMENTS and all(UNNAMED in view.states.get(one, ()) for one in pair.values()):
-        return {state: view.tensor(one, UNNAMED) for state, one in pair.items() if last == MOMENTS[0]}
+    pair = {state: f"{stem}.{state}" for state in ADAM_MOMENTS}
+    if last in ADAM_MOMENTS and all(UNNAMED in view.states.get(one, ()) for one in pair.values()):
+        return {state: view.tensor(one, UNNAMED) for state, one in pair.items() if last == ADAM_MOMENTS[0]}
     return states
 
 
