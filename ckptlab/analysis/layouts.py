@@ -14,9 +14,10 @@ import pandas as pd
 from ckptlab.analysis import memory
 from ckptlab.analysis.abridging import abridged
 from ckptlab.analysis.frames import TEXT, frame_of
+from ckptlab.analysis.model_sizes import ModelSizes
 from ckptlab.analysis.problems import problems
 from ckptlab.analysis.traffic import pipeline, step_of
-from ckptlab.analysis.training import ModelSizes, TrainingSetup
+from ckptlab.analysis.training import TrainingSetup
 from ckptlab.analysis.workload import Workload
 from ckptlab.basics.findings import Finding
 from ckptlab.core.index import CheckpointIndex

@@ -95,7 +95,8 @@ class Costs:
 
     def _training(self, **settings: Any) -> TrainingSetup:
         """Set up training on this layout: as the run saved it, but for `settings`."""
-        from ckptlab.analysis.training import ModelSizes, TrainingSetup
+        from ckptlab.analysis.model_sizes import ModelSizes
+        from ckptlab.analysis.training import TrainingSetup
         from ckptlab.analysis.workload import workload_of
 
         index, topology = self._index, self.topology

@@ -13,8 +13,9 @@ from ckptlab.analysis.runs.logged import Entry
 from ckptlab.analysis.runs.verdict import Judge, RunFinding
 from ckptlab.api.checkpoint import Checkpoint
 from ckptlab.api.options import SAMPLE_OPTION
-from ckptlab.api.scanning import folder_of, scanned, steps_frame
+from ckptlab.api.scanning import scanned, steps_frame
 from ckptlab.api.series import SAMPLE, VALUES, Row, Series, newest_good
+from ckptlab.api.step_names import folder_of
 from ckptlab.basics.display import Described, Description
 from ckptlab.basics.findings import SEVERITIES
 from ckptlab.basics.options import checked, options_of

@@ -18,6 +18,7 @@ from ckptlab.analysis.runs.cache import fingerprint
 from ckptlab.analysis.runs.logged import Entry, log_of, saved_entry
 from ckptlab.api.checking import examine
 from ckptlab.api.series import BYTES, HEADERS, UNNUMBERED, Row, Series
+from ckptlab.api.step_names import STEP_NAME, number_in, run_of
 from ckptlab.basics.findings import SEVERITIES
 from ckptlab.basics.progress import Progress
 from ckptlab.core.hints import parse_hints
@@ -44,12 +45,6 @@ if TYPE_CHECKING:
 
 NUMBERS = ("step", *AXES, "zero_stage", "bytes")
 COLUMNS = ("path", "run", "format", *NUMBERS, "verdict", "newest_good", "reason", "can_resume", "checked")
-STEP_NAME = re.compile(r"(?:.*(?:step|iter|epoch|checkpoint|ckpt)\D{0,6})?([0-9]{1,18})\D*", re.IGNORECASE)
-# As people's own loops name their files: `run2-epoch=3-loss=0.41.pt`, and `model_0004999.pth`.
-LOOSE_STEP_NAMES = [
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (r".*(?:step|iter|epoch)[-_= ]?([0-9]{1,18})", r"(?:model|weights|snapshot)[-_]([0-9]{1,18})\D*$")
-]
 BESIDE_WEIGHTS = re.compile(r"optimizer(_0|\.pt|\.bin)|additional_chat_templates")  # in a step of the Trainer
 
 
@@ -141,7 +136,7 @@ class _Scanner:
             except (CancelledError, StoreError):
                 raise
             except CkptlabError as error:  # it may not be listed
-                rows, children = [place_of(str(folder)) | {"verdict": "unknown", "reason": str(error)}], []
+                rows, children = [_new_row(str(folder)) | {"verdict": "unknown", "reason": str(error)}], []
             yield from rows
             for child in children:
                 (pending.append if child.is_local and os.path.islink(str(child)) else pending.appendleft)(child)
@@ -169,7 +164,7 @@ class _Scanner:
         if is_step and not (files or has_parts):
             reason = f"{folder} is named like a step, but holds no weights. Its save may not have ended."
             facts = {"bytes": _size(folder.walk()), "verdict": "error", "can_resume": False, "reason": reason}
-            return [place_of(str(folder)) | facts], []
+            return [_new_row(str(folder)) | facts], []
         rows = []
         for file in files:
             with contextlib.suppress(NoTensorsError):
@@ -185,7 +180,7 @@ class _Scanner:
 
     def row(self, folder: Folder, file: File | None) -> tuple[Row, CheckpointIndex | None]:
         path = str(file or folder)
-        row = place_of(path) | {"bytes": file.size if file else _size(folder.walk())}
+        row = _new_row(path) | {"bytes": file.size if file else _size(folder.walk())}
         read = partial(detect.read_at, folder, file, None if file else detect.ITSELF, self._hints)
         try:
             index, found = examine(read, self._deep, self._options)
@@ -225,30 +220,10 @@ def _size(files: Iterator[File]) -> int:
     return sum({file.inode or file: file.size for file in files}.values())
 
 
-def place_of(path: str) -> Row:
-    """Return a path with its run.
-
-    A run is the folder above the parts of the path that name a step, such as `checkpoint-3/global_step3`.
-    """
-    *above, parent, name = ["", *path.split("/")]
-    if STEP_NAME.fullmatch(parent) and not parent[0].isdigit():
-        part = "" if STEP_NAME.fullmatch(name) or "." in name else f"/*/{name}"  # an actor and a critic are two runs
-        return {"path": path, "run": "/".join(above[1:]) + part}
-    step = detect.NAMES_A_STEP.fullmatch(above[-1]) if above else None
-    if step and step[1] and not STEP_NAME.fullmatch(name):  # one model of a step, as in checkpoint-3/unet/model.pt
-        return {"path": path, "run": "/".join([*above[1:-1], "*", parent, name])}
-    return {"path": path, "run": "/".join([*above[1:], parent])}
-
-
-def folder_of(run: str) -> str:
-    """Return the folder that holds a run's steps. The run of one model among several is named as in `out/*/actor`."""
-    return run.partition("/*/")[0]
+def _new_row(path: str) -> Row:
+    return {"path": path, "run": run_of(path)}
 
 
 def _age(row: Row) -> int:
     """Return the step; where the files do not record it, the number in its name."""
-    if row.get("step") is not None:
-        return row["step"]
-    names = (STEP_NAME.fullmatch(name) for name in row["path"].split("/")[:-4:-1])
-    loose = (pattern.match(row["path"].rpartition("/")[2]) for pattern in LOOSE_STEP_NAMES)
-    return next((int(match[1]) for match in (*names, *loose) if match), UNNUMBERED)
+    return next(one for one in (row.get("step"), number_in(row["path"]), UNNUMBERED) if one is not None)

@@ -11,11 +11,11 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 from ckptlab.basics.collector import collector_paused
+from ckptlab.cli.cluster import client_at
 from ckptlab.cli.printing import say
 from ckptlab.errors import CkptlabError, CkptlabWarning
 
 BAD_INPUT, INTERRUPTED = 2, 130
-CONNECT_SECONDS = 5
 
 
 @contextlib.contextmanager
@@ -49,34 +49,6 @@ def _starting_quickly() -> Iterator[None]:
             del os.environ[variable]  # or `lab` would hand it to the user's kernels
 
 
-def _require_listening(address: str) -> None:
-    """Raise an OSError if nothing listens at a scheduler's address. Dask would keep trying for half a minute."""
-    import socket
-    from urllib.parse import urlsplit
-
-    parts = urlsplit(address if "://" in address else f"tcp://{address}")
-    if parts.scheme in ("tcp", "tls") and parts.hostname and parts.port:
-        socket.create_connection((parts.hostname, parts.port), CONNECT_SECONDS).close()
-
-
-@contextlib.contextmanager
-def _client(address: str | None) -> Iterator[object]:
-    if address is None:
-        yield None
-        return
-    try:
-        from distributed import Client
-    except ImportError:
-        raise CkptlabError("--scheduler needs Dask. Run `pip install 'ckptlab[dask]'`.") from None
-    try:
-        _require_listening(address)
-        client = Client(address, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise CkptlabError(f"No Dask scheduler answers at {address} ({error}). Check the address.") from None
-    with client:
-        yield client
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     atexit.register(gc.freeze)  # or leaving spends a quarter of a second collecting torch's objects
     try:
@@ -87,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             formats()  # imports the readers
             words = sys.argv[1:] if argv is None else argv
             args = parser(words[0] if words else None).parse_args(words)
-        with _as_a_command(), _client(getattr(args, "executor", None)) as args.executor:
+        with _as_a_command(), client_at(getattr(args, "executor", None)) as args.executor:
             return args.run(args)
     except CkptlabError as error:
         say("error", error)

@@ -123,7 +123,7 @@ def run_text(path: str, steps: Any, findings: Any) -> str:
 
 
 def scan_text(folder: str, rows: Any) -> str:
-    from ckptlab.api.scanning import folder_of
+    from ckptlab.api.step_names import folder_of
 
     lines = [printable(f"{folder}: {plural(len(rows), 'checkpoint')}")]
     if not set(rows["checked"]) <= {"every byte"}:

@@ -9,8 +9,8 @@ import ipywidgets
 from ckptlab import bundled
 from ckptlab.api.background import Job
 from ckptlab.api.checkpoint import Checkpoint
-from ckptlab.api.nearby import run_around
 from ckptlab.api.plan import Plan
+from ckptlab.api.step_names import run_around
 from ckptlab.errors import CkptlabError
 from ckptlab.widgets.code import StorageOptions, hints_of
 from ckptlab.widgets.header import Header

@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 import ckptlab
 from ckptlab import bundled, report
 from ckptlab.analysis.abridging import Abridged, abridged
+from ckptlab.analysis.model_sizes import ModelSizes
 from ckptlab.analysis.shards import Shards
-from ckptlab.analysis.training import ModelSizes
 from ckptlab.cli import main, printing
 from ckptlab.report import contents
 from ckptlab.widgets import TensorsTab, table
@@ -48,7 +48,7 @@ def assert_layouts_are_those_of_every_name(ck, monkeypatch, gpus=12, **settings)
         return ck.layouts(gpus, illegal=True, **step), plan.memory(**step), plan.traffic(**step)
 
     quick = costs()
-    for module in ("layouts", "training"):
+    for module in ("layouts", "model_sizes"):
         monkeypatch.setattr(f"ckptlab.analysis.{module}.abridged", lambda index: Abridged(index, index))
     monkeypatch.setattr(ModelSizes, "kinds", property(lambda model: list(range(len(model.names)))))
     for short, full in zip(quick, costs(), strict=True):

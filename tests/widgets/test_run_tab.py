@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 
 import ckptlab
 from ckptlab import bundled
-from ckptlab.api.nearby import run_around
 from ckptlab.api.run import Run
+from ckptlab.api.step_names import run_around
 from ckptlab.cli import main
 from ckptlab.errors import CkptlabError
 from ckptlab.widgets import RunTab, explore

@@ -8,7 +8,8 @@ import pandas as pd
 
 from ckptlab import bundled
 from ckptlab.analysis.frames import texts
-from ckptlab.api.scanning import STEP_NAME, scan
+from ckptlab.api.scanning import scan
+from ckptlab.api.step_names import STEP_NAME
 from ckptlab.errors import PathNotFoundError
 from ckptlab.storage.folders import Folder, locate
 from ckptlab.widgets.code import Code, StorageOptions, call

@@ -13,7 +13,7 @@ from plotly.graph_objects import Figure
 
 from ckptlab.analysis.runs.history import joined
 from ckptlab.api.run import USUAL_SHARE, Run, open_run
-from ckptlab.api.scanning import folder_of
+from ckptlab.api.step_names import folder_of
 from ckptlab.basics.units import format_bytes, plural, some
 from ckptlab.plots.timeline import MEASURES
 from ckptlab.storage.sinks.protected import Protected
