@@ -15,7 +15,7 @@ from ckptlab.storage.urls import without_secrets
 
 JSON_VERSION = 1
 MOST_OF_A_CODE = 10
-PAGE_ROWS = 200_000  # of shards, which may be too many to build; as text, each page has its own heading
+JSON_ROWS, TEXT_ROWS = 20_000, 200_000  # of a page of shards; as text, each page has its own heading
 
 
 def _strict(value: Any) -> Any:
@@ -27,11 +27,11 @@ def _strict(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _pages(table: Any) -> Iterable[Any]:
+def _pages(table: Any, rows: int) -> Iterable[Any]:
     """Return a frame as one page, and `Shards` as several."""
     import pandas as pd
 
-    return [table] if isinstance(table, pd.DataFrame) else table.pages(PAGE_ROWS)
+    return [table] if isinstance(table, pd.DataFrame) else table.pages(rows)
 
 
 def _print_json(facts: Mapping[str, Any], tables: Mapping[str, Any]) -> None:
@@ -39,7 +39,7 @@ def _print_json(facts: Mapping[str, Any], tables: Mapping[str, Any]) -> None:
     print(json.dumps(_strict({"version": JSON_VERSION, **facts}), indent=1, default=str).removesuffix("\n}"), end="")
     for name, table in tables.items():
         print(f",\n {json.dumps(name)}: [", end="")
-        for number, page in enumerate(_pages(table)):
+        for number, page in enumerate(_pages(table, JSON_ROWS)):
             rows = json.dumps(json.loads(page.to_json(orient="records")), indent=1)[1:-1].rstrip()
             print("," * bool(number) + rows.replace("\n", "\n "), end="")
         print("\n ]" if len(table) else "]", end="")
@@ -83,7 +83,7 @@ def show(args: argparse.Namespace, subject: object, tables: Mapping[str, Any], i
     for name, table in tables.items():
         if name != "problems":  # the subject prints them
             print(f"\n{name.capitalize()}")
-            for page in _pages(table):
+            for page in _pages(table, TEXT_ROWS):
                 print(_table(page, None if in_full else 40))
 
 

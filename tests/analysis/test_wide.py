@@ -186,7 +186,8 @@ def test_every_shard_is_written_page_by_page_as_it_would_be_at_once(tmp_path, mo
         (report, "MOST_ROWS"),
         (report, "SAMPLE_ROWS"),
         (contents, "ROWS_AT_ONCE"),
-        (printing, "PAGE_ROWS"),
+        (printing, "JSON_ROWS"),
+        (printing, "TEXT_ROWS"),
     ):
         monkeypatch.setattr(module, name, 37)
     monkeypatch.delattr(Shards, "frame")
