@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from sweeps import sweep
 
 import ckptlab
 from ckptlab import CkptlabError, bundled
@@ -68,7 +69,9 @@ def plain(frame, columns):
 
 
 @pytest.mark.parametrize("pattern", ["*.pdmodel", "main_sharding_*"])
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize(
+    "name", sweep(JOBS, ["pp2-optsharding2-fused", "sharding2-amp", "sharding2-tp2", "v3-sharding2-dp2"])
+)
 def test_a_job_is_read_as_paddle_reads_it(unpack, copy, name, pattern):
     expected = json.loads((unpack(name) / "expected.json").read_text())
     programs = ckptlab.open_programs(copy(name, pattern))

@@ -4,7 +4,8 @@ import json
 import shutil
 
 import pytest
-from cases import CASES, case, fingerprint
+from cases import case, fingerprint
+from sweeps import corpus
 
 import ckptlab
 from ckptlab.cli import main
@@ -32,7 +33,7 @@ def test_the_newest_good_step_of_each_run(runs):
     assert fingerprint(runs / "b") == before
 
 
-@pytest.mark.parametrize("source", [one for one in CASES if one.name != "ds-run-three-tags"], ids=lambda one: one.name)
+@pytest.mark.parametrize("source", [one for one in corpus() if one.id != "ds-run-three-tags"])
 def test_each_format_is_one_row_and_its_bytes_add_up(source):
     ck = source.open()
     rows = ckptlab.scan(source.folder / "checkpoint", hints=source.hints)

@@ -8,6 +8,7 @@ import openpyxl
 import pandas as pd
 import pytest
 from markdown_it import MarkdownIt
+from sweeps import sweep
 
 import ckptlab
 from ckptlab import bundled
@@ -83,7 +84,7 @@ def test_a_checkpoints_tables_read_back(tmp_path, monkeypatch, extension):
     assert column_of(path, "findings", "message") == list(ck.check()["message"])
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", sweep(SAMPLES, ["hf-sharded", "megatron-dist", "paddle-sharding"]))
 def test_every_sample_has_a_typed_report(tmp_path, name):
     ck = ckptlab.open(SAMPLES[name])
     folder = ck.report(tmp_path / "report.parquet")

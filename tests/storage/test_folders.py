@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from cases import case
 from damage import contents
+from sweeps import sweep
 
 import ckptlab
 
@@ -87,7 +88,7 @@ HABITS = [no_latest, edited_text, renamed_step, litter, odd_path, links, read_on
 
 
 @pytest.mark.parametrize("habit", [*HABITS, relative])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", sweep(NAMES, NAMES[:3]))
 def test_same_as_the_clean_folder(name, habit, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)

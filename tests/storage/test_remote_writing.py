@@ -9,6 +9,7 @@ import pytest
 import s3_server
 import torch
 from cases import case, contents
+from sweeps import sweep
 
 import ckptlab
 from ckptlab import CkptlabError
@@ -54,7 +55,7 @@ def test_from_store_to_store_equals_the_local_job(store, tmp_path, job):
     assert store.unfinished_uploads() == []
 
 
-@pytest.mark.parametrize("size", [301, 1000, 4096])
+@pytest.mark.parametrize("size", sweep([301, 1000, 4096], [1000]))
 @pytest.mark.parametrize("job", ["shards", "deepspeed", "dcp"])
 def test_checksums_are_right_wherever_the_parts_end(memory, tmp_path, monkeypatch, set_limits, job, size):
     ck, seen = JOBS[job][0].open(), []
@@ -122,7 +123,7 @@ def kind_of(request):
     return request.method, *query, request.is_copy
 
 
-@pytest.mark.parametrize("fault", [503, 500, "drop", "lose"])
+@pytest.mark.parametrize("fault", sweep([503, 500, "drop", "lose"], [503, "lose"]))
 def test_every_kind_of_request_outlasts_a_passing_fault(s3, proxy, tmp_path, monkeypatch, fault):
     """The first request of each kind, to each key, fails."""
     monkeypatch.setattr(lease, "BEAT_SECONDS", 60)

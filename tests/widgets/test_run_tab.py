@@ -7,6 +7,7 @@ import threading
 import pytest
 import torch
 from safetensors.torch import save_file
+from sweeps import sweep
 
 import ckptlab
 from ckptlab import bundled
@@ -162,7 +163,7 @@ def test_the_tab_exports_the_report(tmp_path):
     assert [report["facts"][key] for key in ("suspect_step", "suspect_layer", "newest_good_step")] == [60, "2", 50]
 
 
-@pytest.mark.parametrize("extension", [".html", ".md", ".xlsx", ".parquet", ".csv"])
+@pytest.mark.parametrize("extension", sweep([".html", ".md", ".xlsx", ".parquet", ".csv"], [".html", ".parquet"]))
 def test_the_command_writes_the_report_outside_the_run(copy, tmp_path, extension):
     out = tmp_path / f"incident{extension}"
     assert main(["run", str(copy), "--report", str(copy / out.name)]) == 2
