@@ -7,6 +7,7 @@ import argparse
 import hashlib
 import inspect
 import json
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -36,6 +37,15 @@ JOBS = {
 }
 
 
+def meaning(name, content):
+    """Return a file's bytes, or all that torch reads from DCP's metadata, which a pickle can spell in many ways."""
+    if not name.endswith(".metadata"):
+        return content
+    read = vars(pickle.loads(content))
+    places = sorted((str(vars(index)), str(vars(place))) for index, place in read["storage_data"].items())
+    return repr(read | {"storage_data": places}).encode()
+
+
 def hashes(one, folder):
     """Return a hash of each job's output. A job that is refused is left out."""
     found, checkpoint = {}, one.open()
@@ -45,7 +55,8 @@ def hashes(one, folder):
                 files = contents(run(checkpoint, folder / job).path)
         except ckptlab.CkptlabError:
             continue
-        found[job] = hashlib.sha256(b"".join(n.encode() + files[n] for n in sorted(files))).hexdigest()[:16]
+        whole = b"".join(name.encode() + meaning(name, files[name]) for name in sorted(files))
+        found[job] = hashlib.sha256(whole).hexdigest()[:16]
     return found
 
 

@@ -1,15 +1,21 @@
 """Writing DCP. The output is loaded with torch.distributed.checkpoint itself."""
 
+import pickle
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from cases import assert_same, case, identical
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import ckptlab
 from ckptlab import CkptlabError, CkptlabWarning
+from ckptlab.formats.dcp.files import NewAlias, NewChunk, dcp_files
+from ckptlab.formats.output import NewTensor
+from ckptlab.view.expressions import zeros
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::ckptlab.CkptlabWarning"),
@@ -178,3 +184,19 @@ def test_adams_step_is_carried_from_per_rank_files(tmp_path):
     assert "default-step" not in set(plan.write(format="dcp", dry_run=True).problems["code"])
     state = loaded(write(source.open(), tmp_path / "out", dp=2), tmp_path)["optimizer"]["state"]
     assert {float(own["step"]) for own in state.values()} == {source.facts["step"]}
+
+
+def test_torch_reads_the_metadata_of_very_many_large_chunks():
+    rows, ranks = 2**29, 300  # offsets pass 32 bits, and the shared values pass the memo's short slots
+    tensor = NewTensor.of(zeros((rows, 8)))
+    whole = (rows * ranks, 8)
+    chunks = [NewChunk(key, whole, (rank * rows, 0), tensor, rank) for key in "ab" for rank in range(ranks)]
+    *data, metadata = dcp_files([*chunks, NewAlias("tied", "b")], ranks)
+    read = pickle.loads(metadata.segments[0])
+    for key in ("a", "b", "tied"):
+        boxes = [(chunk.offsets, chunk.sizes) for chunk in read.state_dict_metadata[key].chunks]
+        assert boxes == [((rank * rows, 0), (rows, 8)) for rank in range(ranks)]
+        place = read.storage_data[MetadataIndex(key, (299 * rows, 0))]
+        half = data[299].nbytes // 2
+        assert (place.relative_path, place.offset, place.length) == ("__299_0.distcp", half * (key != "a"), half)
+    assert len(read.storage_data) == 3 * ranks and metadata.nbytes < 100 * len(read.storage_data)

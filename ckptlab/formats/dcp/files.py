@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import pickle
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from ckptlab.core.regions import Shape
@@ -12,7 +13,7 @@ from ckptlab.engine.segments import LazySegments, OutputFile, Segment, size_of
 from ckptlab.formats.dcp.claims import METADATA
 from ckptlab.formats.dcp.metadata import Path
 from ckptlab.formats.output import NewTensor, torch_save
-from ckptlab.storage.containers.pickling import call, dumps, edited, instance
+from ckptlab.storage.containers.pickling import BulkPickler, Opcodes, call, instance
 from ckptlab.storage.containers.unpickling import Size, StandIn, stand_in_class
 from ckptlab.view.expressions import zeros
 
@@ -53,7 +54,7 @@ def dcp_files(
     attributes: Mapping[str, Any] | None = None,
     folder: str = "",
 ) -> list[OutputFile]:
-    """The data files and, last, `.metadata`. Each of the first `ranks` has a file, even if it is empty.
+    """Lay out the data files and, last, `.metadata`. Each of the first `ranks` has a file, even an empty one.
 
     `paths` is the planner's data, and `attributes` are added to the `Metadata` object. `folder` ends with a slash.
     """
@@ -70,31 +71,30 @@ def dcp_files(
     state = {
         "state_dict_metadata": index.descriptions,
         "planner_data": None if paths is None else {key: paths[key] for key in index.descriptions if key in paths},
-        "storage_data": index.places,
+        "storage_data": index.storage_data(),
         "storage_meta": None,
         "version": VERSION,
     }
-    metadata = dumps(instance(METADATA_MODULE, "Metadata", state | dict(attributes or {})))
+    metadata = index.pickler.dumps(instance(METADATA_MODULE, "Metadata", state | dict(attributes or {})))
     files = [OutputFile(folder + _data_name(rank), by_rank[rank]) for rank in sorted(by_rank)]
     return [*files, OutputFile(folder + METADATA, [metadata])]
 
 
-@cache
 def _data_name(rank: int) -> str:
-    """One object for each name, so that the pickle spells it once."""
     return f"__{rank}_0.distcp"
 
 
 def _stored(tensor: NewTensor) -> LazySegments:
-    """A chunk's zip is made only when its turn comes."""
-    blank = _blank(tensor.dtype, tensor.shape, size_of([tensor.content]))
-    return LazySegments(size_of(blank), partial(_filled, blank, tensor.content))
+    """Lay out a chunk's zip, whose segments are listed only when its turn comes."""
+    blank, nbytes = _blank(tensor.dtype, tensor.shape, size_of([tensor.content]))
+    return LazySegments(nbytes, partial(_filled, blank, tensor.content))
 
 
 @lru_cache(maxsize=4096)
-def _blank(dtype: str, shape: Shape, nbytes: int) -> list[Segment]:
-    """Return the zip of a tensor of zeros. Chunks of one shape share it, since pickling each would be slow."""
-    return torch_save(NewTensor(dtype, shape, zeros((nbytes,))))
+def _blank(dtype: str, shape: Shape, nbytes: int) -> tuple[list[Segment], int]:
+    """Return the zip of a tensor of zeros, and its size. Chunks of one shape share it, as pickling is slow."""
+    segments = torch_save(NewTensor(dtype, shape, zeros((nbytes,))))
+    return segments, size_of(segments)
 
 
 def _filled(blank: Sequence[Segment], content: Segment) -> list[Segment]:
@@ -102,36 +102,44 @@ def _filled(blank: Sequence[Segment], content: Segment) -> list[Segment]:
 
 
 class _Index:
+    """The metadata's two tables. What they have for each chunk is pickled at once, as there may be millions."""
+
     def __init__(self) -> None:
+        self.pickler = BulkPickler()
         self.descriptions: dict[str, StandIn] = {}
-        self.places: dict[StandIn, StandIn] = {}
-        self._indices = defaultdict[str, list[StandIn]](list)
+        self._places = defaultdict[str, list[tuple[Shape | None, bytes]]](list)  # with each chunk's offset
 
     def repeat(self, alias: NewAlias) -> None:
         self.descriptions[alias.key] = self.descriptions[alias.owner]
-        for index in self._indices[alias.owner]:
-            self.places[edited(index, {"fqn": alias.key})] = self.places[index]
+        self._places[alias.key] = self._places[alias.owner]
 
     def add(self, item: NewChunk | NewBlob, start: int, length: int) -> None:
-        index: dict[str, Any] = {"fqn": item.key, "index": None}
         if isinstance(item, NewBlob):
             self.descriptions[item.key] = instance(METADATA_MODULE, "BytesStorageMetadata", None)
         else:
             if item.key not in self.descriptions:
                 self.descriptions[item.key] = _tensor_description(item.tensor.dtype, item.whole)
-            chunks, offset = self.descriptions[item.key].state["chunks"], Size(item.offset)
-            index |= {"index": len(chunks), "offset": offset}
-            chunks.append(
-                instance(METADATA_MODULE, "ChunkStorageMetadata", {"offsets": offset, "sizes": Size(item.tensor.shape)})
-            )
+            box = {"offsets": Size(item.offset), "sizes": Size(item.tensor.shape)}
+            chunks = self.descriptions[item.key].state["chunks"]
+            chunks.add(self.pickler.instance(METADATA_MODULE, "ChunkStorageMetadata", box))
         place = {"relative_path": _data_name(item.rank), "offset": start, "length": length}
-        self._indices[item.key].append(instance(METADATA_MODULE, "MetadataIndex", index))
-        self.places[self._indices[item.key][-1]] = instance(STORAGE_MODULE, "_StorageInfo", place)
+        offset = item.offset if isinstance(item, NewChunk) else None
+        self._places[item.key].append((offset, self.pickler.instance(STORAGE_MODULE, "_StorageInfo", place)))
+
+    def storage_data(self) -> Opcodes:
+        table = Opcodes(pickle.EMPTY_DICT)
+        for key, places in self._places.items():
+            for number, (offset, place) in enumerate(places):
+                index: dict[str, Any] = {"fqn": key, "index": None}
+                if offset is not None:
+                    index |= {"index": number, "offset": Size(offset)}
+                table.set(self.pickler.instance(METADATA_MODULE, "MetadataIndex", index), place)
+        return table
 
 
 def _tensor_description(dtype: str, shape: Shape) -> StandIn:
     layout = call("torch.serialization", "_get_layout", "torch.strided")
     contiguous = call(METADATA_MODULE, "_MEM_FORMAT_ENCODING", 0)
     properties = stand_in_class("torch", dtype), layout, False, contiguous, False
-    state = {"properties": instance(METADATA_MODULE, "TensorProperties", properties), "size": Size(shape), "chunks": []}
-    return instance(METADATA_MODULE, "TensorStorageMetadata", state)
+    state = {"properties": instance(METADATA_MODULE, "TensorProperties", properties), "size": Size(shape)}
+    return instance(METADATA_MODULE, "TensorStorageMetadata", state | {"chunks": Opcodes(pickle.EMPTY_LIST)})

@@ -51,9 +51,9 @@ def _stored(view: View, plan: ShardingPlan, items: Sequence[Item]) -> Iterator[N
             yield NewAlias(key, first_keys[content])
         else:
             info = view.index.table.tensors[content]
+            whole = view.tensor(info.name, info.state)
             for box, rank in (chunk for shared in _boxes(plan, info) for chunk in _rows(*shared)):
-                tensor = NewTensor.of(sharded(view.tensor(info.name, info.state), box))
-                yield NewChunk(key, box.whole, box.blocks[0].offset, tensor, rank)
+                yield NewChunk(key, box.whole, box.blocks[0].offset, NewTensor.of(sharded(whole, box)), rank)
 
 
 def shares(view: View, plan: ShardingPlan) -> Iterator[Share]:
