@@ -44,6 +44,7 @@ class TableWidget(Listener):
     def show(self, frame: pd.DataFrame | Shards) -> None:
         with DRAWING:
             self.frame = self._whole = frame
+            self._empty = _empty_columns(frame)
             self._rows: range | npt.NDArray[np.intp] = range(len(frame))
             self._picked, self._remark = -1, ""
             self._edition += 1
@@ -107,13 +108,20 @@ class TableWidget(Listener):
             if count < total:
                 status += f" (filtered from {total:,})"
             view = {
-                "columns": _columns(self.frame.take(rows)),
+                "columns": _columns(self.frame.take(rows).drop(columns=self._empty)),
                 "status": status + self._remark,
                 "page": page,
                 "pages": pages,
             }
             picking = {"rows": rows.tolist(), "picked": self._picked, "edition": self._edition}
             self.view = view | (picking if self._on_pick else {})
+
+
+def _empty_columns(frame: pd.DataFrame | Shards) -> list[str]:
+    """List the columns that no row has a value in, such as a plain model's `scheme`. They are not drawn."""
+    if isinstance(frame, Shards) or frame.empty:
+        return []
+    return [name for name in frame.columns[frame.head(1).isna().all()] if frame[name].isna().all()]
 
 
 def _columns(page: pd.DataFrame) -> list[Column]:

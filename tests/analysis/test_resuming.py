@@ -109,4 +109,5 @@ def test_the_commands(steps, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["can_resume"] is True
     main(["scan", str(tmp_path)])
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert [row[-2:] for row in rows if row and row[0].startswith("checkpoint-")] == [["yes", "*"], ["warning", "no"]]
+    good, lacking = (row for row in rows if row and row[0].startswith("checkpoint-"))
+    assert (good[-2:], lacking[-3:]) == (["yes", "*"], ["warning", "headers", "no"])

@@ -3,7 +3,6 @@
 import re
 
 import pytest
-from sweeps import sweep
 
 from ckptlab import bundled
 from ckptlab.api import options
@@ -119,7 +118,8 @@ def lasting_page(lasting_page):
     return lasting_page
 
 
-@pytest.mark.parametrize("sample", sweep(SAMPLES, SAMPLES[:1]))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("sample", SAMPLES)
 def test_a_walk_through_a_sample(app, sample, tmp_path):
     """The entries of a long list take turns over the samples."""
     walk, turn = Walker(app), SAMPLES.index(sample)

@@ -141,6 +141,8 @@ def test_every_tab_shows_each_sample_in_turn_with_python_that_runs():
             if name == "dcp-fsdp2":
                 assert reproduced(tab) is not None
         assert explorer.tabs["Tensors"].rows.table.frame is explorer.checkpoint.tensors
+        drawn = {column["name"] for column in explorer.tabs["Tensors"].rows.table.view["columns"]}
+        assert drawn == set(explorer.checkpoint.tensors.dropna(axis=1, how="all").columns)
         assert "no faults" in explorer.header.verdict.value
 
 
