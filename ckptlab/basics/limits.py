@@ -20,7 +20,7 @@ VARIABLE = "CKPTLAB_LIMITS"
 class Limits(NamedTuple):
     task_bytes: int = 16 * 2**20  # read or written, whichever is more
     slice_bytes: int = 2**20  # where several passes go over the same bytes
-    output_slice_bytes: int = 4 * 2**20  # where one or two do, so that Python's cost for each slice counts for more
+    output_slice_bytes: int = 2 * 2**20  # where one or two do, so that Python's cost for each slice counts for more
     scratch_bytes: int = 4 * 2**20  # the most that a strided read holds beside its output
     gpu_from_bytes: int = 2 * 2**30  # the CPU ends a smaller job in about the time that CUDA takes to start
     gpu_slice_bytes: int = 16 * 2**20

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ckptlab.basics.limits import Limits
 from ckptlab.engine.compute import Compute
 from ckptlab.engine.scaling import as_fp32, scaled
 from ckptlab.storage.buffers import reused
@@ -64,12 +65,12 @@ def _fits_call(function: Any, arguments: tuple[Expression, ...]) -> bool:
     return takes_numpy(function) and all(one.dtype == "float32" and _fits(one) for one in arguments)
 
 
-def cached_parts(compute: Compute, limit: int) -> list[Compute]:
-    """Cut a computation into parts of about `limit` bytes, which stay in the processor's cache."""
+def cached_parts(compute: Compute, limits: Limits) -> list[Compute]:
+    """Cut a computation into parts that stay in the processor's cache."""
     match compute:
         case Compute([Cast(inputs=[ReadPlan() as source], dtype=dtype)], None):  # flat ranges are quicker to cut
-            return [Compute((cast(part, dtype),)) for part in source.slices(limit)]
-    return compute.parts(limit)
+            return [Compute((cast(part, dtype),)) for part in source.slices(limits.output_slice_bytes)]
+    return compute.parts(limits.slice_bytes)
 
 
 def output_of(compute: Compute) -> tuple[memoryview, bool]:

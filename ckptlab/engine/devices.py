@@ -153,7 +153,7 @@ class Device:
         if not self._is_for_numpy(compute):
             yield from self._scan_by_torch(compute)
             return
-        for part in cached_parts(compute, self._limits.slice_bytes):
+        for part in cached_parts(compute, self._limits):
             try:
                 yield part, result_of(part)
             except NeedsTorchError:
@@ -167,7 +167,7 @@ class Device:
         if not self._is_for_numpy(compute):
             yield from self._output_by_torch(compute, non_finite)
             return
-        for part in cached_parts(compute, self._limits.slice_bytes):
+        for part in cached_parts(compute, self._limits):
             try:
                 data, is_finite = output_of(part)
             except NeedsTorchError:

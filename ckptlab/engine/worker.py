@@ -13,7 +13,7 @@ from ckptlab.engine.devices import Choice, Device
 from ckptlab.engine.sharing import NotDeliveredError
 from ckptlab.errors import CkptlabError
 from ckptlab.storage.fetching import fetched
-from ckptlab.storage.files import File
+from ckptlab.storage.files import File, files_kept_open
 from ckptlab.storage.remote.store import at_once
 from ckptlab.view.reads import ReadPlan
 
@@ -85,7 +85,9 @@ class WorkerContext:
                     if self.is_closed:
                         break
                     files |= files_read(task)
-                    results.append(task.run(self.device))
+                    with files_kept_open():
+                        result = task.run(self.device)
+                    results.append(result)
         except (CkptlabError, NotDeliveredError) as error:
             return Outcome(results, self.device.choice, files, error)
         finally:

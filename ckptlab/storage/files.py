@@ -19,6 +19,7 @@ from ckptlab.storage.remote.store import Store, at_once
 MAX_TEXT_BYTES = 256 * 2**20
 MAX_FIELD_BYTES = 2**30  # of what a parser asks a stream for at once, such as a zip's directory
 MOST_CACHED_BYTES, MOST_FETCHED_BYTES = 2 * 2**20, 32 * 2**20  # of one read of a remote file
+MOST_KEPT_OPEN = 16  # by one thread, well within the usual limit of 1,024 descriptors
 OF_CONTENTS = DamagedError, UnsupportedError  # any other, while a file is open, may be about an output
 AT_HAND = ContextVar[Ranges | None]("at_hand", default=None)  # fetched for the task that this thread is running
 
@@ -72,16 +73,18 @@ class File:
     @contextlib.contextmanager
     def open(self) -> Iterator[Handle]:
         """Open the file. A local one fails, on entering and on leaving, if it has changed since it was listed."""
-        if not self.is_local:
-            with about(self, OF_CONTENTS):
-                yield Handle(self, None)
-            return
+        kept = _KEPT.get()
+        handle = (kept and kept.handle(self)) if self.is_local else Handle(self, None)
+        with contextlib.nullcontext(handle) if handle else self._opened() as handle, about(self, OF_CONTENTS):
+            yield handle
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Handle]:
         with reading_errors(self.path):
             descriptor = os.open(self.path, os.O_RDONLY)
         try:
             self._require_as_listed(descriptor)
-            with about(self, OF_CONTENTS):
-                yield Handle(self, descriptor)
+            yield Handle(self, descriptor)
             self._require_as_listed(descriptor)
         finally:
             os.close(descriptor)
@@ -137,6 +140,33 @@ class File:
         return value
 
 
+class _KeptOpen:
+    def __init__(self) -> None:
+        self.closing, self._handles = contextlib.ExitStack(), dict[File, Handle]()
+
+    def handle(self, file: File) -> Handle | None:
+        if (handle := self._handles.get(file)) is None and len(self._handles) < MOST_KEPT_OPEN:
+            handle = self._handles[file] = self.closing.enter_context(file._opened())
+        return handle
+
+
+_KEPT = ContextVar[_KeptOpen | None]("kept_open", default=None)
+
+
+@contextlib.contextmanager
+def files_kept_open() -> Iterator[None]:
+    """Keep the local files that a block opens open until its end, and only then check that they have not changed.
+
+    A task reads a file slice by slice, and on a network file system each opening is a round trip.
+    """
+    token = _KEPT.set(kept := _KeptOpen())
+    try:
+        with kept.closing:
+            yield
+    finally:
+        _KEPT.reset(token)
+
+
 def confirm_reads(files: Iterable[File]) -> None:
     """Check that the files just read have not changed, which most remote stores do not tell a reader."""
     at_once(File.require_unchanged, {file for file in files if file.store and not file.store.checks_reads})
@@ -148,6 +178,7 @@ class Handle:
 
     file: File
     descriptor: int | None  # None off the local disk
+    data_starts: dict[int, int] = field(default_factory=dict, compare=False)  # of zip members, by their headers' places
 
     def readinto(self, offset: int, buffer: memoryview) -> None:
         """Fill all of `buffer`, or raise."""

@@ -68,10 +68,12 @@ class ZipRecord(Record):
         return self._data_start(handle) if self.deflated_bytes is None else None
 
     def _data_start(self, handle: Handle) -> int:
+        if known := handle.data_starts.get(self.start):
+            return known
         magic, name, extra = ZIP_LOCAL_HEADER.unpack(handle.read(self.start, ZIP_LOCAL_HEADER.size))
         if magic != ZIP_MAGIC:
             raise damaged(self.file, f"has no zip record at byte {self.start:,}")
-        return self.start + ZIP_LOCAL_HEADER.size + name + extra
+        return handle.data_starts.setdefault(self.start, self.start + ZIP_LOCAL_HEADER.size + name + extra)
 
     def decode(self, handle: Handle, offset: int, buffer: memoryview) -> None:
         for data in self._inflate(handle):

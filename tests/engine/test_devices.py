@@ -218,7 +218,7 @@ def test_an_average_or_combination_in_numpy_needs_no_torch_and_has_its_bytes(tmp
         import sys, ckptlab
         def run(a, b, out, device, dtype):
             options = {"device": device, "dtype": dtype or None, "progress": False, "sync": False}
-            with ckptlab.limits(task_bytes=5000, slice_bytes=700):
+            with ckptlab.limits(task_bytes=5000, slice_bytes=700, output_slice_bytes=700):
                 return [
                     ckptlab.average([a, b, a], f"{out}/average", [3, 7, 1], **options),
                     ckptlab.combine([a, b], f"{out}/linear", weights=[0.3, 0.9], **options),
