@@ -152,7 +152,8 @@ class TableBuilder:
         origin = spread.position + spread.before
         for block in shard.blocks:
             if block.size[1:] == shard.shape[1:]:  # an unbroken range of the shard, and so one run
-                part, lead = divmod(spread.before + dot(block.local_offset, strides), width)
+                skipped = dot(block.local_offset, strides) if any(block.local_offset) else 0
+                part, lead = divmod(spread.before + skipped, width)
                 runs = [(part, 0, math.prod(block.size), width, lead)]
             else:
                 spans = ((part, *shard.span_in(block, *spread.span_of(part))) for part in spread.parts)

@@ -61,6 +61,17 @@ def test_a_far_memo_slot_costs_nothing(put):
     assert peak_bytes(load) < 10**6
 
 
+@pytest.mark.parametrize("length", [2**18, 2**20])
+def test_a_large_pickle_has_as_many_memo_slots_as_bytes_and_no_more(length):
+    def load(*slots):
+        puts = b"".join(b"r" + struct.pack("<I", slot) for slot in slots)
+        return unpickle(io.BytesIO(b"\x80\x02" + b"N0" * (length // 2) + b"K\x07" + puts + b"."), "memo")
+
+    assert load(2**16, length - 1, length) == 7
+    with pytest.raises(CkptlabError, match="more memo slots"):
+        load(2**16, length + 100)
+
+
 def test_a_frame_that_ends_within_an_opcode_hides_nothing():
     hidden = b"\0\0\0\0Nr\xff\xff\xff\x0f."
     data = b"\x80\x04\x95\x03" + bytes(7) + b"B" + struct.pack("<I", len(hidden)) + hidden + b"."

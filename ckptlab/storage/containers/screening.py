@@ -16,6 +16,7 @@ from ckptlab.storage.files import MAX_FIELD_BYTES
 
 READ_STEP = 2**16
 FREE_SLOTS = 2**16  # of the memo; a later slot needs as many bytes of pickle before it
+SLOT_BOUNDS = (FREE_SLOTS, 2**18, 2**20, 2**22, 2**24)  # a pattern is compiled for each that a pickle reaches
 NESTING = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3 + pickle.FROZENSET
 PERSISTENT = pickle.PERSID + pickle.BINPERSID
 # These fetch an object from the process's registries, or from the caller.
@@ -39,7 +40,7 @@ class Screened(NamedTuple):
 def screen(stream: IO[bytes]) -> Screened:
     """Read the next pickle of `stream`, and leave the stream at its end."""
     source, out, is_nest = _Source(stream), io.BytesIO(), list[bool]()
-    data, harmless, end, code = source.data, _harmless().match, 0, None
+    data, harmless, end, code = source.data, _harmless(FREE_SLOTS).match, 0, None
     while code != pickle.STOP[0]:
         start, at = end, harmless(data, end).end()  # type: ignore[union-attr]
         end = source.end_of_opcode(at)
@@ -55,6 +56,7 @@ def screen(stream: IO[bytes]) -> Screened:
             slot = int(data[at + 1 : end]) if code == pickle.PUT[0] else int.from_bytes(data[at + 1 : end], "little")
             if slot > max(at, FREE_SLOTS):
                 raise pickle.UnpicklingError("it asks for more memo slots than it has objects")
+            harmless = _harmless(max(slots for slots in SLOT_BOUNDS if slots <= max(at, FREE_SLOTS))).match
     stream.seek(end - len(data), io.SEEK_CUR)
     out.seek(0)
     return Screened(io.BufferedReader(out, READ_STEP), is_nest)
@@ -100,8 +102,8 @@ class _Source:
 
 
 @functools.cache
-def _harmless() -> re.Pattern[bytes]:
-    """Match a run of whole opcodes that have short values and near memo slots, and make only tuples of integers."""
+def _harmless(slots: int) -> re.Pattern[bytes]:
+    """Match a run of whole opcodes that have short values, stay below `slots`, and make only tuples of integers."""
 
     def counted(most: int, between: bytes = b"") -> bytes:
         """Match a byte that gives a length, and then that many bytes. Each length is a branch to compile."""
@@ -110,7 +112,8 @@ def _harmless() -> re.Pattern[bytes]:
     watched = NESTING + PERSISTENT + pickle.STOP + pickle.MARK
     bare = bytes(code for code, opcode in OPCODES.items() if opcode.arg is None and code not in watched)
     integers = rb"K.", rb"M..", rb"J...."  # BININT1, BININT2 and BININT
-    integer, put = b"(?:%s)" % b"|".join(integers), rb"(?:\x94|q.|r..\0\0)"
+    long_put = rb"r..[\0-\x%02x]\0" % (slots // 2**16 - 1)  # LONG_BINPUT
+    integer, put = b"(?:%s)" % b"|".join(integers), rb"(?:\x94|q.|%s)" % long_put
     wrapped = rb"(?:%s\x85|)" % put  # as the only argument of a call, such as torch.Size's
     after_integer = rb"(?:(?:\x85|%s(?:\x86|%s\x87))%s|)" % (integer, integer, wrapped)  # TUPLE1, TUPLE2 or TUPLE3
     branches = [
@@ -120,10 +123,10 @@ def _harmless() -> re.Pattern[bytes]:
         *(first + after_integer for first in integers),
         rb"\((?:%s{1,32}t%s|)" % (integer, wrapped),  # MARK, and perhaps integers up to TUPLE
         rb"q.",  # BINPUT
-        rb"r..\0\0",  # LONG_BINPUT, within the free slots
+        long_put,
         rb"\x8a" + counted(9),  # LONG1
         rb"\x8c" + counted(128),  # SHORT_BINUNICODE
-        rb"X" + counted(16, rb"\0\0\0"),  # BINUNICODE
+        rb"X" + counted(16 if slots == FREE_SLOTS else 128, rb"\0\0\0"),  # BINUNICODE; a large pickle repays more
         rb"G.{8}",  # BINFLOAT
     ]
     # A possessive repeat would be quicker, but before Python 3.11.5 it can end within a branch.
