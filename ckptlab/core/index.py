@@ -13,6 +13,7 @@ from ckptlab.core.overlap import coverage_fault, whole_tensors
 from ckptlab.core.regions import Ints
 from ckptlab.core.shards import Shard, ShardSpec
 from ckptlab.core.table import Table, stage_of_tensors
+from ckptlab.core.tied_copies import TiedCopies
 from ckptlab.core.topology import Topology
 from ckptlab.errors import DamagedError
 from ckptlab.storage.files import File
@@ -144,6 +145,7 @@ class CheckpointIndex:
     folders: Sequence[Folder] = ()  # where its tokenizer and the like may lie: the step's, and then the run's
     unused: Sequence[Unused] = ()
     losses: Sequence[LostTensor] = ()  # with those that the table cannot list, as only their names are known
+    tied_copies: Sequence[TiedCopies] = ()  # the ties that rest on a probe
     summed: frozenset[str] = frozenset()  # each tensor rank holds an addend of these weights; the first is primary
     no_rescue: str | None = None  # why, given its faults, even the tensors that look whole cannot be trusted
     is_rescued: bool = False  # the table has only whole tensors, in spite of the faults
@@ -168,6 +170,11 @@ class CheckpointIndex:
         """Check the cover of all tensors together, which is far quicker than one by one."""
         if len(self.found_whole) < len(self.table.tensors):
             self.found_whole.update(whole_tensors(self.table))
+
+    def require_true_ties(self) -> None:
+        """Raise if a weight that was taken for a second copy of another has values of its own."""
+        for copies in self.tied_copies:
+            copies.require_equal(self.path)
 
     def coverage_fault(self, tensor: int) -> tuple[str, str] | None:
         """Say how the pieces of a tensor fail to cover it exactly once, if they do."""

@@ -187,8 +187,10 @@ def _checked(
 def _tie_by_config(builder: IndexBuilder, config: Mapping[str, Any], weights: Tensors) -> None:
     """safetensors files leave a tied head out, and only the config says so. FSDP saves it as a second copy."""
     for alias, owner in tied_names(config, weights).items():
-        if alias not in weights or begin_alike(weights[alias], weights[owner]):
+        if alias not in weights:
             builder.table.tie(alias, owner)
+        elif builder.hints.ties is None and begin_alike(weights[alias], weights[owner]):
+            builder.tie_copy(alias, owner, [(weights[alias], weights[owner])])
 
 
 FORMAT = Format(

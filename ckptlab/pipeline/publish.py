@@ -38,6 +38,7 @@ def publish(
 
     for source in view.sources:
         source.find_whole()
+        source.require_true_ties()
     find_stale = functools.partial(stale_files, warn=warn)
     result = run_job(
         JobSpec(what, files, view.files, assumptions, check, seals_among(files), find_stale, measuring), sink, options

@@ -71,6 +71,7 @@ def sides_of(a: Source, b: Source, state: str | None) -> tuple[Side, Side]:
         if not view.states:
             advice = f"Give a state of {view.index.table.states}."
             raise CkptlabError(f"{view.path} has no weights to compare. {advice}", view.path, "state")
+        view.index.require_true_ties()
         warn_of_assumptions(view, _states(view))
     ours, theirs = map(Side, chosen)
     if all(map(theirs.own_name, ours.tensors)) or all(map(ours.own_name, theirs.tensors)):

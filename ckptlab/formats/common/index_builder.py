@@ -15,6 +15,7 @@ from ckptlab.core.regions import Ints
 from ckptlab.core.shards import FlatPartition, Shard, ShardSpec
 from ckptlab.core.table import UNNAMED, Role, TensorInfo
 from ckptlab.core.table_builder import Holder, TableBuilder
+from ckptlab.core.tied_copies import TiedCopies
 from ckptlab.core.topology import Topology, unknown_coordinates
 from ckptlab.errors import DamagedError, HintError, about, unless_unreadable
 from ckptlab.formats.common import accounting
@@ -82,6 +83,7 @@ class IndexBuilder:
         self.faults: list[Fault] = []
         self.no_rescue: str | None = None
         self.losses: list[LostTensor] = []
+        self._tied_copies: list[TiedCopies] = []
         self._assumptions: dict[Assumption, None] = {}
         self._records: dict[Record, int] = {}
         self._loaded: dict[File, Iterable[tuple[str, StoredTensor]]] = {}
@@ -103,6 +105,11 @@ class IndexBuilder:
         is_usual: bool = False,
     ) -> None:
         self._assumptions.setdefault(Assumption(text, optimizer_only, hint, warning, is_usual))
+
+    def tie_copy(self, alias: str, owner: str, pairs: Sequence[tuple[StoredTensor, StoredTensor]]) -> None:
+        """Tie a weight that begins as its owner does. A job will compare these pairs of their chunks in full."""
+        self.table.tie(alias, owner)
+        self._tied_copies.append(TiedCopies(alias, owner, pairs))
 
     def skip(self, file: File, reason: str) -> None:
         """Say why a file of tensors is not read. Passing over one without a reason is an assumption."""
@@ -268,6 +275,7 @@ class IndexBuilder:
             folders=[*dict.fromkeys(folders)] or [self.folder] * has_config,
             unused=unused,
             losses=self.losses,
+            tied_copies=self._tied_copies,
             summed=self.summed,
             no_rescue=self.no_rescue,
             hints=self.hints,

@@ -8,6 +8,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from ckptlab.core.index import Group
+from ckptlab.core.regions import Shape
 from ckptlab.core.table import MASTER, UNNAMED, WEIGHT, Role, TensorInfo
 from ckptlab.errors import unless_unreadable
 from ckptlab.formats.common.index_builder import IndexBuilder
@@ -55,13 +56,13 @@ def place_weights(builder: IndexBuilder, weights: Entries, groups: Sequence[Grou
 def tie_copies(builder: IndexBuilder, weights: Entries, trained: set[str], config: Any) -> None:
     """FSDP stores a tied weight under each name. Tie the copies if the config says so, and otherwise point them out."""
 
+    def chunks(name: str) -> dict[Shape, StoredTensor]:
+        return {chunk.offset: chunk.tensor for chunk in weights[name].chunks if chunk.tensor and chunk.tensor.numel}
+
     def are_copies(alias: str, owner: str) -> bool:
         if alias not in weights or weights[alias].shape != weights[owner].shape or builder.table.owner(alias) != alias:
             return False
-        ours, theirs = (
-            {chunk.offset: chunk.tensor for chunk in weights[name].chunks if chunk.tensor and chunk.tensor.numel}
-            for name in (alias, owner)
-        )
+        ours, theirs = chunks(alias), chunks(owner)
         ends = [min(ours), max(ours)] if ours and ours.keys() == theirs.keys() else []
         with unless_unreadable():
             return bool(ends) and all(begin_alike(ours[at], theirs[at]) for at in ends)
@@ -72,7 +73,8 @@ def tie_copies(builder: IndexBuilder, weights: Entries, trained: set[str], confi
     if isinstance(config, Mapping) and architecture_of(config):
         for alias, owner in tied_names(config, weights).items():
             if are_copies(alias, owner):
-                builder.table.tie(alias, owner)
+                theirs = chunks(owner)
+                builder.tie_copy(alias, owner, [(one, theirs[at]) for at, one in chunks(alias).items()])
         return
     matrices = [name for name, entry in weights.items() if len(entry.shape) == 2]
     for alias, owner in product(filter(HEAD_NAME.search, matrices), filter(EMBEDDING_NAME.search, matrices)):
