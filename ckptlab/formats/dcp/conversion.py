@@ -154,8 +154,9 @@ def optimizer_findings(index: CheckpointIndex, groups: Sequence[Group]) -> Itera
 
 def _unnamed_findings(index: CheckpointIndex) -> Iterator[Finding]:
     if count := sum(info.state == UNNAMED for info in index.table.tensors):
-        message = f"A resume will not use the {plural(count, 'tensor')} that no parameter is tied to, written as saved."
-        yield Finding("warning", "unnamed-unused", f"{message} The hint 'optimizer_groups' names optimizer state.")
+        message = f"A resume will not use the {plural(count, 'tensor')} that no parameter is tied to."
+        kept = "They are written as saved, but scalars beside them, such as Adam's step, are left out."
+        yield Finding("warning", "unnamed-unused", f"{message} {kept} The hint 'optimizer_groups' names such state.")
 
 
 def precision_findings(index: CheckpointIndex) -> Iterator[Finding]:
