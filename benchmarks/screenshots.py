@@ -53,7 +53,7 @@ class Camera:
     def run(self, name: str) -> None:
         choose(self.app, bundled.run())
         show_tab(self.app, "Run")
-        self.app.get_by_text("Restart from").wait_for()
+        self.app.get_by_text(f"Restart from {bundled.run()}").wait_for()
         self.take(name)
 
     def theme(self, name: str) -> None:
